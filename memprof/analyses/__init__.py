@@ -1,0 +1,1 @@
+"""Questions about a `Ledger`. They return DataFrames or frozen objects, and never print or draw."""

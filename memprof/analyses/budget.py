@@ -1,0 +1,60 @@
+"""Holding a run to limits on its memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from memprof.analyses.devices import choose, devices, rows_on
+from memprof.analyses.groups import require_times
+from memprof.analyses.peak import Peak, find_peak
+from memprof.categories import Ledger
+from memprof.errors import InputError
+from memprof.trace import Category, Evidence
+
+TOTAL = "peak"
+
+
+@dataclass(frozen=True, eq=False)
+class Check:
+    name: str  # TOTAL, or a category
+    limit: int
+    peak: Peak  # of that memory alone
+
+    @property
+    def passed(self) -> bool:
+        return self.peak.bytes <= self.limit
+
+
+def check(ledger: Ledger, limits: Mapping[str, int], device: object = None) -> list[Check]:
+    """A category is held to its own highest point, which need not be at the overall peak."""
+    require_times(ledger)
+    name = choose(ledger, device)
+    rows = rows_on(ledger, name)
+    require_categories(limits, ledger.strings.decode(np.unique(rows.category)))
+    checks = []
+    for subject, limit in limits.items():
+        own = rows if subject == TOTAL else rows.take(rows.category == ledger.strings.find(subject))
+        checks.append(Check(subject, limit, find_peak(ledger, name, own)))
+    return checks
+
+
+def require_categories(limits: Mapping[str, int], own_labels: list[str]) -> None:
+    known = list(dict.fromkeys([*map(str, Category), *own_labels]))
+    if unknown := [name for name in limits if name not in (TOTAL, *known)]:
+        raise InputError(f"{unknown[0]!r} is not a category. Use one of: {', '.join(known)}.")
+
+
+def without_bystanders(ledger: Ledger) -> Ledger:
+    """Drops what was alive before the window and not used in it, such as other tests' tensors."""
+    rows = ledger.rows
+    return replace(ledger, rows=rows.take((rows.made > 0) | (rows.last_user >= 0)))
+
+
+def doubt(ledger: Ledger, device: object = None) -> str | None:
+    """Why a low peak in this trace would prove nothing."""
+    if len(ledger.ooms):
+        return "the run ran out of memory, so its real need is unknown. See `memprof summary`."
+    if Evidence.KERNELS in ledger.trace.evidence and device is None and devices(ledger) == ["cpu"]:
+        return "it ran on a GPU, but has only CPU memory. Pass --device cpu to check that."
+    return None

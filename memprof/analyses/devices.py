@@ -1,0 +1,48 @@
+"""The devices of a run, and the one that a question is about."""
+
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from memprof.categories import Ledger, Rows
+from memprof.categories.ledger import level_at
+from memprof.errors import InputError
+
+_ranked: WeakKeyDictionary[Ledger, list[str]] = WeakKeyDictionary()
+
+
+def devices(ledger: Ledger) -> list[str]:
+    """Accelerators by falling peak, then the CPU. The first is the default."""
+    if ledger not in _ranked:
+        used = np.append(ledger.trace.allocations.device, ledger.trace.ooms.device)
+        codes = np.unique(np.append(used, ledger.rows.device))
+        names: list[str] = ledger.strings.decode(codes[codes >= 0]) or ["cpu"]
+        accelerators = sorted(name for name in names if name != "cpu")
+        if len(accelerators) > 1:
+            accelerators.sort(key=lambda name: -_highest(ledger, name))
+        _ranked[ledger] = accelerators + ["cpu"] * ("cpu" in names)
+    return list(_ranked[ledger])
+
+
+def choose(ledger: Ledger, device: object) -> str:
+    present = devices(ledger)
+    if device is None:
+        return present[0]
+    name = f"cuda:{device}" if isinstance(device, int) else str(device)
+    name = "cpu" if name == "cpu:0" else name
+    of_type = [each for each in present if each.partition(":")[0] == name]
+    if name in present or len(of_type) == 1:
+        return name if name in present else of_type[0]
+    raise InputError(
+        f"This profile has no memory on the device {name!r}. Choose one of: {', '.join(present)}."
+    )
+
+
+def rows_on(ledger: Ledger, device: str) -> Rows:
+    own = ledger.rows.device == ledger.strings.find(device)
+    return ledger.rows if own.all() else ledger.rows.take(own)
+
+
+def _highest(ledger: Ledger, device: str) -> int:
+    rows = rows_on(ledger, device)
+    return int(level_at(rows, rows.start).max(initial=0))

@@ -1,0 +1,105 @@
+"""What a user can do to a profile. Edits are saved beside the facts, and replayed on loading."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from difflib import get_close_matches
+from typing import Any
+
+import numpy as np
+
+from memprof.analyses.groups import require_times
+from memprof.analyses.predict import Change, predict
+from memprof.categories import Ledger
+from memprof.errors import InputError
+from memprof.trace import BEFORE, NEVER, Edit, Ints, Spans, pick
+from memprof.trace.columns import greatest
+from memprof.trace.nesting import union
+
+
+def apply_edits(ledger: Ledger, edits: Sequence[Edit]) -> Ledger:
+    """A prediction needs the whole run with memprof's own labels, so it goes first."""
+    changes = [Change.of(**arguments) for kind, arguments in edits if kind == "what_if"]
+    if changes:
+        ledger = predict(ledger, Change.combine(changes))
+    for kind, arguments in edits:
+        if kind != "what_if":
+            edit: Any = {"relabel": relabel, "window": window}[kind]
+            ledger = edit(ledger, **arguments)
+    return replace(ledger, is_edited=True) if edits else ledger
+
+
+def relabel(ledger: Ledger, ids: list[int], label: str) -> Ledger:
+    rows, code = ledger.rows, ledger.strings.code
+    chosen = np.isin(rows.id, ids)
+    rows = rows.replace(
+        category=np.where(chosen, code(label), rows.category),
+        reason=np.where(chosen, code("labelled by the user"), rows.reason),
+    )
+    return replace(ledger, rows=rows)
+
+
+def window(ledger: Ledger, steps: list[int] | None, scope: str | None) -> Ledger:
+    """Where the window has several parts, what happens in a gap shows when the next part starts."""
+    require_times(ledger)
+    start, end = _parts(ledger, steps, scope)
+    following = np.append(start, NEVER)
+
+    def snapped(time: Ints) -> Ints:
+        return np.maximum(time, following[np.searchsorted(end, time, "right")])
+
+    rows = ledger.rows
+    first, last = snapped(rows.start), snapped(rows.end)
+    rows = rows.replace(
+        start=np.where(rows.start < start[0], BEFORE, first),
+        end=last,
+        made=(rows.made > 0) & (first == rows.start),
+    ).take(first < last)
+
+    def clipped(spans: Spans) -> Spans:
+        spans = spans.take(snapped(spans.start) < spans.end)
+        return spans.replace(start=spans.start.clip(start[0]), end=spans.end.clip(max=end[-1]))
+
+    totals = ledger.totals
+    early = np.flatnonzero(totals.time < start[0])
+    carried = greatest(totals.device[early], early, len(ledger.strings.texts))
+    totals = (
+        totals.take(carried[carried >= 0])
+        .replace(time=start[0])
+        .concat(totals.take(snapped(totals.time) == totals.time))
+    )
+    return replace(
+        ledger,
+        rows=rows,
+        start=int(start[0]),
+        end=int(end[-1]),
+        phases=clipped(ledger.phases),
+        steps=clipped(ledger.steps),
+        step_ends=ledger.step_ends[snapped(ledger.step_ends) == ledger.step_ends],
+        scopes=clipped(ledger.scopes),
+        totals=totals,
+        ooms=ledger.ooms.take(snapped(ledger.ooms.time) == ledger.ooms.time),
+    )
+
+
+def _parts(ledger: Ledger, steps: list[int] | None, scope: str | None) -> tuple[Ints, Ints]:
+    known = ledger.steps.name.tolist()
+    if steps is not None and (not steps or not set(steps) <= set(known)):
+        listed = f"{known[0]} to {known[-1]}" if len(known) > 1 else str(known[0])
+        raise InputError(f"There is no step {steps}. This profile's steps are: {listed}.")
+    chosen = ledger.steps.take(np.isin(ledger.steps.name, known if steps is None else steps))
+    start, end = union(chosen.start, chosen.end)
+    if scope is None:
+        return start, end
+    spans = ledger.scopes.take(ledger.scopes.name == ledger.strings.find(scope))
+    if not len(spans):
+        names = ledger.strings.decode(np.unique(ledger.scopes.name))
+        near = ", ".join(get_close_matches(scope, names, 5, 0))
+        remedy = f"The nearest are: {near}." if near else "Mark one with record_function."
+        raise InputError(f"There is no scope named {scope!r}. {remedy}")
+    first, last = union(spans.start, spans.end + 1)
+    part = np.searchsorted(end, first, "right")
+    part = np.where(part < len(end), part, -1)
+    first, last = np.maximum(first, pick(start, part, NEVER)), np.minimum(last, pick(end, part))
+    if not (first < last).any():
+        raise InputError(f"The scope {scope!r} does not occur in step {steps}. Choose another.")
+    return first[first < last], last[first < last]

@@ -1,0 +1,178 @@
+"""Why an allocation exists, and why it lived as long as it did."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from memprof.analyses.groups import Grouping
+from memprof.analyses.peak import Peak, breakdown
+from memprof.categories import Ledger, Rows
+from memprof.errors import InputError
+from memprof.graph.autograd import ENGINE
+from memprof.trace import BEFORE, NEVER, NONE, Category, Evidence, Mask, Phase
+from memprof.trace.shapes import parse_shape
+
+_MOST_NEIGHBOURS = 5
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Explanation:
+    """A field is None where it does not apply, or where the trace lacks the evidence."""
+
+    allocation_id: int
+    bytes: int
+    device: str
+    shape: tuple[int, ...] | None
+    dtype: str | None
+    category: str
+    reason: str
+    op: str | None
+    module: str | None
+    source: str | None
+    start_ns: int | None
+    end_ns: int | None
+    last_use_op: str | None
+    last_use_source: str | None
+    last_use_ns: int | None
+    waits_for: str | None  # the backward operator that it is saved for
+    held_ns: int | None  # from its last use to its release, or to the end of the recording
+    _ledger: Ledger = field(compare=False)
+
+
+def explain(ledger: Ledger, allocation_id: int) -> Explanation:
+    is_number = isinstance(allocation_id, int | np.integer)
+    found = ledger.rows.take(ledger.rows.id == (allocation_id if is_number else NONE))
+    if not len(found):
+        raise InputError(
+            f"There is no allocation {allocation_id!r}. Take an id from the index of "
+            "profile.allocations or of profile.peak().allocations."
+        )
+    row = {name: int(column[0]) for name, column in found.columns().items()}
+    text, structure, ops = ledger.strings.text, ledger.structure, ledger.trace.ops
+    user = row["last_user"]
+    has_use = Evidence.TENSORS in ledger.trace.evidence and row["last_use"] > BEFORE
+    node = NONE
+    if row["saved"]:
+        reader = int(structure.autograd.node[user]) if user >= 0 else NONE
+        node = max(row["freeing_node"], reader)
+    shape = text(row["shape"])
+    return Explanation(
+        allocation_id=row["id"],
+        bytes=row["bytes"],
+        device=text(row["device"]) or "",
+        shape=parse_shape(shape) if shape else None,
+        dtype=text(row["dtype"]),
+        category=text(row["category"]) or "",
+        reason=text(row["reason"]) or "",
+        op=text(row["op"]),
+        module=text(row["module"]),
+        source=text(row["source"]),
+        start_ns=row["start"] if row["made"] and row["start"] > BEFORE else None,
+        end_ns=row["end"] if row["end"] < NEVER else None,
+        last_use_op=text(ops.name[user]) if user >= 0 else None,
+        last_use_source=text(structure.places.op_source[user]) if user >= 0 else None,
+        last_use_ns=row["last_use"] if has_use else None,
+        waits_for=_short(text(ops.name[node])) if node >= 0 else None,
+        held_ns=max(min(row["end"], ledger.end) - row["last_use"], 0) if has_use else None,
+        _ledger=ledger,
+    )
+
+
+def is_idle(ledger: Ledger, rows: Rows, time: int) -> Mask:
+    """Alive at `time` and never used again, although the program could let go of it."""
+    if Evidence.TENSORS not in ledger.trace.evidence:
+        return np.zeros(len(rows), bool)
+    find = ledger.strings.find
+    is_gradient = rows.category == find(Category.GRADIENT)
+    is_result = rows.category == find(Category.ACTIVATION)
+    # What outlives the recording may be used after it, unless its own pass is already over.
+    backward = ledger.phases.start[ledger.phases.name == find(Phase.BACKWARD)]
+    closing = np.append(backward, ledger.step_ends)
+    is_over = rows.start < closing.max(initial=BEFORE)
+    forward = ledger.phases.start[ledger.phases.name == find(Phase.FORWARD)]
+    is_stale = (rows.end < NEVER) & (rows.last_use < forward[forward <= time].max(initial=BEFORE))
+    idle = (is_result & ((rows.end < NEVER) | is_over)) | (is_gradient & is_stale)
+    return (
+        idle
+        & (rows.freeing_node < 0)
+        & (rows.last_use < time)
+        & (rows.end > time)
+        & (rows.start <= time)
+    )
+
+
+def idle_at_peak(peak: Peak) -> "pd.Series[int]":
+    """The bytes held at the peak and never used again, by category, line and operator."""
+    ledger, rows = peak._ledger, peak._rows
+    idle = rows.take(is_idle(ledger, rows, peak.time_ns))
+    is_gradient = idle.category == ledger.strings.find(Category.GRADIENT)  # one call frees them all
+    idle = idle.replace(
+        **{
+            name: np.where(is_gradient, NONE, getattr(idle, name))
+            for name in ("source", "op", "module")
+        }
+    )
+    return breakdown(ledger, idle, Grouping(("category", "source", "op")))
+
+
+@dataclass(frozen=True)
+class Box:
+    """A tensor, or without a category an operator, in the graph around one allocation."""
+
+    key: tuple[str, int]
+    column: int
+    title: str
+    detail: str
+    category: str | None = None
+    bytes: int = 0
+
+
+def neighbourhood(explanation: Explanation) -> tuple[list[Box], list[tuple[Box, Box]], int]:
+    """Its maker with the inputs, and its users with their results. Also the users left out."""
+    ledger, own = explanation._ledger, explanation.allocation_id
+    rows, uses, text = ledger.rows, ledger.trace.uses, ledger.strings.text
+    boxes: dict[tuple[str, int], Box] = {}
+    arrows = []
+
+    def operator(row: int, column: int) -> Box:
+        name = _short(text(ledger.trace.ops.name[row]))
+        node = int(ledger.structure.autograd.node[row])
+        place = ledger.trace.ops.name[node] if node >= 0 else ledger.structure.places.op_module[row]
+        return boxes.setdefault(("op", row), Box(("op", row), column, name, _short(text(place))))
+
+    def tensors(chosen: Mask, column: int, most: int) -> list[Box]:
+        at = np.flatnonzero(chosen)
+        found = []
+        for row in at[np.argsort(-rows.bytes[at], kind="stable")][:most].tolist():
+            key, size = ("tensor", int(rows.id[row])), int(rows.bytes[row])
+            box = Box(
+                key,
+                column,
+                f"#{key[1]}",
+                text(rows.shape[row]) or "",
+                text(rows.category[row]),
+                size,
+            )
+            found.append(boxes.setdefault(key, box))
+        return found
+
+    (centre,) = tensors(rows.id == own, 2, 1)
+    maker = int(rows.maker[rows.id == own][0])
+    if maker >= 0:
+        made_by = operator(maker, 1)
+        given = np.isin(rows.id, uses.allocation[uses.op == maker]) & (rows.id != own)
+        arrows += [(box, made_by) for box in tensors(given, 0, _MOST_NEIGHBOURS)]
+        arrows.append((made_by, centre))
+    users = [row for row in np.unique(uses.op[uses.allocation == own]).tolist() if row != maker]
+    shown = users if len(users) <= _MOST_NEIGHBOURS else [*users[: _MOST_NEIGHBOURS - 1], users[-1]]
+    for row in shown:
+        user = operator(row, 3)
+        arrows.append((centre, user))
+        results = (rows.maker == row) & (rows.category != ledger.strings.find(Category.TEMPORARY))
+        arrows += [(user, box) for box in tensors(results, 4, 1)]
+    return list(boxes.values()), arrows, len(users) - len(shown)
+
+
+def _short(name: str | None) -> str:
+    return (name or "").removeprefix(ENGINE)

@@ -1,0 +1,84 @@
+"""Memory that the allocator reserves but no tensor uses."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from memprof.analyses.devices import choose, rows_on
+from memprof.analyses.groups import require_times
+from memprof.analyses.timeline import thin, totals
+from memprof.categories import Ledger
+from memprof.errors import EvidenceError
+from memprof.trace import Ints, pick
+from memprof.trace.columns import greatest, group_ids, total
+
+_SMALL_SEGMENT = 2 << 20  # the allocator's pool for small blocks, which is expected to be sparse
+_PINNED_BELOW = 4  # a segment is pinned if under a quarter of it is in use
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fragmentation:
+    device: str
+    timeline: pd.DataFrame  # allocated and reserved bytes, indexed by time_ns
+    largest_free_block: int | None  # these two are None unless the source is a snapshot
+    pinned: pd.DataFrame | None
+
+
+def reserved(ledger: Ledger, device: str) -> tuple[Ints, Ints]:
+    """The times at which the reserved total is known, and its value from then on."""
+    own = ledger.totals
+    own = own.take((own.device == ledger.strings.find(device)) & (own.reserved >= 0))
+    if ledger.prediction or not own.reserved.any():
+        cause = (
+            "A prediction has" if ledger.prediction else f"The {device} memory of this trace has"
+        )
+        raise EvidenceError(
+            f"{cause} no reserved total: only a caching allocator, such as CUDA's, keeps one. "
+            "Use a recording or a snapshot from an accelerator."
+        )
+    return own.time, own.reserved
+
+
+def reserved_line(ledger: Ledger, device: str, bins: int = 1000) -> tuple[Ints, Ints]:
+    time, level = reserved(ledger, device)
+    kept = thin(time, level, bins)
+    return time[kept], level[kept]
+
+
+def fragmentation(ledger: Ledger, device: object = None) -> Fragmentation:
+    require_times(ledger)
+    name = choose(ledger, device)
+    known, level = reserved(ledger, name)
+    changes, allocated = totals(rows_on(ledger, name), ledger.start)
+    time = np.union1d(known, changes[changes >= known[0]])
+    columns = {
+        "allocated": allocated[np.searchsorted(changes, time, "right") - 1],
+        "reserved": level[np.searchsorted(known, time, "right") - 1],
+    }
+    table = pd.DataFrame(columns, pd.Index(time, name="time_ns"))
+    blocks = ledger.trace.blocks
+    blocks = blocks.take(blocks.device == ledger.strings.find(name))
+    if not len(blocks) or ledger.end < ledger.trace.end:  # the segments are those at the end
+        return Fragmentation(name, table, None, None)
+
+    segment, first = group_ids(blocks.segment)
+    is_live = blocks.allocation >= 0
+    size = total(segment, blocks.bytes, len(first))[segment]
+    used = total(segment, blocks.bytes * is_live, len(first))[segment]
+    pins = np.flatnonzero(is_live & (size > _SMALL_SEGMENT) & (used * _PINNED_BELOW < size))
+    pins = pins[np.argsort((used - size)[pins], kind="stable")]
+    rows = ledger.rows
+    row = greatest(rows.id, np.arange(len(rows)), len(ledger.trace.allocations) + len(rows))
+    row = row[blocks.allocation[pins]]
+    pinned = pd.DataFrame(
+        {
+            "bytes": pick(rows.bytes, row),
+            "segment_bytes": size[pins],
+            "segment_free_bytes": (size - used)[pins],
+            "category": ledger.strings.decode(pick(rows.category, row)),
+            "source": ledger.strings.decode(pick(rows.source, row)),
+        },
+        pd.Index(blocks.allocation[pins], name="id"),
+    )
+    return Fragmentation(name, table, int(blocks.bytes[~is_live].max(initial=0)), pinned)

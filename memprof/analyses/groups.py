@@ -1,0 +1,123 @@
+"""Choosing a device, and grouping rows by the public columns."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from memprof.categories import Ledger, Rows
+from memprof.errors import EvidenceError, InputError
+from memprof.trace import BEFORE, NEVER, NONE, Category, Evidence, Ints, Strings
+from memprof.trace.columns import group_ids
+
+MISSING = "(none)"
+ROOT_MODULE = "(model)"
+# Each public column, in order, with the column of `Rows` behind it.
+COLUMNS = {
+    "device": "device",
+    "bytes": "bytes",
+    "start_ns": "start",
+    "end_ns": "end",
+    "tensor_id": "tensor",
+    "allocation_id": "id",
+    "category": "category",
+    "reason": "reason",
+    "op": "op",
+    "module": "module",
+    "scope": "scope",
+    "source": "source",
+    "phase": "phase",
+    "step": "step",
+    "shape": "shape",
+    "dtype": "dtype",
+    "saved_for_backward": "saved",
+    "input_shapes": "input_shapes",
+    "backend": "backend",
+    "node": "node",
+}
+NUMBERS = {"bytes", "start_ns", "end_ns", "tensor_id", "allocation_id", "step", "node"}
+_INDEX = re.compile(r"(?<![^._])\d+(?![^.])")
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """`depth` keeps that many parts of a module's path, and `fold` turns its numbers into `*`."""
+
+    columns: tuple[str, ...]
+    depth: int | None = None
+    fold: bool = False
+
+    @classmethod
+    def of(
+        cls, by: str | Sequence[str], depth: int | None = None, fold: bool = False
+    ) -> "Grouping":
+        columns = tuple(by) if isinstance(by, list | tuple) else (by,)
+        for column in columns or (None,):
+            if not isinstance(column, str) or column not in COLUMNS:
+                raise InputError(f"Cannot group by {column!r}. Use one of: {', '.join(COLUMNS)}.")
+        if depth is not None and (not isinstance(depth, int | np.integer) or depth < 1):
+            raise InputError(f"depth is the number of parts of a module's name, not {depth!r}.")
+        return cls(tuple(map(str, columns)), depth, fold)
+
+    def split(self, rows: Rows, strings: Strings) -> tuple[Ints, "pd.Index[Any]"]:
+        """Each row's group, and the groups' labels. Categories come in stacking order."""
+        keys, labels = zip(*(self._key(c, rows, strings) for c in self.columns), strict=True)
+        if len(keys) == 1:
+            return keys[0], pd.Index(labels[0], name=self.columns[0])
+        group, first = group_ids(*keys)
+        levels = [
+            np.array(names, object)[key[first]] for key, names in zip(keys, labels, strict=True)
+        ]
+        return group, pd.MultiIndex.from_arrays(levels, names=self.columns)
+
+    def _key(self, column: str, rows: Rows, strings: Strings) -> tuple[Ints, list[Any]]:
+        key, distinct = pd.factorize(values_of(rows, column), sort=True)
+        if column == "saved_for_backward":
+            return key, distinct.astype(bool).tolist()
+        if column in NUMBERS:
+            return key, [MISSING if is_missing(column, v) else v for v in distinct.tolist()]
+        texts = [self._label(column, text) for text in strings.decode(distinct)]
+        labels = sorted(set(texts), key=stacking_order if column == "category" else None)
+        position = {text: index for index, text in enumerate(labels)}
+        return np.array([position[text] for text in texts], np.int64)[key], labels
+
+    def _label(self, column: str, text: str | None) -> str:
+        if text is None:
+            return MISSING
+        if column != "module":
+            return text
+        path = ".".join(text.split(".")[: self.depth]) or ROOT_MODULE
+        return folded(path) if self.fold else path
+
+
+def folded(module: str) -> str:
+    return _INDEX.sub("*", module)
+
+
+def stacking_order(label: str) -> tuple[int, str]:
+    """The user's own labels go on top."""
+    known = [str(category) for category in Category]
+    return (known.index(label) if label in known else len(known), label)
+
+
+def values_of(rows: Rows, column: str) -> Ints:
+    if column == "start_ns":
+        return np.where(rows.made > 0, rows.start, BEFORE)
+    values: Ints = getattr(rows, COLUMNS[column])
+    return values
+
+
+def is_missing(column: str, values: Any) -> Any:
+    return values == {"start_ns": BEFORE, "end_ns": NEVER}.get(column, NONE)
+
+
+def require_times(ledger: Ledger) -> None:
+    if Evidence.TIMES not in ledger.trace.evidence:
+        raise EvidenceError(
+            "This profile has no timeline: the legacy profiler, which RPC needs, gives each "
+            "operator's net bytes but no addresses or lifetimes. Use usage(by=['node', 'op']), "
+            "or run memprof.record() on each worker."
+        )

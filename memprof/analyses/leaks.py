@@ -1,0 +1,76 @@
+"""Memory that grows from step to step."""
+
+import numpy as np
+import pandas as pd
+
+from memprof.analyses.devices import choose, rows_on
+from memprof.analyses.groups import MISSING, require_times
+from memprof.analyses.timeline import levels
+from memprof.categories import Ledger, Rows
+from memprof.errors import EvidenceError
+from memprof.trace import BEFORE, Ints, Mask, Origin
+from memprof.trace.columns import greatest, group_ids, marked
+
+FEWEST_STEPS = 3  # the first step sets things up, and one gain after it is not yet a trend
+
+
+def leaks(ledger: Ledger, device: object = None) -> pd.DataFrame:
+    """Compares what each line has alive at the same point of each step.
+
+    More bytes alone prove nothing, since batches change in length. A line leaks if it gains
+    blocks, or if each of its blocks is built from the one before, as a cache is by `torch.cat`.
+    """
+    require_times(ledger)
+    ends = ledger.step_ends
+    if len(ends) < FEWEST_STEPS:
+        raise EvidenceError(
+            f"Too few steps to find leaks: at least {FEWEST_STEPS} are needed, and this profile "
+            f"has {len(ends)}. Record more. Without an optimizer, mark steps with prof.step() "
+            "under memprof.record() or a schedule."
+        )
+    rows = rows_on(ledger, choose(ledger, device))
+    crosses = np.searchsorted(ends, rows.start) < np.searchsorted(ends, rows.end)
+    rows = rows.take(crosses & (rows.start > BEFORE) & (rows.origin != Origin.INFERRED))
+    group, first = group_ids(rows.source, rows.category)
+    size = np.diff(levels(rows, group, len(first), ends))
+    count = np.diff(levels(rows.replace(bytes=1), group, len(first), ends))
+    piles_up = _keeps_gaining(count)
+    swells = (size > 0).all(axis=1) & _feeds_itself(ledger, rows, group, len(first))
+    # The median is exact for a steady leak, even if the last step was cut short.
+    steady = np.sort(size, axis=1)[:, (size.shape[1] - 1) // 2]
+    per_step = np.where((size > 0).all(axis=1), steady, size.sum(axis=1) // size.shape[1])
+    found = np.flatnonzero((piles_up | swells) & (per_step > 0))
+    found = found[np.argsort(-per_step[found], kind="stable")]
+
+    def names(column: Ints) -> list[str]:
+        return [text or MISSING for text in ledger.strings.decode(column[first[found]])]
+
+    return pd.DataFrame(
+        {
+            "source": pd.array(names(rows.source), "str"),
+            "category": pd.array(names(rows.category), "str"),
+            "bytes_per_step": per_step[found],
+            "op": pd.array(names(rows.op), "str"),
+        }
+    )
+
+
+def _keeps_gaining(change: Ints) -> Mask:
+    """Twice or more, without a loss, and still at its usual pace when the recording ends.
+    What stops gaining was warming up, or filling a history of fixed length."""
+    gains = change > 0
+    count = gains.sum(axis=1)
+    since_last = np.argmax(gains[:, ::-1], axis=1)
+    span = gains.shape[1] - 1 - since_last - np.argmax(gains, axis=1)
+    keeps: Mask = (change >= 0).all(axis=1) & (count >= 2) & (since_last * (count - 1) <= span)
+    return keeps
+
+
+def _feeds_itself(ledger: Ledger, rows: Rows, group: Ints, count: int) -> Mask:
+    uses = ledger.trace.uses
+    if not len(uses):  # without data flow, the operator's name is the only sign
+        return marked(group[rows.op == ledger.strings.find("aten::cat")], count)
+    group_of_block = greatest(rows.id, group, int(np.append(rows.id, uses.allocation).max()) + 1)
+    group_of_op = greatest(rows.maker, group, len(ledger.trace.ops))
+    given = group_of_block[uses.allocation]
+    return marked(given[given == group_of_op[uses.op]], count)

@@ -1,0 +1,75 @@
+"""The moment of greatest memory, and what is alive then."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from memprof.analyses import tables
+from memprof.analyses.devices import choose, rows_on
+from memprof.analyses.groups import Grouping, require_times
+from memprof.analyses.timeline import totals
+from memprof.categories import Ledger, Rows
+from memprof.trace import Ints, Mask, Phase, Spans
+from memprof.trace.columns import total
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Peak:
+    bytes: int
+    time_ns: int
+    phase: str | None
+    step: int | None
+    device: str
+    _ledger: Ledger = field(compare=False)
+    _rows: Rows = field(compare=False)
+
+    @property
+    def allocations(self) -> pd.DataFrame:
+        """The allocations alive at the peak, largest first."""
+        order = np.argsort(-self._rows.bytes, kind="stable")
+        return tables.allocations(self._rows.take(order), self._ledger.strings)
+
+    def by(self, *columns: str, depth: int | None = None, fold: bool = False) -> "pd.Series[int]":
+        """Bytes for each group, largest first. They add up to `bytes`.
+
+        `depth` keeps that many parts of each module's name, and `fold` merges repeated layers.
+        """
+        listed = columns[0] if len(columns) == 1 else columns or "category"
+        return breakdown(self._ledger, self._rows, Grouping.of(listed, depth, fold))
+
+
+def find_peak(ledger: Ledger, device: object = None, rows: Rows | None = None) -> Peak:
+    """The peak of all memory on a device, or of just `rows`."""
+    require_times(ledger)
+    name = choose(ledger, device)
+    rows = rows_on(ledger, name) if rows is None else rows
+    time, level = totals(rows, ledger.start)
+    moment = int(time[level.argmax()])
+    alive = rows.take(alive_at(rows, moment))
+    last = alive.phase[(alive.start == moment) & (alive.phase >= 0)]
+    phase = ledger.strings.text(int(last[0])) if len(last) else phase_at(ledger, moment)
+    step = _name_at(ledger.steps, moment) if len(ledger.step_ends) else None
+    return Peak(int(level.max()), moment, phase, step, name, ledger, alive)
+
+
+def alive_at(rows: Rows, time: int) -> Mask:
+    return (rows.start <= time) & (rows.end > time)
+
+
+def phase_at(ledger: Ledger, time: int) -> str | None:
+    if not len(ledger.phases):
+        return None
+    code = _name_at(ledger.phases, time)
+    return str(Phase.OTHER) if code is None else ledger.strings.text(code)
+
+
+def breakdown(ledger: Ledger, rows: Rows, grouping: Grouping) -> "pd.Series[int]":
+    group, labels = grouping.split(rows, ledger.strings)
+    sizes: Ints = total(group, rows.bytes, len(labels))
+    return pd.Series(sizes, labels, name="bytes").sort_values(ascending=False, kind="stable")
+
+
+def _name_at(spans: Spans, time: int) -> int | None:
+    at = int(np.searchsorted(spans.start, time, "right")) - 1
+    return int(spans.name[at]) if at >= 0 else None

@@ -1,0 +1,118 @@
+"""Comparing the peaks of many ranks, from a small summary of each."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from statistics import median_low
+from typing import Any
+
+import pandas as pd
+
+from memprof.analyses.groups import MISSING, stacking_order
+from memprof.analyses.peak import find_peak
+from memprof.categories import Ledger
+
+_OUTLIER_PERCENT = 5  # of the median peak
+_MOST_GROUPS = 5000
+_RANK_IN_NAME = re.compile(r"(?:rank|worker)[-_]?(\d{1,9})", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class RankSummary:
+    path: str
+    error: str | None = None
+    rank: int | None = None
+    device: str | None = None
+    phase: str | None = None
+    peak: int | None = None
+    categories: dict[str, int] = field(default_factory=dict)
+    modules: dict[tuple[str, str], int] = field(default_factory=dict)  # by category and module
+
+
+def summarize(path: str, ledger: Ledger) -> RankSummary:
+    peak = find_peak(ledger)
+    modules = peak.by("category", "module").head(_MOST_GROUPS)
+    return RankSummary(
+        path=path,
+        rank=ledger.trace.rank,
+        device=peak.device,
+        phase=peak.phase,
+        peak=peak.bytes,
+        categories={str(name): size for name, size in peak.by("category").items()},
+        modules=dict(zip(modules.index, modules.tolist(), strict=True)),
+    )
+
+
+def compare(summaries: list[RankSummary]) -> pd.DataFrame:
+    read = [each for each in summaries if each.peak is not None]
+    usual_peak = median_low([each.peak or 0 for each in read]) if read else 0
+    usual = _medians([each.categories for each in read])
+    usual_modules = _medians([each.modules for each in read])
+    rows = []
+    for rank, each in zip(_ranks(summaries), summaries, strict=True):
+        excess = None if each.peak is None else each.peak - usual_peak
+        is_outlier = bool(excess and abs(excess) * 100 > _OUTLIER_PERCENT * usual_peak)
+        category = module = None
+        if excess and is_outlier:
+            sign = 1 if excess > 0 else -1
+            gaps = _gaps(each.categories, usual, sign)
+            category = max(gaps, key=gaps.__getitem__)
+            gaps = _gaps(each.modules, usual_modules, sign)
+            module = _narrowest((name, gap) for (of, name), gap in gaps.items() if of == category)
+        rows.append(
+            {
+                "rank": rank,
+                "peak_bytes": each.peak,
+                "excess_bytes": excess,
+                "outlier": is_outlier,
+                "category": category,
+                "module": module,
+                "phase": each.phase,
+                "device": each.device,
+                **{
+                    f"{name}_bytes": None if each.error else each.categories.get(name, 0)
+                    for name in sorted(usual, key=stacking_order)
+                    if name not in ("peak", "excess")
+                },
+                "path": each.path,
+                "error": each.error,
+            }
+        )
+    table = pd.DataFrame(rows, dtype=object)
+    kinds = {name: "Int64" if name.endswith("_bytes") else "str" for name in table.columns}
+    table = table.astype(kinds | {"rank": "int64", "outlier": "bool"})
+    return table.sort_values("rank", kind="stable", ignore_index=True)
+
+
+def _ranks(summaries: list[RankSummary]) -> list[int]:
+    """From the trace, else from the file's name, else the lowest numbers still free."""
+    named = [_RANK_IN_NAME.search(PurePath(each.path).name) for each in summaries]
+    stated = [each.rank for each in summaries]
+    in_names = [int(name[1]) if name else None for name in named]
+    known = [b if a is None else a for a, b in zip(stated, in_names, strict=True)]
+    free = iter(sorted(set(range(len(known))) - set(known)))
+    return [next(free) if rank is None else rank for rank in known]
+
+
+def _medians(tables: list[dict[Any, int]]) -> dict[Any, int]:
+    keys = dict.fromkeys(key for table in tables for key in table)
+    return {key: median_low([table.get(key, 0) for table in tables]) for key in keys}
+
+
+def _gaps(own: Mapping[Any, int], usual: Mapping[Any, int], sign: int) -> dict[Any, int]:
+    return {key: sign * (own.get(key, 0) - size) for key, size in usual.items()}
+
+
+def _narrowest(gaps: Iterable[tuple[str, int]]) -> str:
+    """The deepest module that accounts for most of the difference, or else the one with most."""
+    below: Counter[tuple[str, ...]] = Counter()
+    leaves: Counter[str] = Counter({MISSING: 0})
+    for module, gap in gaps:
+        leaves[module] += gap
+        parts = tuple(module.split("."))
+        for depth in range(len(parts) + 1):
+            below[parts[:depth]] += gap
+    most = [path for path, gap in below.items() if path and gap * 3 >= below[()] * 2 > 0]
+    return ".".join(max(most, key=len)) if most else leaves.most_common(1)[0][0]

@@ -1,0 +1,46 @@
+"""The findings that fit on one screen."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from memprof.analyses import tables
+from memprof.analyses.devices import choose, devices
+from memprof.analyses.explain import idle_at_peak
+from memprof.analyses.groups import Grouping
+from memprof.analyses.leaks import FEWEST_STEPS, leaks
+from memprof.analyses.oom import OutOfMemory, out_of_memory
+from memprof.analyses.peak import Peak, find_peak
+from memprof.categories import Ledger
+from memprof.trace import Evidence
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    """A profile with no timeline has `usage` in place of a peak."""
+
+    notes: tuple[str, ...]
+    peak: Peak | None = None
+    other_peaks: dict[str, int] | None = None
+    idle: "pd.Series[int] | None" = None
+    leaks: pd.DataFrame | None = None  # None with too few steps
+    oom: OutOfMemory | None = None
+    usage: pd.DataFrame | None = None
+
+
+def summarize(ledger: Ledger, device: object = None) -> Summary:
+    name = choose(ledger, device)
+    if Evidence.TIMES not in ledger.trace.evidence:
+        usage = tables.usage(ledger, name, Grouping(("node", "op", "input_shapes")))
+        return Summary(ledger.notes, usage=usage)
+    peak = find_peak(ledger, name)
+    return Summary(
+        notes=ledger.notes,
+        peak=peak,
+        other_peaks={
+            each: find_peak(ledger, each).bytes for each in devices(ledger) if each != name
+        },
+        idle=idle_at_peak(peak),
+        leaks=leaks(ledger, name) if len(ledger.step_ends) >= FEWEST_STEPS else None,
+        oom=out_of_memory(ledger),
+    )

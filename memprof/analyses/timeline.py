@@ -1,0 +1,129 @@
+"""Memory over time."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from memprof.analyses.devices import choose, rows_on
+from memprof.analyses.groups import Grouping, require_times, stacking_order
+from memprof.categories import Ledger, Rows
+from memprof.trace import NEVER, Ints, Spans
+from memprof.trace.columns import run_starts, total
+
+OTHERS = "(others)"
+
+
+def totals(rows: Rows, start: int) -> tuple[Ints, Ints]:
+    """Every time at which the total changes, from `start` on, and the total from then."""
+    ends = rows.end < NEVER
+    time = np.concatenate([[start], rows.start.clip(start), rows.end[ends]])
+    order = np.argsort(time, kind="stable")
+    time = time[order]
+    level = np.cumsum(np.concatenate([[0], rows.bytes, -rows.bytes[ends]])[order])
+    last = np.append(run_starts(time)[1:], True)
+    return time[last], level[last]
+
+
+def levels(rows: Rows, group: Ints, count: int, time: Ints) -> Ints:
+    """The bytes of each of `count` groups (rows of the result) at each time (columns)."""
+    width = len(time) + 1
+    changes = np.zeros(count * width, np.int64)
+    np.add.at(changes, group * width + np.searchsorted(time, rows.start), rows.bytes)
+    np.subtract.at(changes, group * width + np.searchsorted(time, rows.end), rows.bytes)
+    table = changes.reshape(count, width)
+    return np.cumsum(table, axis=1, out=table)[:, :-1]
+
+
+def timeline(ledger: Ledger, device: object, grouping: Grouping) -> pd.DataFrame:
+    require_times(ledger)
+    rows = rows_on(ledger, choose(ledger, device))
+    time, _ = totals(rows, ledger.start)
+    group, labels = grouping.split(rows, ledger.strings)
+    table = levels(rows, group, len(labels), time)
+    return pd.DataFrame(table.T, pd.Index(time, name="time_ns"), labels, copy=False)
+
+
+def thin(time: Ints, level: Ints, bins: int) -> Ints:
+    """The first, last, least and greatest point of each bin, so that no spike is lost."""
+    if len(time) <= 4 * bins:
+        return np.arange(len(time))
+    starts = run_starts((time - time[0]) // ((time[-1] - time[0]) // bins + 1))
+    first, number = np.flatnonzero(starts), np.cumsum(starts) - 1
+    kept = [first, np.append(first[1:], len(time)) - 1]
+    for extreme in (np.maximum, np.minimum):
+        hits = np.flatnonzero(level == extreme.reduceat(level, first)[number])
+        kept.append(hits[run_starts(number[hits])])
+    return np.unique(np.concatenate(kept))
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """A timeline that is small enough to draw. Its peak is exact."""
+
+    device: str
+    by: tuple[str, ...]
+    time: Ints
+    labels: list[str]
+    levels: Ints
+    peak: int  # an index into `time`
+    points: int  # before thinning
+    end: int
+    phases: list[tuple[str, int, int]]
+    steps: Spans
+    failures: Ints  # the times of out-of-memory events
+    is_predicted: bool
+
+    def over(self, labels: list[str]) -> "Stack":
+        """With these groups, which include its own, so that two charts colour them alike."""
+        ordered = sorted(labels, key=stacking_order) if self.by == ("category",) else labels
+        table = np.zeros((len(ordered), len(self.time)), np.int64)
+        table[[ordered.index(label) for label in self.labels]] = self.levels
+        return replace(self, labels=ordered, levels=table)
+
+
+def stack(
+    ledger: Ledger, device: object, grouping: Grouping, most_groups: int = 10, bins: int = 1000
+) -> Stack:
+    require_times(ledger)
+    name = choose(ledger, device)
+    rows = rows_on(ledger, name)
+    time, level = totals(rows, ledger.start)
+    kept = thin(time, level, bins)
+    peak = int(level[kept].argmax())
+    group, index = grouping.split(rows, ledger.strings)
+    labels = [", ".join(map(str, each)) if isinstance(each, tuple) else str(each) for each in index]
+    if grouping.columns != ("category",):
+        group, labels = _largest(rows, group, labels, int(time[kept[peak]]), ledger, most_groups)
+    phases, ooms = ledger.phases, ledger.ooms
+    spans = ledger.strings.decode(phases.name), phases.start.tolist(), phases.end.tolist()
+    return Stack(
+        device=name,
+        by=grouping.columns,
+        time=time[kept],
+        labels=labels,
+        levels=levels(rows, group, len(labels), time[kept]),
+        peak=peak,
+        points=len(time),
+        end=max(ledger.end, int(time[-1]) + 1),
+        phases=list(zip(*spans, strict=True)),
+        steps=ledger.steps if len(ledger.step_ends) else Spans.of(),
+        failures=ooms.time[(ooms.device == ledger.strings.find(name)) | (ooms.device < 0)],
+        is_predicted=ledger.prediction is not None,
+    )
+
+
+def _largest(
+    rows: Rows, group: Ints, labels: list[str], peak: int, ledger: Ledger, most: int
+) -> tuple[Ints, list[str]]:
+    """Keeps the groups that matter most at the peak or on average, and merges the rest."""
+    life = rows.end.clip(max=ledger.end) - rows.start.clip(ledger.start)
+    mean = np.bincount(group, rows.bytes * (life / max(ledger.end - ledger.start, 1)), len(labels))
+    at_peak = total(group, rows.bytes * ((rows.start <= peak) & (rows.end > peak)), len(labels))
+    order = np.argsort(-np.maximum(mean, at_peak), kind="stable")
+    if len(labels) <= most:
+        return np.argsort(order)[group], [labels[at] for at in order]
+    return np.argsort(order).clip(max=most - 1)[group], [
+        *(labels[at] for at in order[: most - 1]),
+        OTHERS,
+    ]

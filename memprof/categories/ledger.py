@@ -1,0 +1,83 @@
+"""`Ledger`: the labelled allocations of a run, which is what every analysis reads."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from memprof.categories.pairs import Pairs
+from memprof.graph.structure import Structure
+from memprof.trace import Ints, Ooms, Spans, Strings, Table, Totals, Trace
+
+
+@dataclass(frozen=True, eq=False)
+class Rows(Table):
+    """A row for each allocation. Those of the trace keep their row number as their `id`."""
+
+    id: Ints
+    device: Ints
+    bytes: Ints
+    start: Ints
+    end: Ints
+    made: Ints  # 0 if it was carried into the window
+    address: Ints
+    tensor: Ints
+    origin: Ints
+    category: Ints
+    reason: Ints
+    op: Ints
+    module: Ints
+    scope: Ints
+    source: Ints
+    phase: Ints
+    step: Ints
+    shape: Ints
+    dtype: Ints
+    saved: Ints
+    input_shapes: Ints
+    backend: Ints
+    node: Ints
+    name: Ints  # of a parameter or a buffer
+    last_use: Ints  # a time, or BEFORE
+    # Rows of the trace's operators.
+    maker: Ints
+    last_user: Ints
+    freeing_node: Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Ledger:
+    """A window or a prediction has its own rows and times, and shares the structure."""
+
+    structure: Structure
+    rows: Rows
+    pairs: Pairs
+    start: int
+    end: int
+    phases: Spans  # `name` holds a text code
+    steps: Spans  # `name` holds the number
+    step_ends: Ints
+    scopes: Spans
+    totals: Totals
+    ooms: Ooms
+    notes: tuple[str, ...]
+    prediction: str | None = None  # the changes that were replayed
+    is_edited: bool = False  # relabelled, narrowed or predicted
+
+    @property
+    def trace(self) -> Trace:
+        return self.structure.trace
+
+    @property
+    def strings(self) -> Strings:
+        return self.structure.strings
+
+
+def level_at(rows: Rows, time: Ints) -> Ints:
+    """The bytes of `rows` that are alive at each time."""
+
+    def passed(moments: Ints) -> Ints:
+        order = np.argsort(moments, kind="stable")
+        sums = np.append(0, np.cumsum(rows.bytes[order]))
+        return sums[np.searchsorted(moments[order], time, "right")]
+
+    return passed(rows.start) - passed(rows.end)

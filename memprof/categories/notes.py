@@ -1,0 +1,61 @@
+"""What the labels cannot show, in plain sentences."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from memprof.categories.facts import Facts
+from memprof.categories.ledger import Rows, level_at
+from memprof.trace import Category, Evidence, Mask, Origin
+from memprof.units import format_size
+
+
+def notes_on(facts: Facts, rows: Rows, guessed_ends: Mask) -> Iterator[str]:
+    trace, strings = facts.trace, facts.strings
+    if trace.source in ("chrome", "snapshot"):
+        signs = "shapes" if (facts.ops.shapes >= 0).any() else "sizes"
+        yield (
+            f"This file has no tensor ids, so categories are inferred from lifetimes, scopes and "
+            f"{signs}. memprof.record() gives exact ones."
+        )
+    if trace.source == "snapshot" and not len(trace.frames) and len(facts.ops):
+        yield "This snapshot has no stacks, so it cannot tell forward from backward."
+    if trace.source in ("chrome", "profiler") and Evidence.CENSUS not in trace.evidence:
+        counted = set(trace.totals.device[trace.totals.allocated >= 0].tolist())
+        accelerators = set(np.unique(rows.device).tolist()) - {strings.find("cpu")}
+        if accelerators - counted:
+            yield "There are no allocator totals, so memory from before the recording is missing."
+        elif not accelerators:
+            shown = (
+                "an operator, module or optimizer mentions it"
+                if facts.has_flow
+                else "shapes show it"
+            )
+            yield (
+                f"CPU memory from before the recording counts only where {shown}. "
+                "memprof.record() counts every live tensor."
+            )
+    if guessed_ends.any():
+        yield (
+            f"The allocator did not report when {int(guessed_ends.sum())} block(s) were freed "
+            f"({format_size(int(facts.blocks.bytes[guessed_ends].sum()))} in all); "
+            "those moments are inferred."
+        )
+    for device in np.unique(trace.totals.device).tolist():
+        totals = trace.totals.take((trace.totals.device == device) & (trace.totals.allocated >= 0))
+        own = rows.take(rows.device == device)
+        if device == strings.find("cpu") or not len(totals):
+            continue
+        if (excess := int((level_at(own, totals.time) - totals.allocated).max())) > 0:
+            yield (
+                f"On {strings.text(device)}, tensors add up to {format_size(excess)} more than "
+                "the allocator's total: some live outside it, or their frees went unreported."
+            )
+    is_untraced = rows.category == strings.find(Category.UNTRACED)
+    if (is_untraced & (rows.origin == Origin.INFERRED)).any() or (
+        is_untraced.any() and trace.source == "snapshot"
+    ):
+        yield (
+            "`untraced` is memory that the allocator counts but no event describes, mostly from "
+            "before the recording: weights, caches and workspaces."
+        )

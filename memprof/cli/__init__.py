@@ -1,0 +1,48 @@
+"""The `memprof` command. Each subcommand has a file, which imports what it needs when it runs."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from memprof.cli import check, convert, diff, leaks, plot, ranks, run, suggest, summary
+from memprof.cli.common import ERROR, complain
+from memprof.errors import MemprofError, MemprofWarning
+
+_COMMANDS = (summary, plot, convert, run, diff, leaks, ranks, suggest, check)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="memprof",
+        description="Explains PyTorch memory. FILE is a .memprof file, a Chrome trace, an "
+        "allocator snapshot or an export_memory_timeline file, gzipped or not.",
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in _COMMANDS:
+        name = command.__name__.rpartition(".")[2]
+        own = commands.add_parser(
+            name, help=command.__doc__, description=command.__doc__, allow_abbrev=False
+        )
+        command.configure(own)
+        own.set_defaults(execute=command.execute)
+    options = parser.parse_args(argv)
+    try:
+        if options.execute is run.execute:  # the script's warnings are its own business
+            return run.execute(options)
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", MemprofWarning)
+            warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+            status: int = options.execute(options) or 0
+        sys.stdout.flush()
+        return status
+    except MemprofError as error:
+        complain(str(error))
+    except MemoryError:
+        complain("this machine ran out of memory. Use a larger one, or record fewer steps.")
+    except BrokenPipeError:  # such as `| head`; Python would complain again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        return 130
+    return ERROR

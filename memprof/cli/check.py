@@ -1,0 +1,64 @@
+"""hold a file to a limit; exits with 0 if it is within, 1 if it is over, and 2 on an error"""
+
+import argparse
+import re
+from fractions import Fraction
+
+from memprof.cli import common
+from memprof.errors import EvidenceError, InputError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    common.add_file(parser)
+    parser.add_argument("--max-peak", metavar="SIZE", help="such as 2GiB")
+    parser.add_argument("--baseline", metavar="OLD", help="an earlier run to compare with")
+    parser.add_argument(
+        "--max-growth", metavar="GROWTH", help="over the baseline: 5%% or 100MiB (default: 0)"
+    )
+    common.add_json(parser)
+
+
+def execute(options: argparse.Namespace) -> int:
+    import memprof
+    from memprof.analyses import budget
+    from memprof.units import parse_size
+    from memprof.views import findings, plain
+
+    if options.max_peak is None and options.baseline is None:
+        raise InputError("there is nothing to check. Give --max-peak, or --baseline.")
+    if options.max_growth is not None and options.baseline is None:
+        raise InputError("--max-growth needs --baseline, the run to compare with.")
+    limits = [] if options.max_peak is None else [parse_size(options.max_peak)]
+    profile, changes = memprof.load(options.file), []
+    if options.baseline is not None:
+        baseline = memprof.load(options.baseline)
+        old = baseline.peak(options.device).bytes
+        limits.append(old + _growth(options.max_growth or "0%", old))
+        changes = [
+            findings.frame(memprof.diff(baseline, profile, device=options.device).reset_index())
+        ]
+    checks = [
+        each
+        for limit in limits
+        for each in budget.check(profile._ledger, {budget.TOTAL: limit}, options.device)
+    ]
+    passed = all(each.passed for each in checks)
+    if passed and (doubt := budget.doubt(profile._ledger, options.device)):
+        raise EvidenceError(f"{options.file} cannot pass: {doubt}")
+    blocks = [
+        *findings.checks(checks),
+        *([] if passed else changes),
+        *findings.notes(profile.notes),
+    ]
+    common.show(options, blocks, plain.checks(checks))
+    return 0 if passed else common.FAILED
+
+
+def _growth(text: str, baseline: int) -> int:
+    from memprof.units import parse_size
+
+    if percent := re.fullmatch(r"\s*(\d+\.?\d*)\s*%\s*", text):
+        return int(baseline * Fraction(percent[1]) / 100)
+    if re.fullmatch(r"[\d.\s]*[1-9][\d.\s]*", text):
+        raise InputError(f"--max-growth {text} needs a unit: {text}% or {text}MiB, say.")
+    return parse_size(text)

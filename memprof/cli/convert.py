@@ -1,0 +1,24 @@
+"""write a file in another format"""
+
+import argparse
+
+from memprof.cli import common
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    common.add_file(parser)
+    parser.add_argument(
+        "-o",
+        "--output",
+        required=True,
+        help=".memprof, .csv, .parquet, .perfetto.json, .json, .json.gz, .raw.json.gz, or a chart",
+    )
+    common.add_window(parser)
+
+
+def execute(options: argparse.Namespace) -> None:
+    from memprof.views.saving import suffix_of
+
+    suffix_of(options.output)  # fail before a long load
+    common.require_other_file(options.output, options.file)
+    common.load_window(options).save(options.output, device=options.device)

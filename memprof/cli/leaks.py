@@ -1,0 +1,20 @@
+"""bytes gained in each step, by source line"""
+
+import argparse
+
+from memprof.cli import common
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    common.add_file(parser)
+    common.add_json(parser)
+
+
+def execute(options: argparse.Namespace) -> None:
+    import memprof
+    from memprof.views import findings
+    from memprof.views.document import Paragraph
+
+    table = memprof.load(options.file).leaks(device=options.device)
+    nothing = Paragraph("No leaks:", "no line gains memory from step to step.")
+    common.show(options, [findings.frame(table) if len(table) else nothing], table)

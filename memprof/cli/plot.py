@@ -1,0 +1,41 @@
+"""draw the timeline, as a picture or as an interactive page"""
+
+import argparse
+
+from memprof.cli import common
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    common.add_file(parser)
+    parser.add_argument(
+        "-o",
+        "--output",
+        default="memory.png",
+        help=".png, .svg, .pdf or .html (default: %(default)s)",
+    )
+    common.add_window(parser)
+    common.add_grouping(parser)
+    parser.add_argument(
+        "--reserved", action="store_true", help="in a picture, add the reserved total"
+    )
+
+
+def execute(options: argparse.Namespace) -> None:
+    from memprof.errors import InputError
+    from memprof.files import atomic_write
+    from memprof.views import figures, report, saving
+
+    suffix = saving.suffix_of(options.output, (*saving.PICTURES, ".html"))
+    common.require_other_file(options.output, options.file)
+    if suffix == ".html" and (options.reserved or options.depth or len(options.by) > 1):
+        raise InputError("--reserved, --depth and several columns need a picture, such as .png.")
+    profile = common.load_window(options)
+    with atomic_write(options.output) as stream:
+        if suffix == ".html":
+            stream.write(report.page(profile._ledger, options.device, options.by[0]).encode())
+        else:
+            style = {"depth": options.depth, "fold": options.fold, "reserved": options.reserved}
+            ax = profile.plot(options.device, options.by, **style)
+            figures.save(figures.figure_of(ax), stream, suffix[1:])
+    for note in profile.notes:
+        common.complain(f"note: {note}")

@@ -1,0 +1,49 @@
+"""compare the peaks of a distributed job's ranks"""
+
+import argparse
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager
+
+from memprof.cli import common
+from memprof.errors import FileError, InputError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", metavar="DIR", nargs="+", help="a folder, or the files")
+    parser.add_argument("--scheduler", metavar="ADDRESS", help="read them on this Dask cluster")
+    common.add_json(parser)
+
+
+def execute(options: argparse.Namespace) -> None:
+    import memprof
+    from memprof.views import findings
+    from memprof.views.document import Paragraph
+
+    with _executor(options.scheduler) as executor:
+        table = memprof.compare_ranks(options.paths, executor)
+    errors = table["error"].dropna().tolist()
+    if len(errors) == len(table):
+        raise FileError(f"no file could be read. {errors[0]}")
+    shown = table[["rank", "peak_bytes", "excess_bytes", "phase", "category", "module"]]
+    titles = {"category": "differs in", "module": "of module"}
+    verdict = f"{table['outlier'].sum()} of {len(table)} ranks are over 5% from the median peak."
+    blocks = [Paragraph("", verdict), findings.frame(shown.rename(columns=titles))]
+    common.show(options, [*blocks, *(Paragraph("Not read:", error) for error in errors)], table)
+
+
+@contextmanager
+def _executor(address: str | None) -> Iterator[Executor | None]:
+    if address is None:
+        yield None
+        return
+    try:
+        from distributed import Client
+    except ImportError:
+        raise InputError("--scheduler needs Dask: pip install 'dask[distributed]'.") from None
+    try:
+        client = Client(address, timeout=10)
+    except (OSError, ValueError) as error:
+        raise InputError(f"no Dask scheduler answers at {address} ({error}). Check it.") from error
+    with client:
+        yield client.get_executor(pure=False)

@@ -1,0 +1,42 @@
+"""the peak, what makes it up, and any leak or out-of-memory event"""
+
+import argparse
+
+from memprof.cli import common
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    common.add_file(parser)
+    common.add_window(parser)
+    common.add_grouping(parser, default=None)
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--explain", type=int, metavar="ID", help="explain one allocation")
+    instead.add_argument("--oom", action="store_true", help="why memory ran out, in full")
+    instead.add_argument("--fragmentation", action="store_true", help="reserved against allocated")
+    parser.add_argument("--capacity", metavar="SIZE", help="for --oom: the device's size")
+    common.add_json(parser)
+
+
+def execute(options: argparse.Namespace) -> None:
+    from memprof.analyses.summary import summarize
+    from memprof.views import findings, plain
+    from memprof.views.document import Paragraph
+
+    profile = common.load_window(options)
+    if options.explain is not None:
+        found = profile.explain(options.explain)
+        common.show(options, findings.explanation(found), found)
+    elif options.oom or options.capacity:
+        found = profile.oom(capacity=options.capacity)
+        nothing = [Paragraph("", "This trace has no out-of-memory event.")]
+        common.show(options, findings.out_of_memory(found) if found else nothing, found)
+    elif options.fragmentation:
+        found = profile.fragmentation(device=options.device)
+        common.show(options, findings.fragmentation(found), found)
+    elif options.by or options.depth is not None or options.fold:
+        by = options.by or "module"
+        table = profile.usage(by, device=options.device, depth=options.depth, fold=options.fold)
+        common.show(options, [findings.frame(table.reset_index())], table)
+    else:
+        summary = summarize(profile._ledger, options.device)
+        common.show(options, findings.summary(summary), plain.summary(summary))

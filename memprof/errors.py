@@ -1,0 +1,21 @@
+"""The errors that users see. Each message gives the cause and the remedy."""
+
+
+class MemprofError(Exception):
+    """The base of every error that memprof raises on purpose."""
+
+
+class InputError(MemprofError, ValueError):
+    """An argument, or the profiler's options, cannot be used."""
+
+
+class FileError(MemprofError):
+    """A file cannot be read or written."""
+
+
+class EvidenceError(MemprofError):
+    """The trace does not hold what the question needs."""
+
+
+class MemprofWarning(UserWarning):
+    """The result is usable, but part of the input was lost."""

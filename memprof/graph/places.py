@@ -1,0 +1,86 @@
+"""Where in the user's program something happened: its line, module and scope."""
+
+import re
+
+import numpy as np
+
+from memprof.graph.autograd import Autograd
+from memprof.trace import NONE, Ints, Mask, Spans, Strings, Trace, pick
+from memprof.trace.columns import group_ids, least
+from memprof.trace.nesting import covered, innermost, levels, nearest
+from memprof.trace.stacks import is_users
+
+STEP_MARK = re.compile(r"ProfilerStep#(\d{1,15})$")
+
+
+def under(trace: Trace, file: str, function: str) -> Mask:
+    """For each frame, whether its stack has a function that matches these patterns."""
+    frames, where = trace.frames, trace.strings.where
+    matches = where(frames.file, re.compile(file).search)
+    matches &= where(frames.function, re.compile(function).match)
+    return nearest(frames.parent, matches) >= 0
+
+
+def scopes_named(trace: Trace, pattern: str) -> Spans:
+    return trace.scopes.take(trace.strings.where(trace.scopes.name, re.compile(pattern).match))
+
+
+def in_scope(trace: Trace, pattern: str, time: Ints) -> Mask:
+    scopes = scopes_named(trace, pattern)
+    return covered(scopes.start, scopes.end, time)
+
+
+def scope_at(trace: Trace, time: Ints, thread: Ints) -> Ints:
+    """The innermost scope. Backward threads on a GPU inherit the scope of the main thread."""
+    scopes = trace.scopes.take(~trace.strings.where(trace.scopes.name, STEP_MARK.match))
+    found = innermost(scopes.start, scopes.end, scopes.thread, time, thread)
+    if len(trace.ops):
+        main = np.full(len(time), trace.ops.thread[0])
+        outer = innermost(scopes.start, scopes.end, scopes.thread, time, main)
+        found = np.where(found >= 0, found, outer)
+    return pick(scopes.name, found)
+
+
+class Places:
+    """Text codes in `strings`, which extends the trace's own pool."""
+
+    def __init__(self, trace: Trace, autograd: Autograd, strings: Strings) -> None:
+        ops = trace.ops
+        self.frame_source = _sources(trace, strings)
+        self.call_module = _module_paths(trace, autograd, strings)
+        module = np.where(ops.hierarchy >= 0, ops.hierarchy, pick(self.call_module, ops.call))
+        source = pick(self.frame_source, ops.frame)
+        # Recomputation calls its modules again, and so has a place of its own.
+        recomputes = pick(trace.calls.start, ops.call) >= pick(ops.start, autograd.node)
+        forward = np.where((ops.call >= 0) & recomputes, NONE, autograd.forward)
+        self.op_module = np.where(forward >= 0, pick(module, forward), module)
+        made_at = pick(source, forward)
+        self.op_source = np.where(made_at >= 0, made_at, source)
+
+
+def _sources(trace: Trace, strings: Strings) -> Ints:
+    frames = trace.frames
+    own = nearest(frames.parent, strings.where(frames.file, is_users))
+    rows = np.unique(own[own >= 0])
+    places = zip(strings.decode(frames.file[rows]), frames.line[rows].tolist(), strict=True)
+    source = np.full(len(frames), NONE)
+    source[rows] = strings.codes(f"{file}:{line}" for file, line in places)
+    return pick(source, own)
+
+
+def _module_paths(trace: Trace, autograd: Autograd, strings: Strings) -> Ints:
+    calls, ops = trace.calls, trace.ops
+    # A recomputed module is called without its parents, so it borrows those of its first call.
+    nodes = np.flatnonzero(autograd.node == np.arange(len(ops)))
+    orphaned = (calls.parent == NONE) & covered(ops.start[nodes], ops.end[nodes], calls.start)
+    first_call = least(calls.label, np.arange(len(calls)), len(strings.texts))
+    parent = np.where(orphaned, pick(calls.parent, pick(first_call, calls.label)), calls.parent)
+
+    path = np.append(calls.name, NONE)
+    for level in levels(parent):
+        level = level[path[level] == NONE]
+        above, label = path[parent[level]], calls.label[level]
+        group, first = group_ids(above, label)
+        parts = zip(strings.decode(above[first]), strings.decode(label[first]), strict=True)
+        path[level] = strings.codes(".".join(filter(None, part)) for part in parts)[group]
+    return path[:-1]

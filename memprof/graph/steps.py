@@ -1,0 +1,54 @@
+"""Training steps: from `ProfilerStep` marks, or else from the optimizer's steps."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from memprof.graph.phases import Phases
+from memprof.graph.places import STEP_MARK, scopes_named
+from memprof.trace import NEVER, Ints, Spans, Trace
+from memprof.trace.columns import least
+
+
+@dataclass(frozen=True, eq=False)
+class Steps:
+    spans: Spans  # they tile the window, and `name` holds the step's number
+    ends: Ints  # the same point of each finished step, at which memory can be compared
+
+    def at(self, time: Ints) -> Ints:
+        return self.spans.name[(np.searchsorted(self.spans.start, time, "right") - 1).clip(0)]
+
+
+def find_steps(trace: Trace, phases: Phases) -> Steps:
+    marks = scopes_named(trace, STEP_MARK.pattern)
+    marks = marks.take(np.argsort(marks.start, kind="stable"))
+    if len(marks) > 1 and not (trace.ops.start >= marks.start[-1]).any():
+        marks = marks.take(np.arange(len(marks) - 1))  # opened by the loop's last prof.step()
+    if len(marks):
+        number = trace.strings.map(marks.name, lambda name: int(name.partition("#")[2]))
+        return Steps(_tiled(trace, number, marks.start[1:]), marks.end)
+    ends = _last_updates(trace, phases)
+    goes_on = len(ends) == 0 or (trace.ops.start[phases.runs_model] > ends[-1]).any()
+    later_starts = (ends if goes_on else ends[:-1]) + 1
+    return Steps(_tiled(trace, np.arange(len(later_starts) + 1), later_starts), ends)
+
+
+def _tiled(trace: Trace, number: Ints, later_starts: Ints) -> Spans:
+    start, end = np.append(trace.start, later_starts), np.append(later_starts, trace.end)
+    return Spans.of(name=number, start=start, end=end)
+
+
+def _last_updates(trace: Trace, phases: Phases) -> Ints:
+    """With several optimizers, a step ends with the last one to run before any runs again."""
+    updates, uses, blocks = phases.updates, trace.uses, trace.allocations
+    if not len(updates):
+        return updates.end
+    time = trace.ops.start[uses.op]
+    update = np.searchsorted(updates.start, time, "right") - 1
+    is_lasting = (blocks.start < updates.start[0]) & (blocks.end == NEVER)
+    own = (uses.writes > 0) & is_lasting[uses.allocation] & (time <= updates.end[update])
+    optimizer = least(update[own], uses.allocation[own], len(updates))  # told by what it updates
+    _, firsts = np.unique(optimizer, return_index=True)
+    first_repeat = np.setdiff1d(np.arange(len(updates) + 1), firsts)[0]
+    ends: Ints = updates.end[optimizer == optimizer[first_repeat - 1]]
+    return ends

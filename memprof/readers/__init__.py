@@ -1,0 +1,1 @@
+"""One reader for each source. Each gives a `Trace`."""

@@ -1,0 +1,164 @@
+"""The `.memprof` file: a zip of Parquet tables and a manifest. See docs/file-format.md."""
+
+import io
+import zipfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any, BinaryIO
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from memprof.errors import FileError
+from memprof.readers.events import MAX_TOTAL_BYTES
+from memprof.readers.streams import MAX_WHOLE_BYTES
+from memprof.trace import NONE, Edit, Evidence, Strings, Table, Trace
+
+VERSION = 1
+_MANIFEST = "manifest.json"
+_TIMES = ("start", "end", "time")
+
+
+class _Version(msgspec.Struct):
+    format: str = ""
+    version: int = 0
+
+
+class _Manifest(_Version, kw_only=True):
+    source: str
+    evidence: list[Evidence]
+    start: int
+    end: int
+    capacity: dict[str, int]
+    rank: int | None
+    notes: list[str]
+    edits: list[tuple[str, dict[str, Any]]]
+
+
+def write(stream: BinaryIO, trace: Trace, edits: Sequence[Edit]) -> None:
+    manifest = _Manifest(
+        format="memprof",
+        version=VERSION,
+        source=trace.source,
+        evidence=sorted(trace.evidence),
+        start=trace.start,
+        end=trace.end,
+        capacity=dict(trace.capacity),
+        rank=trace.rank,
+        notes=list(trace.notes),
+        edits=list(edits),
+    )
+    tables = {name: getattr(trace, name).columns() for name in Trace.table_types()}
+    tables["strings"] = {"text": pa.array(trace.strings.texts, pa.large_string())}
+    with zipfile.ZipFile(stream, "w") as archive:
+        # Parquet's own headers are most of a small file, so the zip packs them once more.
+        def add(name: str, content: bytes) -> None:
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, 1)
+
+        add(_MANIFEST, msgspec.json.encode(manifest))
+        for name, columns in tables.items():
+            add(f"{name}.parquet", _parquet(columns))
+
+
+def _parquet(columns: dict[str, Any]) -> bytes:
+    sink = io.BytesIO()
+    rising = [name for name in columns if name in (*_TIMES, "op", "free_op", "sequence")]
+    pq.write_table(
+        pa.table(columns),
+        sink,
+        compression="zstd",
+        compression_level=9,
+        use_dictionary=[name for name in columns if name not in rising],
+        column_encoding=dict.fromkeys(rising, "DELTA_BINARY_PACKED"),
+        write_statistics=False,
+        store_schema=False,
+    )
+    return sink.getvalue()
+
+
+def read(content: bytes) -> tuple[Trace, tuple[Edit, ...]]:
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            return _read(archive)
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        pa.ArrowException,
+        msgspec.MsgspecError,
+        EOFError,
+        KeyError,
+        OSError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise FileError(f"it is damaged ({error}). Copy it again, or record again.") from error
+
+
+def _read(archive: zipfile.ZipFile) -> tuple[Trace, tuple[Edit, ...]]:
+    if sum(member.file_size for member in archive.infolist()) > MAX_WHOLE_BYTES:
+        raise ValueError(f"it claims to unpack to over {MAX_WHOLE_BYTES >> 30} GiB")
+    header = archive.read(_MANIFEST) if _MANIFEST in archive.namelist() else b"{}"
+    stamp = msgspec.json.decode(header, type=_Version)
+    if stamp.format != "memprof":
+        raise FileError(
+            "it is a zip archive (a model checkpoint, perhaps) but not a .memprof file. "
+            "If it holds a trace, unzip it first."
+        )
+    if stamp.version > VERSION:
+        raise FileError(
+            f"it has format version {stamp.version}, and this memprof reads up to version "
+            f"{VERSION}. Upgrade memprof to open it."
+        )
+    manifest = msgspec.json.decode(header, type=_Manifest)
+    texts = msgspec.convert(_table(archive, "strings")["text"].to_pylist(), list[str])
+    tables: dict[str, Any] = {}
+    for name, kind in Trace.table_types().items():
+        stored = _table(archive, name)
+        tables[name] = kind(*(_integers(stored[column]) for column in kind.names()))
+    _check(tables, len(texts))
+    trace = Trace(
+        source=manifest.source,
+        evidence=frozenset(manifest.evidence),
+        start=manifest.start,
+        end=manifest.end,
+        strings=Strings(texts),
+        capacity=manifest.capacity,
+        rank=manifest.rank,
+        notes=tuple(manifest.notes),
+        **tables,
+    )
+    return trace, tuple(manifest.edits)
+
+
+def _table(archive: zipfile.ZipFile, name: str) -> Any:
+    file = pq.ParquetFile(pa.BufferReader(archive.read(f"{name}.parquet")))
+    if file.metadata.num_rows * file.metadata.num_columns * 8 > MAX_WHOLE_BYTES:
+        raise ValueError(f"{name} claims to unpack to over {MAX_WHOLE_BYTES >> 30} GiB")
+    return file.read(use_threads=False)
+
+
+def _integers(column: Any) -> Any:
+    if column.type != pa.int64() or column.null_count:
+        raise ValueError("a column does not hold integers")
+    return column.to_numpy()
+
+
+def _check(tables: dict[str, Table], text_count: int) -> None:
+    """Later layers index with these columns and climb these trees without looking."""
+    sizes = {name: len(table) for name, table in tables.items()} | {"strings": text_count}
+    for name, table in tables.items():
+        for column in fields(table):
+            if target := column.metadata.get("refers"):
+                values = getattr(table, column.name)
+                limit = np.arange(len(table)) if target == name else sizes[target]
+                if ((values < NONE) | (values >= limit)).any():
+                    raise ValueError(f"{name}.{column.name} points outside {target}")
+    blocks = tables["allocations"].columns()
+    if (blocks["bytes"] < 0).any() or blocks["bytes"].sum(dtype=float) > MAX_TOTAL_BYTES:
+        raise ValueError("a size is impossible")
+    if (blocks["end"] < blocks["start"]).any() or (blocks["device"] < 0).any():
+        raise ValueError("an allocation has no device, or ends before it starts")

@@ -1,0 +1,57 @@
+"""Opening any supported file, by what it holds and not by its name."""
+
+import io
+import re
+import zlib
+from pathlib import Path
+
+from memprof.errors import FileError, InputError, MemprofError
+from memprof.files import StrPath
+from memprof.readers import archive, chrome, snapshot, timeline
+from memprof.readers.streams import Progress, open_plain, read_whole
+from memprof.trace import Edit, Trace
+
+FORMATS = (
+    "memprof opens .memprof files, Chrome traces from torch.profiler, allocator snapshots and "
+    "export_memory_timeline files."
+)
+
+
+def read(path: StrPath, progress: Progress | None = None) -> tuple[Trace, tuple[Edit, ...]]:
+    try:
+        file = Path(path).expanduser()
+    except TypeError:
+        raise InputError(
+            f"load() takes a path, not {type(path).__name__}. For a profiler, use categorize()."
+        ) from None
+    try:
+        with open_plain(file, progress) as stream:
+            return _read(stream)
+    except MemprofError as error:
+        raise type(error)(f"{path}: {error}") from error.__cause__
+    except (zlib.error, OverflowError) as error:
+        raise FileError(f"{path}: it is damaged: {error}. Copy or record it again.") from error
+    except (OSError, ValueError) as error:
+        if isinstance(error, ValueError) and "\0" not in str(path):
+            raise
+        cause = getattr(error, "strerror", None) or error
+        raise FileError(
+            f"{path}: cannot be read ({cause}). Check the path and the copy."
+        ) from error
+
+
+def _read(stream: io.BufferedReader) -> tuple[Trace, tuple[Edit, ...]]:
+    head = stream.peek(1 << 16)
+    if head.startswith(b"PK"):
+        return archive.read(read_whole(stream))
+    if re.match(rb"\x80[\x02-\x05]", head):
+        return snapshot.read(read_whole(stream)), ()
+    if re.match(rb"\s*\[\s*\[", head):
+        return timeline.read(read_whole(stream)), ()
+    if re.match(rb"\s*(\{|\[\s*[{\]])", head):
+        return chrome.read(stream), ()
+    if not head.strip():
+        raise FileError("it is empty. The job may have ended before writing it; record it again.")
+    if head.startswith(b"version https://git-lfs"):
+        raise FileError("it is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    raise FileError(f"it is not a memory trace. {FORMATS}")

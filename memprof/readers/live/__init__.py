@@ -1,0 +1,1 @@
+"""Reading profiler objects. Importing this package imports torch."""

@@ -1,0 +1,95 @@
+"""Merging what live objects said, through `record()` or `model=`, into the tables."""
+
+import numpy as np
+
+from memprof.readers.live.objects import Census, Sighting, qualified
+from memprof.readers.live.storages import add_counted, block_at
+from memprof.trace import (
+    BEFORE,
+    NEVER,
+    NONE,
+    Allocations,
+    Ints,
+    Origin,
+    Roles,
+    Strings,
+    Witness,
+    pick,
+)
+from memprof.trace.nesting import latest
+
+
+def add_opening(
+    blocks: Allocations,
+    census: Census,
+    marks: dict[int, int],
+    window: tuple[int, int],
+    strings: Strings,
+) -> Allocations:
+    """Adds what was alive when the window opened, each block with the moment it died."""
+    deaths = (census.deaths | marks).items()
+    died = {census.watched[at]: min(max(time, window[0] + 1), window[1] - 1) for at, time in deaths}
+    counted = _counted(census.opening, strings)
+    end = np.array([died.get(place, NEVER) for place in _sizes(census.opening)], np.int64)
+    return add_counted(blocks, counted.replace(end=end), counted.device == strings.find("cpu"))
+
+
+def add_model(
+    blocks: Allocations, sightings: list[Sighting], end: int, strings: Strings
+) -> Allocations:
+    """Gives a model's tensors their true sizes, and adds those that no event mentions."""
+    counted = _counted(sightings, strings)
+    now = np.full(len(counted), end)
+    live = block_at(blocks, counted.address, now)
+    unmentioned = latest(blocks.address, blocks.start, counted.address, now) == NONE
+    # A model that has moved since the recording matches nothing there, and must add nothing.
+    unmentioned &= np.isin(counted.device, counted.device[live >= 0])
+    counted = counted.take(unmentioned | (pick(blocks.start, live, 0) == BEFORE))
+    return add_counted(blocks, counted, counted.device == strings.find("cpu"))
+
+
+def roles(
+    blocks: Allocations,
+    sightings: list[Sighting],
+    time: int,
+    prefixes: dict[int, str],
+    strings: Strings,
+) -> Roles:
+    def at(addresses: list[int]) -> Ints:
+        return block_at(blocks, np.array(addresses, np.int64), np.full(len(addresses), time))
+
+    rank = {root: index for index, root in enumerate(prefixes)}
+    sightings = sorted(sightings, key=lambda each: rank.get(each.root or 0, len(rank)))
+    table = Roles.of(
+        allocation=at([each.place[1] for each in sightings]),
+        role=strings.codes(each.role for each in sightings),
+        witness=Witness.LIVE,
+        time=time,
+        name=strings.codes(
+            each.name and qualified(prefixes.get(each.root or 0, ""), each.name)
+            for each in sightings
+        ),
+        owner=at([each.owner[1] if each.owner else NONE for each in sightings]),
+        shape=strings.codes(each.shape for each in sightings),
+        dtype=strings.codes(each.dtype for each in sightings),
+    )
+    return table.take(table.allocation >= 0)
+
+
+def _sizes(sightings: list[Sighting]) -> dict[tuple[str, int], int]:
+    sizes: dict[tuple[str, int], int] = {}
+    for each in sightings:  # two storages may wrap the same foreign memory
+        sizes[each.place] = max(each.bytes, sizes.get(each.place, 0))
+    return sizes
+
+
+def _counted(sightings: list[Sighting], strings: Strings) -> Allocations:
+    sizes = _sizes(sightings)
+    return Allocations.of(
+        device=strings.codes(device for device, _ in sizes),
+        bytes=list(sizes.values()),
+        start=BEFORE,
+        end=NEVER,
+        address=[address for _, address in sizes],
+        origin=Origin.COUNTED,
+    )

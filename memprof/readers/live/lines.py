@@ -1,0 +1,128 @@
+"""The line of an operator that was written with a symbol, such as `a * b` or `x[i]`.
+
+The Python tracer records calls, and a symbol is not one: its operator hangs directly under the
+function. Following the function's calls through its source tells where execution had got to.
+"""
+
+import ast
+import linecache
+from typing import NamedTuple
+
+_CALL = "call"
+_SYMBOLS: dict[type[ast.AST], str] = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "div",
+    ast.FloorDiv: "floor_divide",
+    ast.Mod: "remainder",
+    ast.MatMult: "matmul",
+    ast.BitAnd: "and",
+    ast.BitOr: "or",
+    ast.BitXor: "xor",
+    ast.USub: "neg",
+    ast.Invert: "bitwise_not",
+    ast.Eq: "eq",
+    ast.NotEq: "ne",
+    ast.Lt: "lt",
+    ast.LtE: "le",
+    ast.Gt: "gt",
+    ast.GtE: "ge",
+}
+_INDEXING = {"index", "index_put", "select", "slice", "unsqueeze", "alias", "copy", "fill"}
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
+
+class Site(NamedTuple):
+    kind: str
+    line: int
+
+
+class Sources:
+    """Parses each source file once."""
+
+    def __init__(self) -> None:
+        self._trees: dict[str, ast.AST | None] = {}
+        self._sites: dict[tuple[str, str, int], list[Site]] = {}
+        self._lines: dict[tuple[object, ...], list[int]] = {}
+
+    def operator_lines(
+        self, file: str, function: str, line: int, events: tuple[int | str, ...]
+    ) -> list[int]:
+        """A line for each operator in `events`: the lines of calls and the names of operators,
+        in the order in which the function at `line` ran them."""
+        key = (file, function, line)
+        if key not in self._sites:
+            if file not in self._trees:
+                self._trees[file] = _parse(file)
+            tree = self._trees[file]
+            self._sites[key] = _sites(_scope(tree, function, line)) if tree else []
+        if (key, events) not in self._lines:
+            self._lines[key, events] = _follow(self._sites[key], line, events)
+        return self._lines[key, events]
+
+
+def _parse(file: str) -> ast.AST | None:
+    try:  # linecache looks along sys.path, and knows notebook cells
+        return ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError, RecursionError):
+        return None
+
+
+def _scope(tree: ast.AST, function: str, line: int) -> ast.AST:
+    """The innermost code named `function` around `line`."""
+    found = tree
+    pending = [tree]
+    while pending:
+        node = pending.pop()
+        name = getattr(node, "name", f"<{type(node).__name__.lower()}>")
+        if isinstance(node, _FUNCTIONS + _COMPREHENSIONS) and name[:4] == function[:4]:
+            found = node
+        pending += [child for child in ast.iter_child_nodes(node) if _may_hold(child, line)]
+    return found
+
+
+def _may_hold(node: ast.AST, line: int) -> bool:
+    first = min(getattr(part, "lineno", 0) for part in (node, *getattr(node, "decorator_list", ())))
+    return first <= line <= getattr(node, "end_lineno", line)
+
+
+def _sites(scope: ast.AST) -> list[Site]:
+    """Calls and symbols in the order of evaluation: operands first."""
+    found = []
+    pending = list(ast.iter_child_nodes(scope))
+    while pending:
+        node = pending.pop()
+        if isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
+            continue
+        if isinstance(node, ast.Call | ast.Subscript):
+            found.append(Site(_CALL if isinstance(node, ast.Call) else "index", node.lineno))
+        elif isinstance(node, ast.BinOp | ast.UnaryOp | ast.AugAssign | ast.Compare):
+            symbol = node.ops[0] if isinstance(node, ast.Compare) else node.op
+            found.append(Site(_SYMBOLS.get(type(symbol), ""), node.lineno))
+        pending += ast.iter_child_nodes(node)
+    return found[::-1]
+
+
+def _follow(sites: list[Site], line: int, events: tuple[int | str, ...]) -> list[int]:
+    lines = []
+    at = next((i for i, site in enumerate(sites) if site.line >= line), 0)
+    for event in events:
+        ahead = (i % len(sites) for i in range(at, at + len(sites)))  # a loop wraps around
+        if isinstance(event, int):
+            line = event
+            at = next((i + 1 for i in ahead if sites[i] == (_CALL, event)), at)
+            continue
+        kind = _kind(event)
+        match = next((i for i in ahead if sites[i].kind == kind), None)
+        if match is not None:
+            line = sites[match].line
+            at = match + (kind != "index")  # one subscript may run several operators
+        lines.append(line)
+    return lines
+
+
+def _kind(operator: str) -> str:
+    name = operator.removeprefix("aten::").removeprefix("__i").strip("_")
+    return "index" if name in _INDEXING else name

@@ -1,0 +1,41 @@
+"""What this process can tell about the machine it ran on."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def capacities() -> dict[str, int]:
+    """The memory of each device that is in use. This never starts an accelerator."""
+    limits = []
+    with suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    for path in _CGROUP_LIMITS:
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    found = {"cpu": min(limits)} if limits else {}
+    for index in _cuda_devices():
+        found[f"cuda:{index}"] = torch.cuda.get_device_properties(index).total_memory
+    return found
+
+
+def allocator_totals() -> dict[str, tuple[int, int]]:
+    """Allocated and reserved bytes on each accelerator that holds any."""
+    return {
+        f"cuda:{index}": (torch.cuda.memory_allocated(index), reserved)
+        for index in _cuda_devices()
+        if (reserved := torch.cuda.memory_reserved(index))
+    }
+
+
+def rank() -> int | None:
+    running = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.get_rank() if running else None
+
+
+def _cuda_devices() -> range:
+    return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)

@@ -1,0 +1,143 @@
+"""What live Python objects say about storages. Nothing here keeps a tensor alive."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from memprof.readers.live.tensors import device_name, dtype_name
+from memprof.trace import Category
+
+Place = tuple[str, int]  # device and address
+Failure = tuple[str, int, int]  # device, requested bytes and reserved bytes
+
+
+class Sighting(NamedTuple):
+    """A storage, and one thing that it is."""
+
+    place: Place
+    bytes: int
+    shape: str
+    dtype: str
+    role: str | None = None
+    name: str | None = None  # below its root module
+    root: int | None = None  # the id() of that module
+    owner: Place | None = None
+
+
+class Model(NamedTuple):
+    """A module that no other module holds."""
+
+    label: str
+    weight_bytes: int
+    names: dict[int, str]  # by the id() of each module in it
+
+
+@dataclass
+class Census:
+    """What `record()` adds to one window of the profiler."""
+
+    opening: list[Sighting] = field(default_factory=list)
+    closing: list[Sighting] = field(default_factory=list)
+    watched: list[Place] = field(default_factory=list)  # a death mark gives an index in this
+    deaths: dict[int, int] = field(default_factory=dict)  # by the wall clock, for other threads
+    models: dict[int, Model] = field(default_factory=dict)
+    totals: dict[str, tuple[int, int]] = field(default_factory=dict)  # allocated and reserved
+    failures: list[Failure] = field(default_factory=list)
+    rank: int | None = None
+    stepped: bool = True  # whether the step marks mean anything
+    notes: list[str] = field(default_factory=list)
+
+
+def dense_parts(value: object) -> Iterator[Tensor]:
+    """The tensors with real storage in `value`, through containers, subclasses and sparsity."""
+    pending, visited = [value], {}
+    while pending:
+        item = pending.pop()
+        if id(item) in visited:
+            continue
+        visited[id(item)] = item
+        kind = type(item)  # not isinstance: a proxy's __class__ may run code
+        if issubclass(kind, dict | list | tuple):
+            pending += list(item.values() if isinstance(item, dict) else item)  # type: ignore[call-overload]
+        elif issubclass(kind, Tensor):
+            inner = _inner_tensors(item)
+            if inner is None:
+                yield item  # type: ignore[misc]
+            pending += inner or ()
+
+
+def _inner_tensors(tensor: Any) -> list[Any] | None:
+    """What `tensor` wraps, or None if the storage is its own."""
+    try:
+        if hasattr(type(tensor), "__tensor_flatten__"):
+            return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        if tensor.layout == torch.sparse_coo:
+            return [tensor._indices(), tensor._values()]
+        if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+            return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+        if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+            return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+        storage = tensor.untyped_storage()
+        if storage.device.type != "meta" and storage.nbytes() and storage.data_ptr():
+            return None
+    except (RuntimeError, TypeError, AttributeError, ValueError):  # fake, lazy, half built, opaque
+        pass
+    return [item for item in vars(tensor).values() if issubclass(type(item), Tensor)]
+
+
+def place_of(tensor: Tensor) -> Place:
+    storage = tensor.untyped_storage()
+    address = storage.data_ptr()
+    return device_name(storage.device), address - (address >> 63 << 64)  # the profiler's is signed
+
+
+def sight(value: object, **facts: Any) -> Iterator[Sighting]:
+    for tensor in dense_parts(value):
+        shape = "[]" if tensor.is_nested else str(list(tensor.shape))
+        size = tensor.untyped_storage().nbytes()
+        yield Sighting(place_of(tensor), size, shape, dtype_name(tensor.dtype), **facts)
+
+
+def describe(root: nn.Module) -> tuple[Model, list[Sighting]]:
+    """The module names of `root`, and its parameters and buffers."""
+    found: list[Sighting] = []
+    members: list[tuple[Category, Iterable[tuple[str, Tensor]]]] = [
+        (Category.PARAMETER, nn.Module.named_parameters(root)),
+        (Category.BUFFER, nn.Module.named_buffers(root)),
+    ]
+    for role, tensors in members:
+        for name, tensor in tensors:
+            found += sight(tensor, role=role, name=name, root=id(root))
+    names = {id(module): name for name, module in root.named_modules()}
+    return Model(type(root).__name__, sum(each.bytes for each in found), names), found
+
+
+def prefixes(models: dict[int, Model], called: set[int], chosen: int | None) -> dict[int, str]:
+    """What to put before the names in each model, best model first.
+
+    The `chosen` one, or else the largest that ran, keeps the names that its user knows.
+    The others get their class.
+    """
+    ranked = sorted(
+        models,
+        key=lambda at: (
+            at != chosen,
+            called.isdisjoint(models[at].names),
+            -models[at].weight_bytes,
+        ),
+    )
+    seen: Counter[str] = Counter()
+    found = dict.fromkeys(ranked[:1], "")
+    for root in ranked[1:]:
+        label = models[root].label
+        found[root] = f"{label}_{seen[label]}" if seen[label] else label
+        seen[label] += 1
+    return found
+
+
+def qualified(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix and name else prefix or name

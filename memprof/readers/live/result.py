@@ -1,0 +1,168 @@
+"""A finished profiler, as a `Trace`."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from memprof.errors import InputError
+from memprof.readers.events import MemoryEvents, pair
+from memprof.readers.live import census as merge
+from memprof.readers.live import machine, ooms, profiler, storages
+from memprof.readers.live.objects import Census, Model, Sighting, describe, prefixes, qualified
+from memprof.readers.live.tensors import Mentions
+from memprof.readers.live.walk import Walk
+from memprof.trace import (
+    BEFORE,
+    Calls,
+    Evidence,
+    Ints,
+    Ops,
+    Roles,
+    Spans,
+    Totals,
+    Trace,
+    Uses,
+    pick,
+)
+from memprof.trace.columns import marked
+
+_LOSSES = {
+    "record_shapes": "Recorded without record_shapes=True: there are no tensor ids, shapes or "
+    "data flow, so categories are inferred from lifetimes and older memory may be missing.",
+    "with_stack": "Recorded without with_stack=True: there are no modules or source lines, and "
+    "parameters and optimizer state are inferred from data flow.",
+}
+
+
+def read(result: Any, model: object = None, strict: bool = True) -> Trace:
+    if model is not None and not isinstance(model, nn.Module):
+        raise InputError(f"model= takes a torch.nn.Module, not {type(model).__name__}.")
+    flags = profiler.flags_of(result)
+    if flags:
+        profiler.require_flags(flags, strict)
+    raw = profiler.raw_result(result)
+    walk = Walk()
+    for root in raw.experimental_event_tree():
+        walk.read(root)
+    census: Census | None = getattr(result, "_memprof_census", None)
+    if not walk.memory and not walk.ooms and not (census and walk.ops):
+        raise profiler.no_memory_error(result, bool(walk.ops))
+
+    trace = _tables(walk, raw, census, model)
+    if flags is None:
+        has_shapes = bool((trace.ops.shapes >= 0).any())
+        flags = {"record_shapes": has_shapes, "with_stack": len(trace.frames) > 0}
+        profiler.require_flags(flags | {"profile_memory": True}, strict)
+    evidence = {Evidence.TIMES, Evidence.OPERATORS}
+    evidence |= {Evidence.TENSORS} if flags["record_shapes"] else set()
+    evidence |= {Evidence.CENSUS} if census else set()
+    notes = [loss for flag, loss in _LOSSES.items() if not flags[flag]]
+    notes += [*trace.notes, *(census.notes if census else ())]
+    return replace(trace, evidence=frozenset(evidence), notes=tuple(notes))
+
+
+def _tables(walk: Walk, raw: Any, census: Census | None, model: nn.Module | None) -> Trace:
+    strings = walk.strings
+    ops, op_row = _ops(walk)
+    events = MemoryEvents(*np.array(walk.memory, np.int64).reshape(-1, 11).T)
+    events = events.replace(op=pick(op_row, events.op)).in_order()
+    failures = ooms.read(walk.ooms, raw, census.failures if census else [], strings)
+    scopes = Spans.from_rows(sorted(walk.scopes, key=lambda scope: scope[1]))
+    mentions = walk.tensors.mentions()
+    mentions = mentions.replace(op=pick(op_row, mentions.op))
+    times = [events.time, ops.start, ops.end, scopes.start, scopes.end, mentions.time]
+    moments = np.concatenate([*times, failures.time, np.fromiter(walk.deaths.values(), np.int64)])
+    start, end = int(moments.min()) - 1, int(moments.max()) + 1
+
+    blocks, _ = pair(events)
+    if census:
+        blocks = merge.add_opening(blocks, census, walk.deaths, (start, end), strings)
+    wraps = pick(ops.name, mentions.op) == strings.find("aten::lift_fresh")
+    blocks, found = storages.resolve(blocks, mentions, wraps, strings.find("cpu"))
+
+    called = {call[4] for call in walk.calls}
+    models = dict(census.models) if census else {}
+    given: list[Sighting] = []
+    notes = []
+    if model is not None:
+        described, given = describe(model)
+        blocks = merge.add_model(blocks, given, end, strings)
+        models = {id(model): described} | {
+            root: each for root, each in models.items() if id(model) not in each.names
+        }
+        if walk.calls and called.isdisjoint(described.names):
+            notes.append("No module of model= ran in this recording, so its names are not used.")
+    prefix = prefixes(models, called, None if model is None else id(model))
+
+    roles = merge.roles(blocks, given, end, prefix, strings)
+    if census:
+        roles = roles.concat(
+            merge.roles(blocks, census.opening, BEFORE, prefix, strings),
+            merge.roles(blocks, census.closing, end, prefix, strings),
+        )
+        if not census.stepped:
+            scopes = scopes.take(~strings.where(scopes.name, lambda s: "ProfilerStep#" in s))
+    roles = roles.concat(_traced_roles(walk, mentions, found))
+    is_tensor = marked(np.append(found, roles.allocation), len(blocks))
+    return Trace(
+        source="profiler",
+        evidence=frozenset(),
+        start=start,
+        end=end,
+        strings=strings,
+        allocations=blocks.replace(tensor=storages.tensor_ids(blocks, mentions, found, is_tensor)),
+        ops=ops,
+        uses=_uses(mentions, found),
+        roles=roles,
+        calls=_calls(walk, models, prefix),
+        frames=walk.stacks.table(),
+        scopes=scopes,
+        totals=_opening_totals(census, start, walk).concat(events.totals()),
+        ooms=failures.replace(op=pick(op_row, failures.op)),
+        capacity=machine.capacities(),
+        rank=census.rank if census else machine.rank(),
+        notes=tuple(notes),
+    )
+
+
+def _ops(walk: Walk) -> tuple[Ops, Ints]:
+    """The operators of all threads by start time, and the new row of each one walked."""
+    columns = np.array(walk.ops, np.int64).reshape(-1, 10).T
+    ops = Ops.of(**dict(zip(Ops.names(), columns, strict=False)))
+    order = np.argsort(ops.start, kind="stable")
+    row = np.argsort(order)
+    return ops.replace(parent=pick(row, ops.parent)).take(order), row
+
+
+def _uses(mentions: Mentions, found: Ints) -> Uses:
+    rows = np.flatnonzero((mentions.op >= 0) & (found >= 0))
+    rows = rows[np.argsort(mentions.op[rows], kind="stable")]
+    used = mentions.take(rows)
+    return Uses(used.op, found[rows], used.name, used.position, used.writes, used.shape, used.dtype)
+
+
+def _traced_roles(walk: Walk, mentions: Mentions, found: Ints) -> Roles:
+    row, role, witness, call, owner = np.array(walk.tensors.statements, np.int64).reshape(-1, 5).T
+    said = mentions.take(row)
+    roles = Roles(
+        found[row], role, witness, said.time, said.name, call, pick(found, owner),
+        said.shape, said.dtype,
+    )  # fmt: skip
+    return roles.take(roles.allocation >= 0)
+
+
+def _calls(walk: Walk, models: dict[int, Model], prefix: dict[int, str]) -> Calls:
+    names = {
+        module: qualified(prefix[root], name)
+        for root in reversed(prefix)
+        for module, name in models[root].names.items()
+    }
+    code = walk.strings.code
+    return Calls.from_rows([(*call[:4], code(names.get(call[4]))) for call in walk.calls])
+
+
+def _opening_totals(census: Census | None, start: int, walk: Walk) -> Totals:
+    totals = census.totals.items() if census else ()
+    return Totals.from_rows([(walk.strings.code(device), start, *pair) for device, pair in totals])

@@ -1,0 +1,47 @@
+"""What an operator's schema says about the tensors it is given."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+# Batch norm updates these in training, although its schema does not say so.
+_UNDECLARED_WRITES = ("running_mean", "running_var")
+
+
+class Argument(NamedTuple):
+    name: str | None
+    writes: bool
+
+
+@cache
+def arguments(name: str, is_tensor: tuple[bool, ...]) -> list[Argument]:
+    """The arguments of a call. The profiler omits the overload, so all that fit are tried."""
+    fitting = [s.arguments for s in _schemas(name) if _fits(s.arguments, is_tensor)]
+    if not fitting:
+        return [Argument(None, False)] * len(is_tensor)
+    # Collectives declare no aliasing, and mark an in-place first argument only by their name.
+    in_place = name.startswith("c10d::") and name.endswith("_")
+    return [
+        Argument(choices[0].name, any(map(_writes, choices)) or (in_place and position == 0))
+        for position, choices in enumerate(zip(*fitting, strict=True))
+    ]
+
+
+def _schemas(name: str) -> list[Any]:
+    try:
+        return list(torch._C._jit_get_schemas_for_operator(name)) if "::" in name else []
+    except RuntimeError:  # not a qualified operator name
+        return []
+
+
+def _fits(declared: list[Any], is_tensor: tuple[bool, ...]) -> bool:
+    if len(declared) != len(is_tensor):
+        return False
+    kinds = (str(argument.type) for argument in declared)
+    return all("Tensor" in kind for kind, given in zip(kinds, is_tensor, strict=True) if given)
+
+
+def _writes(argument: Any) -> bool:
+    alias = argument.alias_info
+    return (alias is not None and alias.is_write) or argument.name in _UNDECLARED_WRITES

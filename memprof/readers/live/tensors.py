@@ -1,0 +1,148 @@
+"""Every mention of a tensor: by an operator, a module, an optimizer or a census."""
+
+from array import array
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch._C._profiler import _TensorMetadata
+
+from memprof.readers.live.schemas import arguments
+from memprof.trace import NONE, Category, Ints, Strings, Table, Witness
+
+_LIST = "list"
+
+
+@dataclass(frozen=True, eq=False)
+class Mentions(Table):
+    address: Ints
+    time: Ints
+    op: Ints  # NONE for a statement of a role
+    impl: Ints  # the address of the tensor itself; the profiler keeps it from being reused
+    dtype: Ints
+    # These three are read only where the allocator has not reported the block.
+    extent: Ints
+    device: Ints
+    tensor: Ints
+    # The rest repeats from one step to the next.
+    shape: Ints
+    name: Ints  # of the argument, or of the parameter
+    position: Ints
+    writes: Ints
+
+
+def device_name(device: torch.device) -> str:
+    """One name for each device: torch tells `cpu` from `cpu:0`."""
+    return "cpu" if device.type == "cpu" else f"{device.type}:{max(device.index or 0, 0)}"
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class TensorLog:
+    def __init__(self, strings: Strings) -> None:
+        self.reported: set[int] = set()  # addresses of the blocks known to be allocated now
+        # mention, role, witness, module call, the owner's mention
+        self.statements: list[tuple[int, int, int, int, int]] = []
+        self._strings = strings
+        self._rows = array("q")
+        self._signatures: dict[tuple[object, ...], tuple[int, list[tuple[int, ...]]]] = {}
+        self._codes: dict[object, int] = {}
+
+    def mentions(self) -> Mentions:
+        return Mentions(*np.array(self._rows, np.int64).reshape(-1, len(Mentions.names())).T)
+
+    def use(self, op: int, name: str, fields: Any, time: int) -> tuple[int, bool]:
+        """Logs an operator's inputs. Gives their shapes, and whether one had no storage."""
+        inputs = fields.inputs
+        if not inputs:
+            return NONE, False
+        parts: list[Any] = [name]
+        tensors = []
+        for value in inputs:
+            kind = type(value)
+            if kind is _TensorMetadata:
+                tensors.append(value)
+                parts.append(tuple(value.sizes))
+            elif kind is list and value and type(value[0]) is _TensorMetadata:
+                tensors += value
+                parts.append((_LIST, *[tuple(item.sizes) for item in value]))
+            else:
+                parts.append(None)
+        key = tuple(parts)
+        signature = self._signatures.get(key)
+        if signature is None:
+            signature = self._signatures[key] = self._signature(name, parts[1:])
+        hollow = False
+        for tensor, slot in zip(tensors, signature[1], strict=True):
+            hollow |= not self._mention(tensor, time, op, slot)
+        return signature[0], hollow
+
+    def module(self, parameters: list[Any], time: int, call: int) -> None:
+        for name, weight, gradient in parameters:
+            owner = self._state(weight, Category.PARAMETER, Witness.MODULE, time, name, call)
+            self._state(gradient, Category.GRADIENT, Witness.MODULE, time, owner=owner)
+
+    def optimizer(self, parameters: list[Any], time: int) -> None:
+        for weight, gradient, state in parameters:
+            owner = self._state(weight, Category.PARAMETER, Witness.OPTIMIZER, time)
+            self._state(gradient, Category.GRADIENT, Witness.OPTIMIZER, time, owner=owner)
+            for _, value in state:
+                self._state(value, Category.OPTIMIZER_STATE, Witness.OPTIMIZER, time, owner=owner)
+
+    def _state(
+        self,
+        tensor: Any,
+        role: Category,
+        witness: Witness,
+        time: int,
+        name: str | None = None,
+        call: int = NONE,
+        owner: int = NONE,
+    ) -> int:
+        code, row = self._strings.code, len(self._rows) // len(Mentions.names())
+        if tensor is None:
+            return NONE
+        if not self._mention(tensor, time, NONE, (code(str(tensor.sizes)), code(name), NONE, 0)):
+            return NONE
+        self.statements.append((row, code(role), witness, call, owner))
+        return row
+
+    def _signature(self, name: str, shapes: list[Any]) -> tuple[int, list[tuple[int, ...]]]:
+        code = self._strings.code
+        declared = arguments(name, tuple(shape is not None for shape in shapes))
+        slots: list[tuple[int, ...]] = []
+        shown = []
+        for position, (shape, argument) in enumerate(zip(shapes, declared, strict=True)):
+            is_list = bool(shape) and shape[0] == _LIST
+            members = [] if shape is None else list(map(list, shape[1:] if is_list else [shape]))
+            slots += [
+                (code(str(sizes)), code(argument.name), position, argument.writes)
+                for sizes in members
+            ]
+            shown.append(members if is_list else list(shape or ()))
+        return code(str(shown)), slots
+
+    def _mention(self, tensor: Any, time: int, op: int, slot: tuple[int, ...]) -> bool:
+        address = tensor.storage_data_ptr
+        if not address:  # empty, sparse or a subclass; torch gives all of these one id
+            return False
+        dtype = tensor.dtype
+        code = self._codes.get(dtype)
+        if code is None:
+            code = self._codes[dtype] = self._strings.code(dtype_name(dtype))
+        extent = device = number = NONE
+        if address not in self.reported:
+            sizes, extent = tensor.sizes, 1
+            for size, stride in zip(sizes, tensor.strides, strict=False):
+                extent += (size - 1) * stride
+            extent = 0 if 0 in sizes else extent * dtype.itemsize
+            place, number = tensor.device, tensor.id
+            if place not in self._codes:
+                self._codes[place] = self._strings.code(device_name(place))
+            device, number = self._codes[place], NONE if number is None else number
+        self._rows.extend((address, time, op, tensor.impl_ptr or 0, code, extent, device, number))
+        self._rows.extend(slot)
+        return True

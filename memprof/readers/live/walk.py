@@ -1,0 +1,153 @@
+"""One pass over the profiler's event tree, copying what matters into plain rows.
+
+This is the hot loop. Each attribute of a torch event costs about a microsecond, so stacks are
+read only when an operator needs them, and operators inside an `aten::` one are not read at all.
+"""
+
+from array import array
+from collections.abc import Iterator
+from typing import Any
+
+from torch._C import _profiler
+
+from memprof.readers.live.stacks import PythonCall, Stacks
+from memprof.readers.live.tensors import TensorLog, device_name
+from memprof.trace import NONE, RecordScope, Strings
+
+_OPERATOR = _profiler._ExtraFields_TorchOp
+_ALLOCATION = _profiler._ExtraFields_Allocation
+_PYTHON_CALL = _profiler._ExtraFields_PyCall
+_BUILTIN_CALL = _profiler._ExtraFields_PyCCall
+_BACKEND = _profiler._ExtraFields_Backend
+_OUT_OF_MEMORY = _profiler._ExtraFields_OutOfMemory
+DEATH_MARK = "memprof::died#"
+
+
+class Walk:
+    """The rows of each table, in the order of the walk and flattened into arrays."""
+
+    def __init__(self) -> None:
+        self.strings = Strings()
+        self.stacks = Stacks(self.strings)
+        self.tensors = TensorLog(self.strings)
+        self.ops = array("q")  # the first ten columns of `Ops`
+        self.memory = array("q")  # the columns of `MemoryEvents`
+        self.scopes: list[tuple[int, int, int, int]] = []
+        self.calls: list[tuple[int, int, int, int, int]] = []  # the last is the module's id()
+        self.ooms: list[tuple[int, int, int]] = []  # time, op, frame
+        self.deaths: dict[int, int] = {}
+        self._op_count = 0
+        self._kinds: dict[str, tuple[int, int, bool]] = {}
+        self._devices: dict[object, int] = {}
+        self._modules: set[int] = set()
+        self._optimizers: set[int] = set()
+
+    def read(self, root: Any) -> None:
+        thread = root.start_tid
+        stack: list[tuple[Iterator[Any], PythonCall | None, int, int]] = [
+            (iter((root,)), None, NONE, NONE)
+        ]
+        while stack:
+            events, python, op, call = stack[-1]
+            for event in events:
+                fields = event.extra_fields
+                kind = type(fields)
+                if kind is _BUILTIN_CALL or kind is _PYTHON_CALL:
+                    children = event.children
+                    if not children:
+                        if kind is _PYTHON_CALL and (optimizer := fields.optimizer):
+                            self._optimizer(optimizer, event)
+                        continue
+                    if kind is _PYTHON_CALL and (module := fields.module):
+                        call = self._module(module, event, call)
+                    stack.append((iter(children), PythonCall(python, fields, children), op, call))
+                    break
+                if kind is _OPERATOR or kind is _BACKEND:
+                    inner = self._operator(event, fields, python, thread, op, call)
+                    if inner is not None:
+                        stack.append((iter(event.children), python, inner, call))
+                        break
+                elif kind is _ALLOCATION:
+                    self._allocation(event, fields, thread, op, self.stacks.of_call(python), call)
+                elif kind is _OUT_OF_MEMORY:
+                    self.ooms.append((event.start_time_ns, op, self.stacks.of_call(python)))
+            else:
+                stack.pop()
+
+    def _operator(
+        self, event: Any, fields: Any, python: PythonCall | None, thread: int, op: int, call: int
+    ) -> int | None:
+        """Adds the event's row. Gives the operator for its children, or None if they are read."""
+        name, start = event.name, event.start_time_ns
+        is_backend = type(fields) is _BACKEND
+        known = self._kinds.get(name)
+        if known is None:
+            if name.startswith(DEATH_MARK):
+                self.deaths[int(name.removeprefix(DEATH_MARK))] = start
+                return op
+            scope = RecordScope.FUNCTION if is_backend else int(fields.scope)
+            known = self._kinds[name] = self.strings.code(name), scope, name.startswith("aten::")
+        code, scope, is_aten = known
+        end = max(event.end_time_ns, start)
+        if scope == RecordScope.USER_SCOPE:
+            self.scopes.append((code, start, end, thread))
+            return op
+        row, frame = self._op_count, self.stacks.of_operator(python, event)
+        self._op_count += 1
+        shapes, hollow = (NONE, False) if is_backend else self.tensors.use(row, name, fields, start)
+        sequence = NONE if is_backend else fields.sequence_number
+        self.ops.extend((code, scope, start, end, thread, sequence, op, frame, call, shapes))
+        if not is_aten:
+            return row
+        pending = event.children[::-1]
+        while pending:
+            event = pending.pop()
+            fields = event.extra_fields
+            kind = type(fields)
+            if kind is _ALLOCATION:
+                self._allocation(event, fields, thread, row, frame, call)
+                continue
+            if kind is _OUT_OF_MEMORY:
+                self.ooms.append((event.start_time_ns, row, frame))
+            elif hollow and kind is _OPERATOR:
+                # A subclass or a sparse tensor shows its storages only to the inner operators.
+                self.tensors.use(row, event.name, fields, event.start_time_ns)
+            if children := event.children:
+                pending += children[::-1]
+        return None
+
+    def _allocation(
+        self, event: Any, fields: Any, thread: int, op: int, frame: int, call: int
+    ) -> None:
+        device = self._devices.get(place := fields.device)
+        if device is None:
+            device = self._devices[place] = self.strings.code(device_name(place))
+        size, address = fields.alloc_size, fields.ptr
+        tensor = None
+        if size > 0:
+            tensor = fields.id
+            self.tensors.reported.add(address)
+        else:
+            self.tensors.reported.discard(address)
+        # The CPU's totals carry over from earlier profiles, so they say nothing.
+        on_cpu = self.strings.texts[device] == "cpu"
+        allocated = NONE if on_cpu else fields.total_allocated
+        reserved = NONE if on_cpu else fields.total_reserved
+        self.memory.extend(
+            (event.start_time_ns, size, device, address, NONE if tensor is None else tensor)
+        )
+        self.memory.extend((allocated, reserved, thread, op, frame, call))
+
+    def _module(self, module: Any, event: Any, parent: int) -> int:
+        row, start, pointer = len(self.calls), event.start_time_ns, module.self_ptr
+        label = self.strings.code(event.name.removeprefix("nn.Module: "))
+        self.calls.append((parent, start, max(event.end_time_ns, start), label, pointer))
+        if pointer not in self._modules:  # later calls repeat what the first one saw
+            self._modules.add(pointer)
+            self.tensors.module(module.parameters, start, row)
+        return row
+
+    def _optimizer(self, optimizer: Any, event: Any) -> None:
+        if optimizer.self_ptr not in self._optimizers:
+            self._optimizers.add(optimizer.self_ptr)
+            self.tensors.optimizer(optimizer.parameters, event.start_time_ns)

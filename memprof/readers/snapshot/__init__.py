@@ -1,0 +1,5 @@
+"""Allocator snapshots from `torch.cuda.memory._dump_snapshot`."""
+
+from memprof.readers.snapshot.tables import read
+
+__all__ = ["read"]

@@ -1,0 +1,284 @@
+"""A snapshot's history and final segments, as a `Trace`."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import compress, repeat
+from typing import Any
+
+import numpy as np
+
+from memprof.errors import EvidenceError, FileError
+from memprof.readers.events import MemoryEvents, check_range, pair, strictly_rising
+from memprof.readers.snapshot.stacks import SnapshotStacks
+from memprof.readers.snapshot.unpickle import load_plain
+from memprof.trace import (
+    BEFORE,
+    NEVER,
+    NONE,
+    Allocations,
+    Blocks,
+    Evidence,
+    Ints,
+    Ooms,
+    Ops,
+    Origin,
+    RecordScope,
+    Spans,
+    Strings,
+    Table,
+    Totals,
+    Trace,
+    pick,
+)
+from memprof.trace.nesting import latest
+
+_ALLOC, _FREE, _RESERVE, _RELEASE, _OOM = range(5)
+# `free_completed` repeats `free_requested`, which is when `memory_allocated` drops.
+_ACTIONS = {
+    "alloc": _ALLOC,
+    "free": _FREE,
+    "free_requested": _FREE,
+    "segment_alloc": _RESERVE,
+    "segment_map": _RESERVE,
+    "segment_free": _RELEASE,
+    "segment_unmap": _RELEASE,
+    "oom": _OOM,
+}
+_REQUESTED = "Sizes are requested bytes. The allocator's blocks are rounded up and can be larger."
+_NO_CLOCK = "This snapshot has no timestamps: times count its entries."
+_NO_HISTORY = (
+    "This snapshot has no history, only the blocks alive when it was taken. For a timeline, call "
+    "torch.cuda.memory._record_memory_history() before the run."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class _Entries(Table):
+    action: Ints
+    device: Ints
+    time: Ints
+    size: Ints
+    address: Ints
+    frame: Ints
+    operator: Ints
+    free: Ints
+
+
+@dataclass(frozen=True, eq=False)
+class _FinalBlocks(Table):
+    device: Ints
+    segment: Ints
+    address: Ints
+    size: Ints
+    requested: Ints  # 0 for a free block
+    frame: Ints
+
+
+def read(content: bytes) -> Trace:
+    data = load_plain(content)
+    data = {"segments": data} if isinstance(data, list) else data
+    if not isinstance(data, dict) or not {"segments", "device_traces"} & data.keys():
+        raise FileError(
+            "it is a pickle, but not an allocator snapshot. "
+            "Write one with torch.cuda.memory._dump_snapshot."
+        )
+    try:
+        _check_unshared(data, len(content))
+        return _tables(data)
+    except (AttributeError, KeyError, IndexError, TypeError, ValueError, RecursionError) as error:
+        raise FileError(
+            f"this pickle does not have the layout of an allocator snapshot ({error!r:.120}). "
+            "Write one with torch.cuda.memory._dump_snapshot."
+        ) from error
+
+
+def _check_unshared(data: dict[str, Any], size: int) -> None:
+    """A pickle can repeat one long list many times for a few bytes each."""
+    lists = [*(data.get("device_traces") or ()), *(s["blocks"] for s in data.get("segments") or ())]
+    if sum(map(len, lists)) > size:
+        raise ValueError("it has more entries than bytes")
+
+
+def _tables(data: dict[str, Any]) -> Trace:
+    strings = Strings()
+    stacks = SnapshotStacks(strings)
+    histories = enumerate(data.get("device_traces") or ())
+    entries = _Entries.of().concat(
+        *(_entries(each, strings.code(f"cuda:{at}"), stacks) for at, each in histories if each)
+    )
+    has_clock = bool((entries.time > 0).any())
+    check_range(entries.time, entries.size)
+    entries = entries.take(np.argsort(entries.time, kind="stable"))
+    entries = entries.replace(time=strictly_rising(entries.time))
+    start = int(entries.time[0]) - 1 if len(entries) else 0
+    end = int(entries.time.max(initial=start)) + 1
+
+    changes = entries.take(entries.action <= _FREE)
+    is_alloc = changes.action == _ALLOC
+    born = changes.take(is_alloc)
+    blocks, _ = pair(
+        MemoryEvents.of(
+            time=changes.time,
+            bytes=np.where(is_alloc, changes.size, -changes.size),
+            device=changes.device,
+            address=changes.address,
+            frame=changes.frame,
+            op=np.where(is_alloc, np.cumsum(is_alloc) - 1, NONE),
+        )
+    )
+    final = _final_blocks(data.get("segments") or (), strings, stacks)
+    blocks, final_rows = _add_untouched(blocks, final)
+    failed = entries.take(entries.action == _OOM)
+    if not len(blocks) and not len(failed):
+        raise EvidenceError(
+            "this snapshot holds no allocations. Call torch.cuda.memory._record_memory_history() "
+            "before the run, and dump the snapshot while the model is alive."
+        )
+    totals = _reserved(entries, final, start) if len(final) else Totals.of()
+    at_failure = latest(totals.device, totals.time, failed.device, failed.time)
+    # Each request stands for the operator that made it; a snapshot knows no more of them.
+    asked = born.concat(failed)
+    order = np.argsort(asked.time, kind="stable")
+    row, asked = np.argsort(order), asked.take(order)
+    facts = {
+        _REQUESTED: True,
+        _NO_HISTORY: not len(changes),
+        _NO_CLOCK: len(changes) > 0 and not has_clock,
+    }
+    return Trace(
+        source="snapshot",
+        evidence=frozenset({Evidence.TIMES}),
+        start=start,
+        end=end,
+        strings=strings,
+        allocations=blocks.replace(op=pick(row, blocks.op), free_op=NONE),
+        ops=Ops.of(
+            name=asked.operator,
+            record_scope=RecordScope.FUNCTION,
+            start=asked.time,
+            end=asked.time,
+            frame=asked.frame,
+        ),
+        frames=stacks.tree.table(),
+        scopes=_scopes(data.get("external_annotations") or (), start, end, strings, has_clock),
+        totals=totals,
+        ooms=Ooms.of(
+            device=failed.device,
+            time=failed.time,
+            requested=failed.size,
+            free=failed.free,
+            reserved=pick(totals.reserved, at_failure),
+            op=row[len(born) :],
+            frame=failed.frame,
+        ),
+        blocks=Blocks(final.device, final.segment, final.size, final_rows),
+        notes=tuple(note for note, holds in facts.items() if holds),
+    )
+
+
+def _integers(values: list[Any]) -> Ints:
+    if not set(map(type, values)) <= {int}:
+        raise TypeError("a size, address or time is not an integer")
+    try:
+        return np.array(values, np.int64)
+    except OverflowError:  # some accelerators use the top bit of an address
+        return np.array(values, np.uint64).view(np.int64)
+
+
+def _entries(history: list[dict[str, Any]], device: int, stacks: SnapshotStacks) -> _Entries:
+    def field(rows: list[dict[str, Any]], key: str, missing: object) -> list[Any]:
+        return list(map(dict.get, rows, repeat(key), repeat(missing)))
+
+    action = np.array(list(map(_ACTIONS.get, field(history, "action", ""), repeat(NONE))))
+    history, action = list(compress(history, (action >= 0).tolist())), action[action >= 0]
+    asks = (action == _ALLOC) | (action == _OOM)
+    place = np.full((len(history), 2), NONE)
+    frames = field(list(compress(history, asks.tolist())), "frames", ())
+    place[asks] = np.array([stacks.locate(each or ()) for each in frames], np.int64).reshape(-1, 2)
+    free = np.full(len(history), NONE)
+    failed = np.flatnonzero(action == _OOM)
+    free[failed] = _integers(field([history[at] for at in failed], "device_free", NONE))
+    microseconds = _integers(field(history, "time_us", 0))
+    size = _integers(field(history, "size", None))
+    if (size < 0).any() or (np.abs(microseconds) > NEVER // 1000).any():
+        raise ValueError("a size or a time is impossible")
+    return _Entries.of(
+        action=action,
+        device=device,
+        time=np.maximum.accumulate(microseconds * 1000),  # the order is surer than the clock
+        size=size,
+        address=_integers(field(history, "addr", NONE)),
+        frame=place[:, 0],
+        operator=place[:, 1],
+        free=free,
+    )
+
+
+def _final_blocks(segments: Any, strings: Strings, stacks: SnapshotStacks) -> _FinalBlocks:
+    rows: list[Any] = []
+    for segment in segments:
+        device, address = strings.code(f"cuda:{int(segment.get('device', 0))}"), segment["address"]
+        for block in segment["blocks"]:
+            address = block.get("address", address)
+            made = (block.get("history") or [block])[0]  # torch 2.0 keeps the facts in a history
+            requested = block.get("requested_size") or made.get("real_size", block["size"])
+            is_live = block["state"] == "active_allocated"
+            frame = stacks.locate(made.get("frames") or ())[0] if is_live else NONE
+            rows += (device, segment["address"], address, block["size"])
+            rows += (requested if is_live else 0, frame)
+            address += block["size"]
+    final = _FinalBlocks(*(_integers(rows[at::6]) for at in range(6)))
+    if (final.size < 0).any() or (final.requested < 0).any():
+        raise ValueError("a size is negative")
+    check_range(final.device, np.append(final.size, final.requested))
+    return final
+
+
+def _add_untouched(blocks: Allocations, final: _FinalBlocks) -> tuple[Allocations, Ints]:
+    """Live blocks that the history never mentions predate it. Also gives each block's row."""
+    still = np.flatnonzero(blocks.end == NEVER)
+    found = latest(blocks.address[still], blocks.device[still], final.address, final.device)
+    row = pick(still, found)
+    row[(pick(blocks.device, row) != final.device) | (final.requested == 0)] = NONE
+    untouched = (row == NONE) & (final.requested > 0)
+    row[untouched] = len(blocks) + np.arange(untouched.sum())
+    old = final.take(untouched)
+    earlier = Allocations.of(
+        device=old.device,
+        bytes=old.requested,
+        start=BEFORE,
+        end=NEVER,
+        address=old.address,
+        origin=Origin.REPORTED,
+        frame=old.frame,
+    )
+    return blocks.concat(earlier), row
+
+
+def _reserved(entries: _Entries, final: _FinalBlocks, start: int) -> Totals:
+    """Reserved bytes over time, counted back from the final segments."""
+    parts = []
+    for device in np.unique(np.append(final.device, entries.device)).tolist():
+        own = entries.take(
+            np.isin(entries.action, (_RESERVE, _RELEASE)) & (entries.device == device)
+        )
+        level = np.cumsum(np.append(0, np.where(own.action == _RESERVE, own.size, -own.size)))
+        level += final.size[final.device == device].sum() - level[-1]
+        parts.append(Totals.of(device=device, time=np.append(start, own.time), reserved=level))
+    totals = Totals.of().concat(*parts)
+    return totals.take(np.argsort(totals.time, kind="stable"))
+
+
+def _scopes(annotations: Any, start: int, end: int, strings: Strings, has_clock: bool) -> Spans:
+    rows = []
+    opened: defaultdict[int, list[int]] = defaultdict(list)
+    for mark in annotations if has_clock else ():
+        name, time = strings.code(str(mark["name"])), int(mark["time_us"]) * 1000
+        if mark["stage"] == "START":
+            opened[name].append(time)
+        else:
+            rows.append((name, opened[name].pop() if opened[name] else start, time, NONE))
+    rows += [(name, time, end, NONE) for name, times in opened.items() for time in times]
+    spans = Spans.from_rows(rows)
+    spans = spans.take((spans.end >= np.maximum(start, spans.start)) & (spans.start <= end))
+    return spans.replace(start=spans.start.clip(start), end=spans.end.clip(max=end))

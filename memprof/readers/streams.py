@@ -1,0 +1,77 @@
+"""Opening a file as plain bytes: unpacked, without a byte-order mark, and within limits."""
+
+import codecs
+import gzip
+import io
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from memprof.errors import FileError
+
+Progress = Callable[[int, int], None]  # bytes of the file read so far, and its size
+
+MAX_WHOLE_BYTES = 8 << 30  # for the formats that cannot be streamed
+MAX_PACKING_RATIO = 500  # real traces unpack to between 10 and 100 times their size
+_ALWAYS_UNPACKED = 64 << 20
+_BLOCK = 1 << 20
+
+
+class _Plain(io.RawIOBase):
+    def __init__(self, file: io.BufferedReader, progress: Progress | None) -> None:
+        self._file, self._progress = file, progress
+        self._size = os.fstat(file.fileno()).st_size
+        self._packed = file.peek(2)[:2] == b"\x1f\x8b"
+        self._source: Any = gzip.GzipFile(fileobj=file) if self._packed else file
+        self._unpacked = 0
+        self._utf16: codecs.IncrementalDecoder | None = None
+        first = self._next()
+        if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell writes it
+            self._utf16 = codecs.getincrementaldecoder("utf-16")(errors="replace")
+            first = self._utf16.decode(first).encode()
+        self._ready = memoryview(first.removeprefix(codecs.BOM_UTF8))
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, target: Any) -> int:
+        if not self._ready:
+            self._ready = memoryview(self._next())
+        count = min(len(target), len(self._ready))
+        target[:count], self._ready = self._ready[:count], self._ready[count:]
+        return count
+
+    def _next(self) -> bytes:
+        try:
+            block: bytes = self._source.read1(_BLOCK)
+        except EOFError:  # the packer was killed; the reader will find its input cut short
+            return b""
+        self._unpacked += len(block)
+        position = self._file.tell() if self._file.seekable() else self._unpacked
+        if self._unpacked > max(_ALWAYS_UNPACKED, MAX_PACKING_RATIO * position):
+            raise FileError(
+                f"it unpacks to over {MAX_PACKING_RATIO} times its size, which no real trace "
+                "does. If you trust it, gunzip it first."
+            )
+        if self._progress:
+            self._progress(position, self._size)
+        return self._utf16.decode(block).encode() if self._utf16 else block
+
+
+@contextmanager
+def open_plain(path: Path, progress: Progress | None = None) -> Iterator[io.BufferedReader]:
+    with path.open("rb") as file, io.BufferedReader(_Plain(file, progress), 1 << 16) as stream:
+        yield stream
+
+
+def read_whole(stream: BinaryIO) -> bytes:
+    whole = io.BytesIO()
+    while block := stream.read(_BLOCK):
+        if whole.write(block) and whole.tell() > MAX_WHOLE_BYTES:
+            raise FileError(
+                f"it unpacks to over {MAX_WHOLE_BYTES >> 30} GiB, the limit for its format. "
+                "Record fewer steps."
+            )
+    return whole.getvalue()

@@ -1,0 +1,104 @@
+"""The files of PyTorch's `export_memory_timeline`, raw and coalesced."""
+
+import msgspec
+import numpy as np
+
+from memprof.errors import FileError
+from memprof.readers.events import MemoryEvents, check_range, pair
+from memprof.trace import (
+    BEFORE,
+    NEVER,
+    NONE,
+    Allocations,
+    Evidence,
+    Ints,
+    Origin,
+    Roles,
+    Strings,
+    Trace,
+    Witness,
+)
+from memprof.trace.columns import run_starts
+from memprof.trace.names import TIMELINE_FILE_CATEGORIES
+
+_PREEXISTING, _NEW_VERSION = 1, 3
+_DEVICE = "unknown"
+_NOTE = (
+    "This export_memory_timeline file has no device name, operators, modules or source lines, "
+    "and its categories are the ones it was written with, not memprof's."
+)
+_COALESCED = "It holds totals only: each row of `allocations` is one level of one category."
+
+
+def read(content: bytes) -> Trace:
+    try:
+        document = msgspec.json.decode(content)
+        if len(document) == 2 and all(isinstance(row, list) for row in document[1]):
+            return _coalesced(*msgspec.convert(document, tuple[list[int], list[list[int]]]))
+        return _raw(msgspec.convert(document, list[tuple[int, int, int, int]]))
+    except (msgspec.MsgspecError, RecursionError, TypeError, ValueError) as error:
+        raise FileError(
+            f"it starts like an export_memory_timeline file, but is damaged or foreign ({error}). "
+            "Export it again."
+        ) from error
+
+
+def _raw(rows: list[tuple[int, int, int, int]]) -> Trace:
+    time, action, size, category = np.array(rows, np.int64).T
+    if not (np.isin(action, range(1, 5)).all() and np.isin(category, range(8)).all()):
+        raise ValueError("an action or a category is unknown")
+    # A new version is written as a release and a claim. Most leave the category as it was.
+    same = (action[:-1] == _NEW_VERSION) & (action[1:] == _NEW_VERSION) & (size[:-1] < 0)
+    same &= (size[:-1] == -size[1:]) & (category[:-1] == category[1:])
+    kept = ~(np.append(same, False) | np.append(False, same))
+    old = (action == _PREEXISTING) | (time < 0)
+    start = int(time[~old].min()) - 1 if not old.all() else 0
+    # The tensor column carries the category through the sort.
+    time = np.where(old, start - len(time), time)
+    events = MemoryEvents.of(time=time, bytes=size, device=0, tensor=category).take(kept).in_order()
+    blocks, _ = pair(events, events.tensor)
+    blocks = blocks.replace(start=np.where(blocks.start <= start, BEFORE, blocks.start))
+    return _trace(blocks, start, int(events.time.max(initial=start)) + 1, (_NOTE,))
+
+
+def _coalesced(times: list[int], rows: list[list[int]]) -> Trace:
+    if not times:
+        raise FileError(
+            "this export_memory_timeline file holds no memory. It was probably exported for the "
+            "wrong device; export it again with the device that ran the model."
+        )
+    time = np.array([microseconds * 1000 for microseconds in times], np.int64)
+    levels = np.array(rows, np.int64).reshape(len(times), len(TIMELINE_FILE_CATEGORIES) + 1)[:, 1:]
+    if (levels < 0).any():
+        raise ValueError("a total is negative")
+    check_range(time, levels.max(axis=0))
+    # PyTorch gives memory from before the window the time -1, or repeats the first time for it.
+    time = np.maximum.accumulate(np.where(time < 0, time[time >= 0].min(initial=NEVER) - 1, time))
+    time = np.where(time >= NEVER - 1, 0, time)
+    parts = []
+    for category, level in enumerate(levels.T):
+        changes = np.flatnonzero(run_starts(level))
+        parts.append(
+            Allocations.of(
+                device=0,
+                bytes=level[changes],
+                start=np.where(changes == 0, BEFORE, time[changes]),
+                end=np.append(time[changes[1:]], NEVER),
+                origin=Origin.REPORTED,
+                tensor=category,
+            )
+        )
+    blocks = Allocations.of().concat(*parts)
+    blocks = blocks.take((blocks.bytes > 0) & (blocks.end > blocks.start))
+    return _trace(blocks, int(time[0]), int(time[-1]) + 1, (_NOTE, _COALESCED))
+
+
+def _trace(blocks: Allocations, start: int, end: int, notes: tuple[str, ...]) -> Trace:
+    if not len(blocks):
+        raise ValueError("it holds no memory")
+    strings = Strings([_DEVICE])
+    category: Ints = strings.codes(TIMELINE_FILE_CATEGORIES)[blocks.tensor]
+    roles = Roles.of(allocation=np.arange(len(blocks)), role=category, witness=Witness.FILE)
+    evidence = frozenset({Evidence.TIMES})
+    blocks = blocks.replace(tensor=NONE)
+    return Trace("timeline", evidence, start, end, strings, blocks, roles=roles, notes=notes)

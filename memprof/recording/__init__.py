@@ -1,0 +1,1 @@
+"""Recording a run, with what the profiler alone cannot see."""

@@ -1,0 +1,126 @@
+"""Listing the tensors that are alive, with their roles."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from itertools import compress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from memprof.readers.live.objects import (
+    Model,
+    Place,
+    Sighting,
+    dense_parts,
+    describe,
+    place_of,
+    sight,
+)
+from memprof.trace import Category
+
+_SAVED_TENSOR = torch._C._autograd.SavedTensor
+# Without `.data`, a saved tensor can be had only by unpacking it, which may run the user's hooks.
+CAN_READ_GRAPHS = hasattr(_SAVED_TENSOR, "data")
+
+
+class Count(NamedTuple):
+    sightings: list[Sighting]
+    models: dict[int, Model]
+    tensors: list[Tensor]  # one for each storage object; the caller must not keep them
+    has_graphs: bool
+
+
+def instances(*kinds: type) -> list[Any]:
+    """Every live object of these classes. Both passes stay in C."""
+    objects = gc.get_objects()
+    types = list(map(type, objects))
+    wanted = {kind for kind in set(types) if issubclass(kind, kinds)}
+    return list(compress(objects, map(wanted.__contains__, types)))
+
+
+def count(*, roles_only: bool) -> Count:
+    """With `roles_only`, tensors that have no role are left out."""
+    found = instances(Tensor, nn.Module, Optimizer)
+    tensors = [each for each in found if issubclass(type(each), Tensor)]
+    modules = [each for each in found if issubclass(type(each), nn.Module)]
+    optimizers = [each for each in found if issubclass(type(each), Optimizer)]
+    with torch._C.DisableTorchFunction():  # a subclass or a mode must not notice the census
+        models, sightings = _models(modules)
+        for optimizer in optimizers:
+            sightings += _optimizer(optimizer)
+        gradients, results = [], []
+        for tensor in tensors:
+            with suppress(RuntimeError, AttributeError):
+                if not tensor.is_leaf:
+                    results.append(tensor)
+                elif tensor.grad is not None:
+                    gradients.append(tensor.grad)
+                    sightings += sight(tensor.grad, role=Category.GRADIENT, owner=_place(tensor))
+        if roles_only:
+            return Count(sightings, models, [], False)
+        saved = list(_saved(results)) if CAN_READ_GRAPHS else []
+        known = {each.place for each in sightings}
+        everything = list(dense_parts([tensors, gradients, saved]))
+        unknown = [each for each in everything if place_of(each) not in known]
+        sightings += sight(
+            [each for each in unknown if type(each) is nn.Parameter], role=Category.PARAMETER
+        )
+        sightings += (
+            each for each in sight(results, role=Category.ACTIVATION) if each.place not in known
+        )
+        sightings += (each for each in sight(saved, role="saved") if each.place not in known)
+        sightings += sight(unknown)
+        return Count(sightings, models, everything, bool(results))
+
+
+def _place(tensor: Tensor) -> Place | None:
+    return next(map(place_of, dense_parts(tensor)), None)
+
+
+def _models(modules: list[nn.Module]) -> tuple[dict[int, Model], list[Sighting]]:
+    modules = [each for each in modules if "_modules" in vars(each)]  # the rest are half built
+    held = {id(child) for module in modules for child in module._modules.values()}
+    models, sightings = {}, []
+    for module in modules:
+        if id(module) not in held:
+            with suppress(RuntimeError, AttributeError):
+                models[id(module)], own = describe(module)
+                sightings += own
+    return models, sightings
+
+
+def _optimizer(optimizer: Optimizer) -> Iterator[Sighting]:
+    attributes = vars(optimizer)  # a wrapper forwards these to an optimizer that is found too
+    for group in attributes.get("param_groups", ()):
+        yield from sight(group["params"], role=Category.PARAMETER)
+    for weight, state in list(attributes.get("state", {}).items()):
+        yield from sight(state, role=Category.OPTIMIZER_STATE, owner=_place(weight))
+
+
+def _saved(results: list[Tensor]) -> Iterator[object]:
+    """What the graphs behind `results` keep for backward. Python may not refer to it at all."""
+    pending: list[Any] = []
+    for result in results:
+        with suppress(RuntimeError):
+            pending.append(result.grad_fn)
+    visited = {None}
+    while pending:
+        node = pending.pop()
+        if node in visited:
+            continue
+        visited.add(node)
+        pending += [parent for parent, _ in node.next_functions]
+        for name in _saved_names(type(node)):
+            with suppress(RuntimeError):  # backward has released it
+                value = getattr(node, name)
+                for each in value if isinstance(value, tuple | list) else [value]:
+                    yield getattr(each, "data", None)
+
+
+@cache
+def _saved_names(node: type) -> list[str]:
+    return [name for name in dir(node) if name.startswith("_raw_saved_")]

@@ -1,0 +1,91 @@
+"""The analyses' results as users get them: they print well, in a terminal and in a notebook."""
+
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any, Self
+
+from memprof.analyses import explain, fragmentation, oom, peak
+from memprof.analyses.groups import Grouping
+from memprof.analyses.operators import require_flow
+from memprof.analyses.timeline import stack
+from memprof.categories import Ledger
+from memprof.views import findings
+from memprof.views.document import Block, as_html, as_text
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def chart_tag(ledger: Ledger, device: object) -> str:
+    from memprof.views import chart, figures
+
+    figure = figures.new_figure()
+    chart.draw(stack(ledger, device, Grouping(("category",))), figure.subplots())
+    return figures.as_image_tag(figure)
+
+
+def axes_or_new(ax: "Axes | None", height: float = 4.4) -> "Axes":
+    from memprof.views import figures
+
+    if ax is not None:
+        return ax
+    figure = figures.new_figure(height=height)
+    figures.show_in_notebook(figure)
+    return figure.subplots()
+
+
+class _Shown:
+    @classmethod
+    def _of(cls, result: Any) -> Self:
+        return cls(**{each.name: getattr(result, each.name) for each in fields(result)})
+
+    def _blocks(self) -> list[Block]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return as_text(self._blocks())
+
+    def _repr_html_(self) -> str:
+        return as_html(self._blocks())
+
+
+class Peak(_Shown, peak.Peak):
+    """The moment of greatest memory on one device."""
+
+    def _blocks(self) -> list[Block]:
+        return [*findings.peak(self), *findings.notes(self._ledger.notes)]
+
+    def _repr_html_(self) -> str:
+        return chart_tag(self._ledger, self.device) + super()._repr_html_()
+
+
+class OutOfMemory(_Shown, oom.OutOfMemory):
+    """The last request that failed, and why."""
+
+    def _blocks(self) -> list[Block]:
+        return [*findings.out_of_memory(self), *findings.notes(self._ledger.notes)]
+
+    def _repr_html_(self) -> str:
+        return chart_tag(self._ledger, self.device) + super()._repr_html_()
+
+
+class Explanation(_Shown, explain.Explanation):
+    """What made one allocation, and what kept it alive."""
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draws the data-flow graph around the allocation, coloured by category."""
+        from memprof.views import flow_chart
+
+        require_flow(self._ledger, "Drawing the graph")
+        ax = axes_or_new(ax, height=3.4)
+        flow_chart.draw(*explain.neighbourhood(self), ax)
+        return ax
+
+    def _blocks(self) -> list[Block]:
+        return findings.explanation(self)
+
+
+class Fragmentation(_Shown, fragmentation.Fragmentation):
+    """Reserved against allocated memory."""
+
+    def _blocks(self) -> list[Block]:
+        return findings.fragmentation(self)

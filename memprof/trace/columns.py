@@ -1,0 +1,175 @@
+"""Tables of int64 columns, and the pool that holds their text."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+NONE = -1  # a missing row number, text code or count
+BEFORE = -(1 << 62)  # the start of what was alive when the window opened
+NEVER = 1 << 62  # the end of what was alive when it closed
+
+
+def pick(values: NDArray[Any], rows: Ints, missing: int = NONE) -> NDArray[Any]:
+    """`values[rows]`, with `missing` where the row is NONE."""
+    if len(rows) < len(values):
+        return np.where(rows < 0, values.dtype.type(missing), values[rows])
+    return np.append(values, values.dtype.type(missing))[rows]
+
+
+def marked(rows: Ints, size: int) -> Mask:
+    """A mask of `size` that is true at `rows`. NONE marks nothing."""
+    mask = np.zeros(size + 1, bool)
+    mask[rows] = True
+    return mask[:size]
+
+
+def greatest(groups: Ints, values: ArrayLike, size: int, empty: int = NONE) -> Ints:
+    """The greatest of `values` in each group numbered below `size`, and at least `empty`."""
+    found = np.full(size + 1, empty, np.int64)
+    np.maximum.at(found, groups, values)
+    return found[:size]
+
+
+def least(groups: Ints, values: ArrayLike, size: int, empty: int = NONE) -> Ints:
+    found = np.full(size + 1, NEVER, np.int64)
+    np.minimum.at(found, groups, values)
+    return np.where(found == NEVER, empty, found)[:size]
+
+
+def total(groups: Ints, values: ArrayLike, size: int) -> Ints:
+    """Sums by group. `np.bincount` would pass them through floats."""
+    sums = np.zeros(size + 1, np.int64)
+    np.add.at(sums, groups, values)
+    return sums[:size]
+
+
+def run_starts(*keys: NDArray[Any]) -> Mask:
+    """True at the first row, and where any key differs from the row before."""
+    starts = np.zeros(len(keys[0]), bool)
+    starts[:1] = True
+    for key in keys:
+        starts[1:] |= key[1:] != key[:-1]
+    return starts
+
+
+def group_ids(*keys: NDArray[Any]) -> tuple[Ints, Ints]:
+    """Number the distinct rows of `keys` in sorted order: each row's id, each id's first row."""
+    order = np.lexsort(keys[::-1])
+    starts = run_starts(*(key[order] for key in keys))
+    ids = np.empty(len(order), np.int64)
+    ids[order] = np.cumsum(starts) - 1
+    return ids, order[starts]
+
+
+def rank_in_group(groups: Ints) -> Ints:
+    """How many earlier rows share each row's group."""
+    order = np.argsort(groups, kind="stable")
+    position = np.arange(len(order))
+    ranks = np.empty(len(order), np.int64)
+    ranks[order] = position - np.maximum.accumulate(position * run_starts(groups[order]))
+    return ranks
+
+
+def expand(first: Ints, stop: Ints) -> tuple[Ints, Ints]:
+    """Every pair (i, j) with `first[i] <= j < stop[i]`."""
+    counts = np.maximum(stop - first, 0)
+    owners = np.repeat(np.arange(len(first)), counts)
+    return owners, np.arange(len(owners)) + (first - (np.cumsum(counts) - counts))[owners]
+
+
+def join(left: Ints, right: Ints) -> tuple[Ints, Ints]:
+    """Every pair (i, j) with `left[i] == right[j]`."""
+    order = np.argsort(right, kind="stable")
+    ordered = right[order]
+    owners, at = expand(np.searchsorted(ordered, left), np.searchsorted(ordered, left, "right"))
+    return owners, order[at]
+
+
+class Strings:
+    """Gives each distinct text a code. Codes never change, so tables may share a pool."""
+
+    def __init__(self, texts: Iterable[str] = ()) -> None:
+        self.texts = list(texts)
+        self._codes = {text: code for code, text in enumerate(self.texts)}
+
+    def code(self, text: str | None) -> int:
+        if text is None:
+            return NONE
+        found = self._codes.get(text)
+        if found is None:
+            # Lone surrogates, from undecodable file names, would fail in Arrow and in terminals.
+            clean = str(text) if text.isascii() else text.encode(errors="replace").decode()
+            found = self._codes[text] = self._codes.setdefault(clean, len(self.texts))
+            if found == len(self.texts):
+                self.texts.append(clean)
+        return found
+
+    def codes(self, texts: Iterable[str | None]) -> Ints:
+        return np.fromiter(map(self.code, texts), np.int64)
+
+    def find(self, text: str) -> int:
+        """The code of `text`, or a value that no column holds."""
+        return self._codes.get(text, NONE - 1)
+
+    def text(self, code: int) -> str | None:
+        return self.texts[code] if code >= 0 else None
+
+    def decode(self, codes: Ints) -> list[Any]:
+        return [self.texts[code] if code >= 0 else None for code in codes.tolist()]
+
+    def map(self, codes: Ints, function: Callable[[str], int], missing: int = NONE) -> Ints:
+        """`function` of each code's text, called once for each distinct text."""
+        results = np.full(len(self.texts) + 1, missing, np.int64)
+        present = np.flatnonzero(marked(codes, len(self.texts)))
+        results[present] = [function(self.texts[code]) for code in present.tolist()]
+        return results[codes]
+
+    def where(self, codes: Ints, test: Callable[[str], object]) -> Mask:
+        return self.map(codes, lambda text: bool(test(text)), 0).astype(bool)
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Equally long, read-only int64 columns. Each subclass names them."""
+
+    def __post_init__(self) -> None:
+        for column in self.columns().values():
+            column.setflags(write=False)
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [field.name for field in fields(cls)]
+
+    @classmethod
+    def of(cls, **given: ArrayLike) -> Self:
+        """A table from some columns. Scalars repeat, and the columns left out hold NONE."""
+        arrays = {name: np.asarray(values, np.int64) for name, values in given.items()}
+        size = next((len(array) for array in arrays.values() if array.ndim), 0)
+        columns = dict.fromkeys(cls.names(), np.asarray(NONE, np.int64)) | arrays
+        return cls(**{name: np.broadcast_to(array, size) for name, array in columns.items()})
+
+    @classmethod
+    def from_rows(cls, rows: Sequence[Sequence[int]]) -> Self:
+        return cls(*np.array(rows, np.int64).reshape(-1, len(cls.names())).T.copy())
+
+    def columns(self) -> dict[str, Ints]:
+        return {name: getattr(self, name) for name in self.names()}
+
+    def __len__(self) -> int:
+        return len(next(iter(vars(self).values())))
+
+    def take(self, rows: Ints | Mask) -> Self:
+        return type(self)(**{name: column[rows] for name, column in self.columns().items()})
+
+    def replace(self, **changes: ArrayLike) -> Self:
+        return self.of(**{**self.columns(), **changes})
+
+    def concat(self, *others: Self) -> Self:
+        parts = [table.columns() for table in (self, *others)]
+        return self.of(**{name: np.concatenate([p[name] for p in parts]) for name in self.names()})

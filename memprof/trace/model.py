@@ -1,0 +1,63 @@
+"""`Trace`: what every reader gives, whatever the source."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from enum import StrEnum
+from typing import Any
+
+from memprof.trace.columns import Strings, Table
+from memprof.trace.tables import (
+    Allocations,
+    Blocks,
+    Calls,
+    Frames,
+    Ooms,
+    Ops,
+    Roles,
+    Spans,
+    Totals,
+    Uses,
+)
+
+# Something the user did to a profile: "relabel", "window" or "what_if", with its arguments.
+Edit = tuple[str, dict[str, Any]]
+
+
+class Evidence(StrEnum):
+    TIMES = "times"  # allocations have lifetimes
+    OPERATORS = "operators"  # operators have durations; a snapshot has only instants
+    TENSORS = "tensors"  # operators name the storages they were given
+    KERNELS = "kernels"  # work ran on an accelerator, whether or not its memory is here
+    CENSUS = "census"  # live tensors were listed when the window opened and closed
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """The recorded facts. A source with less evidence leaves tables and columns empty."""
+
+    source: str  # "profiler", "chrome", "snapshot", "timeline" or "rpc"
+    evidence: frozenset[Evidence]
+    start: int
+    end: int
+    strings: Strings
+    allocations: Allocations
+    ops: Ops = field(default_factory=Ops.of)
+    uses: Uses = field(default_factory=Uses.of)
+    roles: Roles = field(default_factory=Roles.of)
+    calls: Calls = field(default_factory=Calls.of)
+    frames: Frames = field(default_factory=Frames.of)
+    scopes: Spans = field(default_factory=Spans.of)
+    totals: Totals = field(default_factory=Totals.of)
+    ooms: Ooms = field(default_factory=Ooms.of)
+    blocks: Blocks = field(default_factory=Blocks.of)
+    capacity: Mapping[str, int] = field(default_factory=dict)  # bytes, by device
+    rank: int | None = None
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def table_types(cls) -> dict[str, type[Table]]:
+        return {
+            member.name: member.type
+            for member in fields(cls)
+            if isinstance(member.type, type) and issubclass(member.type, Table)
+        }

@@ -1,0 +1,53 @@
+"""The labels and keys that every layer shares."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Category(StrEnum):
+    """What an allocation is for, in the order in which charts stack them."""
+
+    UNTRACED = "untraced"
+    PARAMETER = "parameter"
+    BUFFER = "buffer"
+    OPTIMIZER_STATE = "optimizer_state"
+    GRADIENT = "gradient"
+    COMMUNICATION = "communication"
+    INPUT = "input"
+    ACTIVATION = "activation"
+    AUTOGRAD_DETAIL = "autograd_detail"
+    TEMPORARY = "temporary"
+    UNKNOWN = "unknown"
+
+
+class Phase(StrEnum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    OPTIMIZER = "optimizer"
+    OTHER = "other"
+
+
+class TensorKey(NamedTuple):
+    """One lifetime of one tensor's storage.
+
+    `tensor_id` stays the same when a storage is resized. `storage` is the address, which the
+    allocator reuses. `allocation_id` is unique, and is the row's index in `allocations`.
+    """
+
+    tensor_id: int | None
+    storage: int | None
+    allocation_id: int
+    device: str
+
+
+# The category columns of PyTorch's `export_memory_timeline` files, by index.
+TIMELINE_FILE_CATEGORIES = (
+    Category.PARAMETER,
+    Category.OPTIMIZER_STATE,
+    Category.INPUT,
+    Category.TEMPORARY,
+    Category.ACTIVATION,
+    Category.GRADIENT,
+    Category.AUTOGRAD_DETAIL,
+    Category.UNKNOWN,
+)

@@ -1,0 +1,56 @@
+"""Shapes and element types, as traces spell them."""
+
+import json
+import re
+from functools import lru_cache
+from typing import Any
+
+# Chrome traces spell element types as the C++ compiler does.
+_PYTHON_NAMES = {
+    "float": "float32",
+    "double": "float64",
+    "c10::Half": "float16",
+    "c10::BFloat16": "bfloat16",
+    "c10::complex<float>": "complex64",
+    "c10::complex<double>": "complex128",
+    "unsigned char": "uint8",
+    "signed char": "int8",
+    "short int": "int16",
+    "short": "int16",
+    "int": "int32",
+    "long int": "int64",
+    "long long": "int64",
+    "long": "int64",
+    "__int64": "int64",
+}
+_BITS = re.compile(r"(?:u?int|b?float|complex)(\d{1,3})")
+
+
+def dtype_name(spelling: str) -> str:
+    plain = spelling.removeprefix("struct ")
+    return _PYTHON_NAMES.get(plain) or plain.removeprefix("c10::").lower()
+
+
+@lru_cache(maxsize=256)
+def item_size(dtype: str) -> int:
+    """Bytes per element, or 0 for what is not a tensor's type."""
+    bits = _BITS.match(dtype_name(dtype))
+    return max(int(bits[1]) // 8, 1) if bits else int(dtype == "bool")
+
+
+def is_floating(dtype: str) -> bool:
+    return dtype_name(dtype).startswith(("float", "bfloat", "complex"))
+
+
+def parse_list(text: str | None) -> list[Any]:
+    """The list that `text` spells, or an empty one."""
+    try:
+        value = json.loads(text or "[]")
+    except (ValueError, RecursionError):
+        return []
+    return value if isinstance(value, list) else []
+
+
+@lru_cache(maxsize=4096)
+def parse_shape(text: str) -> tuple[int, ...]:
+    return tuple(size for size in parse_list(text) if isinstance(size, int))

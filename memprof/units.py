@@ -1,0 +1,49 @@
+"""Parsing and printing sizes and durations."""
+
+import re
+from fractions import Fraction
+from numbers import Integral
+
+from memprof.errors import InputError
+
+_BINARY = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgtpe])(i?)b|b)?\s*", re.IGNORECASE)
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes in `size`: an integer, or text such as "24GiB" (binary) or "1.5 GB" (decimal)."""
+    if isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 0:
+        return int(size)
+    match = _SIZE.fullmatch(size) if isinstance(size, str) else None
+    if match is None or ("." in match[1] and not match[2]):
+        raise InputError(
+            f"{size!r} is not a size. Give whole bytes, or a number and a unit such as '24GiB'."
+        )
+    number, prefix, binary = match.groups()
+    power = "kmgtpe".index(prefix.lower()) + 1 if prefix else 0
+    return int(Fraction(number) * (1024 if binary else 1000) ** power)
+
+
+def fitting_unit(size: int) -> tuple[str, int]:
+    """The largest binary unit that `size` fills, with its bytes."""
+    power = min(max(abs(int(size)).bit_length() - 1, 0) // 10, len(_BINARY) - 1)
+    return _BINARY[power], 1024**power
+
+
+def format_size(size: int, *, signed: bool = False) -> str:
+    unit, scale = fitting_unit(size)
+    value = size / scale
+    digits = 0 if scale == 1 else 2 if abs(value) < 10 else 1
+    return f"{value:{'+' if signed and size else ''}.{digits}f} {unit}"
+
+
+def fitting_time_unit(duration_ns: int) -> tuple[str, int]:
+    for unit, scale in (("s", 10**9), ("ms", 10**6), ("µs", 10**3)):
+        if abs(duration_ns) >= scale:
+            return unit, scale
+    return "ns", 1
+
+
+def format_duration(duration_ns: int) -> str:
+    unit, scale = fitting_time_unit(duration_ns)
+    return f"{duration_ns / scale:.{1 if scale > 1 else 0}f} {unit}"

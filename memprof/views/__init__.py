@@ -1,0 +1,1 @@
+"""Charts, text, pages and exports. They draw what the analyses computed."""

@@ -1,0 +1,158 @@
+"""The stacked-area chart."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from memprof.analyses.timeline import Stack
+from memprof.trace import Ints, Phase
+from memprof.units import fitting_time_unit, fitting_unit, format_size
+from memprof.views.document import printable, shortened
+from memprof.views.figures import LITERAL, new_figure
+from memprof.views.palette import PHASE_COLOURS, colours
+
+_HEADROOM = 1.2
+_STRIP = (0.965, 0.035)  # the bottom and height of the phase strip, as parts of the axes
+_MOST_STEP_LABELS = 12
+_INK, _ALARM = "#222222", "#C00000"
+
+
+@dataclass(frozen=True)
+class _Scale:
+    origin: int
+    time_unit: int
+    size_unit: int
+
+    def x(self, time: Any) -> Any:
+        return (time - self.origin) / self.time_unit
+
+    def y(self, size: Any) -> Any:
+        return size / self.size_unit
+
+
+def draw(
+    stack: Stack,
+    ax: Axes,
+    reserved: tuple[Ints, Ints] | None = None,
+    extent: tuple[int, int] | None = None,
+) -> None:
+    """`extent` is the duration and the size that the axes must hold, where charts share them."""
+    peak = int(stack.levels[:, stack.peak].sum())
+    highest = max(peak, int(reserved[1].max()) if reserved else 0, 1)
+    duration, highest = extent or (stack.end - int(stack.time[0]), highest)
+    (time_name, time_unit), (size_name, size_unit) = (
+        fitting_time_unit(duration),
+        fitting_unit(highest),
+    )
+    scale = _Scale(int(stack.time[0]), time_unit, size_unit)
+
+    entries = _areas(stack, ax, scale)
+    if reserved:
+        x, y = (
+            scale.x(np.append(reserved[0], stack.end)),
+            scale.y(np.append(reserved[1], reserved[1][-1])),
+        )
+        (line,) = ax.step(x, y, where="post", color=_INK, linewidth=1, linestyle="--")
+        entries.insert(0, (line, f"reserved, up to {format_size(int(reserved[1].max()))}"))
+    entries += _phases(stack, ax, scale)
+    _steps(stack, ax, scale)
+    _marks(stack, ax, scale, peak, duration)
+
+    ax.set_xlim(0, duration / time_unit)
+    ax.set_ylim(0, scale.y(highest) * _HEADROOM)
+    ax.set_xlabel(f"Time ({time_name})")
+    kind = "Predicted memory" if stack.is_predicted else "Memory"
+    ax.set_ylabel(f"{kind} on {printable(stack.device)} ({size_name})", **LITERAL)
+    ax.spines[["top", "right"]].set_visible(False)
+    legend = ax.legend(
+        [handle for handle, _ in entries],
+        ["-"] * len(entries),  # matplotlib would hide a name that starts with an underscore
+        title="At the peak",
+        loc="upper left",
+        bbox_to_anchor=(1.01, 1),
+        frameon=False,
+        fontsize=9,
+        alignment="left",
+        borderaxespad=0,
+    )
+    for text, (_, name) in zip(legend.get_texts(), entries, strict=True):
+        text.set(text=name, **LITERAL)
+
+
+def comparison(stacks: dict[str, Stack]) -> Figure:
+    """One chart above the other, on the same scales, under their titles."""
+    duration = max(each.end - int(each.time[0]) for each in stacks.values())
+    highest = max(int(each.levels[:, each.peak].sum()) for each in stacks.values())
+    labels = list(dict.fromkeys(label for each in stacks.values() for label in each.labels))
+    figure = new_figure(10, 3.8 * len(stacks))
+    for ax, (title, stack) in zip(figure.subplots(len(stacks)), stacks.items(), strict=True):
+        draw(stack.over(labels), ax, extent=(duration, max(highest, 1)))
+        ax.set_title(printable(title), loc="left", fontweight="bold", pad=16, **LITERAL)
+    return figure
+
+
+def _areas(stack: Stack, ax: Axes, scale: _Scale) -> list[tuple[Artist, str]]:
+    x = scale.x(np.append(stack.time, stack.end))
+    floor = np.zeros(len(x))
+    entries: list[tuple[Artist, str]] = []
+    for label, level, colour in zip(
+        stack.labels, stack.levels, colours(stack.by, stack.labels), strict=True
+    ):
+        if level.any():
+            top = floor + scale.y(np.append(level, level[-1]))
+            area = ax.fill_between(x, floor, top, step="post", color=colour, linewidth=0)
+            name = printable(shortened(label, 44))
+            entries.insert(0, (area, f"{name}  {format_size(int(level[stack.peak]))}"))
+            floor = top
+    # A spike can be narrower than a pixel; its outline is not.
+    ax.step(x, floor, where="post", color=_INK, linewidth=0.35)
+    return entries
+
+
+def _phases(stack: Stack, ax: Axes, scale: _Scale) -> list[tuple[Artist, str]]:
+    entries: list[tuple[Artist, str]] = []
+    for phase in (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER):
+        bars = [
+            (scale.x(a), scale.x(b) - scale.x(a)) for name, a, b in stack.phases if name == phase
+        ]
+        if bars:
+            colour = PHASE_COLOURS[phase]
+            ax.broken_barh(
+                bars, _STRIP, color=colour, linewidth=0, transform=ax.get_xaxis_transform()
+            )
+            entries.append((Patch(color=colour), str(phase)))
+    heading = [(Patch(alpha=0), ""), (Patch(alpha=0), "Phase (top strip)")]
+    return [*heading, *entries] if entries else []
+
+
+def _steps(stack: Stack, ax: Axes, scale: _Scale) -> None:
+    steps, along = stack.steps, ax.get_xaxis_transform()
+    every = -(-len(steps) // _MOST_STEP_LABELS) or 1
+    starts = scale.x(steps.start[::every])
+    ax.vlines(starts[1:], 0, 1, transform=along, color="#555555", linewidth=0.6, linestyle=":")
+    for number, x in zip(steps.name[::every].tolist(), starts.tolist(), strict=True):
+        ax.text(x, 1.01, f"step {number}", transform=along, fontsize=8, color="#555555")
+
+
+def _marks(stack: Stack, ax: Axes, scale: _Scale, peak: int, duration: int) -> None:
+    def side(time: int) -> tuple[str, int]:
+        return ("right", -5) if time - scale.origin > duration * 0.7 else ("left", 5)
+
+    time = int(stack.time[stack.peak])
+    align, offset = side(time)
+    point = scale.x(time), scale.y(peak)
+    ax.plot(*point, marker="o", markersize=4, color=_INK, clip_on=False)
+    text = f"{'predicted peak' if stack.is_predicted else 'peak'} {format_size(peak)}"
+    ax.annotate(text, point, (offset, 4), textcoords="offset points", ha=align, fontweight="bold")
+    if len(stack.failures):
+        along, time = ax.get_xaxis_transform(), int(stack.failures[-1])
+        ax.vlines(scale.x(stack.failures), 0, 1, transform=along, color=_ALARM, clip_on=False)
+        align, offset = side(time)
+        style: dict[str, Any] = {"ha": align, "va": "top", "color": _ALARM, "fontweight": "bold"}
+        place = scale.x(time), _STRIP[0]
+        ax.annotate("out of memory", place, (offset, -2), along, "offset points", **style)

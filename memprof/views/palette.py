@@ -1,0 +1,41 @@
+"""Fixed colours, from the palettes of Okabe and Ito and of Paul Tol. Neighbours in the stack
+differ in lightness too, so they stay apart for colour-blind readers and in print."""
+
+from collections.abc import Sequence
+from itertools import cycle
+
+from memprof.analyses.groups import MISSING
+from memprof.analyses.timeline import OTHERS
+from memprof.trace import Category, Phase
+
+CATEGORY_COLOURS: dict[str, str] = {
+    Category.UNTRACED: "#DDDDDD",
+    Category.PARAMETER: "#0072B2",
+    Category.BUFFER: "#332288",
+    Category.OPTIMIZER_STATE: "#56B4E9",
+    Category.GRADIENT: "#009E73",
+    Category.COMMUNICATION: "#882255",
+    Category.INPUT: "#222222",
+    Category.ACTIVATION: "#E69F00",
+    Category.AUTOGRAD_DETAIL: "#CC79A7",
+    Category.TEMPORARY: "#F0E442",
+    Category.UNKNOWN: "#777777",
+}
+PHASE_COLOURS: dict[str, str] = {
+    Phase.FORWARD: "#EECC66",
+    Phase.BACKWARD: "#994455",
+    Phase.OPTIMIZER: "#6699CC",
+    Phase.OTHER: "#EEEEEE",
+}
+GROUP_COLOURS = (
+    *("#332288", "#88CCEE", "#117733", "#DDCC77", "#882255"),
+    *("#44AA99", "#CC6677", "#999933", "#AA4499", "#EE7733"),
+)
+OWN_LABEL_COLOURS = ("#B84000", "#99DDFF", "#666633", "#FFAABB", "#44BB99", "#BBCC33")
+GREYS = {MISSING: "#DDDDDD", OTHERS: "#999999"}
+
+
+def colours(by: Sequence[str], labels: Sequence[str]) -> list[str]:
+    fixed = {("category",): CATEGORY_COLOURS, ("phase",): PHASE_COLOURS}.get(tuple(by), {}) | GREYS
+    spare = cycle(OWN_LABEL_COLOURS if tuple(by) == ("category",) else GROUP_COLOURS)
+    return [fixed.get(label) or next(spare) for label in labels]

@@ -1,0 +1,67 @@
+"""The results of analyses as plain data, for `--json`. Sizes and times are exact integers."""
+
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from memprof.analyses.budget import Check
+from memprof.analyses.peak import Peak
+from memprof.analyses.summary import Summary
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, pd.DataFrame):
+        table = value if value.index.names == [None] else value.reset_index()
+        names = list(table.columns)
+        return [
+            dict(zip(names, map(plain, row), strict=True)) for row in table.itertuples(index=False)
+        ]
+    if isinstance(value, pd.Series):
+        is_flat = value.index.nlevels == 1
+        return {str(k): int(v) for k, v in value.items()} if is_flat else plain(value.to_frame())
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if hasattr(value, "__dataclass_fields__"):
+        names = [each.name for each in fields(value) if not each.name.startswith("_")]
+        return {name: plain(getattr(value, name)) for name in names}
+    if isinstance(value, np.generic):
+        value = value.item()
+    return None if pd.isna(value) else value
+
+
+def peak(found: Peak) -> dict[str, Any]:
+    return {
+        "device": found.device,
+        "peak_bytes": found.bytes,
+        "time_ns": found.time_ns,
+        "phase": found.phase,
+        "step": found.step,
+        "categories": plain(found.by("category")),
+        "modules": plain(found.by("module", fold=True)),
+        "sources": plain(found.by("source")),
+    }
+
+
+def summary(found: Summary) -> dict[str, Any]:
+    if found.peak is None:
+        return {"usage": plain(found.usage), "notes": list(found.notes)}
+    return {
+        **peak(found.peak),
+        "other_devices": found.other_peaks,
+        "never_used_again": plain(found.idle),
+        "leaks": plain(found.leaks),
+        "oom": plain(found.oom),
+        "notes": list(found.notes),
+    }
+
+
+def checks(results: list[Check]) -> dict[str, Any]:
+    each = [
+        {"name": c.name, "limit_bytes": c.limit, "passed": c.passed, **peak(c.peak)}
+        for c in results
+    ]
+    return {"passed": all(check.passed for check in results), "checks": each}
