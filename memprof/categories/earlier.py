@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from memprof.categories.facts import Facts
+from memprof.categories.facts import ZERO_GRAD, Facts
 from memprof.categories.layers import (
     Tensor,
     arguments,
@@ -32,7 +32,7 @@ _STATE = {"Adagrad": 1, "RMSprop": 1, "ASGD": 1, "Muon": 1, "Adadelta": 2, "Rpro
 _ADAM = re.compile(r"(Fused|Sparse|N|R)?Adam(W|ax)?$")
 _REASONS = {
     Category.PARAMETER: "inferred: sized by the shapes of gradients and of layers' weights",
-    Category.GRADIENT: "inferred: AccumulateGrad adds to a gradient of this shape",
+    Category.GRADIENT: "inferred: an earlier gradient, which backward adds to or zero_grad frees",
     Category.OPTIMIZER_STATE: "inferred: what this optimizer keeps for a weight of this shape",
     Category.INPUT: "inferred: sized by the shape given to the first layer or the loss",
 }
@@ -42,6 +42,7 @@ class Guess(NamedTuple):
     category: Category
     tensor: Tensor
     module: int = NONE
+    end: int = NEVER
 
 
 def add_earlier(facts: Facts, rows: Rows) -> Rows:
@@ -99,7 +100,7 @@ def _from_shapes(facts: Facts, known: Rows, device: int, room: int) -> Rows:
         bytes=[guess.tensor.bytes for guess in kept],
         device=device,
         start=BEFORE,
-        end=NEVER,
+        end=[guess.end for guess in kept],
         category=[code(guess.category) for guess in kept],
         reason=[code(_REASONS[guess.category]) for guess in kept],
         module=[guess.module for guess in kept],
@@ -134,11 +135,13 @@ def _guesses(facts: Facts) -> Iterator[Guess]:
     for tensor in first_arguments(facts, np.flatnonzero(adds)).elements():
         yield Guess(Category.GRADIENT, tensor)
     unclaimed = trained.copy()
-    copies = _state_tensors(facts)
+    copies, cleared = _state_tensors(facts), _late_clearing(facts)
     for weight in weights:
         if unclaimed[weight.tensor] > 0:
             unclaimed[weight.tensor] -= 1
             yield from [weight._replace(category=Category.OPTIMIZER_STATE)] * copies
+            if cleared is not None and not adds.any():
+                yield weight._replace(category=Category.GRADIENT, end=cleared)
     yield from (Guess(Category.INPUT, tensor) for tensor in _batch(facts))
 
 
@@ -152,12 +155,31 @@ def _weights(facts: Facts, trained: Counter[Tensor]) -> list[Guess]:
     for tensor in embeddings:  # an output layer of the same shape may be tied to it
         if len(modules[tensor]) == 2 and trained[tensor] < 2:
             modules[tensor].pop()
-    # Compiled autocast shows layers the low-precision copies of the trained weights.
-    shapes = {tensor.shape for tensor in trained}
+    # Compiled code shows layers the weights already cast or transposed.
+    shapes = {shape for tensor in trained for shape in (tensor.shape, tensor.shape[::-1])}
     found = {t: m for t, m in modules.items() if t in trained or t.shape not in shapes}
+    # Data can be a leaf too, as the input of a reentrant checkpoint is.
+    is_layer = facts.strings.where(facts.ops.name, weight_positions)
+    takes_data_first = is_layer & ~facts.strings.where(facts.ops.name, lambda n: 0 in weight_positions(n))
+    data = first_arguments(facts, np.flatnonzero(takes_data_first)) if modules else Counter()
     for tensor, count in trained.items():
-        found[tensor] = found.get(tensor, []) + [NONE] * (count - len(found.get(tensor, [])))
+        if tensor not in data:
+            found[tensor] = found.get(tensor, []) + [NONE] * (count - len(found.get(tensor, [])))
     return [Guess(Category.PARAMETER, t, module) for t, each in found.items() for module in each]
+
+
+def _late_clearing(facts: Facts) -> int | None:
+    """When zero_grad first ran, if last step's gradients were alive through a forward pass.
+
+    They were if the loop clears only after forward, and its optimizer has stepped before.
+    """
+    clears, updates, runs = scopes_named(facts.trace, ZERO_GRAD), facts.phases.updates, facts.phases.runs
+    forward, backward = (runs.start[runs.name == phase] for phase in (FORWARD, BACKWARD))
+    if not (len(clears) and len(updates) and len(forward) and len(backward)):
+        return None
+    is_late = forward[0] < clears.end.min() < backward[0] and clears.end.max() < updates.end[-1]
+    has_stepped = _state_tensors(facts) and not facts.labelled(Category.OPTIMIZER_STATE).any()
+    return int(clears.end.min()) if is_late and has_stepped else None
 
 
 def _state_tensors(facts: Facts) -> int:
@@ -186,6 +208,7 @@ def _batch(facts: Facts) -> Iterator[Tensor]:
         given = arguments(strings, ops.shapes[row], ops.dtypes[row])
         data = [tensor for at, tensor in given.items() if at not in weights][:1]
         made = (facts.phase == FORWARD) & (facts.blocks.start < ops.start[row])
+        made &= facts.made_by(strings.where(ops.name, lambda name: name.startswith("aten::")))
         yield from (tensor for tensor in data if tensor.bytes not in facts.blocks.bytes[made])
     is_loss = strings.where(ops.name, re.compile(r"aten::\w+_loss$").match) & (ops.call < 0)
     for row in np.flatnonzero(forward & is_loss)[:1].tolist():

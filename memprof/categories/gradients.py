@@ -6,10 +6,16 @@ from memprof.categories.facts import ZERO_GRAD, Facts
 from memprof.categories.layers import leaf_sizes
 from memprof.graph.phases import BACKWARD
 from memprof.graph.places import in_scope, under
-from memprof.trace import NEVER, Evidence, Mask, pick
+from memprof.trace import NEVER, Category, Evidence, Mask, pick
 
 _FSDP_STAGING = r"(FSDP::|FullyShardedDataParallel\._)(?!root_pre_forward|cast_forward_inputs)"
 _BLOCK_SLACK = (1 << 20) + 512  # the CUDA allocator does not split off less than a MiB
+
+
+def stated(facts: Facts) -> Mask:
+    """A sparse gradient's indices are the batch itself."""
+    indices = facts.used_in(facts.uses.argument == facts.strings.find("indices")) & facts.is_run
+    return facts.stated(Category.GRADIENT) & ~indices
 
 
 def fsdp_staging(facts: Facts) -> Mask:
@@ -58,8 +64,7 @@ def left_by_backward(facts: Facts) -> Mask:
     """A backward pass frees all that it makes, except gradients and kernels' workspaces."""
     left = (facts.phase == BACKWARD) & facts.outlives_run & ~facts.is_saved
     left &= ~facts.made_by(facts.keeps_graph | facts.recomputes)
-    if Evidence.OPERATORS in facts.trace.evidence:  # the seed of ones is made ahead of any node
-        left &= facts.made_by(facts.autograd.node >= 0)
+    left &= ~_is_seed(facts)
     if facts.has_flow:
         is_workspace = (facts.blocks.tensor < 0) & (facts.blocks.end == NEVER)
         return left & ~(is_workspace & ~facts.on_cpu)
@@ -78,4 +83,11 @@ def ends_backward(facts: Facts) -> Mask:
         return np.zeros(facts.count, bool)
     lasting = blocks.bytes[facts.is_lasting & (blocks.end == NEVER)]
     at_end = blocks.end > pick(runs.end, facts.run, NEVER)
-    return (facts.phase == BACKWARD) & at_end & np.isin(blocks.bytes, lasting)
+    return (facts.phase == BACKWARD) & at_end & np.isin(blocks.bytes, lasting) & ~_is_seed(facts)
+
+
+def _is_seed(facts: Facts) -> Mask:
+    """The ones that backward starts from, which are made ahead of any node."""
+    if Evidence.OPERATORS in facts.trace.evidence:
+        return ~facts.made_by(facts.autograd.node >= 0)
+    return facts.made_under(under(facts.trace, r"torch/autograd/", "_make_grads$"))

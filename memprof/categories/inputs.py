@@ -7,7 +7,7 @@ import numpy as np
 from memprof.categories.facts import Facts
 from memprof.graph.phases import FORWARD, OTHER
 from memprof.graph.places import in_scope, under
-from memprof.trace import NEVER, Category, Mask, pick
+from memprof.trace import NEVER, Category, Evidence, Mask, pick
 from memprof.trace.columns import least, marked
 from memprof.trace.shapes import parse_shape
 
@@ -54,7 +54,10 @@ def ready_for_forward(facts: Facts) -> Mask:
     runs = facts.phases.runs
     next_forward = np.append(np.where(runs.name == FORWARD, runs.start, NEVER)[1:], NEVER)
     ready = (facts.phase == OTHER) & (facts.blocks.end > pick(next_forward, facts.run, NEVER))
-    return ready & (not facts.has_flow)
+    ready &= ~np.isin(facts.blocks.bytes, facts.blocks.bytes[facts.labelled(Category.PARAMETER)])
+    # What is never freed is more likely state, unless the recording is too short to tell.
+    is_short = (runs.name == FORWARD).sum() == 1 and Evidence.OPERATORS in facts.trace.evidence
+    return ready & ((facts.blocks.end < NEVER) | is_short) & (not facts.has_flow)
 
 
 def _like_batch(facts: Facts) -> Mask:
@@ -71,6 +74,11 @@ def _like_batch(facts: Facts) -> Mask:
     rows = np.flatnonzero(is_data & (uses.writes == 0))
     rows = least(uses.op[rows], rows, len(facts.ops))
     rows = rows[rows >= 0]
+    # Positions that the model counts out for itself say nothing about the batch.
+    from_outside = facts.flow.downstream(
+        facts.users_of(facts.is_given & ~weights) & ~facts.model_ops, ~facts.model_ops
+    )
+    rows = rows[(facts.is_given | facts.made_by(from_outside))[uses.allocation[rows]]]
     # A table that is added to a weight is not the batch: a layer names its data, or runs first.
     named = strings.where(uses.argument[rows], lambda name: name in ("input", "indices", "src"))
     run = facts.phases.run_of_op[uses.op[rows]]

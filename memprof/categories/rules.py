@@ -12,7 +12,8 @@ import numpy as np
 from memprof.categories import gradients, inputs, sizes, weights
 from memprof.categories.facts import Facts
 from memprof.graph.phases import BACKWARD, FORWARD, OPTIMIZER, OTHER
-from memprof.trace import NEVER, Category, Evidence, Mask, Origin, Witness
+from memprof.graph.places import under
+from memprof.trace import NEVER, Category, Evidence, Mask, Origin, Witness, pick
 from memprof.trace.names import TIMELINE_FILE_CATEGORIES
 
 
@@ -28,6 +29,20 @@ def _stated(category: Category, reason: str, *witnesses: Witness) -> Rule:
 
 def _made_in(phase: int) -> Callable[[Facts], Mask]:
     return lambda facts: facts.phase == phase
+
+
+def _made_by_forward(facts: Facts) -> Mask:
+    """With no data flow and no backward pass to end it, a forward phase takes in whatever the
+    program does between two calls of its model. Stacks tell that apart."""
+    in_forward: Mask = facts.phase == FORWARD
+    if facts.has_flow or not len(facts.trace.frames) or not facts.phases.runs_model.any():
+        return in_forward
+    before_backward = pick(np.append(facts.phases.runs.name[1:], OTHER), facts.run) == BACKWARD
+    return in_forward & (before_backward | ~facts.is_given)
+
+
+def _workspace(facts: Facts) -> Mask:
+    return facts.made_under(under(facts.trace, "", "at::cuda::"))
 
 
 def _wrapped_number(facts: Facts) -> Mask:
@@ -52,13 +67,14 @@ RULES = (
     Rule(
         C.UNKNOWN, "only an operator's net bytes are known", lambda f: f.blocks.origin == Origin.NET
     ),
-    _stated(C.GRADIENT, "the .grad of a tensor"),
+    Rule(C.GRADIENT, "the .grad of a tensor", gradients.stated),
     Rule(C.COMMUNICATION, "made by FSDP to gather or reduce", gradients.fsdp_staging),
     Rule(C.COMMUNICATION, "a bucket that backward reduces across ranks", gradients.buckets),
     Rule(C.BUFFER, "a copy of a weight that is updated but never run", weights.averages),
     _stated(C.PARAMETER, "a parameter of a module or an optimizer"),
     _stated(C.BUFFER, "a buffer of a module"),
     _stated(C.OPTIMIZER_STATE, "in an optimizer's state"),
+    Rule(C.TEMPORARY, "the workspace of a math library", _workspace),
     Rule(C.GRADIENT, "kept or added to by AccumulateGrad", gradients.accumulated),
     Rule(C.GRADIENT, "filled by backward and read by the optimizer", gradients.stepped),
     Rule(C.GRADIENT, "cleared by zero_grad", gradients.cleared),
@@ -83,7 +99,7 @@ RULES = (
     Rule(C.ACTIVATION, "saved for backward", lambda f: f.is_saved),
     Rule(C.TEMPORARY, "a number wrapped for one operator", _wrapped_number),
     Rule(C.TEMPORARY, "scratch of the optimizer's step", _made_in(OPTIMIZER)),
-    Rule(C.ACTIVATION, "made by a forward pass", _made_in(FORWARD)),
+    Rule(C.ACTIVATION, "made by a forward pass", _made_by_forward),
     Rule(
         C.ACTIVATION,
         "kept by the graph of a double backward",
@@ -93,6 +109,6 @@ RULES = (
     Rule(C.TEMPORARY, "scratch between backward and what follows", _between_passes),
     Rule(C.ACTIVATION, "computed from the model's results", lambda f: f.made_by(f.model_ops)),
     _stated(C.ACTIVATION, "the result of an earlier forward pass"),
-    Rule(C.UNTRACED, "from before the recording", lambda f: f.is_old & ~f.is_mentioned),
+    Rule(C.UNTRACED, "from before the recording", lambda f: f.is_old & ~f.is_mentioned & (f.blocks.frame < 0)),
     Rule(C.UNKNOWN, "no rule applies", lambda f: np.ones(f.count, bool)),
 )

@@ -7,23 +7,32 @@ import numpy as np
 
 from memprof.categories.facts import Facts
 from memprof.trace import NEVER, Category, Ints, Mask
-from memprof.trace.columns import greatest, group_ids, rank_in_group
+from memprof.trace.columns import greatest, group_ids, marked, rank_in_group
+from memprof.trace.nesting import covered
 
 _MOST_STATE_TENSORS = 3  # AMSGrad
 
 
 def old_gradients(facts: Facts) -> Mask:
-    freed = _unexplained(facts) & (facts.blocks.end < NEVER) & (facts.freeing_node < 0)
+    freed = _unexplained(facts) & ~_lasts(facts) & (facts.freeing_node < 0)
     return _quota(facts, freed, 1, Category.GRADIENT)
 
 
 def old_weights(facts: Facts) -> Mask:
-    return _quota(facts, _unexplained(facts) & (facts.blocks.end == NEVER), 1, Category.PARAMETER)
+    return _quota(facts, _unexplained(facts) & _lasts(facts), 1, Category.PARAMETER)
 
 
 def old_state(facts: Facts) -> Mask:
-    lasting = _unexplained(facts) & (facts.blocks.end == NEVER)
-    return _quota(facts, lasting, _MOST_STATE_TENSORS, Category.OPTIMIZER_STATE)
+    """With no optimizer's step in sight, the further blocks might as well be gradients."""
+    candidates = _unexplained(facts) & _lasts(facts) & (len(facts.phases.updates) > 0)
+    return _quota(facts, candidates, _MOST_STATE_TENSORS, Category.OPTIMIZER_STATE)
+
+
+def _lasts(facts: Facts) -> Mask:
+    """Never freed, or replaced by an optimizer that does not update in place."""
+    updates, end = facts.phases.updates, facts.blocks.end
+    lasts: Mask = (end == NEVER) | covered(updates.start, updates.end, end)
+    return lasts
 
 
 def _unexplained(facts: Facts) -> Mask:
@@ -40,6 +49,6 @@ def _quota(facts: Facts, candidates: Mask, multiple: int, category: Category) ->
     group, first = group_ids(size[made], facts.run[made])
     allowed: Ints = multiple * greatest(size[made][first], np.bincount(group), len(kinds), 0)
     allowed -= np.bincount(size[facts.labelled(category) & facts.is_old], minlength=len(kinds))
-    chosen = candidates.copy()
-    chosen[candidates] = rank_in_group(size[candidates]) < allowed[size[candidates]]
-    return chosen
+    rows = np.flatnonzero(candidates)
+    rows = rows[np.argsort(-facts.blocks.end[rows], kind="stable")]  # the longest lived first
+    return marked(rows[rank_in_group(size[rows]) < allowed[size[rows]]], facts.count)

@@ -9,7 +9,8 @@ from memprof.trace import NONE, Strings
 from memprof.trace.stacks import is_native
 
 _OPERATOR = re.compile(r"at::_ops::(\w+?)(?:_(?:[A-Z]\w*|out|dim\w*|dtype\w*))?::call\b")
-_ENGINE = "torch::autograd::Engine::"
+# The only C++ frames that say what memory is for.
+_TELLING = re.compile(r"torch::autograd::Engine::|at::cuda::\w*(Blas(Lt)?Handle|Workspace)")
 
 Frame = tuple[str, int, str]
 
@@ -45,9 +46,9 @@ class SnapshotStacks:
         return row, operator
 
     def _read(self, file: str, line: int, name: str) -> tuple[Frame | None, int]:
-        if not is_native(file):
+        if line > 0 and not is_native(file):
             return (file, line, name), NONE
-        if name.startswith(_ENGINE):
+        if _TELLING.match(name):
             return ("??", 0, name.partition("(")[0]), NONE
         operator = _OPERATOR.match(name)
         return None, self._strings.code(f"aten::{operator[1]}") if operator else NONE
