@@ -105,7 +105,9 @@ def snapshot(folder):
     path = folder / "snapshot.pickle"
     write_snapshot(path, 1_000_000)
     own, peer = seconds(lambda: ours(path)), seconds(lambda: without_collector(pickle.load, path))
-    print(f"Snapshot of a million entries: {own:.2f} s, {own / peer:.2f}x unpickling ({peer:.2f} s)")
+    print(
+        f"Snapshot of a million entries: {own:.2f} s, {own / peer:.2f}x unpickling ({peer:.2f} s)"
+    )
 
     write_snapshot(path, 1_500_000)
     profile = memprof.load(path)

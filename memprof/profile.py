@@ -163,7 +163,7 @@ class MemoryProfile:
     def oom(self, *, capacity: int | str | None = None) -> results.OutOfMemory | None:
         """Why memory ran out, or None. `capacity` is the device's size, if the trace lacks it."""
         found = out_of_memory(self._ledger, None if capacity is None else parse_size(capacity))
-        return found and results.OutOfMemory._of(found)
+        return None if found is None else results.OutOfMemory._of(found)
 
     def fragmentation(self, *, device: Device = None) -> results.Fragmentation:
         """Reserved against allocated bytes; from a snapshot, free blocks and pinned segments."""

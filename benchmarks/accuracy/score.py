@@ -133,7 +133,7 @@ def measure_all(tool: str, builds: list[Callable[[], Workload]]) -> Iterator[Row
         for build in builds:
             try:
                 yield pool.apply(measure, (tool, build))
-            except Exception as error:  # noqa: BLE001 - a crash scores 100%
+            except Exception as error:
                 yield Row(build.__name__, detail=f"  crashed: {error!r:.200}")
 
 

@@ -1,6 +1,7 @@
 """Ten workloads unlike those in `workloads.py`, to check that the rules are not fitted to them."""
 
 import copy
+import itertools
 
 import torch
 import torch.nn.functional as F
@@ -67,7 +68,7 @@ def gru_cell_unrolled():
 
     def forward(sequence):
         state, loss = torch.zeros(12, 90), 0
-        for now, then in zip(sequence[:-1], sequence[1:], strict=True):
+        for now, then in itertools.pairwise(sequence):
             state = cell(now, state)
             loss = loss + F.l1_loss(head(state), then)
         return loss

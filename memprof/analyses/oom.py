@@ -148,7 +148,7 @@ def _judge(state: _State) -> tuple[str, str]:
             f"The trace cannot tell: {needed}, but it gives neither the device's size nor its "
             "free memory. Pass the size as oom(capacity=...)."
         )
-    within = f"{size(reserved + free)} within PyTorch's reach ({size(reserved)} reserved + {size(free)} free)"
+    within = f"{size(reserved + free)} at hand ({size(reserved)} reserved + {size(free)} free)"
     caveat = (
         "A snapshot does not give the device's size, so it cannot tell how much is held outside "
         "PyTorch; pass oom(capacity=...) to check."

@@ -115,4 +115,5 @@ def _narrowest(gaps: Iterable[tuple[str, int]]) -> str:
         for depth in range(len(parts) + 1):
             below[parts[:depth]] += gap
     most = [path for path, gap in below.items() if path and gap * 3 >= below[()] * 2 > 0]
-    return ".".join(max(most, key=len)) if most else leaves.most_common(1)[0][0]
+    most.sort(key=len)
+    return ".".join(most[-1]) if most else leaves.most_common(1)[0][0]

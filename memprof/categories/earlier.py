@@ -160,7 +160,9 @@ def _weights(facts: Facts, trained: Counter[Tensor]) -> list[Guess]:
     found = {t: m for t, m in modules.items() if t in trained or t.shape not in shapes}
     # Data can be a leaf too, as the input of a reentrant checkpoint is.
     is_layer = facts.strings.where(facts.ops.name, weight_positions)
-    takes_data_first = is_layer & ~facts.strings.where(facts.ops.name, lambda n: 0 in weight_positions(n))
+    takes_data_first = is_layer & ~facts.strings.where(
+        facts.ops.name, lambda n: 0 in weight_positions(n)
+    )
     data = first_arguments(facts, np.flatnonzero(takes_data_first)) if modules else Counter()
     for tensor, count in trained.items():
         if tensor not in data:
@@ -173,7 +175,11 @@ def _late_clearing(facts: Facts) -> int | None:
 
     They were if the loop clears only after forward, and its optimizer has stepped before.
     """
-    clears, updates, runs = scopes_named(facts.trace, ZERO_GRAD), facts.phases.updates, facts.phases.runs
+    clears, updates, runs = (
+        scopes_named(facts.trace, ZERO_GRAD),
+        facts.phases.updates,
+        facts.phases.runs,
+    )
     forward, backward = (runs.start[runs.name == phase] for phase in (FORWARD, BACKWARD))
     if not (len(clears) and len(updates) and len(forward) and len(backward)):
         return None

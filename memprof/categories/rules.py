@@ -109,6 +109,10 @@ RULES = (
     Rule(C.TEMPORARY, "scratch between backward and what follows", _between_passes),
     Rule(C.ACTIVATION, "computed from the model's results", lambda f: f.made_by(f.model_ops)),
     _stated(C.ACTIVATION, "the result of an earlier forward pass"),
-    Rule(C.UNTRACED, "from before the recording", lambda f: f.is_old & ~f.is_mentioned & (f.blocks.frame < 0)),
+    Rule(
+        C.UNTRACED,
+        "from before the recording",
+        lambda f: f.is_old & ~f.is_mentioned & (f.blocks.frame < 0),
+    ),
     Rule(C.UNKNOWN, "no rule applies", lambda f: np.ones(f.count, bool)),
 )

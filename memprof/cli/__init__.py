@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_args(argv)
     try:
         if options.execute is run.execute:  # the script's warnings are its own business
-            return run.execute(options)
+            return int(options.execute(options))
         with warnings.catch_warnings():
             warnings.simplefilter("always", MemprofWarning)
             warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")

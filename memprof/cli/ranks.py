@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> None:
     import memprof
     from memprof.views import findings
-    from memprof.views.document import Paragraph
+    from memprof.views.document import Block, Paragraph
 
     with _executor(options.scheduler) as executor:
         table = memprof.compare_ranks(options.paths, executor)
@@ -28,7 +28,7 @@ def execute(options: argparse.Namespace) -> None:
     shown = table[["rank", "peak_bytes", "excess_bytes", "phase", "category", "module"]]
     titles = {"category": "differs in", "module": "of module"}
     verdict = f"{table['outlier'].sum()} of {len(table)} ranks are over 5% from the median peak."
-    blocks = [Paragraph("", verdict), findings.frame(shown.rename(columns=titles))]
+    blocks: list[Block] = [Paragraph("", verdict), findings.frame(shown.rename(columns=titles))]
     common.show(options, [*blocks, *(Paragraph("Not read:", error) for error in errors)], table)
 
 

@@ -152,7 +152,7 @@ def _check(tables: dict[str, Table], text_count: int) -> None:
     sizes = {name: len(table) for name, table in tables.items()} | {"strings": text_count}
     for name, table in tables.items():
         for column in fields(table):
-            if target := column.metadata.get("refers"):
+            for target in getattr(column.type, "__metadata__", ()):
                 values = getattr(table, column.name)
                 limit = np.arange(len(table)) if target == name else sizes[target]
                 if ((values < NONE) | (values >= limit)).any():

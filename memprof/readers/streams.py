@@ -61,7 +61,7 @@ class _Plain(io.RawIOBase):
 
 
 @contextmanager
-def open_plain(path: Path, progress: Progress | None = None) -> Iterator[io.BufferedReader]:
+def open_plain(path: Path, progress: Progress | None = None) -> Iterator[Any]:
     with path.open("rb") as file, io.BufferedReader(_Plain(file, progress), 1 << 16) as stream:
         yield stream
 

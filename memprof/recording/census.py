@@ -1,6 +1,8 @@
 """Listing the tensors that are alive, with their roles."""
 
 import gc
+import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -30,8 +32,32 @@ CAN_READ_GRAPHS = hasattr(_SAVED_TENSOR, "data")
 class Count(NamedTuple):
     sightings: list[Sighting]
     models: dict[int, Model]
-    tensors: list[Tensor]  # one for each storage object; the caller must not keep them
+    tensors: list[Tensor]  # the caller must not keep them
     has_graphs: bool
+
+
+class Owners:
+    """The modules and optimizers among `objects`, held weakly."""
+
+    def __init__(self, objects: list[Any]) -> None:
+        own = [each for each in objects if issubclass(type(each), nn.Module | Optimizer)]
+        self._references = list(map(weakref.ref, own))
+        self._population = _population()
+
+    def now(self) -> list[Any]:
+        """Searching the heap again is most of what recording costs, and is rarely needed."""
+        known = [reference() for reference in self._references]
+        if all(each is not None for each in known) and _population() == self._population:
+            return known
+        return instances(nn.Module, Optimizer)
+
+
+def _population() -> list[int]:
+    """Changes when a module or an optimizer is made, since each instance refers to its class."""
+    kinds: list[type] = [nn.Module, Optimizer]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    return list(map(sys.getrefcount, kinds))
 
 
 def instances(*kinds: type) -> list[Any]:
@@ -42,9 +68,8 @@ def instances(*kinds: type) -> list[Any]:
     return list(compress(objects, map(wanted.__contains__, types)))
 
 
-def count(*, roles_only: bool) -> Count:
-    """With `roles_only`, tensors that have no role are left out."""
-    found = instances(Tensor, nn.Module, Optimizer)
+def count(found: list[Any]) -> Count:
+    """The storages of the tensors, modules and optimizers in `found`."""
     tensors = [each for each in found if issubclass(type(each), Tensor)]
     modules = [each for each in found if issubclass(type(each), nn.Module)]
     optimizers = [each for each in found if issubclass(type(each), Optimizer)]
@@ -53,15 +78,13 @@ def count(*, roles_only: bool) -> Count:
         for optimizer in optimizers:
             sightings += _optimizer(optimizer)
         gradients, results = [], []
-        for tensor in tensors:
+        for tensor in tensors or [each for module in modules for each in _weights(module)]:
             with suppress(RuntimeError, AttributeError):
                 if not tensor.is_leaf:
                     results.append(tensor)
                 elif tensor.grad is not None:
                     gradients.append(tensor.grad)
                     sightings += sight(tensor.grad, role=Category.GRADIENT, owner=_place(tensor))
-        if roles_only:
-            return Count(sightings, models, [], False)
         saved = list(_saved(results)) if CAN_READ_GRAPHS else []
         known = {each.place for each in sightings}
         everything = list(dense_parts([tensors, gradients, saved]))
@@ -75,6 +98,10 @@ def count(*, roles_only: bool) -> Count:
         sightings += (each for each in sight(saved, role="saved") if each.place not in known)
         sightings += sight(unknown)
         return Count(sightings, models, everything, bool(results))
+
+
+def _weights(module: nn.Module) -> list[Any]:
+    return [each for each in vars(module).get("_parameters", {}).values() if each is not None]
 
 
 def _place(tensor: Tensor) -> Place | None:
@@ -114,7 +141,7 @@ def _saved(results: list[Tensor]) -> Iterator[object]:
             continue
         visited.add(node)
         pending += [parent for parent, _ in node.next_functions]
-        for name in _saved_names(type(node)):
+        for name in _saved_names(node.__class__):
             with suppress(RuntimeError):  # backward has released it
                 value = getattr(node, name)
                 for each in value if isinstance(value, tuple | list) else [value]:

@@ -15,7 +15,7 @@ from memprof.readers.live.objects import Census
 from memprof.recording import census
 from memprof.recording.deaths import DeathWatch
 
-_FLAGS = {"record_shapes": True, "profile_memory": True, "with_stack": True}
+_FLAGS: dict[str, Any] = {"record_shapes": True, "profile_memory": True, "with_stack": True}
 _HIDDEN_GRAPHS = (
     "This version of torch does not show what earlier autograd graphs have saved, so tensors "
     "that only such a graph keeps alive are missing."
@@ -31,15 +31,18 @@ class Recording(torch.profiler.profile):
         self._is_scheduled = self.record_steps
         self.record_steps = True  # so that step() marks steps without a schedule too
         self._open: tuple[Census, DeathWatch] | None = None
+        self._owners = census.Owners([])
         self._export: tempfile.TemporaryDirectory[str] | None = None
 
     def start_trace(self) -> None:
-        found = census.count(roles_only=False)
+        objects = census.instances(torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
+        found = census.count(objects)
         opened = Census(found.sightings, models=found.models, totals=machine.allocator_totals())
         opened.rank = machine.rank()
         opened.notes += [_HIDDEN_GRAPHS] * (found.has_graphs and not census.CAN_READ_GRAPHS)
         watch = DeathWatch(opened, found.tensors)
-        del found
+        self._owners = census.Owners(objects)
+        del found, objects
         try:
             super().start_trace()
         except BaseException:
@@ -64,7 +67,7 @@ class Recording(torch.profiler.profile):
         return None
 
     def _close(self, opened: Census) -> Census:
-        found = census.count(roles_only=True)
+        found = census.count(self._owners.now())
         opened.closing = found.sightings
         opened.models |= found.models
         opened.stepped = self._is_scheduled or self.step_num > 0

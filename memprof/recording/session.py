@@ -105,7 +105,7 @@ class Session:
         return is_own and torch._C._current_graph_task_id() == -1
 
     def _open(self) -> None:
-        if torch.autograd._profiler_enabled():  # the script's own; only one can run at a time
+        if torch._C._autograd._profiler_enabled():  # the script's own; only one can run at a time
             return
         # Memory events of every device come with the CPU activity, and kernels are not needed.
         recording = Recording(activities=[torch.profiler.ProfilerActivity.CPU])

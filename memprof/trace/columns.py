@@ -1,21 +1,23 @@
 """Tables of int64 columns, and the pool that holds their text."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, fields
-from typing import Any, Self
+from dataclasses import dataclass
+from struct import Struct
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+_Value = TypeVar("_Value", np.int64, np.bool_)
 
 NONE = -1  # a missing row number, text code or count
 BEFORE = -(1 << 62)  # the start of what was alive when the window opened
 NEVER = 1 << 62  # the end of what was alive when it closed
 
 
-def pick(values: NDArray[Any], rows: Ints, missing: int = NONE) -> NDArray[Any]:
+def pick(values: NDArray[_Value], rows: Ints, missing: int = NONE) -> NDArray[_Value]:
     """`values[rows]`, with `missing` where the row is NONE."""
     if len(rows) < len(values):
         return np.where(rows < 0, values.dtype.type(missing), values[rows])
@@ -144,7 +146,7 @@ class Table:
 
     @classmethod
     def names(cls) -> list[str]:
-        return [field.name for field in fields(cls)]
+        return list(cls.__dataclass_fields__)
 
     @classmethod
     def of(cls, **given: ArrayLike) -> Self:
@@ -157,6 +159,15 @@ class Table:
     @classmethod
     def from_rows(cls, rows: Sequence[Sequence[int]]) -> Self:
         return cls(*np.array(rows, np.int64).reshape(-1, len(cls.names())).T.copy())
+
+    @classmethod
+    def packer(cls) -> Callable[..., bytes]:
+        """Packs a row for `from_packed`, which is quicker and smaller than keeping a tuple."""
+        return Struct(f"{len(cls.names())}q").pack
+
+    @classmethod
+    def from_packed(cls, rows: bytearray) -> Self:
+        return cls(*np.frombuffer(rows, np.int64).reshape(-1, len(cls.names())).T.copy())
 
     def columns(self) -> dict[str, Ints]:
         return {name: getattr(self, name) for name in self.names()}

@@ -1,21 +1,18 @@
 """The tables of a `Trace`. They are also the tables of a `.memprof` file, so a column or a
 value keeps its meaning for good."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Annotated
 
 from memprof.trace.columns import Ints, Table
 
-
-def row_of(table: str) -> Any:
-    """Declares a column of row numbers in `table`, or NONE."""
-    return field(metadata={"refers": table})
-
-
-def text() -> Any:
-    """Declares a column of codes in the string pool, or NONE."""
-    return row_of("strings")
+# Columns of row numbers in the named table, or NONE. The reader of files checks them.
+Text = Annotated[Ints, "strings"]
+OpRow = Annotated[Ints, "ops"]
+AllocationRow = Annotated[Ints, "allocations"]
+FrameRow = Annotated[Ints, "frames"]
+CallRow = Annotated[Ints, "calls"]
 
 
 class RecordScope(IntEnum):
@@ -50,127 +47,127 @@ class Witness(IntEnum):
 class Ops(Table):
     """Operators by start time. What runs inside an `aten::` operator is folded into it."""
 
-    name: Ints = text()
-    record_scope: Ints = field()
-    start: Ints = field()
-    end: Ints = field()
-    thread: Ints = field()
-    sequence: Ints = field()  # the number that the next autograd node would get
-    parent: Ints = row_of("ops")
-    frame: Ints = row_of("frames")
-    call: Ints = row_of("calls")
-    shapes: Ints = text()
-    dtypes: Ints = text()  # only where there are no `Uses`
-    hierarchy: Ints = text()  # a TorchScript module path
-    backend: Ints = text()
-    node: Ints = field()  # an RPC worker
+    name: Text
+    record_scope: Ints
+    start: Ints
+    end: Ints
+    thread: Ints
+    sequence: Ints  # the number that the next autograd node would get
+    parent: OpRow
+    frame: FrameRow
+    call: CallRow
+    shapes: Text
+    dtypes: Text  # only where there are no `Uses`
+    hierarchy: Text  # a TorchScript module path
+    backend: Text
+    node: Ints  # an RPC worker
 
 
 @dataclass(frozen=True, eq=False)
 class Allocations(Table):
     """Blocks of memory. Each is alive from `start` up to, but not at, `end`."""
 
-    device: Ints = text()
-    bytes: Ints = field()
-    start: Ints = field()
-    end: Ints = field()
-    address: Ints = field()
-    tensor: Ints = field()
-    origin: Ints = field()
-    thread: Ints = field()
-    op: Ints = row_of("ops")
-    free_op: Ints = row_of("ops")
-    frame: Ints = row_of("frames")
-    call: Ints = row_of("calls")
+    device: Text
+    bytes: Ints
+    start: Ints
+    end: Ints
+    address: Ints
+    tensor: Ints
+    origin: Ints
+    thread: Ints
+    op: OpRow
+    free_op: OpRow
+    frame: FrameRow
+    call: CallRow
 
 
 @dataclass(frozen=True, eq=False)
 class Uses(Table):
     """The tensors given to operators, by operator and then in argument order."""
 
-    op: Ints = row_of("ops")
-    allocation: Ints = row_of("allocations")
-    argument: Ints = text()  # its name in the operator's schema
-    position: Ints = field()
-    writes: Ints = field()
-    shape: Ints = text()
-    dtype: Ints = text()
+    op: OpRow
+    allocation: AllocationRow
+    argument: Text  # its name in the operator's schema
+    position: Ints
+    writes: Ints
+    shape: Text
+    dtype: Text
 
 
 @dataclass(frozen=True, eq=False)
 class Roles(Table):
     """What an allocation was said to be."""
 
-    allocation: Ints = row_of("allocations")
-    role: Ints = text()  # a category, "saved", or NONE for a tensor that was merely alive
-    witness: Ints = field()
-    time: Ints = field()
-    name: Ints = text()  # from a module call: its own name; from live objects: the whole path
-    call: Ints = row_of("calls")
-    owner: Ints = row_of("allocations")  # the parameter of a gradient or of optimizer state
-    shape: Ints = text()
-    dtype: Ints = text()
+    allocation: AllocationRow
+    role: Text  # a category, "saved", or NONE for a tensor that was merely alive
+    witness: Ints
+    time: Ints
+    name: Text  # from a module call: its own name; from live objects: the whole path
+    call: CallRow
+    owner: AllocationRow  # the parameter of a gradient or of optimizer state
+    shape: Text
+    dtype: Text
 
 
 @dataclass(frozen=True, eq=False)
 class Calls(Table):
     """Calls of modules."""
 
-    parent: Ints = row_of("calls")
-    start: Ints = field()
-    end: Ints = field()
-    label: Ints = text()  # class and instance number, such as Linear_3
-    name: Ints = text()  # from `named_modules()`
+    parent: CallRow
+    start: Ints
+    end: Ints
+    label: Text  # class and instance number, such as Linear_3
+    name: Text  # from `named_modules()`
 
 
 @dataclass(frozen=True, eq=False)
 class Frames(Table):
     """A tree of the distinct call stacks."""
 
-    parent: Ints = row_of("frames")
-    file: Ints = text()
-    line: Ints = field()
-    function: Ints = text()
+    parent: FrameRow
+    file: Text
+    line: Ints
+    function: Text
 
 
 @dataclass(frozen=True, eq=False)
 class Spans(Table):
     """Named stretches of time, such as `record_function` scopes."""
 
-    name: Ints = text()
-    start: Ints = field()
-    end: Ints = field()
-    thread: Ints = field()
+    name: Text
+    start: Ints
+    end: Ints
+    thread: Ints
 
 
 @dataclass(frozen=True, eq=False)
 class Totals(Table):
     """The allocator's own counters, in time order."""
 
-    device: Ints = text()
-    time: Ints = field()
-    allocated: Ints = field()
-    reserved: Ints = field()
+    device: Text
+    time: Ints
+    allocated: Ints
+    reserved: Ints
 
 
 @dataclass(frozen=True, eq=False)
 class Ooms(Table):
     """Requests that failed, in time order."""
 
-    device: Ints = text()
-    time: Ints = field()
-    requested: Ints = field()
-    free: Ints = field()  # according to the driver
-    reserved: Ints = field()
-    op: Ints = row_of("ops")
-    frame: Ints = row_of("frames")
+    device: Text
+    time: Ints
+    requested: Ints
+    free: Ints  # according to the driver
+    reserved: Ints
+    op: OpRow
+    frame: FrameRow
 
 
 @dataclass(frozen=True, eq=False)
 class Blocks(Table):
     """The allocator's segments when a snapshot was taken, block by block."""
 
-    device: Ints = text()
-    segment: Ints = field()  # its address
-    bytes: Ints = field()
-    allocation: Ints = row_of("allocations")  # NONE for a free block
+    device: Text
+    segment: Ints  # its address
+    bytes: Ints
+    allocation: AllocationRow  # NONE for a free block

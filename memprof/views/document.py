@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from rich.console import Console
 from rich.table import Table as RichTable
@@ -12,6 +13,7 @@ from rich.text import Text
 
 # Control codes, and the marks that reverse the direction of text.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_TABLE = "display:inline-table;vertical-align:top;margin:4px 24px 8px 0;table-layout:auto"
 _CELL = "padding:1px 12px 1px 0;border:0;background:none;text-align:"
 
 
@@ -71,10 +73,10 @@ def as_html(blocks: Sequence[Block]) -> str:
 def _rich_table(table: Table) -> RichTable:
     drawn = RichTable(box=None, show_header=any(table.header), pad_edge=False)
     for title, side in zip(table.header, table.align, strict=True):
-        justify = "right" if side == "r" else "left"
+        justify: Literal["left", "right"] = "right" if side == "r" else "left"
         drawn.add_column(
             Text(printable(title)), justify=justify, overflow="fold", no_wrap=side == "r"
-        )  # type: ignore[arg-type]
+        )
     for row in table.rows:
         drawn.add_row(*(Text(printable(cell)) for cell in row))
     return drawn
@@ -103,4 +105,4 @@ def _html_table(table: Table) -> str:
 
     head = line("th", table.header) if any(table.header) else ""
     body = "".join(line("td", row) for row in table.rows)
-    return f'<table style="display:inline-table;vertical-align:top;margin:4px 24px 8px 0;table-layout:auto">{head}{body}</table>'
+    return f'<table style="{_TABLE}">{head}{body}</table>'

@@ -90,7 +90,8 @@ def _perfetto_events(ledger: Ledger, base: int) -> Iterator[str]:
         table, name = timeline(ledger, device, _BY_CATEGORY), json.dumps(f"{device} bytes")
         for time, sizes in zip(table.index.tolist(), table.to_numpy().tolist(), strict=True):
             args = json.dumps(dict(zip(table.columns, sizes, strict=True)))
-            yield f'{{"ph": "C", "pid": 0, "name": {name}, "ts": {microseconds(time - base)}, "args": {args}}}'
+            when = microseconds(time - base)
+            yield f'{{"ph": "C", "pid": 0, "name": {name}, "ts": {when}, "args": {args}}}'
 
 
 def write_csv(stream: BinaryIO, table: pd.DataFrame) -> None:

@@ -81,7 +81,11 @@ def peak(found: Peak, others: dict[str, int] | None = None) -> list[Block]:
 
 def shares(title: str, sizes: "pd.Series[int]", whole: int) -> Table:
     rows = [
-        (shortened(str(name).replace("_*", ""), _NAME_WIDTH), format_size(size), f"{size / max(whole, 1):.0%}")
+        (
+            shortened(str(name).replace("_*", ""), _NAME_WIDTH),
+            format_size(size),
+            f"{size / max(whole, 1):.0%}",
+        )
         for name, size in sizes.items()
     ]
     return Table((title, "size", "share"), rows, "lrr")

@@ -36,6 +36,6 @@ GREYS = {MISSING: "#DDDDDD", OTHERS: "#999999"}
 
 
 def colours(by: Sequence[str], labels: Sequence[str]) -> list[str]:
-    fixed = {("category",): CATEGORY_COLOURS, ("phase",): PHASE_COLOURS}.get(tuple(by), {}) | GREYS
+    fixed = {"category": CATEGORY_COLOURS, "phase": PHASE_COLOURS}.get(",".join(by), {}) | GREYS
     spare = cycle(OWN_LABEL_COLOURS if tuple(by) == ("category",) else GROUP_COLOURS)
     return [fixed.get(label) or next(spare) for label in labels]

@@ -73,6 +73,7 @@ def _spans(ledger: Ledger, names: list[Any], spans: Any) -> list[tuple[Any, ...]
 
 def _device(ledger: Ledger, found: Digest) -> dict[str, Any]:
     codes, kinds = np.unique(found.kinds, return_inverse=True)
+    kinds = kinds.reshape(found.kinds.shape)
     texts = [
         MISSING if text is None else text or ROOT_MODULE for text in ledger.strings.decode(codes)
     ]
@@ -91,7 +92,7 @@ def _device(ledger: Ledger, found: Digest) -> dict[str, Any]:
         "peak": found.peak,
         "failures": (ledger.ooms.time[own][-_MOST_SPANS:] - ledger.start).tolist(),
         "texts": [printable(shortened(text, 200)) for text in texts],
-        "kinds": dict(zip(KIND_COLUMNS, kinds.reshape(found.kinds.shape).T.tolist(), strict=True)),
+        "kinds": {name: kinds[:, at].tolist() for at, name in enumerate(KIND_COLUMNS)},
         "rows": {
             name: getattr(found, name).tolist()
             for name in ("kind", "first", "stop", "bytes", "count", "id")

@@ -8,8 +8,8 @@ import numpy as np
 from memprof.categories import Ledger
 from memprof.errors import EvidenceError
 from memprof.graph.phases import BACKWARD, FORWARD, OPTIMIZER
-from memprof.trace import Category, Mask, Phase, pick
-from memprof.trace.columns import group_ids, join, marked, rank_in_group
+from memprof.trace import Category, Ints, Mask, Phase, pick
+from memprof.trace.columns import group_ids, join, marked, rank_in_group, total
 from memprof.trace.shapes import item_size, parse_shape
 
 _SELECTS = re.compile(
@@ -17,6 +17,7 @@ _SELECTS = re.compile(
 )
 # These carry a weight's gradient along without summing over the batch.
 _PASSES_ON = re.compile(r"aten::(add_?|to|_to_copy|copy_|clone|contiguous|reshape|cat|stack)$")
+_TRANSPOSES = re.compile(r"aten::(transpose|conj)$")
 _LARGEST_SCALAR = 16
 
 
@@ -62,6 +63,25 @@ class Batch:
         computed &= pick(ops, rows.maker, False) & (rows.bytes > _LARGEST_SCALAR)
         computed &= ~self.weight_copies() & ~self._weight_gradients()
         return computed | is_shaped | (is_input & self._is_read_whole())
+
+    def sizes(self, scale: float) -> Ints:
+        """The bytes to scale from.
+
+        A batch of one lets `matmul` fold batch and heads without a copy, so a slice of a fused
+        projection keeps the whole of it alive. Any larger batch saves a copy of just the slice.
+        """
+        rows, uses = self._rows, self._uses
+        if self.size() > 1 or scale <= 1:
+            return rows.bytes
+        in_backward = self._phase[uses.op] == BACKWARD
+        in_product = (self._ledger.trace.ops.name == self._ledger.strings.find("aten::bmm"))[
+            uses.op
+        ]
+        seen = self._elements * self._ledger.strings.map(uses.dtype, item_size, 0)
+        read = total(uses.allocation, seen * (in_backward & in_product), len(rows))
+        other = in_backward & ~in_product & ~self._named(_TRANSPOSES)[uses.op]
+        is_sliced = (read > 0) & ~marked(uses.allocation[other], len(rows)) & (rows.saved > 0)
+        return np.where(is_sliced, np.minimum(read, rows.bytes), rows.bytes)
 
     def weight_copies(self) -> Mask:
         """Casts and reordered copies: as many elements as a weight of their operator, and not

@@ -71,7 +71,9 @@ def predict(ledger: Ledger, change: Change) -> Ledger:
     rows, warp = replay.rows, replay.warp
     if change.batch_scale != 1:
         require_eager(ledger)
-        rows = scaled(rows, Batch(ledger).scaling()[replay.original], change.batch_scale)
+        batch = Batch(ledger)
+        rows = rows.replace(bytes=batch.sizes(change.batch_scale)[replay.original])
+        rows = scaled(rows, batch.scaling()[replay.original], change.batch_scale)
     if change.fused_optimizer:
         rows = rows.take(~optimizer_scratch(ledger)[replay.original])
 

@@ -26,7 +26,10 @@ from memprof.trace.nesting import levels
 
 _MOST_FAMILIES = 6
 _MOST_OF_A_KIND = 3
-_WRAP = "m.forward = functools.partial(torch.utils.checkpoint.checkpoint, m.forward, use_reentrant=False)"
+_WRAP = (
+    "m.forward = functools.partial(torch.utils.checkpoint.checkpoint, m.forward, "
+    "use_reentrant=False)"
+)
 
 
 @dataclass(frozen=True)
@@ -111,6 +114,7 @@ class _Trials:
         require_eager(self._ledger)
         batch, rows = Batch(self._ledger), self._ledger.rows
         recorded, scaling = batch.size(), batch.scaling()
+        rows = rows.replace(bytes=batch.sizes(scale=2))  # as they are for any batch above one
         size = recorded // 2
         if budget is not None:
             on_device = rows.device == self._device
@@ -122,6 +126,7 @@ class _Trials:
             size = int((room[grows > 0] / grows[grows > 0]).min() * recorded + 1e-9)
         if size < 1:
             return
+        rows = rows.replace(bytes=batch.sizes(size / recorded))
         peak = self._peak_of(scaled(rows, scaling, size / recorded))
         change = "halve the batch" if budget is None else f"the largest batch that fits is {size}"
         code = f"batch_size = {size}  # was {recorded}"

@@ -81,7 +81,7 @@ class EventStream:
         while more := self._stream.read(max(_CHUNK, len(buffer))):
             buffer += more
             for end, resume in islice(_cuts(buffer), _TRIES):
-                if decoded := self._decode(b"[%b]" % memoryview(buffer)[:end]):
+                if decoded := self._decode(b"[%b]" % buffer[:end]):
                     chunk, rest = decoded
                     yield chunk
                     if rest is not None:  # the list ended before the cut

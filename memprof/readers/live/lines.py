@@ -6,9 +6,11 @@ function. Following the function's calls through its source tells where executio
 
 import ast
 import linecache
+import re
 from typing import NamedTuple
 
 _CALL = "call"
+_HEAD = re.compile(r"(\s*)(@|def |async def )")
 _SYMBOLS: dict[type[ast.AST], str] = {
     ast.Add: "add",
     ast.Sub: "sub",
@@ -40,10 +42,9 @@ class Site(NamedTuple):
 
 
 class Sources:
-    """Parses each source file once."""
+    """Reads each function once."""
 
     def __init__(self) -> None:
-        self._trees: dict[str, ast.AST | None] = {}
         self._sites: dict[tuple[str, str, int], list[Site]] = {}
         self._lines: dict[tuple[object, ...], list[int]] = {}
 
@@ -54,18 +55,30 @@ class Sources:
         in the order in which the function at `line` ran them."""
         key = (file, function, line)
         if key not in self._sites:
-            if file not in self._trees:
-                self._trees[file] = _parse(file)
-            tree = self._trees[file]
+            source = linecache.getlines(file)  # it looks along sys.path, and knows notebook cells
+            tree = _parse(_function_at(source, line)) or _parse("".join(source))
             self._sites[key] = _sites(_scope(tree, function, line)) if tree else []
         if (key, events) not in self._lines:
             self._lines[key, events] = _follow(self._sites[key], line, events)
         return self._lines[key, events]
 
 
-def _parse(file: str) -> ast.AST | None:
-    try:  # linecache looks along sys.path, and knows notebook cells
-        return ast.parse("".join(linecache.getlines(file)))
+def _function_at(source: list[str], line: int) -> str:
+    """Just the function that starts at `line`, since parsing a library's whole file is slow."""
+    head = _HEAD.match(source[line - 1]) if 0 < line <= len(source) else None
+    if head is None:
+        return ""
+    outside = re.compile(rf"\s{{0,{len(head[1])}}}[^\s#)]")
+    rest = range(line - 1, len(source))
+    named = next((at for at in rest if source[at].lstrip().startswith(("def ", "async "))), line)
+    stop = next((at for at in rest if at > named and outside.match(source[at])), len(source))
+    padding = "if 1:" + "\n" * (line - 1) if head[1] else "\n" * (line - 1)
+    return padding + "".join(source[line - 1 : stop])
+
+
+def _parse(source: str) -> ast.AST | None:
+    try:
+        return ast.parse(source) if source else None
     except (SyntaxError, ValueError, RecursionError):
         return None
 

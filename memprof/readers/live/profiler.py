@@ -39,7 +39,7 @@ def raw_result(profiler: Any) -> Any:
         return profiler
     inner = getattr(profiler, "profiler", profiler)
     result = getattr(inner, "kineto_results", None)
-    if result is None and torch.autograd._profiler_enabled() and inner is not None:
+    if result is None and torch._C._autograd._profiler_enabled() and inner is not None:
         raise still_running()
     if result is None:
         raise EvidenceError(_NEVER_ACTIVE)

@@ -66,7 +66,7 @@ def read(result: Any, model: object = None, strict: bool = True) -> Trace:
 def _tables(walk: Walk, raw: Any, census: Census | None, model: nn.Module | None) -> Trace:
     strings = walk.strings
     ops, op_row = _ops(walk)
-    events = MemoryEvents(*np.array(walk.memory, np.int64).reshape(-1, 11).T)
+    events = MemoryEvents.from_packed(walk.memory)
     events = events.replace(op=pick(op_row, events.op)).in_order()
     failures = ooms.read(walk.ooms, raw, census.failures if census else [], strings)
     scopes = Spans.from_rows(sorted(walk.scopes, key=lambda scope: scope[1]))
@@ -129,8 +129,7 @@ def _tables(walk: Walk, raw: Any, census: Census | None, model: nn.Module | None
 
 def _ops(walk: Walk) -> tuple[Ops, Ints]:
     """The operators of all threads by start time, and the new row of each one walked."""
-    columns = np.array(walk.ops, np.int64).reshape(-1, 10).T
-    ops = Ops.of(**dict(zip(Ops.names(), columns, strict=False)))
+    ops = Ops.from_packed(walk.ops)
     order = np.argsort(ops.start, kind="stable")
     row = np.argsort(order)
     return ops.replace(parent=pick(row, ops.parent)).take(order), row

@@ -33,6 +33,8 @@ class Stacks:
 
     def of_call(self, call: PythonCall | None) -> int:
         """The frame from which `call` was made."""
+        if call is not None and call.frame != NONE:
+            return call.frame
         unread = []
         while call is not None and call.frame == NONE:
             unread.append(call)

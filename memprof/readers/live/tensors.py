@@ -1,10 +1,8 @@
 """Every mention of a tensor: by an operator, a module, an optimizer or a census."""
 
-from array import array
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch._C._profiler import _TensorMetadata
 
@@ -12,6 +10,7 @@ from memprof.readers.live.schemas import arguments
 from memprof.trace import NONE, Category, Ints, Strings, Table, Witness
 
 _LIST = "list"
+_REPORTED = (NONE, NONE, NONE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,12 +46,14 @@ class TensorLog:
         # mention, role, witness, module call, the owner's mention
         self.statements: list[tuple[int, int, int, int, int]] = []
         self._strings = strings
-        self._rows = array("q")
+        self._rows = bytearray()
+        self._pack = Mentions.packer()
         self._signatures: dict[tuple[object, ...], tuple[int, list[tuple[int, ...]]]] = {}
+        self._views: dict[tuple[int, int, int], tuple[int, int, int]] = {}
         self._codes: dict[object, int] = {}
 
     def mentions(self) -> Mentions:
-        return Mentions(*np.array(self._rows, np.int64).reshape(-1, len(Mentions.names())).T)
+        return Mentions.from_packed(self._rows)
 
     def use(self, op: int, name: str, fields: Any, time: int) -> tuple[int, bool]:
         """Logs an operator's inputs. Gives their shapes, and whether one had no storage."""
@@ -102,7 +103,7 @@ class TensorLog:
         call: int = NONE,
         owner: int = NONE,
     ) -> int:
-        code, row = self._strings.code, len(self._rows) // len(Mentions.names())
+        code, row = self._strings.code, len(self._rows) // (8 * len(Mentions.names()))
         if tensor is None:
             return NONE
         if not self._mention(tensor, time, NONE, (code(str(tensor.sizes)), code(name), NONE, 0)):
@@ -133,16 +134,20 @@ class TensorLog:
         code = self._codes.get(dtype)
         if code is None:
             code = self._codes[dtype] = self._strings.code(dtype_name(dtype))
-        extent = device = number = NONE
+        impl = tensor.impl_ptr or 0
+        unreported = _REPORTED
         if address not in self.reported:
-            sizes, extent = tensor.sizes, 1
-            for size, stride in zip(sizes, tensor.strides, strict=False):
-                extent += (size - 1) * stride
-            extent = 0 if 0 in sizes else extent * dtype.itemsize
-            place, number = tensor.device, tensor.id
-            if place not in self._codes:
-                self._codes[place] = self._strings.code(device_name(place))
-            device, number = self._codes[place], NONE if number is None else number
-        self._rows.extend((address, time, op, tensor.impl_ptr or 0, code, extent, device, number))
-        self._rows.extend(slot)
+            # Weights and optimizer state come back in every step, as the same views.
+            key = address, impl, slot[0]
+            if key not in self._views:
+                self._views[key] = self._describe(tensor)
+            unreported = self._views[key]
+        self._rows += self._pack(address, time, op, impl, code, *unreported, *slot)
         return True
+
+    def _describe(self, tensor: Any) -> tuple[int, int, int]:
+        sizes, number = tensor.sizes, tensor.id
+        steps = zip(sizes, tensor.strides, strict=False)
+        elements = 0 if 0 in sizes else 1 + sum((size - 1) * stride for size, stride in steps)
+        device = self._strings.code(device_name(tensor.device))
+        return elements * tensor.dtype.itemsize, device, NONE if number is None else number

@@ -4,15 +4,15 @@ This is the hot loop. Each attribute of a torch event costs about a microsecond,
 read only when an operator needs them, and operators inside an `aten::` one are not read at all.
 """
 
-from array import array
 from collections.abc import Iterator
 from typing import Any
 
 from torch._C import _profiler
 
+from memprof.readers.events import MemoryEvents
 from memprof.readers.live.stacks import PythonCall, Stacks
 from memprof.readers.live.tensors import TensorLog, device_name
-from memprof.trace import NONE, RecordScope, Strings
+from memprof.trace import NONE, Ops, RecordScope, Strings
 
 _OPERATOR = _profiler._ExtraFields_TorchOp
 _ALLOCATION = _profiler._ExtraFields_Allocation
@@ -20,25 +20,28 @@ _PYTHON_CALL = _profiler._ExtraFields_PyCall
 _BUILTIN_CALL = _profiler._ExtraFields_PyCCall
 _BACKEND = _profiler._ExtraFields_Backend
 _OUT_OF_MEMORY = _profiler._ExtraFields_OutOfMemory
+_USER_SCOPE = int(RecordScope.USER_SCOPE)
+_UNSET = (NONE,) * 4  # the columns of `Ops` that only files fill
+_pack_op, _pack_event = Ops.packer(), MemoryEvents.packer()
 DEATH_MARK = "memprof::died#"
 
 
 class Walk:
-    """The rows of each table, in the order of the walk and flattened into arrays."""
+    """The rows of each table, in the order of the walk and packed."""
 
     def __init__(self) -> None:
         self.strings = Strings()
         self.stacks = Stacks(self.strings)
         self.tensors = TensorLog(self.strings)
-        self.ops = array("q")  # the first ten columns of `Ops`
-        self.memory = array("q")  # the columns of `MemoryEvents`
+        self.ops = bytearray()
+        self.memory = bytearray()
         self.scopes: list[tuple[int, int, int, int]] = []
         self.calls: list[tuple[int, int, int, int, int]] = []  # the last is the module's id()
         self.ooms: list[tuple[int, int, int]] = []  # time, op, frame
         self.deaths: dict[int, int] = {}
         self._op_count = 0
         self._kinds: dict[str, tuple[int, int, bool]] = {}
-        self._devices: dict[object, int] = {}
+        self._devices: dict[object, tuple[int, bool]] = {}
         self._modules: set[int] = set()
         self._optimizers: set[int] = set()
 
@@ -89,14 +92,16 @@ class Walk:
             known = self._kinds[name] = self.strings.code(name), scope, name.startswith("aten::")
         code, scope, is_aten = known
         end = max(event.end_time_ns, start)
-        if scope == RecordScope.USER_SCOPE:
+        if scope == _USER_SCOPE:
             self.scopes.append((code, start, end, thread))
             return op
         row, frame = self._op_count, self.stacks.of_operator(python, event)
         self._op_count += 1
         shapes, hollow = (NONE, False) if is_backend else self.tensors.use(row, name, fields, start)
         sequence = NONE if is_backend else fields.sequence_number
-        self.ops.extend((code, scope, start, end, thread, sequence, op, frame, call, shapes))
+        self.ops += _pack_op(
+            code, scope, start, end, thread, sequence, op, frame, call, shapes, *_UNSET
+        )
         if not is_aten:
             return row
         pending = event.children[::-1]
@@ -119,24 +124,26 @@ class Walk:
     def _allocation(
         self, event: Any, fields: Any, thread: int, op: int, frame: int, call: int
     ) -> None:
-        device = self._devices.get(place := fields.device)
-        if device is None:
-            device = self._devices[place] = self.strings.code(device_name(place))
+        known = self._devices.get(place := fields.device)
+        if known is None:
+            known = self._devices[place] = (
+                self.strings.code(device_name(place)),
+                place.type == "cpu",
+            )
+        device, on_cpu = known
         size, address = fields.alloc_size, fields.ptr
-        tensor = None
+        tensor = allocated = reserved = NONE
         if size > 0:
-            tensor = fields.id
+            tensor = NONE if (number := fields.id) is None else number
             self.tensors.reported.add(address)
         else:
             self.tensors.reported.discard(address)
-        # The CPU's totals carry over from earlier profiles, so they say nothing.
-        on_cpu = self.strings.texts[device] == "cpu"
-        allocated = NONE if on_cpu else fields.total_allocated
-        reserved = NONE if on_cpu else fields.total_reserved
-        self.memory.extend(
-            (event.start_time_ns, size, device, address, NONE if tensor is None else tensor)
-        )
-        self.memory.extend((allocated, reserved, thread, op, frame, call))
+        if not on_cpu:  # the CPU's totals carry over from earlier profiles, so they say nothing
+            allocated, reserved = fields.total_allocated, fields.total_reserved
+        self.memory += _pack_event(
+            event.start_time_ns, size, device, address, tensor, allocated, reserved,
+            thread, op, frame, call,
+        )  # fmt: skip
 
     def _module(self, module: Any, event: Any, parent: int) -> int:
         row, start, pointer = len(self.calls), event.start_time_ns, module.self_ptr

@@ -1,16 +1,20 @@
 """The stacks of a snapshot. Its frames are shared objects, so identity spares reading them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
+import numpy as np
+
 from memprof.readers.frames import FrameTree
-from memprof.trace import NONE, Strings
+from memprof.trace import NONE, Ints, Strings
 from memprof.trace.stacks import is_native
 
 _OPERATOR = re.compile(r"at::_ops::(\w+?)(?:_(?:[A-Z]\w*|out|dim\w*|dtype\w*))?::call\b")
 # The only C++ frames that say what memory is for.
 _TELLING = re.compile(r"torch::autograd::Engine::|at::cuda::\w*(Blas(Lt)?Handle|Workspace)")
+_BATCH = 4096
 
 Frame = tuple[str, int, str]
 
@@ -19,20 +23,32 @@ class SnapshotStacks:
     def __init__(self, strings: Strings) -> None:
         self.tree = FrameTree(strings)
         self._strings = strings
-        self._stacks: dict[tuple[int, ...], tuple[int, int]] = {(): (NONE, NONE)}
-        self._by_list: dict[int, tuple[int, int]] = {}
+        self._stacks: dict[bytes, int] = {}
+        self._places: list[tuple[int, int]] = []
         self._frames: dict[tuple[object, ...], tuple[Frame | None, int]] = {}
 
-    def locate(self, frames: Sequence[dict[str, Any]]) -> tuple[int, int]:
-        """The innermost frame of a stack, and the outermost operator among its C++ frames."""
-        found = self._by_list.get(id(frames))
-        if found is None:
-            key = tuple(map(id, frames))
-            found = self._stacks.get(key)
-            if found is None:
-                found = self._stacks[key] = self._add(frames)
-            self._by_list[id(frames)] = found
-        return found
+    def locate(self, stacks: list[Any]) -> tuple[Ints, Ints]:
+        """Each stack's innermost frame, and the outermost operator among its C++ frames."""
+        identity = np.fromiter(map(id, stacks), np.int64, len(stacks))
+        _, first, which = np.unique(identity, return_index=True, return_inverse=True)
+        distinct = [stacks[at] or () for at in first.tolist()]
+        found: list[int] = []
+        for start in range(0, len(distinct), _BATCH):
+            found += self._number(distinct[start : start + _BATCH])
+        places = np.array(self._places, np.int64).reshape(-1, 2)[np.array(found, np.int64)[which]]
+        return places[:, 0], places[:, 1]
+
+    def _number(self, stacks: list[Any]) -> Iterator[int]:
+        # The bytes of an array of objects are their addresses, which make a cheap key.
+        frames = np.fromiter(chain.from_iterable(stacks), object)
+        addresses, start = frames.tobytes(), 0
+        for stack in stacks:
+            key = addresses[start : (start := start + len(stack) * frames.itemsize)]
+            number = self._stacks.get(key)
+            if number is None:
+                number = self._stacks[key] = len(self._places)
+                self._places.append(self._add(stack))
+            yield number
 
     def _add(self, frames: Sequence[dict[str, Any]]) -> tuple[int, int]:
         row = operator = NONE

@@ -1,8 +1,10 @@
 """A snapshot's history and final segments, as a `Trace`."""
 
+from array import array
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import compress, repeat
+from operator import index
 from typing import Any
 
 import numpy as np
@@ -177,24 +179,22 @@ def _tables(data: dict[str, Any]) -> Trace:
 
 
 def _integers(values: list[Any]) -> Ints:
-    if not set(map(type, values)) <= {int}:
-        raise TypeError("a size, address or time is not an integer")
     try:
-        return np.array(values, np.int64)
+        return np.frombuffer(array("q", values), np.int64)  # this refuses what is no integer
     except OverflowError:  # some accelerators use the top bit of an address
-        return np.array(values, np.uint64).view(np.int64)
+        return np.array([index(value) % 2**64 for value in values], np.uint64).view(np.int64)
 
 
 def _entries(history: list[dict[str, Any]], device: int, stacks: SnapshotStacks) -> _Entries:
     def field(rows: list[dict[str, Any]], key: str, missing: object) -> list[Any]:
         return list(map(dict.get, rows, repeat(key), repeat(missing)))
 
-    action = np.array(list(map(_ACTIONS.get, field(history, "action", ""), repeat(NONE))))
+    action = np.fromiter(map(_ACTIONS.get, field(history, "action", ""), repeat(NONE)), np.int64)
     history, action = list(compress(history, (action >= 0).tolist())), action[action >= 0]
     asks = (action == _ALLOC) | (action == _OOM)
-    place = np.full((len(history), 2), NONE)
-    frames = field(list(compress(history, asks.tolist())), "frames", ())
-    place[asks] = np.array([stacks.locate(each or ()) for each in frames], np.int64).reshape(-1, 2)
+    frame, operator = np.full((2, len(history)), NONE)
+    asking = list(compress(history, asks.tolist()))
+    frame[asks], operator[asks] = stacks.locate(field(asking, "frames", ()))
     free = np.full(len(history), NONE)
     failed = np.flatnonzero(action == _OOM)
     free[failed] = _integers(field([history[at] for at in failed], "device_free", NONE))
@@ -208,14 +208,15 @@ def _entries(history: list[dict[str, Any]], device: int, stacks: SnapshotStacks)
         time=np.maximum.accumulate(microseconds * 1000),  # the order is surer than the clock
         size=size,
         address=_integers(field(history, "addr", NONE)),
-        frame=place[:, 0],
-        operator=place[:, 1],
+        frame=frame,
+        operator=operator,
         free=free,
     )
 
 
 def _final_blocks(segments: Any, strings: Strings, stacks: SnapshotStacks) -> _FinalBlocks:
     rows: list[Any] = []
+    frames = []
     for segment in segments:
         device, address = strings.code(f"cuda:{int(segment.get('device', 0))}"), segment["address"]
         for block in segment["blocks"]:
@@ -223,11 +224,16 @@ def _final_blocks(segments: Any, strings: Strings, stacks: SnapshotStacks) -> _F
             made = (block.get("history") or [block])[0]  # torch 2.0 keeps the facts in a history
             requested = block.get("requested_size") or made.get("real_size", block["size"])
             is_live = block["state"] == "active_allocated"
-            frame = stacks.locate(made.get("frames") or ())[0] if is_live else NONE
-            rows += (device, segment["address"], address, block["size"])
-            rows += (requested if is_live else 0, frame)
+            frames.append(made.get("frames") if is_live else None)
+            rows += (
+                device,
+                segment["address"],
+                address,
+                block["size"],
+                requested if is_live else 0,
+            )
             address += block["size"]
-    final = _FinalBlocks(*(_integers(rows[at::6]) for at in range(6)))
+    final = _FinalBlocks(*[*(_integers(rows[at::5]) for at in range(5)), stacks.locate(frames)[0]])
     if (final.size < 0).any() or (final.requested < 0).any():
         raise ValueError("a size is negative")
     check_range(final.device, np.append(final.size, final.requested))

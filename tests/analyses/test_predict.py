@@ -1,0 +1,110 @@
+"""Predictions, against making each change for real: a quick part of benchmarks/what_if.py."""
+
+import functools
+
+import pytest
+import torch
+
+import memprof
+from benchmarks.what_if import CASES, error, measure
+from tests.support import FILES
+from tests.support.runs import Loop, profiled
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "change"),
+    [
+        ("mlp", 8, {"checkpoint": ["layers.*.mlp"]}),
+        ("mlp", 1, {"fused_optimizer": True}),
+        ("convnet", 4, {"checkpoint": ["layers.0", "layers.2"]}),
+        ("convnet", 1, {"batch_scale": 8}),
+        ("gpt2", 1, {"batch_scale": 8}),
+        ("llama", 2, {"checkpoint": ["model.layers.*"], "batch_scale": 4, "fused_optimizer": True}),
+    ],
+)
+def test_the_predicted_peak_is_the_real_one(name, size, change):
+    recorded = measure(CASES[name], size)
+    assert abs(recorded.what_if(**change).peak().bytes / recorded.peak().bytes - 1) > 0.1
+    assert abs(error(CASES[name], recorded, size, change)) < 0.02
+
+
+def test_what_fits_a_budget_really_fits_and_is_tight():
+    case = CASES["mlp"]
+    recorded = measure(case, 16)
+    budget = int(recorded.peak().bytes * 0.78)
+    table = recorded.suggest(budget)
+    assert table["saved_bytes"].is_monotonic_decreasing and (table["saved_bytes"] > 0).all()
+
+    cheapest = table[table["change"].str.contains("cheapest")].iloc[0]
+    scope = {"functools": functools, "torch": torch}
+    changed = measure(
+        case, 16, change=lambda model: exec(cheapest["code"], scope | {"model": model})
+    )
+    assert (
+        changed.peak().bytes <= budget < measure(case, 16, cheapest["checkpoint"][1:]).peak().bytes
+    )
+    assert 0 < cheapest["cost_ns"] < table["cost_ns"].max()
+
+    size = round(16 * table[table["change"].str.contains("largest batch")].iloc[0]["batch_scale"])
+    assert measure(case, size).peak().bytes <= budget < measure(case, size + 1).peak().bytes
+
+
+@pytest.mark.usefixtures("alone")
+def test_freeing_what_is_held_saves_what_was_promised():
+    loop = Loop(2000)
+
+    def step(free):
+        loop.optimizer.zero_grad()
+        logits = loop.model(loop.x)
+        loss = torch.nn.functional.cross_entropy(logits, loop.y)
+        if free:
+            del logits
+        loss.backward()
+        loop.optimizer.step()
+
+    before, after = (
+        memprof.categorize(profiled(functools.partial(step, f), 2, memprof.record)) for f in (0, 1)
+    )
+    table = before.suggest()
+    assert table[table["change"].str.startswith("free")]["peak_bytes"].tolist() == [
+        after.peak().bytes
+    ]
+    assert not table["fused_optimizer"].any()  # the peak is not in the optimizer's step
+
+
+def test_a_prediction_is_marked_and_works_as_a_profile(sample, tmp_path):
+    sample.what_if("layers.*").save(tmp_path / "predicted.memprof")
+    predicted = memprof.load(tmp_path / "predicted.memprof")
+    assert predicted.predicted and not sample.predicted
+    assert (
+        repr(predicted).startswith("Predicted peak")
+        and "Predicted" in predicted.plot().get_ylabel()
+    )
+    assert memprof.diff(sample, predicted)["change"].idxmin() == "activation"
+    assert (predicted.timeline() >= 0).all(axis=None) and predicted.leaks().empty
+    again = predicted.allocations.query("phase == 'backward' and category == 'activation'")
+    assert (
+        set(again["step"]) == {0, 1, 2, 3}
+        and predicted.explain(again.index[0]).module == "layers.3.norm1"
+    )
+
+
+def test_what_cannot_be_predicted_is_refused(sample):
+    with pytest.raises(memprof.MemprofError, match=r"nearest are: layers\.\*"):
+        sample.what_if("layer.*")
+    with pytest.raises(memprof.MemprofError, match="above 0"):
+        sample.what_if(batch_scale=0)
+    with pytest.raises(memprof.MemprofError, match=r"data flow.*memprof\.record"):
+        memprof.load(FILES / "modules.json").what_if(batch_scale=2)
+    with pytest.raises(memprof.MemprofError, match="RMSprop has no fused"):
+        memprof.categorize(profiled(Loop(optimizer=torch.optim.RMSprop).step)).what_if(
+            fused_optimizer=True
+        )
+
+    loop = Loop()
+    inner, loop.model = loop.model, torch.compile(loop.model, backend="aot_eager")
+    loop.step()
+    compiled = memprof.categorize(profiled(loop.step), model=inner)
+    for change in ({"checkpoint": "layers.*"}, {"checkpoint": "*"}, {"batch_scale": 2}):
+        with pytest.raises(memprof.MemprofError, match=r"torch\.compile hides"):
+            compiled.what_if(**change)

@@ -1,0 +1,58 @@
+import io
+import json
+import zipfile
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import memprof
+from tests.support import FILES, made
+
+VERSION_1 = FILES / "version1.memprof"  # never record this file again
+
+
+def altered(name, change):
+    sink = io.BytesIO()
+    with zipfile.ZipFile(VERSION_1) as old, zipfile.ZipFile(sink, "w") as new:
+        for member in old.namelist():
+            new.writestr(member, change(old.read(member)) if member == name else old.read(member))
+    return sink.getvalue()
+
+
+def test_version_1_opens_whole():
+    """The figures follow from the model in data/record_transformer.py."""
+    profile = memprof.load(VERSION_1)
+    width, words = 256, 2048
+    layer = 12 * width * width + 13 * width
+    weights = 4 * (2 * words * width + words + 4 * layer)
+    assert profile.parameters[["bytes", "gradient_bytes"]].sum().tolist() == [weights] * 2
+    assert profile.timeline()["optimizer_state"].max() == 2 * weights + 4 * len(profile.parameters)
+    logits = profile.allocations.query("module == 'head' and category == 'activation'")
+    assert logits[["bytes", "step"]].to_numpy().tolist() == [
+        [8 * 128 * words * 4, n] for n in range(4)
+    ]
+    assert set(logits["source"]) == {"record_transformer.py:56"}
+    assert profile.what_if("layers.*").peak().bytes < profile.peak().bytes
+
+
+def test_version_1_edits_are_replayed():
+    profile = memprof.load(FILES / "version1-edited.memprof")
+    assert profile.predicted and profile.peak().step == 2
+    assert profile.timeline()["logits"].max() == 2 * (2 * 8 * 128 * 2048 * 4)  # two steps' worth
+
+
+def test_a_newer_version_asks_for_an_upgrade(tmp_path):
+    content = altered("manifest.json", lambda _: json.dumps({"format": "memprof", "version": 2}))
+    with pytest.raises(memprof.MemprofError, match=r"version 2.*Upgrade"):
+        made.load(tmp_path, content)
+
+
+def test_a_table_that_points_nowhere_is_damage(tmp_path):
+    def in_a_cycle(content):
+        table, sink = pq.read_table(io.BytesIO(content)), io.BytesIO()
+        pq.write_table(table.set_column(0, "parent", pa.array([0] * len(table))), sink)
+        return sink.getvalue()
+
+    with pytest.raises(memprof.MemprofError, match=r"damaged.*frames\.parent"):
+        made.load(tmp_path, altered("frames.parquet", in_a_cycle))

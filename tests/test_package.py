@@ -1,0 +1,45 @@
+import subprocess
+import sys
+
+import pytest
+
+import memprof
+from memprof.files import atomic_write
+from tests.support import FILES, SAMPLE
+
+WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; import memprof; "
+
+
+def python(code):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+
+
+def test_the_public_names_are_these():
+    names = (
+        "Category MemoryProfile MemprofError TensorKey categorize compare_ranks diff load record"
+    )
+    assert memprof.__all__ == names.split()
+    assert all(getattr(memprof, name).__doc__ for name in memprof.__all__)
+
+
+def test_the_command_and_the_plugin_import_nothing_heavy():
+    code = "import sys, memprof.cli, memprof.pytest_plugin; print(*sys.modules)"
+    assert not {"torch", "pandas", "numpy", "matplotlib", "rich"} & set(python(code).stdout.split())
+
+
+def test_files_are_analysed_without_torch_or_pyplot(tmp_path):
+    code = f"""p = memprof.load({str(SAMPLE)!r}); p.what_if('layers.*').save({str(tmp_path / "a.png")!r})
+memprof.load({str(FILES / "modules.json")!r}).plot()
+try: memprof.record()
+except memprof.MemprofError as error: print(error, 'matplotlib.pyplot' in sys.modules)"""
+    assert python(WITHOUT_TORCH + code).stdout.endswith("Install torch. False\n")
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
+    path = tmp_path / "run.memprof"
+    path.write_bytes(b"old")
+    with pytest.raises(KeyboardInterrupt), atomic_write(path) as stream:
+        stream.write(b"half")
+        raise KeyboardInterrupt
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"
