@@ -28,7 +28,8 @@ def test_the_command_and_the_plugin_import_nothing_heavy():
 
 
 def test_files_are_analysed_without_torch_or_pyplot(tmp_path):
-    code = f"""p = memprof.load({str(SAMPLE)!r}); p.what_if('layers.*').save({str(tmp_path / "a.png")!r})
+    code = f"""p = memprof.load({str(SAMPLE)!r})
+p.what_if('layers.*').save({str(tmp_path / "a.png")!r})
 memprof.load({str(FILES / "modules.json")!r}).plot()
 try: memprof.record()
 except memprof.MemprofError as error: print(error, 'matplotlib.pyplot' in sys.modules)"""

@@ -45,7 +45,8 @@ def window(ledger: Ledger, steps: list[int] | None, scope: str | None) -> Ledger
     following = np.append(start, NEVER)
 
     def snapped(time: Ints) -> Ints:
-        return np.maximum(time, following[np.searchsorted(end, time, "right")])
+        found: Ints = np.maximum(time, following[np.searchsorted(end, time, "right")])
+        return found
 
     rows = ledger.rows
     first, last = snapped(rows.start), snapped(rows.end)

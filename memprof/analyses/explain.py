@@ -93,13 +93,14 @@ def is_idle(ledger: Ledger, rows: Rows, time: int) -> Mask:
     forward = ledger.phases.start[ledger.phases.name == find(Phase.FORWARD)]
     is_stale = (rows.end < NEVER) & (rows.last_use < forward[forward <= time].max(initial=BEFORE))
     idle = (is_result & ((rows.end < NEVER) | is_over)) | (is_gradient & is_stale)
-    return (
+    found: Mask = (
         idle
         & (rows.freeing_node < 0)
         & (rows.last_use < time)
         & (rows.end > time)
         & (rows.start <= time)
     )
+    return found
 
 
 def idle_at_peak(peak: Peak) -> "pd.Series[int]":

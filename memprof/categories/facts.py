@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from memprof.graph.phases import BACKWARD, FORWARD, OPTIMIZER, phase_at
+from memprof.graph.phases import BACKWARD, FORWARD, OPTIMIZER, phases_of_blocks
 from memprof.graph.structure import Structure
 from memprof.trace import (
     BEFORE,
@@ -33,7 +33,7 @@ class Facts:
         self.count = len(self.blocks)
         self.is_old = self.blocks.start == BEFORE
         self.on_cpu = self.blocks.device == self.strings.find("cpu")
-        phase, run = phase_at(trace, self.phases, self.blocks.op, self.blocks.start)
+        phase, run = phases_of_blocks(trace, self.phases)
         self.phase = np.where(self.is_old, NONE, phase)
         self.run = np.where(self.is_old, NONE, run)
         self.category = np.full(self.count, NONE)  # filled in as the rules run
@@ -98,11 +98,13 @@ class Facts:
     def is_given(self) -> Mask:
         """Not computed by the model: from before the window, or made outside any pass."""
         in_pass = np.isin(self.phase, (BACKWARD, OPTIMIZER)) | self.made_by(self.phases.runs_model)
-        return ~in_pass & (self.blocks.call == NONE)
+        found: Mask = ~in_pass & (self.blocks.call == NONE)
+        return found
 
     @cached_property
     def is_lasting(self) -> Mask:
-        return self.is_given & (self.is_old | (self.blocks.end == NEVER))
+        found: Mask = self.is_given & (self.is_old | (self.blocks.end == NEVER))
+        return found
 
     @cached_property
     def model_ops(self) -> Mask:
@@ -132,9 +134,10 @@ class Facts:
     def is_inside_node(self) -> Mask:
         """Operators that a backward node runs, as opposed to the node itself."""
         node, scope = self.autograd.node, self.ops.record_scope
-        return (
+        found: Mask = (
             (node >= 0) & (node != np.arange(len(node))) & (scope != RecordScope.BACKWARD_FUNCTION)
         )
+        return found
 
     @cached_property
     def keeps_graph(self) -> Mask:
@@ -165,7 +168,8 @@ class Facts:
             freed_in = np.searchsorted(phases.runs.start, self.blocks.end, "right") - 1
             in_backward = self.blocks.end <= pick(phases.runs.end, freed_in)
             in_backward &= pick(phases.runs.name, freed_in) == BACKWARD
-            return in_backward & (self.phase == FORWARD)
+            found: Mask = in_backward & (self.phase == FORWARD)
+            return found
         is_work = (self.autograd.node >= 0) & ~self.autograd.accumulates
         releases = pick(is_work, self.blocks.free_op, False)
         holder = np.where(releases, self.blocks.free_op, NONE)

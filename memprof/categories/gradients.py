@@ -28,7 +28,8 @@ def buckets(facts: Facts) -> Mask:
     """A bucket that the optimizer reads holds the gradients themselves, as views."""
     reduces = facts.strings.where(facts.ops.name, lambda name: name.startswith("c10d::allreduce"))
     reduced = facts.used_by(reduces & (facts.phases.of_op == BACKWARD)) & (facts.phase != BACKWARD)
-    return (reduced | rebuilt_buckets(facts)) & ~facts.is_stepped
+    found: Mask = (reduced | rebuilt_buckets(facts)) & ~facts.is_stepped
+    return found
 
 
 def rebuilt_buckets(facts: Facts) -> Mask:
@@ -43,21 +44,24 @@ def accumulated(facts: Facts) -> Mask:
     """AccumulateGrad either keeps the gradient it is given, or adds it to the one it has."""
     leaves = facts.autograd.accumulates
     kept = (facts.used_by(leaves) | facts.made_by(leaves)) & facts.outlives_run
-    return (kept & (facts.phase == BACKWARD)) | (facts.written_by(leaves) & facts.is_old)
+    found: Mask = (kept & (facts.phase == BACKWARD)) | (facts.written_by(leaves) & facts.is_old)
+    return found
 
 
 def stepped(facts: Facts) -> Mask:
     """Made or reduced by backward, and then read by the optimizer."""
     in_backward = facts.phases.of_op == BACKWARD
     filled = (facts.phase == BACKWARD) | (facts.written_by(in_backward) & ~facts.is_run)
-    return filled & facts.is_stepped
+    found: Mask = filled & facts.is_stepped
+    return found
 
 
 def cleared(facts: Facts) -> Mask:
     zeroes = in_scope(facts.trace, ZERO_GRAD, facts.ops.start)
-    return facts.written_by(zeroes) | (
+    found: Mask = facts.written_by(zeroes) | (
         facts.is_old & in_scope(facts.trace, ZERO_GRAD, facts.blocks.end)
     )
+    return found
 
 
 def left_by_backward(facts: Facts) -> Mask:
@@ -67,12 +71,14 @@ def left_by_backward(facts: Facts) -> Mask:
     left &= ~_is_seed(facts)
     if facts.has_flow:
         is_workspace = (facts.blocks.tensor < 0) & (facts.blocks.end == NEVER)
-        return left & ~(is_workspace & ~facts.on_cpu)
+        chosen: Mask = left & ~(is_workspace & ~facts.on_cpu)
+        return chosen
     sizes = np.sort(leaf_sizes(facts))
     if len(sizes):
         below = pick(sizes, np.searchsorted(sizes, facts.blocks.bytes, "right") - 1, 0)
         left &= facts.on_cpu | (facts.blocks.bytes - below <= _BLOCK_SLACK)
-    return left
+    found: Mask = left
+    return found
 
 
 def ends_backward(facts: Facts) -> Mask:
@@ -83,7 +89,10 @@ def ends_backward(facts: Facts) -> Mask:
         return np.zeros(facts.count, bool)
     lasting = blocks.bytes[facts.is_lasting & (blocks.end == NEVER)]
     at_end = blocks.end > pick(runs.end, facts.run, NEVER)
-    return (facts.phase == BACKWARD) & at_end & np.isin(blocks.bytes, lasting) & ~_is_seed(facts)
+    found: Mask = (
+        (facts.phase == BACKWARD) & at_end & np.isin(blocks.bytes, lasting) & ~_is_seed(facts)
+    )
+    return found
 
 
 def _is_seed(facts: Facts) -> Mask:

@@ -36,7 +36,10 @@ def module_state(facts: Facts) -> Mask:
     outside = ~in_module & np.isin(facts.phases.of_op, (FORWARD, OTHER))
     outside &= ~pick(building, facts.ops.frame, False)
     private = facts.used_by(in_module) & ~facts.used_by(outside)
-    return own & (statistics | (private & (facts.written_by(in_module) | ~_like_batch(facts))))
+    found: Mask = own & (
+        statistics | (private & (facts.written_by(in_module) | ~_like_batch(facts)))
+    )
+    return found
 
 
 def fed_to_model(facts: Facts) -> Mask:
@@ -46,7 +49,8 @@ def fed_to_model(facts: Facts) -> Mask:
     computes = ~facts.strings.where(facts.ops.name, CUTS.match) & facts.users_of(facts.is_old)
     made_here = ~facts.made_by(model | computes) & ~facts.is_op_scratch & (facts.blocks.op >= 0)
     is_data = facts.is_given & (facts.is_old | made_here) & ~facts.stated(Category.ACTIVATION)
-    return is_data & feeds
+    found: Mask = is_data & feeds
+    return found
 
 
 def ready_for_forward(facts: Facts) -> Mask:
@@ -57,7 +61,8 @@ def ready_for_forward(facts: Facts) -> Mask:
     ready &= ~np.isin(facts.blocks.bytes, facts.blocks.bytes[facts.labelled(Category.PARAMETER)])
     # What is never freed is more likely state, unless the recording is too short to tell.
     is_short = (runs.name == FORWARD).sum() == 1 and Evidence.OPERATORS in facts.trace.evidence
-    return ready & ((facts.blocks.end < NEVER) | is_short) & (not facts.has_flow)
+    found: Mask = ready & ((facts.blocks.end < NEVER) | is_short) & (not facts.has_flow)
+    return found
 
 
 def _like_batch(facts: Facts) -> Mask:

@@ -7,7 +7,7 @@ nothing at either end. Left alive for ever, such blocks would be counted with th
 import numpy as np
 
 from memprof.categories.facts import ZERO_GRAD, Facts
-from memprof.categories.gradients import rebuilt_buckets
+from memprof.categories.gradients import fsdp_staging, rebuilt_buckets
 from memprof.categories.pairs import Pairs
 from memprof.graph.places import scopes_named
 from memprof.trace import BEFORE, NEVER, Allocations, Category, Evidence, Ints, Mask, Origin, pick
@@ -17,9 +17,11 @@ from memprof.trace.columns import expand, greatest, group_ids, join, least, mark
 def settle(facts: Facts, pairs: Pairs) -> tuple[Allocations, Mask]:
     """The allocations with their inferred lifetimes, and which of them ended by inference."""
     blocks, roles, count = facts.blocks, facts.trace.roles, facts.count
+    released = _released_by_workers(facts)
+    blocks = blocks.replace(end=np.where(released, facts.last_use_time + 1, blocks.end))
     is_silent = (blocks.origin != Origin.REPORTED) & (blocks.end == NEVER) & (blocks.address != -1)
     if not is_silent.any():
-        return blocks, is_silent
+        return blocks, released
     first_seen = pick(facts.ops.start, pick(facts.uses.op, facts.first_use), NEVER)
     first_seen = np.minimum(first_seen, least(roles.allocation, roles.time, count, NEVER))
     last_seen = greatest(roles.allocation, roles.time, count, facts.trace.start)
@@ -39,7 +41,24 @@ def settle(facts: Facts, pairs: Pairs) -> tuple[Allocations, Mask]:
     end = np.where(reused == NEVER, end, np.where(end < reused, end, last_seen + 1))
     ended = is_silent & (end < NEVER) & (last_seen < facts.trace.end)
     size = np.where(is_alias & is_guessed, 0, blocks.bytes)
-    return blocks.replace(start=start, end=np.where(ended, end, blocks.end), bytes=size), ended
+    return blocks.replace(
+        start=start, end=np.where(ended, end, blocks.end), bytes=size
+    ), ended | released
+
+
+def _released_by_workers(facts: Facts) -> Mask:
+    """A collective's worker thread may be the last to hold a staging buffer, and then the CPU
+    profiler misses the free. FSDP keeps none of them past the end of backward."""
+    blocks, updates = facts.blocks, facts.phases.updates
+    is_collective = facts.strings.where(facts.ops.name, lambda name: name.startswith("c10d::"))
+    staged = facts.labelled(Category.COMMUNICATION) & facts.on_cpu & facts.used_by(is_collective)
+    next_update = np.append(updates.start, NEVER)[np.searchsorted(updates.start, blocks.start)]
+    return (
+        staged
+        & fsdp_staging(facts)
+        & (facts.last_use_time < next_update)
+        & (blocks.end > next_update)
+    )
 
 
 def _neighbours(

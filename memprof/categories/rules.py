@@ -15,6 +15,7 @@ from memprof.graph.phases import BACKWARD, FORWARD, OPTIMIZER, OTHER
 from memprof.graph.places import under
 from memprof.trace import NEVER, Category, Evidence, Mask, Origin, Witness, pick
 from memprof.trace.names import TIMELINE_FILE_CATEGORIES
+from memprof.trace.shapes import LARGEST_NUMBER
 
 
 class Rule(NamedTuple):
@@ -38,7 +39,8 @@ def _made_by_forward(facts: Facts) -> Mask:
     if facts.has_flow or not len(facts.trace.frames) or not facts.phases.runs_model.any():
         return in_forward
     before_backward = pick(np.append(facts.phases.runs.name[1:], OTHER), facts.run) == BACKWARD
-    return in_forward & (before_backward | ~facts.is_given)
+    found: Mask = in_forward & (before_backward | ~facts.is_given)
+    return found
 
 
 def _workspace(facts: Facts) -> Mask:
@@ -51,14 +53,16 @@ def _wrapped_number(facts: Facts) -> Mask:
     following = np.append(facts.ops.start, [NEVER, NEVER])
     second_next = following[np.searchsorted(facts.ops.start, blocks.start) + 1]
     outside = (blocks.op < 0) & ~facts.is_old & (Evidence.OPERATORS in facts.trace.evidence)
-    return outside & (blocks.end < second_next)
+    found: Mask = outside & (blocks.end < second_next) & (blocks.bytes <= LARGEST_NUMBER)
+    return found
 
 
 def _between_passes(facts: Facts) -> Mask:
     """Such as the norms that clip gradients. Results of the model are not among them."""
     after_backward = np.append(False, facts.phases.runs.name == BACKWARD)[facts.run.clip(0)]
     following = np.append(facts.phases.runs.start, [NEVER, NEVER])[facts.run + 1]
-    return (facts.phase == OTHER) & after_backward & (facts.blocks.end < following)
+    found: Mask = (facts.phase == OTHER) & after_backward & (facts.blocks.end < following)
+    return found
 
 
 C = Category

@@ -58,7 +58,8 @@ def right_operands(facts: Facts) -> Mask:
         in_product & is_weight & in_forward[uses.op] & facts.strings.where(uses.dtype, is_floating)
     )
     is_left = facts.used_in(in_product & ~is_weight & in_forward[uses.op])
-    return facts.is_old & facts.used_in(found) & ~is_left
+    chosen: Mask = facts.is_old & facts.used_in(found) & ~is_left
+    return chosen
 
 
 def leaves(facts: Facts) -> Mask:
@@ -74,7 +75,8 @@ def built_by_module(facts: Facts) -> Mask:
     """Without data flow, a module's buffers cannot be told from its weights."""
     building = under(facts.trace, r"torch/nn/modules/", r"(__init__|_apply)$")
     building |= under(facts.trace, "", "(from_pretrained|load_state_dict)$")
-    return facts.made_under(building) & (facts.blocks.end == NEVER) & (not facts.has_flow)
+    found: Mask = facts.made_under(building) & (facts.blocks.end == NEVER) & (not facts.has_flow)
+    return found
 
 
 def kept_by_optimizer(facts: Facts) -> Mask:
@@ -90,7 +92,8 @@ def kept_by_optimizer(facts: Facts) -> Mask:
     made_earlier = facts.is_old & facts.made_under(
         under(facts.trace, r"torch/optim/optimizer\.py$", "wrapper$")
     )
-    return ((facts.phase == OPTIMIZER) & survives) | made_earlier
+    found: Mask = ((facts.phase == OPTIMIZER) & survives) | made_earlier
+    return found
 
 
 def only_stepped(facts: Facts) -> Mask:

@@ -10,6 +10,7 @@ from memprof.graph.places import in_scope, scopes_named, under
 from memprof.trace import NEVER, NONE, Evidence, Ints, Mask, Phase, Spans, Trace, pick
 from memprof.trace.columns import greatest, least, marked, run_starts
 from memprof.trace.nesting import covered, nearest, union
+from memprof.trace.shapes import LARGEST_NUMBER
 
 PHASES = tuple(Phase)
 FORWARD, BACKWARD, OPTIMIZER, OTHER = range(len(PHASES))
@@ -63,12 +64,13 @@ def divide(trace: Trace, autograd: Autograd) -> Phases:
     return Phases(phase, runs_model, run, runs, Spans.of(start=first, end=last))
 
 
-def phase_at(trace: Trace, phases: Phases, op: Ints, time: Ints) -> tuple[Ints, Ints]:
-    """The phase and the run of something done by `op`, or else just ahead of the next operator,
-    as when a number is wrapped in a tensor."""
+def phases_of_blocks(trace: Trace, phases: Phases) -> tuple[Ints, Ints]:
+    """The phase and the run in which each allocation was made."""
+    op, time = trace.allocations.op, trace.allocations.start
+    # A number is wrapped in a tensor just ahead of the operator that it is for.
     following = np.searchsorted(trace.ops.start, time)
-    following = np.where(following < len(trace.ops), following, NONE)
-    run = pick(phases.run_of_op, np.where(op >= 0, op, following))
+    is_number = (following < len(trace.ops)) & (trace.allocations.bytes <= LARGEST_NUMBER)
+    run = pick(phases.run_of_op, np.where((op < 0) & is_number, following, op))
     inside = np.searchsorted(phases.runs.start, time, "right") - 1
     run = np.where((op < 0) & (pick(phases.runs.end, inside) >= time), inside, run)
     phase = pick(phases.runs.name, run, OTHER if len(trace.ops) else NONE)
@@ -113,4 +115,5 @@ def _hand_written_updates(trace: Trace, backward: Mask, runs_model: Mask) -> Mas
     stretch = np.cumsum(run_starts(backward, runs_model)) - 1
     # Refilling a batch in place is a write too, but no addition.
     writes &= trace.strings.where(ops.name, _ADDS_IN_PLACE.match)
-    return row <= greatest(stretch[writes], row[writes], len(ops))[stretch]
+    found: Mask = row <= greatest(stretch[writes], row[writes], len(ops))[stretch]
+    return found

@@ -16,17 +16,21 @@ class Steps:
     ends: Ints  # the same point of each finished step, at which memory can be compared
 
     def at(self, time: Ints) -> Ints:
-        return self.spans.name[(np.searchsorted(self.spans.start, time, "right") - 1).clip(0)]
+        found: Ints = self.spans.name[
+            (np.searchsorted(self.spans.start, time, "right") - 1).clip(0)
+        ]
+        return found
 
 
 def find_steps(trace: Trace, phases: Phases) -> Steps:
     marks = scopes_named(trace, STEP_MARK.pattern)
-    marks = marks.take(np.argsort(marks.start, kind="stable"))
-    if len(marks) > 1 and not (trace.ops.start >= marks.start[-1]).any():
+    marks = marks.take(np.argsort(marks.end, kind="stable"))
+    # Only their ends are used: torch 2.5 moves the start of a mark to the next prof.step().
+    if len(marks) > 1 and not (trace.ops.start >= marks.end[-2]).any():
         marks = marks.take(np.arange(len(marks) - 1))  # opened by the loop's last prof.step()
     if len(marks):
         number = trace.strings.map(marks.name, lambda name: int(name.partition("#")[2]))
-        return Steps(_tiled(trace, number, marks.start[1:]), marks.end)
+        return Steps(_tiled(trace, number, marks.end[:-1] + 1), marks.end)
     ends = _last_updates(trace, phases)
     goes_on = len(ends) == 0 or (trace.ops.start[phases.runs_model] > ends[-1]).any()
     later_starts = (ends if goes_on else ends[:-1]) + 1

@@ -5,6 +5,8 @@ import re
 from functools import lru_cache
 from typing import Any
 
+LARGEST_NUMBER = 16  # bytes, of a complex128
+
 # Chrome traces spell element types as the C++ compiler does.
 _PYTHON_NAMES = {
     "float": "float32",

@@ -148,7 +148,8 @@ def _marks(stack: Stack, ax: Axes, scale: _Scale, peak: int, duration: int) -> N
     point = scale.x(time), scale.y(peak)
     ax.plot(*point, marker="o", markersize=4, color=_INK, clip_on=False)
     text = f"{'predicted peak' if stack.is_predicted else 'peak'} {format_size(peak)}"
-    ax.annotate(text, point, (offset, 4), textcoords="offset points", ha=align, fontweight="bold")
+    label = ax.annotate(text, point, (offset, 5), textcoords="offset points", ha=align)
+    label.set(fontweight="bold", bbox={"facecolor": "white", "linewidth": 0, "pad": 0.5})
     if len(stack.failures):
         along, time = ax.get_xaxis_transform(), int(stack.failures[-1])
         ax.vlines(scale.x(stack.failures), 0, 1, transform=along, color=_ALARM, clip_on=False)

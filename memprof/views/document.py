@@ -21,6 +21,7 @@ _CELL = "padding:1px 12px 1px 0;border:0;background:none;text-align:"
 class Paragraph:
     lead: str  # shown in bold
     text: str = ""
+    is_code: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def write(blocks: Sequence[Block], console: Console) -> None:
         ):
             console.print()
         if isinstance(block, Paragraph):
-            gap = " " if block.lead and block.text else ""
+            gap = "   " if block.is_code else " " if block.lead and block.text else ""
             line = Text.assemble((printable(block.lead), "bold"), gap, printable(block.text))
             console.print(line, soft_wrap=True)
         else:
@@ -88,6 +89,8 @@ def _escaped(text: str) -> str:
 
 
 def _html_paragraph(block: Paragraph) -> str:
+    if block.is_code:
+        return f'<code style="display:block;margin-left:20px">{_escaped(block.text)}</code>'
     return f'<p style="margin:6px 0"><b>{_escaped(block.lead)}</b> {_escaped(block.text)}</p>'
 
 

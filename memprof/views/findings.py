@@ -156,7 +156,7 @@ def suggestions(table: pd.DataFrame) -> list[Block]:
         effect += {True: "; fits", False: "; does not fit", None: ""}[row.get("fits")]
         blocks += [
             Paragraph(f"{number}. {row['change']}:", effect),
-            Paragraph("", f"   {row['code']}"),
+            Paragraph("", row["code"], is_code=True),
         ]
     return blocks
 

@@ -40,9 +40,11 @@ def test_growing_caches(recorder):
 
 def test_a_tensor_kept_by_a_hook(recorder):
     loop, seen = Loop(), []
-    loop.model.stem.register_forward_hook(
-        lambda *call: seen.append(call[2].detach().clone())
-    )  # hook
+
+    def hook(module, inputs, output):
+        seen.append(output.detach().clone())  # hook
+
+    loop.model.stem.register_forward_hook(hook)
     assert leaks(loop.step, recorder, 3) == {line_of("hook"): 48 * 64 * 4}
 
 

@@ -85,7 +85,7 @@ def test_a_prediction_is_marked_and_works_as_a_profile(sample, tmp_path):
     again = predicted.allocations.query("phase == 'backward' and category == 'activation'")
     assert (
         set(again["step"]) == {0, 1, 2, 3}
-        and predicted.explain(again.index[0]).module == "layers.3.norm1"
+        and predicted.explain(again["start_ns"].idxmin()).module == "layers.3.norm1"
     )
 
 

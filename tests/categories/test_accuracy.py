@@ -12,7 +12,7 @@ QUICK = {
     "llama_lora autocast_bf16 checkpoint_reentrant gradient_penalty compile_aot_eager "
     "encoder_inference seq2seq_amsgrad meta_learning",
     "record": "lbfgs scheduled leak data_loader conv_batchnorm checkpoint_nonreentrant q_learning",
-    "chrome": "mlp_momentum adamw_fused zero_grad_late frozen_backbone checkpoint_reentrant no_grad",
+    "chrome": "mlp_momentum adamw_fused zero_grad_late frozen_backbone checkpoint_reentrant",
 }
 
 

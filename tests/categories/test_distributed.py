@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 
 import memprof
 from tests.support.ranks import run_ranks
@@ -20,6 +21,8 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("warm_up", [0, 3])
 @pytest.mark.parametrize("kind", ["ddp", "bucket_view", "zero", "fsdp2"])
 def test_each_ranks_shards(folder, kind, warm_up, rank):
+    if kind == "fsdp2" and torch.__version__ < "2.6":
+        pytest.skip("FSDP2 needs CUDA in this torch")
     stem = folder / f"{kind}-{warm_up}-{rank}"
     timeline = memprof.load(stem.with_suffix(".memprof")).timeline()
     for category, size in json.loads(stem.with_suffix(".json").read_text()).items():

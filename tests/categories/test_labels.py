@@ -40,7 +40,9 @@ def test_parameters_are_paired_with_their_own_gradients_and_state(with_stack):
         assert row["key"].storage == weight.data_ptr()
         assert row["gradient_key"].storage == weight.grad.data_ptr()
         assert row["bytes"] == row["gradient_bytes"] == weight.nbytes
-        assert row["optimizer_state_bytes"] == nbytes(loop.optimizer.state[weight].values())
+        # Data flow alone cannot tell whose step counter is whose.
+        state = [v for k, v in loop.optimizer.state[weight].items() if with_stack or k != "step"]
+        assert row["optimizer_state_bytes"] == nbytes(state)
 
 
 def test_gradients_are_paired_through_autograd_alone():

@@ -7,17 +7,13 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.fsdp
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import memprof
-
-try:
-    from torch.distributed.fsdp import fully_shard
-except ImportError:
-    from torch.distributed._composable.fsdp import fully_shard
 
 
 def local_bytes(tensors):
@@ -29,7 +25,7 @@ def record(kind, warm_up):
     if kind == "fsdp2":
         mesh = init_device_mesh("cpu", (2,))
         for module in (*model, model):
-            fully_shard(module, mesh=mesh)
+            dist.fsdp.fully_shard(module, mesh=mesh)
     else:
         model = DistributedDataParallel(model, gradient_as_bucket_view=kind == "bucket_view")
     if kind == "zero":
@@ -62,7 +58,7 @@ def record(kind, warm_up):
 folder, rank = sys.argv[1], int(sys.argv[2])
 torch.set_num_threads(1)
 dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
-for kind in ("ddp", "bucket_view", "zero", "fsdp2"):
+for kind in ("ddp", "bucket_view", "zero", *["fsdp2"] * hasattr(dist.fsdp, "fully_shard")):
     for warm_up in (0, 3):
         gc.collect()
         gc.freeze()

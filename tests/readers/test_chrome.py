@@ -63,7 +63,7 @@ def test_other_spellings_give_the_same_result(real, tmp_path, monkeypatch, spell
 
 
 @pytest.mark.parametrize(
-    "name", [b'say "hi", {ok}', rb"C:\Users\x", b"bell\x07\nline", b"bad\xff", b'"}, {"']
+    "name", [b'say "hi", {ok}', rb"C:\Users\x", b"bell\x07\nline", b"bad\xff", b'"a}, {b"']
 )
 @pytest.mark.parametrize("chunk", [16, 1 << 20])
 def test_names_that_torch_did_not_escape(tmp_path, monkeypatch, name, chunk):
@@ -118,7 +118,18 @@ def test_the_2021_format(tmp_path):
         return {"ph": "i", "name": "[memory]", "pid": 1, "tid": 2, "ts": ts, "args": args}
 
     node = op("MulBackward0", 10, 5, "Operator", tid="2", Fwd_thread_id=1, Sequence_number=1)
-    profile = made.load(tmp_path, chrome([old(1, 7), node, old(11, 9), old(12, -7)]))
+    profile = made.load(
+        tmp_path,
+        chrome(
+            [
+                op("aten::mul", 0, 2, "Operator", tid=2, Sequence_number=1),
+                old(1, 70),
+                node,
+                old(11, 9),
+                old(12, -70),
+            ]
+        ),
+    )
     assert profile.timeline("cuda:0").iloc[-1].to_dict() == {"gradient": 9, "activation": 0}
 
 

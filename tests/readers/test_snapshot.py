@@ -45,8 +45,12 @@ def training(protocol=4):
 def test_a_training_step(tmp_path, protocol):
     profile = made.load(tmp_path, training(protocol))
     assert profile.peak().by("category").to_dict() == {
-        "optimizer_state": 8192, "parameter": 4096, "gradient": 4096, "activation": 1000, "untraced": 512,
-    }  # fmt: skip
+        "optimizer_state": 8192,
+        "parameter": 4096,
+        "gradient": 4096,
+        "activation": 1000,
+        "untraced": 512,
+    }
     rows = profile.allocations.drop_duplicates("bytes").set_index("bytes")
     assert rows.loc[1000, ["source", "saved_for_backward"]].tolist() == ["C:/me/train.py:4", True]
     assert rows.loc[64, ["op", "category"]].tolist() == ["aten::mm", "autograd_detail"]

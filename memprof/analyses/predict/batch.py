@@ -10,7 +10,7 @@ from memprof.errors import EvidenceError
 from memprof.graph.phases import BACKWARD, FORWARD, OPTIMIZER
 from memprof.trace import Category, Ints, Mask, Phase, pick
 from memprof.trace.columns import group_ids, join, marked, rank_in_group, total
-from memprof.trace.shapes import item_size, parse_shape
+from memprof.trace.shapes import LARGEST_NUMBER, item_size, parse_shape
 
 _SELECTS = re.compile(
     r"aten::(select|slice|narrow|index|index_select|gather|split\w*|chunk|unbind)$"
@@ -18,7 +18,6 @@ _SELECTS = re.compile(
 # These carry a weight's gradient along without summing over the batch.
 _PASSES_ON = re.compile(r"aten::(add_?|to|_to_copy|copy_|clone|contiguous|reshape|cat|stack)$")
 _TRANSPOSES = re.compile(r"aten::(transpose|conj)$")
-_LARGEST_SCALAR = 16
 
 
 class Batch:
@@ -60,7 +59,7 @@ class Batch:
         forward = structure.autograd.forward
         ops = np.where((self._phase == BACKWARD) & (forward >= 0), pick(ops, forward, False), ops)
         computed = self._is(Category.ACTIVATION, Category.AUTOGRAD_DETAIL, Category.TEMPORARY)
-        computed &= pick(ops, rows.maker, False) & (rows.bytes > _LARGEST_SCALAR)
+        computed &= pick(ops, rows.maker, False) & (rows.bytes > LARGEST_NUMBER)
         computed &= ~self.weight_copies() & ~self._weight_gradients()
         return computed | is_shaped | (is_input & self._is_read_whole())
 

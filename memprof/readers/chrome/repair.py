@@ -4,7 +4,7 @@ import json
 import re
 
 # A value ends at the first quote that a further key, or the end of an object, follows.
-_CLOSES = r"\s*\}\s*(?:[,\]}]|\Z)"
+_CLOSES = r'\s*\}\s*(?:[\]}]|\Z|,\s*\{?\s*"\w+"\s*:)'
 _EVENT_KEY = r'\s*,\s*"(?:ph|cat|pid|tid|ts|dur|args|id|s|bp)"\s*:'
 _ARGUMENT_KEY = r'\s*,\s*"[A-Za-z][\w ]{0,40}"\s*:'
 _TEXT = re.compile(

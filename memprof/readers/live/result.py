@@ -47,14 +47,18 @@ def read(result: Any, model: object = None, strict: bool = True) -> Trace:
     for root in raw.experimental_event_tree():
         walk.read(root)
     census: Census | None = getattr(result, "_memprof_census", None)
-    if not walk.memory and not walk.ooms and not (census and walk.ops):
+    has_memory = bool(walk.memory or walk.ooms)
+    if flags is None and walk.ops:  # a raw result shows its options only by what it holds
+        flags = {
+            "record_shapes": bool((Ops.from_packed(walk.ops).shapes >= 0).any()),
+            "profile_memory": has_memory,
+            "with_stack": len(walk.stacks.table()) > 0,
+        }
+        profiler.require_flags(flags, strict)
+    if flags is None or not (has_memory or (census and walk.ops)):
         raise profiler.no_memory_error(result, bool(walk.ops))
 
     trace = _tables(walk, raw, census, model)
-    if flags is None:
-        has_shapes = bool((trace.ops.shapes >= 0).any())
-        flags = {"record_shapes": has_shapes, "with_stack": len(trace.frames) > 0}
-        profiler.require_flags(flags | {"profile_memory": True}, strict)
     evidence = {Evidence.TIMES, Evidence.OPERATORS}
     evidence |= {Evidence.TENSORS} if flags["record_shapes"] else set()
     evidence |= {Evidence.CENSUS} if census else set()

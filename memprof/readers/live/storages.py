@@ -70,28 +70,38 @@ def resolve(
 def tensor_ids(blocks: Allocations, mentions: Mentions, found: Ints, is_tensor: Mask) -> Ints:
     """The profiler's tensor ids, split where it merged unrelated tensors.
 
-    Two blocks stay one tensor if one tensor object was seen on both, or if an operator that
-    writes to the first frees it and makes the second, which is a resize.
+    Two blocks are one tensor if one tensor object was seen on both, or if one replaced the
+    other in a resize.
     """
-    ids = np.where(blocks.tensor >= 0, blocks.tensor, NONE)
+    ids = blocks.tensor.copy()
     shared = (ids >= 0) & (pick(np.bincount(ids[ids >= 0]), ids, 0) > 1)
-    links: nx.Graph[int] = nx.Graph()
     rows = np.flatnonzero(pick(shared, found, False) & (mentions.impl != 0))
     group, first = group_ids(ids[found[rows]], mentions.impl[rows])
-    links.add_edges_from(zip(found[rows].tolist(), found[rows[first[group]]].tolist(), strict=True))
-    resized = found[rows]
-    resized = resized[(mentions.writes[rows] > 0) & (blocks.free_op[resized] == mentions.op[rows])]
-    made = np.flatnonzero(shared & (blocks.op >= 0))
-    successor = latest(ids[made], blocks.start[made], ids[resized], blocks.end[resized])
-    successor = pick(made, successor)
-    grown = pick(blocks.op, successor) == blocks.free_op[resized]
-    links.add_edges_from(zip(resized[grown].tolist(), successor[grown].tolist(), strict=True))
-
+    links: nx.Graph[int] = nx.Graph()
+    for one, other in ((found[rows], found[rows[first[group]]]), _resizes(blocks, mentions, found)):
+        links.add_edges_from(
+            zip(one[one != other].tolist(), other[one != other].tolist(), strict=True)
+        )
     leader = np.arange(len(blocks))
     for component in nx.connected_components(links):
         leader[list(component)] = min(component)
+
+    ids = greatest(leader, ids, len(blocks))[leader]
     keeps = marked(least(ids, leader, int(ids.max(initial=0)) + 1), len(blocks))
-    renumbered = (shared & ~keeps[leader]) | ((ids == NONE) & is_tensor)
+    renumbered = ~keeps[leader] & ((ids >= 0) | marked(leader[is_tensor], len(blocks))[leader])
     fresh = np.unique(leader[renumbered], return_inverse=True)[1]
     ids[renumbered] = ids.max(initial=NONE) + 1 + fresh
     return ids
+
+
+def _resizes(blocks: Allocations, mentions: Mentions, found: Ints) -> tuple[Ints, Ints]:
+    """A resize allocates, copies and frees, with no other allocation in between. It shows as an
+    operator that frees what it writes to, or as two blocks with the same id."""
+    old = np.flatnonzero(blocks.end < NEVER)
+    new = latest(blocks.device, blocks.start, blocks.device[old], blocks.end[old])
+    frees = (mentions.writes > 0) & (pick(blocks.free_op, found) == mentions.op)
+    same_id = (blocks.tensor[old] >= 0) & (blocks.tensor[old] == blocks.tensor[new])
+    is_resize = marked(found[frees], len(blocks))[old] | same_id
+    is_resize &= (blocks.op[new] == blocks.free_op[old]) & (blocks.end[new] > blocks.end[old])
+    is_resize &= blocks.start[new] > BEFORE
+    return old[is_resize], new[is_resize]

@@ -81,33 +81,34 @@ def test_unusable_profilers_say_why():
 
 
 def test_a_reused_address_is_a_new_tensor():
-    held = [torch.ones(3000) for _ in range(20)]
+    held = [torch.ones(3000) for _ in range(200)]
     addresses = {tensor.data_ptr() for tensor in held}
 
     def replace_each():
-        for at in range(len(held)):
-            held[at].sum()
-            held[at] = None
-            held[at] = torch.zeros(3000)
-            held[at].add_(1)
+        torch._foreach_neg_(held)
+        held.clear()
+        held.extend(torch.zeros(3000).add_(1) for _ in range(200))
 
     result = memprof.categorize(profiled(replace_each))
     assert addresses & {tensor.data_ptr() for tensor in held}, "no address was reused"
     blocks = result.allocations.query("bytes == 12000")
-    assert len(blocks) == blocks["tensor_id"].nunique() == 40
-    assert blocks["start_ns"].isna().sum() == 20
+    assert len(blocks) == blocks["tensor_id"].nunique() == 400
+    assert blocks["start_ns"].isna().sum() == 200
 
 
 def test_a_resized_tensor_keeps_its_id_and_empty_ones_share_none():
     def work():
         grown = torch.ones(100)
         grown.resize_(5000)
+        raw = torch.ones(11)
+        raw.untyped_storage().resize_(4000)
+        raw.sum()
         first, second = torch.empty(0), torch.empty(0)
         first.resize_(300).fill_(1)
         second.resize_(700).fill_(1)
 
     ids = memprof.categorize(profiled(work)).allocations.set_index("bytes")["tensor_id"]
-    assert ids[400] == ids[20000]
+    assert ids[400] == ids[20000] and ids[44] == ids[4000]
     assert len({ids[400], ids[1200], ids[2800]}) == 3
 
 

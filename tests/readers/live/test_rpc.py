@@ -7,7 +7,7 @@ from tests.support.ranks import run_ranks
 def test_two_workers(tmp_path):
     run_ranks("rpc.py", tmp_path)
     profile = memprof.load(tmp_path / "rpc.memprof")
-    usage = profile.usage(by=["node", "op", "input_shapes"])["allocated_bytes"]
+    usage = profile.usage(by=["node", "op", "input_shapes"])["allocated_bytes"].sort_index()
     assert usage[1, "aten::matmul", "[[32, 16], [16, 32]]"] == 32 * 32 * 4
     assert usage[0, "aten::matmul", "[[32, 16], [16, 32]]"] == 32 * 32 * 4
     assert "aten::mm" not in usage.index.get_level_values("op")  # inside matmul, so counted there

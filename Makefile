@@ -1,0 +1,41 @@
+PYTHON ?= python3
+
+.PHONY: demo test lint notebooks benchmarks clean
+
+# Analyses a recorded sample. Its environment has no torch.
+demo: .venv-demo/.ready
+	mkdir -p demo
+	.venv-demo/bin/memprof summary data/transformer.memprof > demo/summary.txt
+	.venv-demo/bin/memprof plot data/transformer.memprof -o demo/memory.png
+	.venv-demo/bin/memprof plot data/transformer.memprof -o demo/report.html
+	@cat demo/summary.txt
+	@echo; echo "Wrote demo/summary.txt, demo/memory.png and demo/report.html"
+
+test: .venv/.ready
+	.venv/bin/pytest -q -n 2 --dist loadgroup
+
+lint: .venv/.ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy --strict memprof
+	.venv/bin/lint-imports
+
+# Runs the notebooks again and keeps their output.
+notebooks: .venv/.ready
+	.venv/bin/python -m tests.test_notebooks
+
+benchmarks: .venv/.ready
+	for name in speed recording files ranks what_if; do .venv/bin/python -m benchmarks.$$name || exit; done
+
+.venv-demo/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install --quiet --editable .
+	touch $@
+
+.venv/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --editable ".[dev]"
+	touch $@
+
+clean:
+	rm -rf .venv .venv-demo demo build dist *.egg-info

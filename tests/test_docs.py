@@ -1,0 +1,83 @@
+"""Runs the examples of the manual, and holds its reference to the code."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import memprof
+from memprof.categories.rules import RULES
+from memprof.cli import main
+from tests.readers.test_snapshot import training
+from tests.support import FILES, ROOT, SAMPLE
+from tests.support.runs import Loop, profiled
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SCRIPT = "from tests.support.runs import Loop\nloop = Loop()\nfor _ in range(6): loop.step()\n"
+
+
+def examples(page):
+    return re.findall(r"```(python|bash)\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.stem)
+def test_the_examples_run(page, tmp_path, monkeypatch, sample):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    (tmp_path / "traces").mkdir()
+    for name in ("run.memprof", "old.memprof", "traces/rank0.memprof"):
+        shutil.copy(SAMPLE, name)
+    shutil.copy(FILES / "modules.json", "trace.json")
+    (tmp_path / "snapshot.pickle").write_bytes(training())
+    (tmp_path / "train.py").write_text(SCRIPT)
+    loop = Loop()
+    names = {"memprof": memprof, "profile": sample, "prof": profiled(loop.step)}
+    names |= {"model": loop.model, "train_step": loop.step}
+    for language, code in examples(page):
+        if language == "python":
+            exec(code, names)
+            continue
+        for line in code.splitlines():
+            _, *words = shlex.split(line, comments=True)
+            if words[0] == "run":
+                assert subprocess.run([sys.executable, "-m", "memprof", *words]).returncode == 0
+            else:
+                assert main(words) == 0, line
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
+        assert (page.parent / target).exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_reference_is_complete(sample, capsys):
+    def missing(names, page):
+        text = (ROOT / "docs" / page).read_text()
+        return [name for name in names if not re.search(rf"[`| ]{re.escape(name)}[`( ]", text)]
+
+    members = [name for name in dir(memprof.MemoryProfile) if not name.startswith("_")]
+    columns = [*sample.allocations, *sample.parameters, *sample.suggest("1GiB"), *sample.leaks()]
+    assert not missing([*memprof.__all__, *members, *columns], "api.md")
+    assert not missing([rule.reason for rule in RULES], "categories.md")
+    for command in (
+        "summary",
+        "plot",
+        "convert",
+        "run",
+        "diff",
+        "leaks",
+        "ranks",
+        "suggest",
+        "check",
+    ):
+        with pytest.raises(SystemExit):
+            main([command, "--help"])
+        flags = set(re.findall(r"--[a-z-]+", capsys.readouterr().out)) - {"--help"}
+        assert not missing([command, *flags], "commands.md")
