@@ -154,5 +154,7 @@ def _judge(state: _State) -> tuple[str, str]:
         "PyTorch; pass oom(capacity=...) to check."
     )
     if requested > reserved + free:
-        return "too_large", f"The request could never fit: {asked} > {within}. {caveat}"
-    return "full", f"Live tensors filled the device: {needed} > {within}. {caveat}"
+        return "too_large", (
+            f"The request could never fit in what PyTorch could get: {asked} > {within}. {caveat}"
+        )
+    return "full", f"Live tensors filled what PyTorch could get: {needed} > {within}. {caveat}"

@@ -72,7 +72,10 @@ def peak(found: Peak, others: dict[str, int] | None = None) -> list[Block]:
         headline(found, others),
         shares("category", found.by("category"), found.bytes),
     ]
-    for title, sizes in (("module", found.by("module", fold=True)), ("line", found.by("source"))):
+    modules = found.by("module", fold=True)
+    if not all(name.strip("*.") for name in modules.index[:4]):  # a bare Sequential folds to `*`
+        modules = found.by("module")
+    for title, sizes in (("module", modules), ("line", found.by("source"))):
         named = sizes.drop(MISSING, errors="ignore").head(3)
         if len(named):
             blocks.append(shares(f"top {title}s", named, found.bytes))

@@ -98,7 +98,7 @@ class Checkpointing:
         names = self.names()
         chosen: set[str] = set()
         for pattern in patterns:
-            matches = {pattern} & set(names) or {n for n in names if fnmatchcase(n, pattern)}
+            matches = {pattern} & set(names) or {n for n in names if n and fnmatchcase(n, pattern)}
             if not matches:
                 raise self._no_match(pattern, names)
             chosen |= matches

@@ -182,7 +182,10 @@ class _Trials:
             return len(family[1]) > 1, sum(by_module[ledger.strings.find(n)] for n in family[1])
 
         ranked = sorted(families.items(), key=weight, reverse=True)[:_MOST_FAMILIES]
-        return [(pattern if len(names) > 1 else names[0], names) for pattern, names in ranked]
+        return [
+            (pattern if len(names) > 1 and pattern.strip("*.") else ", ".join(names), names)
+            for pattern, names in ranked
+        ]
 
     def _wrapping(self, names: list[str]) -> str:
         calls, find = self._ledger.trace.calls, self._ledger.strings.find

@@ -47,7 +47,8 @@ def raw_result(profiler: Any) -> Any:
 
 
 def no_memory_error(profiler: Any, has_operators: bool) -> Exception:
-    if not has_operators and getattr(profiler, "record_steps", False):
+    is_scheduled = getattr(profiler, "_is_scheduled", getattr(profiler, "record_steps", False))
+    if not has_operators and is_scheduled:
         return EvidenceError(_NEVER_ACTIVE)
     return EvidenceError(
         "The profiler recorded no memory events. Check that profile_memory=True is set, that "

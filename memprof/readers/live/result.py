@@ -19,6 +19,7 @@ from memprof.trace import (
     Evidence,
     Ints,
     Ops,
+    Origin,
     Roles,
     Spans,
     Totals,
@@ -28,6 +29,7 @@ from memprof.trace import (
 )
 from memprof.trace.columns import marked
 
+_NO_EVENTS = "No memory event was recorded: this shows only what was alive beforehand."
 _LOSSES = {
     "record_shapes": "Recorded without record_shapes=True: there are no tensor ids, shapes or "
     "data flow, so categories are inferred from lifetimes and older memory may be missing.",
@@ -59,10 +61,14 @@ def read(result: Any, model: object = None, strict: bool = True) -> Trace:
         raise profiler.no_memory_error(result, bool(walk.ops))
 
     trace = _tables(walk, raw, census, model)
+    # A window may well allocate nothing, but then it uses only what the census found.
+    if not has_memory and (trace.allocations.origin == Origin.SEEN).any():
+        raise profiler.no_memory_error(result, True)
     evidence = {Evidence.TIMES, Evidence.OPERATORS}
     evidence |= {Evidence.TENSORS} if flags["record_shapes"] else set()
     evidence |= {Evidence.CENSUS} if census else set()
     notes = [loss for flag, loss in _LOSSES.items() if not flags[flag]]
+    notes += [_NO_EVENTS] * (not has_memory)
     notes += [*trace.notes, *(census.notes if census else ())]
     return replace(trace, evidence=frozenset(evidence), notes=tuple(notes))
 

@@ -109,7 +109,7 @@ def _tables(data: dict[str, Any]) -> Trace:
         *(_entries(each, strings.code(f"cuda:{at}"), stacks) for at, each in histories if each)
     )
     has_clock = bool((entries.time > 0).any())
-    check_range(entries.time, entries.size)
+    check_range(entries.time, entries.size[entries.action != _OOM])
     entries = entries.take(np.argsort(entries.time, kind="stable"))
     entries = entries.replace(time=strictly_rising(entries.time))
     start = int(entries.time[0]) - 1 if len(entries) else 0

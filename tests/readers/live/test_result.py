@@ -1,5 +1,6 @@
 import gc
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -78,6 +79,15 @@ def test_unusable_profilers_say_why():
         memprof.categorize(profiled(lambda: None))
     with pytest.raises(memprof.MemprofError, match="not int"):
         memprof.categorize(3)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="memory events were kept then")
+@pytest.mark.parametrize("recorder", [partial(profile, **FLAGS), memprof.record])
+def test_profiling_all_threads_loses_memory_and_says_so(recorder):
+    config = torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
+    prof = profiled(Loop().step, 1, partial(recorder, experimental_config=config))
+    with pytest.raises(memprof.MemprofError, match="profile_all_threads"):
+        memprof.categorize(prof)
 
 
 def test_a_reused_address_is_a_new_tensor():
