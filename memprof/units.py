@@ -10,8 +10,9 @@ _BINARY = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgtpe])(i?)b|b)?\s*", re.IGNORECASE)
 
 
-def parse_size(size: int | str) -> int:
+def parse_size(size: int | float | str) -> int:
     """Bytes in `size`: an integer, or text such as "24GiB" (binary) or "1.5 GB" (decimal)."""
+    size = int(size) if isinstance(size, float) and size.is_integer() else size
     if isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 0:
         return int(size)
     match = _SIZE.fullmatch(size) if isinstance(size, str) else None

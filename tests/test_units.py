@@ -6,7 +6,7 @@ from memprof.units import format_size, parse_size
 
 @pytest.mark.parametrize(
     ("text", "size"),
-    [("24GiB", 24 << 30), ("1.5 MB", 1_500_000), (" 2 kib ", 2048), ("17", 17), (5, 5)],
+    [("24GiB", 24 << 30), ("1.5 MB", 1_500_000), (" 2 kib ", 2048), ("17", 17), (24e9, 24 * 10**9)],
 )
 def test_sizes_are_parsed_exactly(text, size):
     assert parse_size(text) == size

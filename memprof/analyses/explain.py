@@ -44,9 +44,10 @@ def explain(ledger: Ledger, allocation_id: int) -> Explanation:
     is_number = isinstance(allocation_id, int | np.integer)
     found = ledger.rows.take(ledger.rows.id == (allocation_id if is_number else NONE))
     if not len(found):
+        given = allocation_id if is_number else f"of type {type(allocation_id).__name__}"
         raise InputError(
-            f"There is no allocation {allocation_id!r}. Take an id from the index of "
-            "profile.allocations or of profile.peak().allocations."
+            f"There is no allocation {given}. Take an id from the index of profile.allocations "
+            "or of profile.peak().allocations."
         )
     row = {name: int(column[0]) for name, column in found.columns().items()}
     text, structure, ops = ledger.strings.text, ledger.structure, ledger.trace.ops

@@ -152,9 +152,8 @@ def _weights(facts: Facts, trained: Counter[Tensor]) -> list[Guess]:
     for tensor, module, is_embedding in layer_weights(facts):
         modules[tensor].append(module)
         embeddings |= {tensor} if is_embedding else set()
-    for tensor in embeddings:  # an output layer of the same shape may be tied to it
-        if len(modules[tensor]) == 2 and trained[tensor] < 2:
-            modules[tensor].pop()
+    for tensor in embeddings:  # layers of its shape may be tied to it, unless each gets a gradient
+        del modules[tensor][max(trained[tensor], 1) :]
     # Compiled code shows layers the weights already cast or transposed.
     shapes = {shape for tensor in trained for shape in (tensor.shape, tensor.shape[::-1])}
     found = {t: m for t, m in modules.items() if t in trained or t.shape not in shapes}

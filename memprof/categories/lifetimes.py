@@ -53,12 +53,13 @@ def _released_by_workers(facts: Facts) -> Mask:
     is_collective = facts.strings.where(facts.ops.name, lambda name: name.startswith("c10d::"))
     staged = facts.labelled(Category.COMMUNICATION) & facts.on_cpu & facts.used_by(is_collective)
     next_update = np.append(updates.start, NEVER)[np.searchsorted(updates.start, blocks.start)]
-    return (
+    found: Mask = (
         staged
         & fsdp_staging(facts)
         & (facts.last_use_time < next_update)
         & (blocks.end > next_update)
     )
+    return found
 
 
 def _neighbours(

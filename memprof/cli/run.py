@@ -81,9 +81,9 @@ class _Job:
         options = self._options
         self._session = Session(options.skip, options.steps, options.seconds, self._save)
 
-    def finish(self, failed: bool) -> None:
+    def finish(self, error: BaseException | None) -> None:
         if self._session:
-            self._session.finish(failed)
+            self._session.finish(error)
 
     def _save(self, trace: "Trace") -> None:
         from memprof.files import atomic_write

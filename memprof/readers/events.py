@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from memprof.trace import BEFORE, NEVER, NONE, Allocations, Ints, Origin, Table, Totals, pick
-from memprof.trace.columns import group_ids, run_starts
+from memprof.trace.columns import group_ids, marked, run_starts
 
 MAX_TOTAL_BYTES = 1 << 61  # sums of sizes must fit in int64
 MAX_TIME = NEVER - (1 << 40)
@@ -61,14 +61,13 @@ def pair(events: MemoryEvents, kind: Ints | None = None) -> tuple[Allocations, I
     closer = np.full(len(events), NONE)
     addressed = events.address != NONE
     sized = events.bytes != 0
-    _pair_by_address(events, np.flatnonzero(addressed & sized), closer)
+    first_there = _pair_by_address(events, np.flatnonzero(addressed & sized), closer)
     kind = np.zeros(len(events), np.int64) if kind is None else kind
     _pair_by_size(events, np.flatnonzero(~addressed & sized), kind, closer)
 
     # Only an address's first event can end a block from before the window. A later free with no
     # allocation is of a block from an unseen thread, whose start is unknown.
-    place, first_there = group_ids(events.device, events.address)
-    is_orphan = (events.bytes < 0) & (~addressed | (first_there[place] == np.arange(len(events))))
+    is_orphan = (events.bytes < 0) & (~addressed | marked(first_there, len(events)))
     is_orphan[closer[closer >= 0]] = False
     orphans, births = np.flatnonzero(is_orphan), np.flatnonzero(events.bytes > 0)
     first, last = np.append(orphans, births), np.append(orphans, closer[births])
@@ -90,12 +89,14 @@ def pair(events: MemoryEvents, kind: Ints | None = None) -> tuple[Allocations, I
     return allocations, first
 
 
-def _pair_by_address(events: MemoryEvents, rows: Ints, closer: Ints) -> None:
-    """The next event at an address ends its block, even if the free itself went unseen."""
+def _pair_by_address(events: MemoryEvents, rows: Ints, closer: Ints) -> Ints:
+    """The next event at an address ends its block, even if the free itself went unseen.
+    Gives the first event at each address."""
     rows = rows[np.lexsort((events.address[rows], events.device[rows]))]
-    follows = ~run_starts(events.device[rows], events.address[rows])[1:]
-    follows &= events.bytes[rows[:-1]] > 0
+    is_first = run_starts(events.device[rows], events.address[rows])
+    follows = ~is_first[1:] & (events.bytes[rows[:-1]] > 0)
     closer[rows[:-1][follows]] = rows[1:][follows]
+    return rows[is_first]
 
 
 def _pair_by_size(events: MemoryEvents, rows: Ints, kind: Ints, closer: Ints) -> None:

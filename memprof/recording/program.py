@@ -28,8 +28,10 @@ class Program:
                 f"{target}: cannot be run ({error.strerror}). Check the path."
             ) from error
 
-    def run(self, after_imports: Callable[[], None], at_end: Callable[[bool], None]) -> int:
-        """Gives the exit status. `at_end` learns whether it failed, while its tensors are alive.
+    def run(
+        self, after_imports: Callable[[], None], at_end: Callable[[BaseException | None], None]
+    ) -> int:
+        """Gives the exit status. `at_end` gets any error, while its tensors are still alive.
 
         The imports at the top run first, since tracing them would record millions of calls.
         """
@@ -45,18 +47,18 @@ class Program:
             after_imports()
             exec(rest, vars(main))
         except SystemExit as stop:
-            at_end(bool(stop.code))
+            at_end(None)
             if not isinstance(stop.code, int | None):
                 print(stop.code, file=sys.stderr)
             return (stop.code or 0) if isinstance(stop.code, int | None) else 1
         except BaseException as error:
-            at_end(True)
+            at_end(error)
             own = error.__traceback__
             while own and own.tb_frame.f_code.co_filename != self._file:
                 own = own.tb_next
             traceback.print_exception(type(error), error, own)
             return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
-        at_end(False)
+        at_end(None)
         return 0
 
     def _compile(self) -> tuple[CodeType, CodeType]:

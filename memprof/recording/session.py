@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch._dynamo  # the first optimizer imports it, which must not happen under the tracer
@@ -27,8 +27,13 @@ from memprof.trace.collector import collector_paused
 _MOST_CALLS_IN_A_STEP = 16  # where one optimizer runs rarely, the others set the pace
 
 
+class _Window(NamedTuple):
+    recording: Recording
+    notes: tuple[str, ...]
+
+
 class Session:
-    """`deliver` gets the trace once, as soon as it is whole, in case the script is killed later."""
+    """`deliver` gets the trace as soon as it is whole, in case the script is killed later."""
 
     def __init__(
         self, skip: int, steps: int, seconds: float, deliver: Callable[[Trace], None]
@@ -38,8 +43,9 @@ class Session:
         self._done = 0  # steps
         self._opened_at = 0
         self._recording: Recording | None = None
-        self._earlier: tuple[Recording, str] | None = None
+        self._earlier: _Window | None = None
         self._is_over = False
+        self._trace: Trace | None = None
         self._process = os.getpid()
         self._watchdog = Watchdog(seconds, self._expire)
         # A compiled optimizer step must not trace into the hook.
@@ -49,18 +55,27 @@ class Session:
         self._may_resume = True
         self._open()
 
-    def finish(self, failed: bool) -> None:
-        if self._is_over or os.getpid() != self._process:
+    def finish(self, error: BaseException | None) -> None:
+        if os.getpid() != self._process:
             return
-        whole_steps = self._done - self._opened_at
+        failure = f"The script failed with {type(error).__name__}"
+        is_recording = self._recording is not None
         candidates = [self._earlier] if self._earlier else []
         if self._recording:
-            note = "The script failed in the last step of this recording." if failed else ""
-            if not failed and 0 < self._done < self._skip + self._steps:
-                note = f"The script ended after {self._done} optimizer step(s)."
-            position = 0 if failed or whole_steps or not self._done else len(candidates)
-            candidates.insert(position, (self._close(self._recording), note))
-        self._end(candidates)
+            note = f"{failure} at the end of this recording." if error else ""
+            if not error and 0 < self._done < self._skip + self._steps:
+                note = f"The script ended after {self._done} step(s). --skip 0 records them all."
+            has_work = error or self._done > self._opened_at or not self._done
+            candidates.insert(
+                0 if has_work else len(candidates), self._close(self._recording, note)
+            )
+        if not self._is_over:
+            self._end(candidates)
+        if error and self._trace and not is_recording:
+            done = max(min(self._calls.values(), default=0), self._done)
+            remedy = f"Record it with --skip {done}." if done else "Raise --seconds to record it."
+            note = f"{failure} after this recording, which does not show the cause. {remedy}"
+            self._deliver(replace(self._trace, notes=(note, *self._trace.notes)))
 
     def _stepped(self, optimizer: object, *_: object) -> None:
         self._calls[id(optimizer)] += 1
@@ -70,11 +85,11 @@ class Session:
         self._done += 1
         self._watchdog.rest()
         if self._done >= self._skip + self._steps and self._recording:
-            self._end([(self._close(self._recording), "")])
+            self._end([self._close(self._recording)])
         elif self._done <= self._skip or self._recording is None:
             if self._recording:
-                note = f"The script ended early, so this is its warm-up step {self._done - 1}."
-                self._earlier = self._close(self._recording), note
+                note = "The script ended early, in the warm-up. --skip 0 records all its steps."
+                self._earlier = self._close(self._recording, note)
             self._open()
 
     def _expire(self) -> None:
@@ -84,10 +99,10 @@ class Session:
             f"Recording stopped at its limit without an optimizer step: {self._seconds:g} s "
             f"(--seconds), or {PYTHON_SECONDS:g} s of pure Python. What came later is missing."
         )
-        self._earlier = self._close(self._recording), note
+        self._earlier = self._close(self._recording, note)
         if self._may_resume:  # the time may have gone into loading data, ahead of any model
             self._may_resume = False
-            if not _ran_modules(self._earlier[0]):
+            if not _ran_modules(self._earlier.recording):
                 self._hooks.append(
                     torch.nn.modules.module.register_module_forward_pre_hook(self._resume)
                 )
@@ -114,7 +129,7 @@ class Session:
         if self._done < max(self._skip, 1):
             self._watchdog.watch()
 
-    def _close(self, recording: Recording) -> Recording:
+    def _close(self, recording: Recording, note: str = "") -> _Window:
         self._watchdog.rest()
         self._recording = None
         # A scope that outlives its window would later write into the window's freed records.
@@ -123,16 +138,18 @@ class Session:
                 torch.ops.profiler._record_function_exit._RecordFunction(scope.record)
         with suppress(RuntimeError):  # the script's own profiler has displaced this one
             recording.stop()
-        return recording
+        skipped = f"Step 0 here comes after the script's first {self._opened_at} step(s)."
+        return _Window(recording, tuple(filter(None, [note, skipped * (self._opened_at > 0)])))
 
-    def _end(self, candidates: list[tuple[Recording, str]]) -> None:
+    def _end(self, candidates: list[_Window]) -> None:
         self._is_over, self._earlier = True, None
         for hook in self._hooks[1:]:  # torch is looping over the optimizer's hooks, so that stays
             hook.remove()
-        for recording, note in candidates:
+        for recording, notes in candidates:
             with suppress(EvidenceError), collector_paused():
                 trace = result.read(recording)
-                self._deliver(replace(trace, notes=(*filter(None, [note]), *trace.notes)))
+                self._trace = replace(trace, notes=(*notes, *trace.notes))
+                self._deliver(self._trace)
                 return
 
 

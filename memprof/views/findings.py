@@ -44,7 +44,7 @@ def warnings(found: Summary) -> list[Block]:
             blocks.append(
                 Paragraph("Leaks in all:", f"{total} a step, from {len(found.leaks)} places")
             )
-    if found.idle is not None and found.peak and len(found.idle):
+    if found.idle is not None and found.peak and (found.idle * 1000 >= found.peak.bytes).any():
         (category, source, op), size = found.idle.index[0], int(found.idle.iloc[0])
         made = "from before the recording" if source == MISSING else f"made by {op} at {source}"
         what = "last step's gradients" if category == Category.GRADIENT else f"{category} {made}"
@@ -159,7 +159,7 @@ def suggestions(table: pd.DataFrame) -> list[Block]:
         effect += {True: "; fits", False: "; does not fit", None: ""}[row.get("fits")]
         blocks += [
             Paragraph(f"{number}. {row['change']}:", effect),
-            Paragraph("", row["code"], is_code=True),
+            *(Paragraph("", line, is_code=True) for line in row["code"].splitlines()),
         ]
     return blocks
 

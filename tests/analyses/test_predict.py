@@ -108,3 +108,73 @@ def test_what_cannot_be_predicted_is_refused(sample):
     for change in ({"checkpoint": "layers.*"}, {"checkpoint": "*"}, {"batch_scale": 2}):
         with pytest.raises(memprof.MemprofError, match=r"torch\.compile hides"):
             compiled.what_if(**change)
+
+
+class Odd(torch.nn.Module):
+    """Learned queries spread over the batch, noise drawn for it, and a normalised weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.queries = torch.nn.Parameter(torch.ones(1, 30, 64))
+        self.weight = torch.nn.Parameter(torch.ones(2000, 64))
+        self.attend, self.generate = torch.nn.Linear(64, 64), torch.nn.Linear(64, 900)
+
+    def forward(self, x):
+        classes = torch.nn.functional.linear(x, torch.nn.functional.normalize(self.weight))
+        asked = self.attend(self.queries.expand(len(x), -1, -1)).tanh()
+        made = self.generate(torch.randn(len(x), 64)).tanh()
+        return classes.tanh().sum() + asked.sum() + made.sum()
+
+
+def whole(model, data, size):
+    model(data[:size].clone()).backward()
+
+
+def in_chunks(model, data, size):
+    for part in torch.randn(size * 4, 50, 64).chunk(4):
+        model(part.mean(1)).backward()
+
+
+def shuffled(model, data, size):
+    model(data[torch.randperm(len(data))][:size]).backward()
+
+
+def after_validation(model, data, size):
+    with torch.no_grad():
+        model(data[:150])
+    model((data[:size] - data.mean(0)) / data.std(0)).backward()
+
+
+@pytest.mark.parametrize("size", [2, 64])
+@pytest.mark.parametrize("feed", [whole, in_chunks, shuffled, after_validation])
+def test_only_what_belongs_to_the_batch_scales(feed, size):
+    model, data = Odd(), torch.randn(5000, 64)
+
+    def recorded(size):
+        def step():
+            feed(model, data, size)
+            model.zero_grad()
+
+        return memprof.categorize(profiled(step, 2))
+
+    scale = 256 // size
+    predicted = recorded(size).what_if(batch_scale=scale).peak().bytes
+    assert predicted == pytest.approx(recorded(256).peak().bytes, rel=0.05)
+
+
+def test_the_suggested_code_turns_a_key_value_cache_off():
+    def cached(model):
+        model.config.use_cache = True
+
+    case = CASES["llama"]
+    table = measure(case, 8, change=cached).suggest()
+    best = table.dropna(subset="checkpoint").iloc[0]
+    scope = {"functools": functools, "torch": torch}
+
+    def changed(model):
+        cached(model)
+        exec(best["code"], scope | {"model": model})
+
+    assert best["peak_bytes"] == pytest.approx(
+        measure(case, 8, change=changed).peak().bytes, rel=0.05
+    )

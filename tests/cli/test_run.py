@@ -56,6 +56,11 @@ def test_a_script_outside_the_usual_pattern_still_gives_a_file(tmp_path, argumen
     assert note in " ".join(profile.notes)
 
 
+def test_a_failure_after_the_recording_is_noted(tmp_path):
+    assert run(tmp_path, SCRIPT, "8", "late").returncode == 1
+    assert "--skip 8" in memprof.load(tmp_path / "run.memprof").notes[0]
+
+
 def test_each_rank_of_torchrun_writes_its_own_file(tmp_path):
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", *rendezvous]

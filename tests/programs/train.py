@@ -28,5 +28,7 @@ with torch.profiler.record_function("all"):
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
+if mode == "late":
+    raise ValueError
 print("finished as", __name__, sys.argv[3:])
 sys.exit(7 if mode == "exit" else 0)

@@ -1,14 +1,15 @@
 """Which allocations grow with the batch."""
 
 import re
+from functools import cached_property
 from math import prod
 
 import numpy as np
 
 from memprof.categories import Ledger
 from memprof.errors import EvidenceError
-from memprof.graph.phases import BACKWARD, FORWARD, OPTIMIZER
-from memprof.trace import Category, Ints, Mask, Phase, pick
+from memprof.graph.phases import BACKWARD, FORWARD, OPTIMIZER, OTHER
+from memprof.trace import NEVER, Category, Ints, Mask, Phase, RecordScope, pick
 from memprof.trace.columns import group_ids, join, marked, rank_in_group, total
 from memprof.trace.shapes import LARGEST_NUMBER, item_size, parse_shape
 
@@ -17,6 +18,8 @@ _SELECTS = re.compile(
 )
 # These carry a weight's gradient along without summing over the batch.
 _PASSES_ON = re.compile(r"aten::(add_?|to|_to_copy|copy_|clone|contiguous|reshape|cat|stack)$")
+_EXPANDS = re.compile(r"aten::expand$")
+_FILLS = re.compile(r"aten::(randn?|normal|zeros)$")
 _TRANSPOSES = re.compile(r"aten::(transpose|conj)$")
 
 
@@ -27,41 +30,51 @@ class Batch:
         self._ledger, self._rows, self._uses = ledger, ledger.rows, ledger.trace.uses
         self._phase = ledger.structure.phases.of_op
         self._elements = ledger.strings.map(self._uses.shape, lambda text: prod(parse_shape(text)))
+        self._item_size = ledger.strings.map(self._uses.dtype, item_size, 0)
 
-    def size(self) -> int:
-        """The first dimension of the first input that the model reads."""
-        uses = self._uses
-        is_read = self._is(Category.INPUT)[uses.allocation] & (self._phase[uses.op] == FORWARD)
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        """Of the batch: the input whose first dimension carries into the first trained layer."""
+        uses, shape_of = self._uses, self._shapes_in
+        trains = self._trained_ops[uses.op]
+        is_read = self._is(Category.INPUT)[uses.allocation] & trains
         is_read &= ~self._named(_SELECTS)[uses.op] | (self._ledger.trace.ops.call[uses.op] >= 0)
-        for text in self._ledger.strings.decode(uses.shape[is_read][:64]):
-            if shape := parse_shape(text or "[]"):
-                return shape[0]
-        raise EvidenceError(
-            "batch_scale needs the batch, and no input of a model was found in this trace. "
-            "Record a forward pass whose batch is made outside the model, with memprof.record()."
-        )
+        readers = marked(uses.op[is_read], len(self._phase))
+        unmixed = self._ledger.structure.flow.downstream(readers & ~self._model, ~self._model)
+        is_data = self._is(Category.INPUT) | pick(unmixed, self._rows.maker, False)
+        layers = shape_of(self._model[uses.op] & trains & is_data[uses.allocation])[:1]
+        inputs = shape_of(is_read)
+        if not inputs:
+            raise EvidenceError(
+                "batch_scale needs the batch, and no input of a model was found in this trace. "
+                "Record a forward pass whose batch is made outside the model, with "
+                "memprof.record()."
+            )
+        carried = [each for each in inputs for layer in layers if layer[0] % each[0] == 0]
+        return (carried or inputs)[0]
 
     def scaling(self) -> Mask:
-        rows, structure, size = self._rows, self._ledger.structure, self.size()
+        rows, uses, structure, size = self._rows, self._uses, self._ledger.structure, self.shape[0]
         where = self._ledger.strings.where
-        is_input = self._is(Category.INPUT)
-        is_input &= (
-            (rows.made == 0)
-            | (rows.shape < 0)
-            | where(rows.shape, lambda s: size in parse_shape(s))
+        is_input, is_shaped = self._inputs(), self._shaped()
+        holds = where(uses.shape, lambda text: _holds(parse_shape(text), size))
+        reads = holds & self._is(Category.INPUT)[uses.allocation]
+        # A weight or a table that is expanded over the batch stands for one too.
+        expands = self._named(_EXPANDS)[uses.op]
+        spread = marked(uses.allocation[expands], len(rows))[uses.allocation] & ~expands
+        reads |= spread & holds & where(uses.shape, lambda text: len(parse_shape(text)) > 1)
+        reads = (reads | (is_input | is_shaped)[uses.allocation]) & (
+            self._phase[uses.op] != BACKWARD
         )
-        # Masks and first hidden states take only their shape from the batch.
-        is_shaped = where(rows.shape, lambda text: _leads(parse_shape(text), size))
-        is_shaped &= self._is(Category.ACTIVATION) & ~pick(self._model_ops(), rows.maker, True)
         # The optimizer makes the weights depend on the last batch, which is beside the point.
-        ops = structure.flow.downstream(self._users(is_input | is_shaped), self._phase != OPTIMIZER)
-        ops &= self._phase != OPTIMIZER
+        outside = self._phase != OPTIMIZER
+        ops = structure.flow.downstream(marked(uses.op[reads], len(outside)) & outside, outside)
         forward = structure.autograd.forward
         ops = np.where((self._phase == BACKWARD) & (forward >= 0), pick(ops, forward, False), ops)
         computed = self._is(Category.ACTIVATION, Category.AUTOGRAD_DETAIL, Category.TEMPORARY)
         computed &= pick(ops, rows.maker, False) & (rows.bytes > LARGEST_NUMBER)
-        computed &= ~self.weight_copies() & ~self._weight_gradients()
-        return computed | is_shaped | (is_input & self._is_read_whole())
+        computed &= ~self.weight_copies() & ~self._weight_gradients(ops)
+        return computed | is_shaped | is_input
 
     def sizes(self, scale: float) -> Ints:
         """The bytes to scale from.
@@ -70,13 +83,13 @@ class Batch:
         projection keeps the whole of it alive. Any larger batch saves a copy of just the slice.
         """
         rows, uses = self._rows, self._uses
-        if self.size() > 1 or scale <= 1:
+        if self.shape[0] > 1 or scale <= 1:
             return rows.bytes
         in_backward = self._phase[uses.op] == BACKWARD
         in_product = (self._ledger.trace.ops.name == self._ledger.strings.find("aten::bmm"))[
             uses.op
         ]
-        seen = self._elements * self._ledger.strings.map(uses.dtype, item_size, 0)
+        seen = self._elements * self._item_size
         read = total(uses.allocation, seen * (in_backward & in_product), len(rows))
         other = in_backward & ~in_product & ~self._named(_TRANSPOSES)[uses.op]
         is_sliced = (read > 0) & ~marked(uses.allocation[other], len(rows)) & (rows.saved > 0)
@@ -94,20 +107,30 @@ class Batch:
         maker = rows.maker[made]
         layer = np.where(autograd.forward[maker] >= 0, autograd.forward[maker], maker)
         one, two = join(layer, uses.op[weights])
-        elements = self._elements[weights[two]]
+        stored = rows.bytes[uses.allocation] // self._item_size.clip(1)  # a view may be expanded
+        elements = np.minimum(self._elements, stored)[weights[two]]
         fits = (rows.bytes[made[one]] == 2 * elements) | (rows.bytes[made[one]] == 4 * elements)
         block, weight = made[one[fits]], weights[two[fits]]
         once = rank_in_group(group_ids(weight, rows.bytes[block])[0]) == 0
         return marked(block[once | is_scratch[block]], len(rows))
 
-    def _weight_gradients(self) -> Mask:
-        """Gradients of weights on their way to AccumulateGrad."""
-        rows, uses = self._rows, self._uses
-        accumulates = self._ledger.structure.autograd.accumulates
+    def _weight_gradients(self, batch_ops: Mask) -> Mask:
+        """Gradients of weights, and of what is computed from weights alone."""
+        rows, uses, autograd = self._rows, self._uses, self._ledger.structure.autograd
         in_backward = self._in(Phase.BACKWARD)
         # Only a weight's AccumulateGrad counts: an input can be a leaf too.
         sizes = np.unique(self._elements[self._is(Category.PARAMETER)[uses.allocation]])
-        arriving = accumulates[uses.op] & np.isin(self._elements, sizes)
+        arriving = autograd.accumulates[uses.op] & np.isin(self._elements, sizes)
+        # With a batch of one, no sum stands between the batch's gradient and a table added to it.
+        unsummed = self._ledger.strings.where(
+            uses.shape, lambda text: self.shape[0] == 1 and _leads(parse_shape(text), 1)
+        )
+        arriving |= (
+            ((autograd.forward >= 0) & ~batch_ops)[uses.op]
+            & ~unsummed
+            & in_backward[uses.allocation]
+            & (self._ledger.trace.ops.record_scope[uses.op] == RecordScope.BACKWARD_FUNCTION)
+        )
         found = marked(uses.allocation[arriving], len(rows)) | self._is(Category.GRADIENT)
         passes = self._named(_PASSES_ON) & (self._phase == BACKWARD)
         while True:
@@ -118,15 +141,57 @@ class Batch:
                 return found
             found |= more
 
-    def _is_read_whole(self) -> Mask:
-        """A data set is only ever selected from, and stays as it is."""
-        rows, uses = self._rows, self._uses
-        seen = self._elements * self._ledger.strings.map(uses.dtype, item_size, 0)
+    def _inputs(self) -> Mask:
+        """The batch, but not a data set, nor a validation batch of another size."""
+        rows, uses, size = self._rows, self._uses, self.shape[0]
+        where, is_input = self._ledger.strings.where, self._is(Category.INPUT)
+        seen = self._elements * self._item_size
         whole = ~self._named(_SELECTS)[uses.op] & (2 * seen > rows.bytes[uses.allocation])
-        return marked(uses.allocation[whole], len(rows))
+        whole &= where(uses.shape, lambda text: _holds(parse_shape(text), size))
+        # What is made anew for each step and used up in micro-batches grows with them.
+        is_renewed = np.isin(
+            rows.source, rows.source[is_input & (rows.made > 0) & (rows.end < NEVER)]
+        )
+        cut = self._trained_ops[uses.op] & where(
+            uses.shape, lambda text: _holds(parse_shape(text), size)
+        )
+        is_cut = (
+            is_renewed
+            & (rows.made > 0)
+            & (total(uses.allocation, seen * cut, len(rows)) >= rows.bytes)
+        )
+        found: Mask = is_input & (marked(uses.allocation[whole], len(rows)) | is_cut)
+        return found
 
-    def _model_ops(self) -> Mask:
+    def _shaped(self) -> Mask:
+        """Masks, noise and first hidden states take only their shape from the batch."""
+        rows, size, where = self._rows, self.shape[0], self._ledger.strings.where
+        leads = where(rows.shape, lambda text: _leads(parse_shape(text), size))
+        # A table can start with a 1, and a square mask with the batch's size, by chance.
+        by_chance = (size == 1) | where(rows.shape, lambda text: parse_shape(text) == (size, size))
+        leads &= ~by_chance | where(rows.op, _FILLS.match)
+        return leads & self._is(Category.ACTIVATION) & ~pick(self._model, rows.maker, True)
+
+    @cached_property
+    def _model(self) -> Mask:
+        """Operators that depend on a weight."""
         return self._ledger.structure.flow.downstream(self._users(self._is(Category.PARAMETER)))
+
+    @cached_property
+    def _trained_ops(self) -> Mask:
+        """What leads to a backward pass, or without one, every forward operator."""
+        structure = self._ledger.structure
+        undone = marked(structure.autograd.forward, len(self._phase))
+        in_forward: Mask = np.isin(self._phase, (FORWARD, OTHER))
+        return (
+            structure.flow.upstream(undone, in_forward) & in_forward if undone.any() else in_forward
+        )
+
+    def _shapes_in(self, uses: Mask) -> list[tuple[int, ...]]:
+        """The distinct shapes of these uses, in order, without those of numbers."""
+        codes = dict.fromkeys(self._uses.shape[uses].tolist())
+        shapes = (parse_shape(self._ledger.strings.text(code) or "[]") for code in codes)
+        return [shape for shape in shapes if shape and shape[0]]
 
     def _users(self, blocks: Mask) -> Mask:
         return marked(self._uses.op[blocks[self._uses.allocation]], len(self._phase))
@@ -143,4 +208,9 @@ class Batch:
 
 
 def _leads(shape: tuple[int, ...], size: int) -> bool:
-    return size > 1 and len(shape) > 1 and shape[0] == size and shape != (size, size)
+    return len(shape) > 1 and shape[0] == size
+
+
+def _holds(shape: tuple[int, ...], size: int) -> bool:
+    """Whether the batch is the first dimension, or in a sequence of vectors, the second."""
+    return size in shape[: 1 + (len(shape) > 2)]

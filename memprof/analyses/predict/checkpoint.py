@@ -16,6 +16,7 @@ from memprof.analyses.predict.batch import Batch
 from memprof.categories import Ledger, Rows
 from memprof.errors import EvidenceError, InputError
 from memprof.graph.phases import FORWARD
+from memprof.graph.places import under
 from memprof.trace import BEFORE, NEVER, NONE, Category, Ints, Mask, Phase, pick
 from memprof.trace.columns import greatest, group_ids, least, marked
 from memprof.trace.nesting import outermost
@@ -33,6 +34,7 @@ class Replay:
     original: Ints  # for each row, the run's row that it is, or repeats
     warp: Warp  # from recorded times to times with the recomputation put in
     cost_ns: int  # the time of the recomputed operators, for each step
+    drops_cache: bool = False
 
 
 def compiled_ops(ledger: Ledger) -> Mask:
@@ -83,6 +85,12 @@ class Checkpointing:
         self._given, self._taker = uses.allocation[in_forward], uses.op[in_forward]
         last_read = greatest(self._given, trace.ops.end[self._taker], len(rows), BEFORE)
         self._last_forward_use = np.maximum(last_read, pick(trace.ops.end, rows.maker, BEFORE))
+        # A call that appends to a key-value cache cannot be run twice, so the cache must go.
+        self._is_cached = pick(
+            under(trace, r"transformers/cache_utils\.py$", ""),
+            pick(trace.ops.frame, rows.maker),
+            False,
+        )
         # Autocast keeps its copies of the weights until its block ends.
         run_end = pick(phases.runs.end, pick(phases.run_of_op, rows.maker))
         self._needed_until = np.where(
@@ -131,6 +139,8 @@ class Checkpointing:
         needed = greatest(held[outside], ops.end[holder[outside]], len(rows), BEFORE)
         needed = np.minimum(np.maximum(needed, self._needed_until + 1), rows.end)
         is_released = (rows.freeing_node >= 0) & marked(held[~outside], len(rows))
+        is_cached = self._is_cached & (made_in >= 0)
+        is_released |= is_cached
         taken_in = region[self._taker]
         is_input = (taken_in >= 0) & (made_in[self._given] != taken_in)
         as_input = greatest(self._given[is_input], done[taken_in[is_input]], len(rows), BEFORE)
@@ -161,7 +171,9 @@ class Checkpointing:
         shift = warp(ops.start[trigger[call]]) + 1 - calls.start[call]
         repeated = rows.take(again)
         unsaved = np.where(
-            repeated.freeing_node >= 0, self._last_forward_use[again] + 1, repeated.end
+            (repeated.freeing_node >= 0) | is_cached[again],
+            self._last_forward_use[again] + 1,
+            repeated.end,
         )
         unsaved = np.minimum(unsaved, ops.end[stop[call]] + 1) + shift
         repeated = repeated.replace(
@@ -181,7 +193,13 @@ class Checkpointing:
         redone = (np.arange(len(ops)) <= pick(stop, region)) & (pick(region, ops.parent) == NONE)
         steps = len(np.unique(ledger.structure.steps.at(pauses)))
         cost = int((ops.end - ops.start)[redone].sum()) // max(steps, 1)
-        return Replay(changed.concat(repeated), np.append(np.arange(len(rows)), again), warp, cost)
+        return Replay(
+            changed.concat(repeated),
+            np.append(np.arange(len(rows)), again),
+            warp,
+            cost,
+            bool(is_cached.any()),
+        )
 
     def _no_match(self, pattern: str, names: list[str]) -> Exception:
         if compiled_ops(self._ledger).any():

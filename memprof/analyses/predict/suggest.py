@@ -113,7 +113,7 @@ class _Trials:
     def batches(self, budget: int | None) -> Iterator[_Option]:
         require_eager(self._ledger)
         batch, rows = Batch(self._ledger), self._ledger.rows
-        recorded, scaling = batch.size(), batch.scaling()
+        recorded, scaling = batch.shape[0], batch.scaling()
         rows = rows.replace(bytes=batch.sizes(scale=2))  # as they are for any batch above one
         size = recorded // 2
         if budget is not None:
@@ -129,7 +129,7 @@ class _Trials:
         rows = rows.replace(bytes=batch.sizes(size / recorded))
         peak = self._peak_of(scaled(rows, scaling, size / recorded))
         change = "halve the batch" if budget is None else f"the largest batch that fits is {size}"
-        code = f"batch_size = {size}  # was {recorded}"
+        code = f"batch_size = {size}  # was {recorded}, the first dimension of {list(batch.shape)}"
         if size < recorded:
             code += "; accumulate gradients to train the same"
         option = _Option(change, peak, code, batch_scale=size / recorded)
@@ -142,7 +142,9 @@ class _Trials:
         def trial(change: str, names: list[str]) -> _Option:
             replay = checkpointing.replay(checkpointing.matching(names))
             peak = self._peak_of(replay.rows)
-            return _Option(change, peak, self._wrapping(names), replay.cost_ns, names)
+            code = self._wrapping(names)
+            code = f"model.config.use_cache = False\n{code}" if replay.drops_cache else code
+            return _Option(change, peak, code, replay.cost_ns, names)
 
         whole = []
         for pattern, names in self._families(checkpointing):

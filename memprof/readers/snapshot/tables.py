@@ -1,16 +1,23 @@
 """A snapshot's history and final segments, as a `Trace`."""
 
-from array import array
 from collections import defaultdict
-from dataclasses import dataclass
-from itertools import compress, repeat
-from operator import index
 from typing import Any
 
 import numpy as np
 
 from memprof.errors import EvidenceError, FileError
 from memprof.readers.events import MemoryEvents, check_range, pair, strictly_rising
+from memprof.readers.snapshot.columns import (
+    ALLOC,
+    FREE,
+    OOM,
+    RELEASE,
+    RESERVE,
+    Entries,
+    FinalBlocks,
+    read_history,
+    read_segments,
+)
 from memprof.readers.snapshot.stacks import SnapshotStacks
 from memprof.readers.snapshot.unpickle import load_plain
 from memprof.trace import (
@@ -27,53 +34,18 @@ from memprof.trace import (
     RecordScope,
     Spans,
     Strings,
-    Table,
     Totals,
     Trace,
     pick,
 )
 from memprof.trace.nesting import latest
 
-_ALLOC, _FREE, _RESERVE, _RELEASE, _OOM = range(5)
-# `free_completed` repeats `free_requested`, which is when `memory_allocated` drops.
-_ACTIONS = {
-    "alloc": _ALLOC,
-    "free": _FREE,
-    "free_requested": _FREE,
-    "segment_alloc": _RESERVE,
-    "segment_map": _RESERVE,
-    "segment_free": _RELEASE,
-    "segment_unmap": _RELEASE,
-    "oom": _OOM,
-}
 _REQUESTED = "Sizes are requested bytes. The allocator's blocks are rounded up and can be larger."
 _NO_CLOCK = "This snapshot has no timestamps: times count its entries."
 _NO_HISTORY = (
     "This snapshot has no history, only the blocks alive when it was taken. For a timeline, call "
     "torch.cuda.memory._record_memory_history() before the run."
 )
-
-
-@dataclass(frozen=True, eq=False)
-class _Entries(Table):
-    action: Ints
-    device: Ints
-    time: Ints
-    size: Ints
-    address: Ints
-    frame: Ints
-    operator: Ints
-    free: Ints
-
-
-@dataclass(frozen=True, eq=False)
-class _FinalBlocks(Table):
-    device: Ints
-    segment: Ints
-    address: Ints
-    size: Ints
-    requested: Ints  # 0 for a free block
-    frame: Ints
 
 
 def read(content: bytes) -> Trace:
@@ -105,18 +77,19 @@ def _tables(data: dict[str, Any]) -> Trace:
     strings = Strings()
     stacks = SnapshotStacks(strings)
     histories = enumerate(data.get("device_traces") or ())
-    entries = _Entries.of().concat(
-        *(_entries(each, strings.code(f"cuda:{at}"), stacks) for at, each in histories if each)
+    entries = Entries.of().concat(
+        *(read_history(each, strings.code(f"cuda:{at}"), stacks) for at, each in histories if each)
     )
     has_clock = bool((entries.time > 0).any())
-    check_range(entries.time, entries.size[entries.action != _OOM])
-    entries = entries.take(np.argsort(entries.time, kind="stable"))
+    check_range(entries.time, entries.size[entries.action != OOM])
+    if (np.diff(entries.time) < 0).any():  # several devices
+        entries = entries.take(np.argsort(entries.time, kind="stable"))
     entries = entries.replace(time=strictly_rising(entries.time))
     start = int(entries.time[0]) - 1 if len(entries) else 0
     end = int(entries.time.max(initial=start)) + 1
 
-    changes = entries.take(entries.action <= _FREE)
-    is_alloc = changes.action == _ALLOC
+    changes = entries.take(entries.action <= FREE)
+    is_alloc = changes.action == ALLOC
     born = changes.take(is_alloc)
     blocks, _ = pair(
         MemoryEvents.of(
@@ -128,9 +101,9 @@ def _tables(data: dict[str, Any]) -> Trace:
             op=np.where(is_alloc, np.cumsum(is_alloc) - 1, NONE),
         )
     )
-    final = _final_blocks(data.get("segments") or (), strings, stacks)
+    final = read_segments(data.get("segments") or (), strings, stacks)
     blocks, final_rows = _add_untouched(blocks, final)
-    failed = entries.take(entries.action == _OOM)
+    failed = entries.take(entries.action == OOM)
     if not len(blocks) and not len(failed):
         raise EvidenceError(
             "this snapshot holds no allocations. Call torch.cuda.memory._record_memory_history() "
@@ -178,69 +151,7 @@ def _tables(data: dict[str, Any]) -> Trace:
     )
 
 
-def _integers(values: list[Any]) -> Ints:
-    try:
-        return np.frombuffer(array("q", values), np.int64)  # this refuses what is no integer
-    except OverflowError:  # some accelerators use the top bit of an address
-        return np.array([index(value) % 2**64 for value in values], np.uint64).view(np.int64)
-
-
-def _entries(history: list[dict[str, Any]], device: int, stacks: SnapshotStacks) -> _Entries:
-    def field(rows: list[dict[str, Any]], key: str, missing: object) -> list[Any]:
-        return list(map(dict.get, rows, repeat(key), repeat(missing)))
-
-    action = np.fromiter(map(_ACTIONS.get, field(history, "action", ""), repeat(NONE)), np.int64)
-    history, action = list(compress(history, (action >= 0).tolist())), action[action >= 0]
-    asks = (action == _ALLOC) | (action == _OOM)
-    frame, operator = np.full((2, len(history)), NONE)
-    asking = list(compress(history, asks.tolist()))
-    frame[asks], operator[asks] = stacks.locate(field(asking, "frames", ()))
-    free = np.full(len(history), NONE)
-    failed = np.flatnonzero(action == _OOM)
-    free[failed] = _integers(field([history[at] for at in failed], "device_free", NONE))
-    microseconds = _integers(field(history, "time_us", 0))
-    size = _integers(field(history, "size", None))
-    if (size < 0).any() or (np.abs(microseconds) > NEVER // 1000).any():
-        raise ValueError("a size or a time is impossible")
-    return _Entries.of(
-        action=action,
-        device=device,
-        time=np.maximum.accumulate(microseconds * 1000),  # the order is surer than the clock
-        size=size,
-        address=_integers(field(history, "addr", NONE)),
-        frame=frame,
-        operator=operator,
-        free=free,
-    )
-
-
-def _final_blocks(segments: Any, strings: Strings, stacks: SnapshotStacks) -> _FinalBlocks:
-    rows: list[Any] = []
-    frames = []
-    for segment in segments:
-        device, address = strings.code(f"cuda:{int(segment.get('device', 0))}"), segment["address"]
-        for block in segment["blocks"]:
-            address = block.get("address", address)
-            made = (block.get("history") or [block])[0]  # torch 2.0 keeps the facts in a history
-            requested = block.get("requested_size") or made.get("real_size", block["size"])
-            is_live = block["state"] == "active_allocated"
-            frames.append(made.get("frames") if is_live else None)
-            rows += (
-                device,
-                segment["address"],
-                address,
-                block["size"],
-                requested if is_live else 0,
-            )
-            address += block["size"]
-    final = _FinalBlocks(*[*(_integers(rows[at::5]) for at in range(5)), stacks.locate(frames)[0]])
-    if (final.size < 0).any() or (final.requested < 0).any():
-        raise ValueError("a size is negative")
-    check_range(final.device, np.append(final.size, final.requested))
-    return final
-
-
-def _add_untouched(blocks: Allocations, final: _FinalBlocks) -> tuple[Allocations, Ints]:
+def _add_untouched(blocks: Allocations, final: FinalBlocks) -> tuple[Allocations, Ints]:
     """Live blocks that the history never mentions predate it. Also gives each block's row."""
     still = np.flatnonzero(blocks.end == NEVER)
     found = latest(blocks.address[still], blocks.device[still], final.address, final.device)
@@ -261,14 +172,12 @@ def _add_untouched(blocks: Allocations, final: _FinalBlocks) -> tuple[Allocation
     return blocks.concat(earlier), row
 
 
-def _reserved(entries: _Entries, final: _FinalBlocks, start: int) -> Totals:
+def _reserved(entries: Entries, final: FinalBlocks, start: int) -> Totals:
     """Reserved bytes over time, counted back from the final segments."""
     parts = []
     for device in np.unique(np.append(final.device, entries.device)).tolist():
-        own = entries.take(
-            np.isin(entries.action, (_RESERVE, _RELEASE)) & (entries.device == device)
-        )
-        level = np.cumsum(np.append(0, np.where(own.action == _RESERVE, own.size, -own.size)))
+        own = entries.take(np.isin(entries.action, (RESERVE, RELEASE)) & (entries.device == device))
+        level = np.cumsum(np.append(0, np.where(own.action == RESERVE, own.size, -own.size)))
         level += final.size[final.device == device].sum() - level[-1]
         parts.append(Totals.of(device=device, time=np.append(start, own.time), reserved=level))
     totals = Totals.of().concat(*parts)

@@ -1,0 +1,111 @@
+"""The entries and the final blocks of an unpickled snapshot, as columns."""
+
+from array import array
+from dataclasses import dataclass
+from itertools import compress, repeat
+from operator import index
+from typing import Any
+
+import numpy as np
+
+from memprof.readers.events import check_range
+from memprof.readers.snapshot.stacks import SnapshotStacks
+from memprof.trace import NEVER, NONE, Ints, Mask, Strings, Table
+
+ALLOC, FREE, RESERVE, RELEASE, OOM = range(5)
+# `free_completed` repeats `free_requested`, which is when `memory_allocated` drops.
+_ACTIONS = {
+    "alloc": ALLOC,
+    "free": FREE,
+    "free_requested": FREE,
+    "segment_alloc": RESERVE,
+    "segment_map": RESERVE,
+    "segment_free": RELEASE,
+    "segment_unmap": RELEASE,
+    "oom": OOM,
+}
+_BATCH = 2048  # entries; so few stay in the cache while each of their fields is read
+
+
+@dataclass(frozen=True, eq=False)
+class Entries(Table):
+    action: Ints
+    device: Ints
+    time: Ints
+    size: Ints
+    address: Ints
+    frame: Ints
+    operator: Ints
+    free: Ints
+
+
+@dataclass(frozen=True, eq=False)
+class FinalBlocks(Table):
+    device: Ints
+    segment: Ints
+    address: Ints
+    size: Ints
+    requested: Ints  # 0 for a free block
+    frame: Ints
+
+
+def read_history(history: list[dict[str, Any]], device: int, stacks: SnapshotStacks) -> Entries:
+    parts, frames = [], []
+    for start in range(0, len(history), _BATCH):
+        batch = history[start : start + _BATCH]
+        action = np.fromiter(map(_ACTIONS.get, _field(batch, "action", ""), repeat(NONE)), np.int64)
+        batch, action = list(compress(batch, (action >= 0).tolist())), action[action >= 0]
+        frames += _field(list(compress(batch, _asks(action).tolist())), "frames", ())
+        free = np.full(len(batch), NONE)
+        for at in np.flatnonzero(action == OOM).tolist():
+            free[at] = index(batch[at].get("device_free", NONE))
+        keys = ("time_us", 0), ("size", None), ("addr", NONE)
+        parts.append([action, free, *(_integers(_field(batch, *key)) for key in keys)])
+    action, free, microseconds, size, address = map(np.concatenate, zip(*parts, strict=True))
+    if (size < 0).any() or (np.abs(microseconds) > NEVER // 1000).any():
+        raise ValueError("a size or a time is impossible")
+    frame, operator = np.full((2, len(action)), NONE)
+    frame[_asks(action)], operator[_asks(action)] = stacks.locate(frames)
+    time = np.maximum.accumulate(microseconds * 1000)  # the order is surer than the clock
+    return Entries(action, np.full(len(action), device), time, size, address, frame, operator, free)
+
+
+def _asks(action: Ints) -> Mask:
+    return np.isin(action, (ALLOC, OOM))
+
+
+def _field(entries: list[dict[str, Any]], key: str, missing: object) -> list[Any]:
+    return list(map(dict.get, entries, repeat(key), repeat(missing)))
+
+
+def read_segments(segments: Any, strings: Strings, stacks: SnapshotStacks) -> FinalBlocks:
+    rows: list[Any] = []
+    frames = []
+    for segment in segments:
+        device, address = strings.code(f"cuda:{int(segment.get('device', 0))}"), segment["address"]
+        for block in segment["blocks"]:
+            address = block.get("address", address)
+            made = (block.get("history") or [block])[0]  # torch 2.0 keeps the facts in a history
+            requested = block.get("requested_size") or made.get("real_size", block["size"])
+            is_live = block["state"] == "active_allocated"
+            frames.append(made.get("frames") if is_live else None)
+            rows += (
+                device,
+                segment["address"],
+                address,
+                block["size"],
+                requested if is_live else 0,
+            )
+            address += block["size"]
+    final = FinalBlocks(*[*(_integers(rows[at::5]) for at in range(5)), stacks.locate(frames)[0]])
+    if (final.size < 0).any() or (final.requested < 0).any():
+        raise ValueError("a size is negative")
+    check_range(final.device, np.append(final.size, final.requested))
+    return final
+
+
+def _integers(values: list[Any]) -> Ints:
+    try:
+        return np.frombuffer(array("q", values), np.int64)  # this refuses what is no integer
+    except OverflowError:  # some accelerators use the top bit of an address
+        return np.array([index(value) % 2**64 for value in values], np.uint64).view(np.int64)
