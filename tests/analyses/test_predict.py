@@ -178,3 +178,20 @@ def test_the_suggested_code_turns_a_key_value_cache_off():
     assert best["peak_bytes"] == pytest.approx(
         measure(case, 8, change=changed).peak().bytes, rel=0.05
     )
+
+
+def test_the_batch_is_found_before_attention_transposes_it():
+    class Decoder(torch.nn.TransformerDecoderLayer):
+        def forward(self, x):
+            return super().forward(self.queries.expand(len(x), -1, -1), x).sum()
+
+    model = Decoder(64, 4, 256, batch_first=True)
+    model.queries = torch.nn.Parameter(torch.ones(1, 100, 64))
+
+    def recorded(size):
+        model.zero_grad()
+        return memprof.categorize(profiled(lambda: model(torch.randn(size, 10, 64)).backward()))
+
+    assert recorded(4).what_if(batch_scale=4).peak().bytes == pytest.approx(
+        recorded(16).peak().bytes, rel=0.02
+    )

@@ -10,7 +10,7 @@ from memprof.categories import Ledger
 from memprof.errors import EvidenceError
 from memprof.graph.phases import BACKWARD, FORWARD, OPTIMIZER, OTHER
 from memprof.trace import NEVER, Category, Ints, Mask, Phase, RecordScope, pick
-from memprof.trace.columns import group_ids, join, marked, rank_in_group, total
+from memprof.trace.columns import group_ids, join, least, marked, rank_in_group, total
 from memprof.trace.shapes import LARGEST_NUMBER, item_size, parse_shape
 
 _SELECTS = re.compile(
@@ -43,14 +43,21 @@ class Batch:
         unmixed = self._ledger.structure.flow.downstream(readers & ~self._model, ~self._model)
         is_data = self._is(Category.INPUT) | pick(unmixed, self._rows.maker, False)
         layers = shape_of(self._model[uses.op] & trains & is_data[uses.allocation])[:1]
-        inputs = shape_of(is_read)
+        # Later reads may be transposed, as attention does with a batch that comes first.
+        first = least(uses.allocation[is_read], np.flatnonzero(is_read), len(self._rows))
+        inputs = shape_of(marked(first, len(uses)))
         if not inputs:
             raise EvidenceError(
                 "batch_scale needs the batch, and no input of a model was found in this trace. "
                 "Record a forward pass whose batch is made outside the model, with "
                 "memprof.record()."
             )
-        carried = [each for each in inputs for layer in layers if layer[0] % each[0] == 0]
+        carried = [
+            each
+            for each in inputs
+            for layer in layers
+            if layer[0] % each[0] == 0 or _holds(layer, each[0])
+        ]
         return (carried or inputs)[0]
 
     def scaling(self) -> Mask:
