@@ -67,7 +67,6 @@ class Stack:
     labels: list[str]
     levels: Ints
     peak: int  # an index into `time`
-    points: int  # before thinning
     end: int
     phases: list[tuple[str, int, int]]
     steps: Spans
@@ -104,7 +103,6 @@ def stack(
         labels=labels,
         levels=levels(rows, group, len(labels), time[kept]),
         peak=peak,
-        points=len(time),
         end=max(ledger.end, int(time[-1]) + 1),
         phases=list(zip(*spans, strict=True)),
         steps=ledger.steps if len(ledger.step_ends) else Spans.of(),

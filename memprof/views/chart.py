@@ -63,6 +63,8 @@ def draw(
     _steps(stack, ax, scale)
     _marks(stack, ax, scale, peak, duration)
 
+    for artist in (*ax.collections, *ax.lines):  # they are clipped, and measuring them is slow
+        artist.set_in_layout(False)
     ax.set_xlim(0, duration / time_unit)
     ax.set_ylim(0, scale.y(highest) * _HEADROOM)
     ax.set_xlabel(f"Time ({time_name})")

@@ -98,7 +98,9 @@ class _Trials:
                 change = f"free the result of {text(rows.op[row])} at {text(rows.source[row])}"
                 used = pick(ledger.structure.places.op_source, rows.last_user)[row]
                 after = text(used if used >= 0 else rows.source[row])
-                code = f"del result  # and whatever holds it, after its last use at {after}"
+                code = (
+                    f"del result  # or the output object that holds it; its last use is at {after}"
+                )
             option = _Option(change, self._peak_of(rows.replace(end=end)), code)
             if self._helps(option):
                 yield option
