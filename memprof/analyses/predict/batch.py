@@ -37,15 +37,17 @@ class Batch:
         """Of the batch: the input whose first dimension carries into the first trained layer."""
         uses, shape_of = self._uses, self._shapes_in
         trains = self._trained_ops[uses.op]
-        is_read = self._is(Category.INPUT)[uses.allocation] & trains
-        is_read &= ~self._named(_SELECTS)[uses.op] | (self._ledger.trace.ops.call[uses.op] >= 0)
+        is_seen = self._is(Category.INPUT)[uses.allocation]
+        is_seen &= ~self._named(_SELECTS)[uses.op] | (self._ledger.trace.ops.call[uses.op] >= 0)
+        is_read = is_seen & trains
         readers = marked(uses.op[is_read], len(self._phase))
         unmixed = self._ledger.structure.flow.downstream(readers & ~self._model, ~self._model)
         is_data = self._is(Category.INPUT) | pick(unmixed, self._rows.maker, False)
         layers = shape_of(self._model[uses.op] & trains & is_data[uses.allocation])[:1]
-        # Later reads may be transposed, as attention does with a batch that comes first.
-        first = least(uses.allocation[is_read], np.flatnonzero(is_read), len(self._rows))
-        inputs = shape_of(marked(first, len(uses)))
+        # An input's first shape is tried first, since attention transposes it before reading it.
+        is_seen &= marked(uses.allocation[is_read], len(self._rows))[uses.allocation]
+        first = least(uses.allocation[is_seen], np.flatnonzero(is_seen), len(self._rows))
+        inputs = shape_of(marked(first, len(uses))) + shape_of(is_read)
         if not inputs:
             raise EvidenceError(
                 "batch_scale needs the batch, and no input of a model was found in this trace. "
