@@ -12,6 +12,7 @@ from memprof.categories.pairs import Pairs
 from memprof.graph.places import scopes_named
 from memprof.trace import BEFORE, NEVER, Allocations, Category, Evidence, Ints, Mask, Origin, pick
 from memprof.trace.columns import expand, greatest, group_ids, join, least, marked, run_starts
+from memprof.trace.nesting import covered
 
 
 def settle(facts: Facts, pairs: Pairs) -> tuple[Allocations, Mask]:
@@ -51,7 +52,10 @@ def _released_by_workers(facts: Facts) -> Mask:
     profiler misses the free. FSDP keeps none of them past the end of backward."""
     blocks, updates = facts.blocks, facts.phases.updates
     is_collective = facts.strings.where(facts.ops.name, lambda name: name.startswith("c10d::"))
-    staged = facts.labelled(Category.COMMUNICATION) & facts.on_cpu & facts.used_by(is_collective)
+    # gloo also makes copies of its own, inside the collective.
+    inside = covered(facts.ops.start[is_collective], facts.ops.end[is_collective], blocks.start)
+    staged = facts.labelled(Category.COMMUNICATION) & facts.on_cpu
+    staged &= facts.used_by(is_collective) | inside
     next_update = np.append(updates.start, NEVER)[np.searchsorted(updates.start, blocks.start)]
     found: Mask = (
         staged
