@@ -31,6 +31,7 @@ class Batch:
         self._phase = ledger.structure.phases.of_op
         self._elements = ledger.strings.map(self._uses.shape, lambda text: prod(parse_shape(text)))
         self._item_size = ledger.strings.map(self._uses.dtype, item_size, 0)
+        self._view_bytes = self._elements * self._item_size
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -63,10 +64,10 @@ class Batch:
         return (carried or inputs)[0]
 
     def scaling(self) -> Mask:
-        rows, uses, structure, size = self._rows, self._uses, self._ledger.structure, self.shape[0]
+        rows, uses, structure = self._rows, self._uses, self._ledger.structure
         where = self._ledger.strings.where
         is_input, is_shaped = self._inputs(), self._shaped()
-        holds = where(uses.shape, lambda text: _holds(parse_shape(text), size))
+        holds = self._has_batch
         reads = holds & self._is(Category.INPUT)[uses.allocation]
         # A weight or a table that is expanded over the batch stands for one too.
         expands = self._named(_EXPANDS)[uses.op]
@@ -98,7 +99,7 @@ class Batch:
         in_product = (self._ledger.trace.ops.name == self._ledger.strings.find("aten::bmm"))[
             uses.op
         ]
-        seen = self._elements * self._item_size
+        seen = self._view_bytes
         read = total(uses.allocation, seen * (in_backward & in_product), len(rows))
         other = in_backward & ~in_product & ~self._named(_TRANSPOSES)[uses.op]
         is_sliced = (read > 0) & ~marked(uses.allocation[other], len(rows)) & (rows.saved > 0)
@@ -152,18 +153,15 @@ class Batch:
 
     def _inputs(self) -> Mask:
         """The batch, but not a data set, nor a validation batch of another size."""
-        rows, uses, size = self._rows, self._uses, self.shape[0]
-        where, is_input = self._ledger.strings.where, self._is(Category.INPUT)
-        seen = self._elements * self._item_size
+        rows, uses, is_input = self._rows, self._uses, self._is(Category.INPUT)
+        seen = self._view_bytes
         whole = ~self._named(_SELECTS)[uses.op] & (2 * seen > rows.bytes[uses.allocation])
-        whole &= where(uses.shape, lambda text: _holds(parse_shape(text), size))
+        whole &= self._has_batch
         # What is made anew for each step and used up in micro-batches grows with them.
         is_renewed = np.isin(
             rows.source, rows.source[is_input & (rows.made > 0) & (rows.end < NEVER)]
         )
-        cut = self._trained_ops[uses.op] & where(
-            uses.shape, lambda text: _holds(parse_shape(text), size)
-        )
+        cut = self._trained_ops[uses.op] & self._has_batch
         is_cut = (
             is_renewed
             & (rows.made > 0)
@@ -180,6 +178,14 @@ class Batch:
         by_chance = (size == 1) | where(rows.shape, lambda text: parse_shape(text) == (size, size))
         leads &= ~by_chance | where(rows.op, _FILLS.match)
         return leads & self._is(Category.ACTIVATION) & ~pick(self._model, rows.maker, True)
+
+    @cached_property
+    def _has_batch(self) -> Mask:
+        """Uses whose shape has the batch's size where a batch would be."""
+        size = self.shape[0]
+        return self._ledger.strings.where(
+            self._uses.shape, lambda text: _holds(parse_shape(text), size)
+        )
 
     @cached_property
     def _model(self) -> Mask:
