@@ -6,11 +6,23 @@ nothing at either end. Left alive for ever, such blocks would be counted with th
 
 import numpy as np
 
+from memprof.categories import overlaps
 from memprof.categories.facts import ZERO_GRAD, Facts
 from memprof.categories.gradients import fsdp_staging, rebuilt_buckets
 from memprof.categories.pairs import Pairs
 from memprof.graph.places import scopes_named
-from memprof.trace import BEFORE, NEVER, Allocations, Category, Evidence, Ints, Mask, Origin, pick
+from memprof.trace import (
+    BEFORE,
+    NEVER,
+    NONE,
+    Allocations,
+    Category,
+    Evidence,
+    Ints,
+    Mask,
+    Origin,
+    pick,
+)
 from memprof.trace.columns import expand, greatest, group_ids, join, least, marked, run_starts
 from memprof.trace.nesting import covered
 
@@ -22,7 +34,7 @@ def settle(facts: Facts, pairs: Pairs) -> tuple[Allocations, Mask]:
     blocks = blocks.replace(end=np.where(released, facts.last_use_time + 1, blocks.end))
     is_silent = (blocks.origin != Origin.REPORTED) & (blocks.end == NEVER) & (blocks.address != -1)
     if not is_silent.any():
-        return blocks, released
+        return _without_aliases(facts, blocks, np.full(count, NONE)), released
     first_seen = pick(facts.ops.start, pick(facts.uses.op, facts.first_use), NEVER)
     first_seen = np.minimum(first_seen, least(roles.allocation, roles.time, count, NEVER))
     last_seen = greatest(roles.allocation, roles.time, count, facts.trace.start)
@@ -32,7 +44,7 @@ def settle(facts: Facts, pairs: Pairs) -> tuple[Allocations, Mask]:
     is_guessed = is_silent & ((blocks.origin != Origin.COUNTED) | (not has_census))
     # A batch that a census did not find came later, from a thread that the profiler cannot see.
     is_late = is_guessed & facts.labelled(Category.INPUT) & has_census
-    vacated, reused, is_alias = _neighbours(blocks, is_silent, first_seen, last_seen)
+    vacated, reused, host = _neighbours(blocks, is_silent, first_seen, last_seen)
     is_late |= is_guessed & vacated
     start = np.where(is_late & facts.is_old, first_seen, blocks.start)
 
@@ -41,10 +53,18 @@ def settle(facts: Facts, pairs: Pairs) -> tuple[Allocations, Mask]:
     end = np.minimum(end, _succeeded(facts, is_silent & (start != BEFORE), start, last_seen))
     end = np.where(reused == NEVER, end, np.where(end < reused, end, last_seen + 1))
     ended = is_silent & (end < NEVER) & (last_seen < facts.trace.end)
-    size = np.where(is_alias & is_guessed, 0, blocks.bytes)
-    return blocks.replace(
-        start=start, end=np.where(ended, end, blocks.end), bytes=size
-    ), ended | released
+    blocks = blocks.replace(start=start, end=np.where(ended, end, blocks.end))
+    return _without_aliases(facts, blocks, np.where(is_guessed, host, NONE)), ended | released
+
+
+def _without_aliases(facts: Facts, blocks: Allocations, host: Ints) -> Allocations:
+    """`host` is the reported block that each lies in. It keeps all but a model's state."""
+    is_state = facts.labelled(Category.PARAMETER, Category.BUFFER, Category.OPTIMIZER_STATE)
+    is_carved = is_state & ~pick(is_state, host, True)
+    blocks = blocks.replace(bytes=np.where((host >= 0) & ~is_carved, 0, blocks.bytes))
+    is_wrapper = (blocks.origin != Origin.REPORTED) & facts.on_cpu
+    blocks = overlaps.once(blocks, is_wrapper, is_state | (facts.first_use >= 0))
+    return overlaps.carved(blocks, np.where(is_carved, host, NONE))
 
 
 def _released_by_workers(facts: Facts) -> Mask:
@@ -68,9 +88,9 @@ def _released_by_workers(facts: Facts) -> Mask:
 
 def _neighbours(
     blocks: Allocations, is_silent: Mask, first_seen: Ints, last_seen: Ints
-) -> tuple[Mask, Ints, Mask]:
+) -> tuple[Mask, Ints, Ints]:
     """Two live blocks never overlap. So for each silent one: whether another was freed there
-    before it was seen, when another came afterwards, and whether it lies inside a live one."""
+    before it was seen, when another came afterwards, and the live one that it lies in."""
     silent, reported = np.flatnonzero(is_silent), np.flatnonzero(blocks.origin == Origin.REPORTED)
     silent = silent[np.argsort(blocks.address[silent], kind="stable")]
     stop = blocks.address + blocks.bytes
@@ -85,7 +105,7 @@ def _neighbours(
     before, after = blocks.end[other] <= first_seen[block], blocks.start[other] > last_seen[block]
     inside = ~before & ~after & (blocks.address[other] <= blocks.address[block])
     reused = least(block[after], blocks.start[other[after]], count, NEVER)
-    return marked(block[before], count), reused, marked(block[inside], count)
+    return marked(block[before], count), reused, greatest(block[inside], other[inside], count)
 
 
 def _cleared(facts: Facts, pairs: Pairs, last_seen: Ints) -> Ints:

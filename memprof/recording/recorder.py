@@ -11,6 +11,7 @@ import torch
 from memprof.errors import InputError
 from memprof.readers import chrome
 from memprof.readers.live import machine
+from memprof.readers.live.names import text_of
 from memprof.readers.live.objects import Census
 from memprof.recording import census
 from memprof.recording.deaths import DeathWatch
@@ -76,7 +77,7 @@ class Recording(torch.profiler.profile):
         # Older versions of torch give the size of a failed request only in the Chrome export,
         # which can be made just once, so it is kept for the user.
         if not hasattr(result, "trace_activities") and any(
-            event.name() == "[OutOfMemory]" for event in result.events()
+            text_of(event) == "[OutOfMemory]" for event in result.events()
         ):
             folder = tempfile.TemporaryDirectory(prefix="memprof-")
             path = Path(folder.name, "trace.json")

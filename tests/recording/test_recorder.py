@@ -117,3 +117,18 @@ def test_a_real_out_of_memory_error(caught, tmp_path):
     assert oom.alive.sum() == level_at(result, oom.time_ns).sum()
     assert "out of memory" in [text.get_text() for text in result.plot().texts]
     assert memprof.load(tmp_path / "trace.json").oom().requested_bytes == 1 << 60
+
+
+def test_a_name_that_is_not_utf8_costs_only_that_name():
+    enter = torch.ops.profiler._record_function_enter_new
+    with memprof.record() as recording:
+        scope = enter(b"\xff\xfe")
+        kept = torch.ones(1000)
+        torch.ops.profiler._record_function_exit._RecordFunction(scope)
+        with pytest.raises(RuntimeError):
+            torch.empty(1 << 60, dtype=torch.uint8)
+    result = memprof.categorize(recording)
+    assert result.allocations[["scope", "bytes"]].values.tolist() == [
+        ["<invalid name>", kept.nbytes]
+    ]
+    assert result.oom().requested_bytes == 1 << 60

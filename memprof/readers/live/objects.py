@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from memprof.readers.live.packed import measure, packed_in
 from memprof.readers.live.tensors import device_name, dtype_name
 from memprof.trace import Category
 
@@ -112,8 +113,20 @@ def describe(root: nn.Module) -> tuple[Model, list[Sighting]]:
     for role, tensors in members:
         for name, tensor in tensors:
             found += sight(tensor, role=role, name=name, root=id(root))
-    names = {id(module): name for name, module in root.named_modules()}
+    names = {}
+    for name, module in root.named_modules():
+        names[id(module)] = name
+        found += _packed_weights(module, name, id(root))
     return Model(type(root).__name__, sum(each.bytes for each in found), names), found
+
+
+def _packed_weights(module: nn.Module, name: str, root: int) -> Iterator[Sighting]:
+    for attribute, packed in packed_in(module).items():
+        size, held = measure(packed, module)
+        facts: dict[str, Any] = {"role": Category.PARAMETER, "name": qualified(name, attribute)}
+        place = "cpu", -id(packed)  # its address is hidden, and no real one is negative there
+        yield Sighting(place, size, f"[{size}]", "uint8", root=root, **facts)
+        yield from sight(held, root=root, **facts)
 
 
 def prefixes(models: dict[int, Model], called: set[int], chosen: int | None) -> dict[int, str]:

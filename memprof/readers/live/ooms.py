@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from memprof.readers.chrome.devices import device_name
+from memprof.readers.live.names import text_of
 from memprof.readers.live.objects import Failure
 from memprof.trace import Ooms, Strings
 
@@ -32,7 +33,7 @@ def _from_activities(result: Any) -> list[Failure]:
     """Newer versions of torch give the fields as a fragment of JSON."""
     found = []
     with suppress(AttributeError, RuntimeError, ValueError, KeyError):
-        failed = [each for each in result.trace_activities() if each.name() == "[OutOfMemory]"]
+        failed = [each for each in result.trace_activities() if text_of(each) == "[OutOfMemory]"]
         for activity in sorted(failed, key=lambda each: each.timestamp()):
             args = json.loads(f"{{{activity.metadata_json()}}}")
             device = device_name(args["Device Type"], args["Device Id"])

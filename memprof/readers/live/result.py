@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from memprof.errors import InputError
+from memprof.errors import EvidenceError, InputError
 from memprof.readers.events import MemoryEvents, pair
 from memprof.readers.live import census as merge
 from memprof.readers.live import machine, ooms, profiler, storages
@@ -30,6 +30,10 @@ from memprof.trace import (
 from memprof.trace.columns import marked
 
 _NO_EVENTS = "No memory event was recorded: this shows only what was alive beforehand."
+_ON_META = (
+    "Most operators ran on meta or fake tensors, which hold no memory, so this measures nothing "
+    "of them. Run on a real device."
+)
 _LOSSES = {
     "record_shapes": "Recorded without record_shapes=True: there are no tensor ids, shapes or "
     "data flow, so categories are inferred from lifetimes and older memory may be missing.",
@@ -58,6 +62,8 @@ def read(result: Any, model: object = None, strict: bool = True) -> Trace:
         }
         profiler.require_flags(flags, strict)
     if flags is None or not (has_memory or (census and walk.ops)):
+        if walk.on_meta:
+            raise EvidenceError(_ON_META)
         raise profiler.no_memory_error(result, bool(walk.ops))
 
     trace = _tables(walk, raw, census, model)
@@ -69,8 +75,19 @@ def read(result: Any, model: object = None, strict: bool = True) -> Trace:
     evidence |= {Evidence.CENSUS} if census else set()
     notes = [loss for flag, loss in _LOSSES.items() if not flags[flag]]
     notes += [_NO_EVENTS] * (not has_memory)
+    notes[:0] = [_ON_META] * _ran_on_meta(walk, trace)
     notes += [*trace.notes, *(census.notes if census else ())]
     return replace(trace, evidence=frozenset(evidence), notes=tuple(notes))
+
+
+def _ran_on_meta(walk: Walk, trace: Trace) -> bool:
+    """A model that is only built there, or offloaded, runs on real tensors."""
+    if not walk.on_meta:
+        return False
+    in_model = (trace.ops.call >= 0) | (len(trace.calls) == 0)
+    on_meta = np.isin(trace.ops.start, list(walk.on_meta))
+    is_real = marked(trace.uses.op, len(trace.ops)) & ~on_meta
+    return bool((on_meta & in_model).sum() > (is_real & in_model).sum())
 
 
 def _tables(walk: Walk, raw: Any, census: Census | None, model: nn.Module | None) -> Trace:

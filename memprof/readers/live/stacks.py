@@ -7,6 +7,7 @@ from torch._C import _profiler
 
 from memprof.readers.frames import FrameTree
 from memprof.readers.live.lines import Sources
+from memprof.readers.live.names import text_of
 from memprof.trace import NONE, Frames, Strings
 from memprof.trace.stacks import is_users
 
@@ -42,9 +43,8 @@ class Stacks:
         frame = NONE if call is None else call.frame
         for each in reversed(unread):
             caller = each.fields.caller
-            frame = each.frame = self._tree.add(
-                frame, caller.file_name, caller.line_number, caller.function_name
-            )
+            file, function = text_of(caller, "file_name"), text_of(caller, "function_name")
+            frame = each.frame = self._tree.add(frame, file, caller.line_number, function)
         return frame
 
     def of_operator(self, call: PythonCall | None, event: Any) -> int:
@@ -57,7 +57,7 @@ class Stacks:
 
     def _symbol_frames(self, call: PythonCall) -> dict[int, int]:
         site = call.fields.callsite
-        file, function = site.file_name, site.function_name
+        file, function = text_of(site, "file_name"), text_of(site, "function_name")
         if file not in self._is_users:
             self._is_users[file] = is_users(file)
         if not self._is_users[file]:
@@ -69,7 +69,7 @@ class Stacks:
             if isinstance(fields, _CALLS):
                 events.append(fields.caller.line_number)
             elif isinstance(fields, _profiler._ExtraFields_TorchOp):
-                events.append(child.name)
+                events.append(text_of(child))
                 operators.append(id(child))
         lines = self._sources.operator_lines(file, function, site.line_number, tuple(events))
         frames = (self._tree.add(call.frame, file, line, function) for line in lines)

@@ -40,6 +40,10 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def takes_meta(fields: Any) -> bool:
+    return any(type(x) is _TensorMetadata and x.device.type == "meta" for x in fields.inputs)
+
+
 class TensorLog:
     def __init__(self, strings: Strings) -> None:
         self.reported: set[int] = set()  # addresses of the blocks known to be allocated now

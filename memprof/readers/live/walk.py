@@ -10,8 +10,9 @@ from typing import Any
 from torch._C import _profiler
 
 from memprof.readers.events import MemoryEvents
+from memprof.readers.live.names import text_of
 from memprof.readers.live.stacks import PythonCall, Stacks
-from memprof.readers.live.tensors import TensorLog, device_name
+from memprof.readers.live.tensors import TensorLog, device_name, takes_meta
 from memprof.trace import NONE, Ops, RecordScope, Strings
 
 _OPERATOR = _profiler._ExtraFields_TorchOp
@@ -39,6 +40,7 @@ class Walk:
         self.calls: list[tuple[int, int, int, int, int]] = []  # the last is the module's id()
         self.ooms: list[tuple[int, int, int]] = []  # time, op, frame
         self.deaths: dict[int, int] = {}
+        self.on_meta: set[int] = set()  # the starts of operators on meta or fake tensors
         self._op_count = 0
         self._kinds: dict[str, tuple[int, int, bool]] = {}
         self._devices: dict[object, tuple[int, bool]] = {}
@@ -81,7 +83,7 @@ class Walk:
         self, event: Any, fields: Any, python: PythonCall | None, thread: int, op: int, call: int
     ) -> int | None:
         """Adds the event's row. Gives the operator for its children, or None if they are read."""
-        name, start = event.name, event.start_time_ns
+        name, start = text_of(event), event.start_time_ns
         is_backend = type(fields) is _BACKEND
         known = self._kinds.get(name)
         if known is None:
@@ -102,6 +104,8 @@ class Walk:
         self.ops += _pack_op(
             code, scope, start, end, thread, sequence, op, frame, call, shapes, *_UNSET
         )
+        if hollow and takes_meta(fields):
+            self.on_meta.add(start)
         if not is_aten:
             return row
         pending = event.children[::-1]
@@ -116,7 +120,9 @@ class Walk:
                 self.ooms.append((event.start_time_ns, row, frame))
             elif hollow and kind is _OPERATOR:
                 # A subclass or a sparse tensor shows its storages only to the inner operators.
-                self.tensors.use(row, event.name, fields, event.start_time_ns)
+                self.tensors.use(row, text_of(event), fields, event.start_time_ns)
+                if takes_meta(fields):  # as the inside of a fake tensor is
+                    self.on_meta.add(start)
             if children := event.children:
                 pending += children[::-1]
         return None
@@ -147,7 +153,7 @@ class Walk:
 
     def _module(self, module: Any, event: Any, parent: int) -> int:
         row, start, pointer = len(self.calls), event.start_time_ns, module.self_ptr
-        label = self.strings.code(event.name.removeprefix("nn.Module: "))
+        label = self.strings.code(text_of(event).removeprefix("nn.Module: "))
         self.calls.append((parent, start, max(event.end_time_ns, start), label, pointer))
         if pointer not in self._modules:  # later calls repeat what the first one saw
             self._modules.add(pointer)

@@ -1,0 +1,57 @@
+"""Counting each byte once, where storages wrap memory that other storages wrap too."""
+
+from bisect import bisect_left, bisect_right
+from operator import itemgetter
+
+import numpy as np
+
+from memprof.trace import Allocations, Ints, Mask, pick
+from memprof.trace.columns import total
+
+_Range = tuple[int, int, int]  # its first address, the one past it, and since when it is counted
+
+
+def once(blocks: Allocations, is_wrapper: Mask, is_used: Mask) -> Allocations:
+    """Wrappers of one array, such as sliding windows, each keep the bytes that no other counts
+    for the whole of their life. The longest lived goes first, and then one that is used."""
+    rows = np.flatnonzero(is_wrapper & (blocks.address > 0) & (blocks.bytes > 0))
+    rows = rows[np.argsort(blocks.address[rows], kind="stable")]
+    first, stop = blocks.address[rows], (blocks.address + blocks.bytes)[rows]
+    joins = first[1:] < np.maximum.accumulate(stop)[:-1]
+    if not joins.any():
+        return blocks
+    rows = rows[np.append(joins, False) | np.append(False, joins)]
+    rows = rows[np.lexsort((~is_used[rows], blocks.start[rows], -blocks.end[rows]))]
+    own, size = blocks.take(rows), blocks.bytes.copy()
+    counted: list[_Range] = []
+    wanted = own.address.tolist(), (own.address + own.bytes).tolist(), own.start.tolist()
+    size[rows] = [_claim(counted, *each) for each in zip(*wanted, strict=True)]
+    return blocks.replace(bytes=size)
+
+
+def _claim(counted: list[_Range], first: int, stop: int, since: int) -> int:
+    """Adds a range to the sorted `counted`, and gives how much of it no older range covers."""
+    low = bisect_left(counted, first, key=itemgetter(1))
+    high = bisect_right(counted, stop, key=itemgetter(0))
+    touched = counted[low:high]
+    older = [each for each in touched if each[2] < since]
+    pieces = [(a, min(b, first), t) for a, b, t in touched if t > since and a < first]
+    pieces += [(max(a, stop), b, t) for a, b, t in touched if t > since and b > stop]
+    covered = sum(min(b, stop) - max(a, first) for a, b, t in touched if t <= since)
+    # Ranges of one age are joined, so that thousands of windows stay one range.
+    edges = [first, stop, *(edge for a, b, t in touched if t == since for edge in (a, b))]
+    edges = [min(edges), *(edge for a, b, _ in older for edge in (a, b)), max(edges)]
+    pieces += [(a, b, since) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b]
+    counted[low:high] = sorted(pieces + older)
+    return stop - first - covered
+
+
+def carved(blocks: Allocations, host: Ints) -> Allocations:
+    """Each block with a `host` takes its bytes from it, and lives as long. That is how weights
+    lie in a mapped file, which the allocator reports as one block."""
+    taken = total(host, blocks.bytes, len(blocks))
+    return blocks.replace(
+        bytes=(blocks.bytes - taken).clip(0),
+        start=np.where(host >= 0, pick(blocks.start, host), blocks.start),
+        end=np.where(host >= 0, pick(blocks.end, host), blocks.end),
+    )

@@ -1,0 +1,36 @@
+"""Quantized weights, which torch packs into objects that are no tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_PACKED = ("__torch__.torch.classes.quantized.", "__torch__.torch.classes.rnn.")
+
+
+def packed_in(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if _is_packed(value)}
+
+
+def measure(packed: object, module: nn.Module) -> tuple[int, list[Tensor]]:
+    """Its own bytes, without padding for the kernels, and the plain tensors that it holds.
+
+    The only way to measure one is to unpack a copy.
+    """
+    is_half = vars(module).get("dtype") is torch.float16  # these unpack to float32
+    size, held, pending = 0, [], [packed]
+    while pending:
+        item: Any = pending.pop()
+        if isinstance(item, tuple | list):
+            pending += item
+        elif _is_packed(item):
+            pending.append(item.__getstate__())
+        elif isinstance(item, Tensor) and item._use_count() > 1:  # type: ignore[attr-defined]
+            held.append(item)  # no copy: a bias, say
+        elif isinstance(item, Tensor):
+            size += item.nbytes // (2 if is_half else 1)
+    return size, held
+
+
+def _is_packed(value: Any) -> bool:
+    return type(value) is torch.ScriptObject and value._type().qualified_name().startswith(_PACKED)
