@@ -22,6 +22,7 @@ from memprof.analyses.predict import Change
 from memprof.analyses.predict.suggest import suggest
 from memprof.analyses.summary import summarize
 from memprof.analyses.timeline import stack, timeline
+from memprof.analyses.whole_run import with_run_notes
 from memprof.categories import Ledger
 from memprof.errors import InputError
 from memprof.files import StrPath, atomic_write
@@ -48,7 +49,7 @@ class MemoryProfile:
 
     def __init__(self, whole: Ledger, edits: Sequence[Edit] = ()) -> None:
         self._whole, self._edits = whole, tuple(edits)
-        self._ledger = apply_edits(whole, edits)
+        self._ledger = apply_edits(with_run_notes(whole), edits)
 
     @property
     def devices(self) -> list[str]:

@@ -8,9 +8,11 @@ import numpy as np
 from memprof.analyses.devices import choose, devices, rows_on
 from memprof.analyses.groups import require_times
 from memprof.analyses.peak import Peak, find_peak
+from memprof.analyses.whole_run import counted_peak, growths
 from memprof.categories import Ledger
 from memprof.errors import InputError
 from memprof.trace import Category, Evidence
+from memprof.units import format_size
 
 TOTAL = "peak"
 
@@ -20,10 +22,11 @@ class Check:
     name: str  # TOTAL, or a category
     limit: int
     peak: Peak  # of that memory alone
+    bytes: int  # above the peak's, where the allocator counted more outside the recording
 
     @property
     def passed(self) -> bool:
-        return self.peak.bytes <= self.limit
+        return self.bytes <= self.limit
 
 
 def check(ledger: Ledger, limits: Mapping[str, int], device: object = None) -> list[Check]:
@@ -35,8 +38,16 @@ def check(ledger: Ledger, limits: Mapping[str, int], device: object = None) -> l
     checks = []
     for subject, limit in limits.items():
         own = rows if subject == TOTAL else rows.take(rows.category == ledger.strings.find(subject))
-        checks.append(Check(subject, limit, find_peak(ledger, name, own)))
+        peak = find_peak(ledger, name, own)
+        size = run_peak(ledger, name) if subject == TOTAL else peak.bytes
+        checks.append(Check(subject, limit, peak, size))
     return checks
+
+
+def run_peak(ledger: Ledger, device: object = None) -> int:
+    recorded = find_peak(ledger, device)
+    counted = counted_peak(ledger, recorded.device)
+    return max(recorded.bytes, counted.bytes if counted else 0)
 
 
 def require_categories(limits: Mapping[str, int], own_labels: list[str]) -> None:
@@ -51,10 +62,17 @@ def without_bystanders(ledger: Ledger) -> Ledger:
     return replace(ledger, rows=rows.take((rows.made > 0) | (rows.last_user >= 0)))
 
 
-def doubt(ledger: Ledger, device: object = None) -> str | None:
-    """Why a low peak in this trace would prove nothing."""
+def doubt(ledger: Ledger, limit: int, device: object = None) -> str | None:
+    """Why a peak within `limit` would prove nothing."""
     if len(ledger.ooms):
         return "the run ran out of memory, so its real need is unknown. See `memprof summary`."
     if Evidence.KERNELS in ledger.trace.evidence and device is None and devices(ledger) == ["cpu"]:
         return "it ran on a GPU, but has only CPU memory. Pass --device cpu to check that."
-    return None
+    name = choose(ledger, device)
+    for rate, missed, unit, flag in () if counted_peak(ledger, name) else growths(ledger, name):
+        if find_peak(ledger, name).bytes + rate * missed > limit:
+            return (
+                f"memory was still growing by {format_size(rate)} a {unit}, which would pass the "
+                f"limit in the {missed:,} that were not recorded. Record the end with {flag}."
+            )
+    return ledger.trace.doubt

@@ -77,6 +77,7 @@ def window(ledger: Ledger, steps: list[int] | None, scope: str | None) -> Ledger
         steps=clipped(ledger.steps),
         step_ends=ledger.step_ends[snapped(ledger.step_ends) == ledger.step_ends],
         scopes=clipped(ledger.scopes),
+        gaps=ledger.gaps.take((ledger.gaps.start > start[0]) & (ledger.gaps.end < end[-1])),
         totals=totals,
         ooms=ledger.ooms.take(snapped(ledger.ooms.time) == ledger.ooms.time),
     )

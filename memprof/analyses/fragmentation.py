@@ -7,7 +7,7 @@ import pandas as pd
 
 from memprof.analyses.devices import choose, rows_on
 from memprof.analyses.groups import require_times
-from memprof.analyses.timeline import thin, totals
+from memprof.analyses.timeline import squeezed, thin, totals
 from memprof.categories import Ledger
 from memprof.errors import EvidenceError
 from memprof.trace import Ints, pick
@@ -41,7 +41,7 @@ def reserved(ledger: Ledger, device: str) -> tuple[Ints, Ints]:
 
 
 def reserved_line(ledger: Ledger, device: str, bins: int = 1000) -> tuple[Ints, Ints]:
-    time, level = reserved(ledger, device)
+    time, level = reserved(squeezed(ledger), device)
     kept = thin(time, level, bins)
     return time[kept], level[kept]
 

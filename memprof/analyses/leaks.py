@@ -15,11 +15,6 @@ FEWEST_STEPS = 3  # the first step sets things up, and one gain after it is not 
 
 
 def leaks(ledger: Ledger, device: object = None) -> pd.DataFrame:
-    """Compares what each line has alive at the same point of each step.
-
-    More bytes alone prove nothing, since batches change in length. A line leaks if it gains
-    blocks, or if each of its blocks is built from the one before, as a cache is by `torch.cat`.
-    """
     require_times(ledger)
     ends = ledger.step_ends
     if len(ends) < FEWEST_STEPS:
@@ -28,7 +23,16 @@ def leaks(ledger: Ledger, device: object = None) -> pd.DataFrame:
             f"has {len(ends)}. Record more. Without an optimizer, mark steps with prof.step() "
             "under memprof.record() or a schedule."
         )
-    rows = rows_on(ledger, choose(ledger, device))
+    return gains(ledger, choose(ledger, device), ends)
+
+
+def gains(ledger: Ledger, device: str, ends: Ints) -> pd.DataFrame:
+    """Compares what each line has alive at `ends`, the same point in each turn of a loop.
+
+    More bytes alone prove nothing, since batches change in length. A line leaks if it gains
+    blocks, or if each of its blocks is built from the one before, as a cache is by `torch.cat`.
+    """
+    rows = rows_on(ledger, device)
     crosses = np.searchsorted(ends, rows.start) < np.searchsorted(ends, rows.end)
     rows = rows.take(crosses & (rows.start > BEFORE) & (rows.origin != Origin.INFERRED))
     group, first = group_ids(rows.source, rows.category)

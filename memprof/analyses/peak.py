@@ -49,7 +49,7 @@ def find_peak(ledger: Ledger, device: object = None, rows: Rows | None = None) -
     alive = rows.take(alive_at(rows, moment))
     last = alive.phase[(alive.start == moment) & (alive.phase >= 0)]
     phase = ledger.strings.text(int(last[0])) if len(last) else phase_at(ledger, moment)
-    step = _name_at(ledger.steps, moment) if len(ledger.step_ends) else None
+    step = _name_at(ledger.steps, moment) if ledger.has_steps else None
     return Peak(int(level.max()), moment, phase, step, name, ledger, alive)
 
 

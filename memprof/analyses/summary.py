@@ -11,6 +11,7 @@ from memprof.analyses.groups import Grouping
 from memprof.analyses.leaks import FEWEST_STEPS, leaks
 from memprof.analyses.oom import OutOfMemory, out_of_memory
 from memprof.analyses.peak import Peak, find_peak
+from memprof.analyses.whole_run import counted_peak
 from memprof.categories import Ledger
 from memprof.trace import Evidence
 
@@ -21,6 +22,7 @@ class Summary:
 
     notes: tuple[str, ...]
     peak: Peak | None = None
+    run_peak: int | None = None  # by the allocator's counters, recorded or not
     other_peaks: dict[str, int] | None = None
     idle: "pd.Series[int] | None" = None
     leaks: pd.DataFrame | None = None  # None with too few steps
@@ -33,10 +35,11 @@ def summarize(ledger: Ledger, device: object = None) -> Summary:
     if Evidence.TIMES not in ledger.trace.evidence:
         usage = tables.usage(ledger, name, Grouping(("node", "op", "input_shapes")))
         return Summary(ledger.notes, usage=usage)
-    peak = find_peak(ledger, name)
+    peak, counted = find_peak(ledger, name), counted_peak(ledger, name)
     return Summary(
         notes=ledger.notes,
         peak=peak,
+        run_peak=counted.bytes if counted else None,
         other_peaks={
             each: find_peak(ledger, each).bytes for each in devices(ledger) if each != name
         },

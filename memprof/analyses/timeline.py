@@ -8,10 +8,12 @@ import pandas as pd
 from memprof.analyses.devices import choose, rows_on
 from memprof.analyses.groups import Grouping, require_times, stacking_order
 from memprof.categories import Ledger, Rows
-from memprof.trace import NEVER, Ints, Spans
+from memprof.trace import NEVER, Gaps, Ints, Spans
+from memprof.trace.clock import cutting, retimed
 from memprof.trace.columns import run_starts, total
 
 OTHERS = "(others)"
+_GAP_SHARE, _ALL_GAPS_SHARE = 0.05, 0.3  # of the recorded time
 
 
 def totals(rows: Rows, start: int) -> tuple[Ints, Ints]:
@@ -57,6 +59,23 @@ def thin(time: Ints, level: Ints, bins: int) -> Ints:
     return np.unique(np.concatenate(kept))
 
 
+def squeezed(ledger: Ledger) -> Ledger:
+    """For drawing. A gap may last for hours, so each is brought to one narrow width."""
+    gaps = ledger.gaps
+    if not len(gaps):
+        return ledger
+    recorded = ledger.end - ledger.start - int((gaps.end - gaps.start).sum())
+    width = int(recorded * min(_GAP_SHARE, _ALL_GAPS_SHARE / len(gaps))) + 1
+    warp = cutting(np.minimum(gaps.start + width, gaps.end), gaps.end)
+    timed = ("rows", "phases", "steps", "scopes", "gaps", "totals", "ooms")
+    return replace(
+        ledger,
+        end=int(warp(np.array([ledger.end]))[0]),
+        step_ends=warp(ledger.step_ends),
+        **{name: retimed(getattr(ledger, name), warp) for name in timed},
+    )
+
+
 @dataclass(frozen=True, eq=False)
 class Stack:
     """A timeline that is small enough to draw. Its peak is exact."""
@@ -70,6 +89,7 @@ class Stack:
     end: int
     phases: list[tuple[str, int, int]]
     steps: Spans
+    gaps: Gaps
     failures: Ints  # the times of out-of-memory events
     is_predicted: bool
 
@@ -85,7 +105,7 @@ def stack(
     ledger: Ledger, device: object, grouping: Grouping, most_groups: int = 10, bins: int = 1000
 ) -> Stack:
     require_times(ledger)
-    name = choose(ledger, device)
+    name, ledger = choose(ledger, device), squeezed(ledger)
     rows = rows_on(ledger, name)
     time, level = totals(rows, ledger.start)
     kept = thin(time, level, bins)
@@ -105,7 +125,8 @@ def stack(
         peak=peak,
         end=max(ledger.end, int(time[-1]) + 1),
         phases=list(zip(*spans, strict=True)),
-        steps=ledger.steps if len(ledger.step_ends) else Spans.of(),
+        steps=ledger.steps if ledger.has_steps else Spans.of(),
+        gaps=ledger.gaps,
         failures=ooms.time[(ooms.device == ledger.strings.find(name)) | (ooms.device < 0)],
         is_predicted=ledger.prediction is not None,
     )

@@ -37,6 +37,7 @@ def label(trace: Trace) -> Ledger:
         steps=structure.steps.spans,
         step_ends=structure.steps.ends,
         scopes=trace.scopes,
+        gaps=trace.gaps,
         totals=trace.totals,
         ooms=trace.ooms,
         notes=(*trace.notes, *notes_on(facts, rows, guessed_ends)),
@@ -59,7 +60,7 @@ def _apply_rules(facts: Facts) -> Ints:
 
 def _rows(facts: Facts, blocks: Allocations, pairs: Pairs) -> Rows:
     trace, ops, uses, places = facts.trace, facts.ops, facts.uses, facts.structure.places
-    op, made = blocks.op, blocks.start != BEFORE
+    op, made = blocks.op, ~np.isin(blocks.start, np.append(trace.gaps.end, BEFORE))
     name, home = _names(facts)
     home[pairs.other] = home[pairs.parameter]
     home[pairs.other[np.bincount(pairs.other)[pairs.other] > 1]] = NONE  # a shared bucket

@@ -6,7 +6,7 @@ import numpy as np
 
 from memprof.categories.pairs import Pairs
 from memprof.graph.structure import Structure
-from memprof.trace import Ints, Ooms, Spans, Strings, Table, Totals, Trace
+from memprof.trace import Gaps, Ints, Ooms, Spans, Strings, Table, Totals, Trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +57,7 @@ class Ledger:
     steps: Spans  # `name` holds the number
     step_ends: Ints
     scopes: Spans
+    gaps: Gaps
     totals: Totals
     ooms: Ooms
     notes: tuple[str, ...]
@@ -70,6 +71,11 @@ class Ledger:
     @property
     def strings(self) -> Strings:
         return self.structure.strings
+
+    @property
+    def has_steps(self) -> bool:
+        """Otherwise `steps` is one span over everything."""
+        return bool(len(self.step_ends) or len(self.trace.steps))
 
 
 def level_at(rows: Rows, time: Ints) -> Ints:

@@ -32,7 +32,7 @@ def settle(facts: Facts, pairs: Pairs) -> tuple[Allocations, Mask]:
     blocks, roles, count = facts.blocks, facts.trace.roles, facts.count
     released = _released_by_workers(facts)
     blocks = blocks.replace(end=np.where(released, facts.last_use_time + 1, blocks.end))
-    is_silent = (blocks.origin != Origin.REPORTED) & (blocks.end == NEVER) & (blocks.address != -1)
+    is_silent = (blocks.origin != Origin.REPORTED) & facts.is_open & (blocks.address != -1)
     if not is_silent.any():
         return _without_aliases(facts, blocks, np.full(count, NONE)), released
     first_seen = pick(facts.ops.start, pick(facts.uses.op, facts.first_use), NEVER)
@@ -50,9 +50,10 @@ def settle(facts: Facts, pairs: Pairs) -> tuple[Allocations, Mask]:
 
     end = np.minimum(_cleared(facts, pairs, last_seen), _replaced_buckets(facts, last_seen))
     end = np.where(is_guessed & facts.on_cpu, end, NEVER)
-    end = np.minimum(end, _succeeded(facts, is_silent & (start != BEFORE), start, last_seen))
-    end = np.where(reused == NEVER, end, np.where(end < reused, end, last_seen + 1))
-    ended = is_silent & (end < NEVER) & (last_seen < facts.trace.end)
+    is_foreign = is_silent & (is_late | ~facts.is_old)
+    end = np.minimum(end, _succeeded(facts, is_foreign, start, last_seen))
+    end = np.where(reused >= blocks.end, end, np.where(end < reused, end, last_seen + 1))
+    ended = is_silent & (end < blocks.end) & (last_seen < blocks.end.clip(max=facts.trace.end))
     blocks = blocks.replace(start=start, end=np.where(ended, end, blocks.end))
     return _without_aliases(facts, blocks, np.where(is_guessed, host, NONE)), ended | released
 

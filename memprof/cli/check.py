@@ -32,7 +32,7 @@ def execute(options: argparse.Namespace) -> int:
     profile, changes = memprof.load(options.file), []
     if options.baseline is not None:
         baseline = memprof.load(options.baseline)
-        old = baseline.peak(options.device).bytes
+        old = budget.run_peak(baseline._ledger, options.device)
         limits.append(old + _growth(options.max_growth or "0%", old))
         changes = [
             findings.frame(memprof.diff(baseline, profile, device=options.device).reset_index())
@@ -43,7 +43,7 @@ def execute(options: argparse.Namespace) -> int:
         for each in budget.check(profile._ledger, {budget.TOTAL: limit}, options.device)
     ]
     passed = all(each.passed for each in checks)
-    if passed and (doubt := budget.doubt(profile._ledger, options.device)):
+    if passed and (doubt := budget.doubt(profile._ledger, min(limits), options.device)):
         raise EvidenceError(f"{options.file} cannot pass: {doubt}")
     blocks = [
         *findings.checks(checks),

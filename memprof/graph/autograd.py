@@ -34,6 +34,10 @@ def link(trace: Trace) -> Autograd:
     nodes = np.flatnonzero(is_node & ~is_leaf)
     forward = np.full(len(ops), NONE)
     forward[nodes], advances = _makers(ops, numbered, nodes)
+    # A pass that was not recorded must not be taken for one from before the gap.
+    part = np.searchsorted(trace.gaps.end, ops.start, "right")
+    is_lost = (pick(part, forward) < part) & (pick(ops.sequence, forward) != ops.sequence)
+    forward[is_lost] = NONE
     # AccumulateGrad has no number, but the engine runs it right after the node that feeds it.
     leaves = np.flatnonzero(is_node & is_leaf)
     feeder = latest(ops.thread[nodes], nodes, ops.thread[leaves], leaves)

@@ -42,13 +42,14 @@ def divide(trace: Trace, autograd: Autograd) -> Phases:
     if not stepping.any():
         stepping = _hand_written_updates(trace, backward, runs_model)
     row = np.arange(len(ops))
-    segment = np.cumsum(run_starts(backward, stepping)) - 1
+    part = np.searchsorted(trace.gaps.end, ops.start, "right")  # no phase goes on through a gap
+    segment = np.cumsum(run_starts(backward, stepping, part)) - 1
     forward = row >= least(segment[runs_model], row[runs_model], len(ops), NEVER)[segment]
     if not runs_model.any() and (backward.any() or not len(trace.frames)):
         forward = ~stepping  # nothing tells forward work from the rest
     phase = np.select([backward, forward, stepping], [BACKWARD, FORWARD, OPTIMIZER], OTHER)
 
-    starts = run_starts(phase)
+    starts = run_starts(phase, part)
     run = np.cumsum(starts) - 1
     end = greatest(run, ops.end, int(starts.sum()))
     start, name = ops.start[starts], phase[starts]

@@ -1,4 +1,4 @@
-"""Training steps: from `ProfilerStep` marks, or else from the optimizer's steps."""
+"""Steps: as a run counted them, from `ProfilerStep` marks, or else by the optimizer."""
 
 from dataclasses import dataclass
 
@@ -23,6 +23,9 @@ class Steps:
 
 
 def find_steps(trace: Trace, phases: Phases) -> Steps:
+    if len(trace.steps):
+        spans = _tiled(trace, np.arange(len(trace.steps)), trace.steps.start[1:])
+        return Steps(spans, trace.laps.time[trace.laps.loop == 0])
     marks = scopes_named(trace, STEP_MARK.pattern)
     marks = marks.take(np.argsort(marks.end, kind="stable"))
     # Only their ends are used: torch 2.5 moves the start of a mark to the next prof.step().

@@ -17,7 +17,8 @@ from memprof.readers.events import MAX_TOTAL_BYTES
 from memprof.readers.streams import MAX_WHOLE_BYTES
 from memprof.trace import NONE, Edit, Evidence, Strings, Table, Trace
 
-VERSION = 1
+VERSION = 2
+_ADDED_IN = {"gaps": 2, "steps": 2, "laps": 2, "readings": 2}  # older files have them empty
 _MANIFEST = "manifest.json"
 _TIMES = ("start", "end", "time")
 
@@ -35,6 +36,7 @@ class _Manifest(_Version, kw_only=True):
     capacity: dict[str, int]
     rank: int | None
     notes: list[str]
+    doubt: str | None = None
     edits: list[tuple[str, dict[str, Any]]]
 
 
@@ -49,6 +51,7 @@ def write(stream: BinaryIO, trace: Trace, edits: Sequence[Edit]) -> None:
         capacity=dict(trace.capacity),
         rank=trace.rank,
         notes=list(trace.notes),
+        doubt=trace.doubt,
         edits=list(edits),
     )
     tables = {name: getattr(trace, name).columns() for name in Trace.table_types()}
@@ -117,6 +120,9 @@ def _read(archive: zipfile.ZipFile) -> tuple[Trace, tuple[Edit, ...]]:
     texts = msgspec.convert(_table(archive, "strings")["text"].to_pylist(), list[str])
     tables: dict[str, Any] = {}
     for name, kind in Trace.table_types().items():
+        if stamp.version < _ADDED_IN.get(name, stamp.version):
+            tables[name] = kind.of()
+            continue
         stored = _table(archive, name)
         tables[name] = kind(*(_integers(stored[column]) for column in kind.names()))
     _check(tables, len(texts))
@@ -129,6 +135,7 @@ def _read(archive: zipfile.ZipFile) -> tuple[Trace, tuple[Edit, ...]]:
         capacity=manifest.capacity,
         rank=manifest.rank,
         notes=tuple(manifest.notes),
+        doubt=manifest.doubt,
         **tables,
     )
     return trace, tuple(manifest.edits)

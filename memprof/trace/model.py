@@ -11,9 +11,13 @@ from memprof.trace.tables import (
     Blocks,
     Calls,
     Frames,
+    Gaps,
+    Laps,
     Ooms,
     Ops,
+    Readings,
     Roles,
+    RunSteps,
     Spans,
     Totals,
     Uses,
@@ -50,9 +54,15 @@ class Trace:
     totals: Totals = field(default_factory=Totals.of)
     ooms: Ooms = field(default_factory=Ooms.of)
     blocks: Blocks = field(default_factory=Blocks.of)
+    # These four come only from a script that was run under memprof.
+    gaps: Gaps = field(default_factory=Gaps.of)
+    steps: RunSteps = field(default_factory=RunSteps.of)
+    laps: Laps = field(default_factory=Laps.of)
+    readings: Readings = field(default_factory=Readings.of)
     capacity: Mapping[str, int] = field(default_factory=dict)  # bytes, by device
     rank: int | None = None
     notes: tuple[str, ...] = ()
+    doubt: str | None = None  # why a low peak here would prove nothing
 
     @classmethod
     def table_types(cls) -> dict[str, type[Table]]:

@@ -171,3 +171,41 @@ class Blocks(Table):
     segment: Ints  # its address
     bytes: Ints
     allocation: AllocationRow  # NONE for a free block
+
+
+@dataclass(frozen=True, eq=False)
+class Gaps(Table):
+    """Stretches of a script's run that were not recorded. What came or went in one is shown to
+    do so at its `end` or its `start`."""
+
+    start: Ints
+    end: Ints
+    steps: Ints  # how many whole steps lie in it
+
+
+@dataclass(frozen=True, eq=False)
+class RunSteps(Table):
+    """The recorded steps of a script. Each lasts until the next."""
+
+    start: Ints
+    number: Ints  # among all the steps that the script ran
+
+
+@dataclass(frozen=True, eq=False)
+class Laps(Table):
+    """The same point in successive turns of a script's loops."""
+
+    loop: Ints  # 0 is the loop whose turns are steps
+    time: Ints
+    step: Ints  # the script's number for it
+    missed: Ints  # how many turns of this loop ran later, unrecorded
+
+
+@dataclass(frozen=True, eq=False)
+class Readings(Table):
+    """An accelerator's counters at the ends of a script's steps, whether recorded or not."""
+
+    device: Text
+    step: Ints  # the script's number for it, or NONE for what came before the first
+    allocated: Ints
+    highest: Ints  # since the script last reset it

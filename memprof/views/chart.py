@@ -59,6 +59,7 @@ def draw(
         )
         (line,) = ax.step(x, y, where="post", color=_INK, linewidth=1, linestyle="--")
         entries.insert(0, (line, f"reserved, up to {format_size(int(reserved[1].max()))}"))
+    entries += _gaps(stack, ax, scale)
     entries += _phases(stack, ax, scale)
     _steps(stack, ax, scale)
     _marks(stack, ax, scale, peak, duration)
@@ -67,7 +68,7 @@ def draw(
         artist.set_in_layout(False)
     ax.set_xlim(0, duration / time_unit)
     ax.set_ylim(0, scale.y(highest) * _HEADROOM)
-    ax.set_xlabel(f"Time ({time_name})")
+    ax.set_xlabel(f"Time ({time_name}){', gaps not to scale' if len(stack.gaps) else ''}")
     kind = "Predicted memory" if stack.is_predicted else "Memory"
     ax.set_ylabel(f"{kind} on {printable(stack.device)} ({size_name})", **LITERAL)
     ax.spines[["top", "right"]].set_visible(False)
@@ -114,6 +115,18 @@ def _areas(stack: Stack, ax: Axes, scale: _Scale) -> list[tuple[Artist, str]]:
     # A spike can be narrower than a pixel; its outline is not.
     ax.step(x, floor, where="post", color=_INK, linewidth=0.35)
     return entries
+
+
+def _gaps(stack: Stack, ax: Axes, scale: _Scale) -> list[tuple[Artist, str]]:
+    gaps, along = stack.gaps, ax.get_xaxis_transform()
+    style: dict[str, Any] = {"facecolor": "white", "edgecolor": "#BBBBBB", "hatch": "////"}
+    for start, end, steps in zip(scale.x(gaps.start), scale.x(gaps.end), gaps.steps, strict=True):
+        ax.axvspan(start, end, linewidth=0, zorder=2.5, **style)
+        if steps > 0:
+            box = {"facecolor": "white", "linewidth": 0, "pad": 0.5}
+            text = ax.text((start + end) / 2, 0.5, f"{steps:,} step{'s' * (steps > 1)}", bbox=box)
+            text.set(transform=along, rotation=90, ha="center", va="center", fontsize=8)
+    return [(Patch(**style), "not recorded")] if len(gaps) else []
 
 
 def _phases(stack: Stack, ax: Axes, scale: _Scale) -> list[tuple[Artist, str]]:

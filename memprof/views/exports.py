@@ -13,7 +13,7 @@ from memprof.analyses.devices import choose, devices, rows_on
 from memprof.analyses.groups import Grouping, require_times
 from memprof.analyses.timeline import timeline
 from memprof.categories import Ledger
-from memprof.trace import BEFORE, NEVER, Category
+from memprof.trace import BEFORE, NEVER, Category, Gaps, Spans
 from memprof.trace.names import TIMELINE_FILE_CATEGORIES
 
 _PREEXISTING, _CREATE, _DESTROY = 1, 2, 4
@@ -73,13 +73,13 @@ def _perfetto_events(ledger: Ledger, base: int) -> Iterator[str]:
     def microseconds(nanoseconds: int) -> str:
         return f"{'-' * (nanoseconds < 0)}{abs(nanoseconds) // 1000}.{abs(nanoseconds) % 1000:03}"
 
-    steps = (
-        [f"step {number}" for number in ledger.steps.name.tolist()] if len(ledger.step_ends) else []
-    )
-    tracks = {
+    steps = [f"step {number}" for number in ledger.steps.name.tolist()] if ledger.has_steps else []
+    tracks: dict[str, tuple[list[str], Spans | Gaps]] = {
         "steps": (steps, ledger.steps),
         "phases": (ledger.strings.decode(ledger.phases.name), ledger.phases),
     }
+    if len(ledger.gaps):
+        tracks["gaps"] = ["not recorded"] * len(ledger.gaps), ledger.gaps
     for thread, (track, (names, spans)) in enumerate(tracks.items(), 1):
         where = f'"pid": 0, "tid": {thread}'
         yield f'{{"ph": "M", {where}, "name": "thread_name", "args": {{"name": "{track}"}}}}'

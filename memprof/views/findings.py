@@ -28,7 +28,17 @@ def summary(found: Summary) -> list[Block]:
             frame(usage[["allocated_bytes", "count"]].head(20).reset_index()),
             *notes(found.notes),
         ]
-    return [*peak(found.peak, found.other_peaks), *warnings(found), *notes(found.notes)]
+    lead, *parts = peak(found.peak, found.other_peaks)
+    return [lead, *higher_peak(found), *parts, *warnings(found), *notes(found.notes)]
+
+
+def higher_peak(found: Summary) -> list[Block]:
+    if found.peak is None or found.run_peak is None:
+        return []
+    whole, recorded = format_size(found.run_peak), format_size(found.peak.bytes)
+    if found.run_peak <= found.peak.bytes or whole == recorded:
+        return []
+    return [Paragraph(f"The whole run reached {whole},", "outside what was recorded.")]
 
 
 def warnings(found: Summary) -> list[Block]:
@@ -168,7 +178,7 @@ def checks(results: Sequence[Check]) -> list[Block]:
     blocks: list[Block] = []
     for each in results:
         size, subject = (
-            each.peak.bytes,
+            each.bytes,
             "The peak" if each.name == TOTAL else f"The {each.name} peak",
         )
         verdict = "within" if each.passed else f"{format_size(size - each.limit)} over"
@@ -176,8 +186,8 @@ def checks(results: Sequence[Check]) -> list[Block]:
         text = f"{subject} on {each.peak.device} is {format_size(size)}, {limit}."
         blocks.append(Paragraph("Passed:" if each.passed else "Failed:", text))
         if not each.passed:
-            blocks.append(shares("category", each.peak.by("category"), size))
-            blocks.append(shares("top lines", each.peak.by("source").head(5), size))
+            blocks.append(shares("category", each.peak.by("category"), each.peak.bytes))
+            blocks.append(shares("top lines", each.peak.by("source").head(5), each.peak.bytes))
     return blocks
 
 

@@ -51,6 +51,7 @@ def summary(found: Summary) -> dict[str, Any]:
         return {"usage": plain(found.usage), "notes": list(found.notes)}
     return {
         **peak(found.peak),
+        "run_peak_bytes": found.run_peak,
         "other_devices": found.other_peaks,
         "never_used_again": plain(found.idle),
         "leaks": plain(found.leaks),
@@ -62,6 +63,7 @@ def summary(found: Summary) -> dict[str, Any]:
 def checks(results: list[Check]) -> dict[str, Any]:
     each = [
         {"name": c.name, "limit_bytes": c.limit, "passed": c.passed, **peak(c.peak)}
+        | {"run_peak_bytes": c.bytes}
         for c in results
     ]
     return {"passed": all(check.passed for check in results), "checks": each}

@@ -15,6 +15,7 @@ from memprof.analyses.digest import KIND_COLUMNS, Digest, digest
 from memprof.analyses.groups import MISSING, ROOT_MODULE, require_times
 from memprof.analyses.predict.suggest import suggest
 from memprof.analyses.summary import summarize
+from memprof.analyses.timeline import squeezed
 from memprof.categories import Ledger
 from memprof.errors import EvidenceError, InputError
 from memprof.views import findings, palette
@@ -31,17 +32,19 @@ def page(ledger: Ledger, device: object, by: str) -> str:
         raise InputError(f"The report groups by one of: {', '.join(GROUPINGS)}; not by {by!r}.")
     names = devices(ledger)
     share = _MOST_ROWS // len(names), _MOST_KINDS // len(names)
-    phases, steps = ledger.phases, ledger.steps
-    has_steps = len(ledger.step_ends) > 0 and len(steps) <= _MOST_SPANS
+    drawn = squeezed(ledger)
+    phases, steps = drawn.phases, drawn.steps
+    has_steps = ledger.has_steps and len(steps) <= _MOST_SPANS
     data = {
         "first": names.index(choose(ledger, device)),
         "by": by,
-        "devices": [_device(ledger, digest(ledger, name, *share)) for name in names],
-        "duration": ledger.end - ledger.start,
+        "devices": [_device(ledger, drawn, digest(drawn, name, *share)) for name in names],
+        "duration": drawn.end - drawn.start,
         "phases": _spans(ledger, ledger.strings.decode(phases.name), phases)
         if len(phases) <= _MOST_SPANS
         else [],
         "steps": _spans(ledger, steps.name.tolist(), steps) if has_steps else [],
+        "unrecorded": _spans(ledger, drawn.gaps.steps.tolist(), drawn.gaps),
         "colours": {
             "category": palette.CATEGORY_COLOURS,
             "phase": palette.PHASE_COLOURS,
@@ -71,7 +74,7 @@ def _spans(ledger: Ledger, names: list[Any], spans: Any) -> list[tuple[Any, ...]
     return list(zip(names, starts, ends, strict=True))
 
 
-def _device(ledger: Ledger, found: Digest) -> dict[str, Any]:
+def _device(ledger: Ledger, drawn: Ledger, found: Digest) -> dict[str, Any]:
     codes, kinds = np.unique(found.kinds, return_inverse=True)
     kinds = kinds.reshape(found.kinds.shape)
     texts = [
@@ -79,7 +82,7 @@ def _device(ledger: Ledger, found: Digest) -> dict[str, Any]:
     ]
     summary = summarize(ledger, found.device)
     own = (ledger.ooms.device == ledger.strings.find(found.device)) | (ledger.ooms.device < 0)
-    advice: list[Block] = findings.warnings(summary)
+    advice: list[Block] = [*findings.higher_peak(summary), *findings.warnings(summary)]
     if not ledger.is_edited:
         with suppress(EvidenceError):
             options = findings.suggestions(suggest(ledger, None, found.device))
@@ -90,7 +93,7 @@ def _device(ledger: Ledger, found: Digest) -> dict[str, Any]:
         "findings": as_html([*advice, *findings.notes([*ledger.notes, *_merged(found)])]),
         "gaps": np.diff(found.time, prepend=ledger.start).tolist(),
         "peak": found.peak,
-        "failures": (ledger.ooms.time[own][-_MOST_SPANS:] - ledger.start).tolist(),
+        "failures": (drawn.ooms.time[own][-_MOST_SPANS:] - ledger.start).tolist(),
         "texts": [printable(shortened(text, 200)) for text in texts],
         "kinds": {name: kinds[:, at].tolist() for at, name in enumerate(KIND_COLUMNS)},
         "rows": {

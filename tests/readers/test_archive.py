@@ -43,8 +43,8 @@ def test_version_1_edits_are_replayed():
 
 
 def test_a_newer_version_asks_for_an_upgrade(tmp_path):
-    content = altered("manifest.json", lambda _: json.dumps({"format": "memprof", "version": 2}))
-    with pytest.raises(memprof.MemprofError, match=r"version 2.*Upgrade"):
+    content = altered("manifest.json", lambda _: json.dumps({"format": "memprof", "version": 3}))
+    with pytest.raises(memprof.MemprofError, match=r"version 3.*Upgrade"):
         made.load(tmp_path, content)
 
 

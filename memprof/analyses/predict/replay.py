@@ -17,7 +17,8 @@ from memprof.categories import Ledger, Rows
 from memprof.errors import EvidenceError, InputError
 from memprof.graph.phases import OPTIMIZER_STEP
 from memprof.graph.places import scopes_named
-from memprof.trace import Category, Mask, Ooms, Phase, Spans, Totals
+from memprof.trace import Category, Mask, Ooms, Phase, Totals
+from memprof.trace.clock import retimed
 
 _FUSABLE = re.compile(r"Optimizer\.step#(Adam|AdamW|SGD|Adagrad)\.step$")
 _LARGEST_SCALE = 10**6
@@ -77,9 +78,6 @@ def predict(ledger: Ledger, change: Change) -> Ledger:
     if change.fused_optimizer:
         rows = rows.take(~optimizer_scratch(ledger)[replay.original])
 
-    def warped(spans: Spans) -> Spans:
-        return spans.replace(start=warp(spans.start), end=warp(spans.end))
-
     notes = [f"Predicted, not measured: the recording was replayed with {change}."]
     if replay.drops_cache:
         notes.append("Checkpointing these modules needs use_cache=False, which this assumes.")
@@ -89,10 +87,11 @@ def predict(ledger: Ledger, change: Change) -> Ledger:
         ledger,
         rows=rows,
         end=int(warp(np.array([ledger.end]))[0]),
-        phases=warped(ledger.phases),
-        steps=warped(ledger.steps),
+        phases=retimed(ledger.phases, warp),
+        steps=retimed(ledger.steps, warp),
         step_ends=warp(ledger.step_ends),
-        scopes=warped(ledger.scopes),
+        scopes=retimed(ledger.scopes, warp),
+        gaps=retimed(ledger.gaps, warp),
         totals=Totals.of(),
         ooms=Ooms.of(),
         notes=(*notes, *ledger.notes),

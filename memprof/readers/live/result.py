@@ -75,7 +75,8 @@ def read(result: Any, model: object = None, strict: bool = True) -> Trace:
     evidence |= {Evidence.CENSUS} if census else set()
     notes = [loss for flag, loss in _LOSSES.items() if not flags[flag]]
     notes += [_NO_EVENTS] * (not has_memory)
-    notes[:0] = [_ON_META] * _ran_on_meta(walk, trace)
+    if _ran_on_meta(walk, trace):
+        trace, notes = replace(trace, doubt=_ON_META), [_ON_META, *notes]
     notes += [*trace.notes, *(census.notes if census else ())]
     return replace(trace, evidence=frozenset(evidence), notes=tuple(notes))
 

@@ -26,7 +26,7 @@ class Chart {
       legend: { show: false },
       cursor: { y: false, points: { show: false }, drag: { dist: 4 } },
       scales: { x: { time: false }, y: { range: [0, ((this.peakBytes || 1) / this.unit) * 1.15] } },
-      axes: [{ label: "Time (ms)", grid: { show: false } }, { label: `Memory (${UNITS[power]})` }],
+      axes: [{ label: `Time (ms)${DATA.unrecorded.length ? ", gaps not to scale" : ""}`, grid: { show: false } }, { label: `Memory (${UNITS[power]})` }],
       series: [{}, ...series.reverse()],
       hooks: {
         draw: [(plot) => this.decorate(plot)],
@@ -78,6 +78,19 @@ class Chart {
     for (const [name, start, end] of DATA.phases) {
       ctx.fillStyle = DATA.colours.phase[name];
       ctx.fillRect(x(start / 1e6), bbox.top, x(end / 1e6) - x(start / 1e6), 9 * pixel);
+    }
+    for (const [steps, start, end] of DATA.unrecorded) {
+      const [left, right] = [x(start / 1e6), x(end / 1e6)];
+      ctx.fillStyle = "#eee";
+      ctx.fillRect(left, bbox.top, right - left, bbox.height);
+      if (right - left < 12 * pixel) continue;
+      ctx.save();
+      ctx.translate((left + right) / 2 + 4 * pixel, bbox.top + bbox.height / 2);
+      ctx.rotate(-Math.PI / 2);
+      ctx.fillStyle = "#555";
+      ctx.textAlign = "center";
+      ctx.fillText(`${steps > 0 ? `${steps.toLocaleString("en")} step(s) ` : ""}not recorded`, 0, 0);
+      ctx.restore();
     }
     let free = -Infinity;
     for (const [number, start] of DATA.steps) {

@@ -1,0 +1,134 @@
+"""What a script did outside its recorded steps, as far as counters and trends tell."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from memprof.analyses.devices import devices, rows_on
+from memprof.analyses.leaks import FEWEST_STEPS, gains
+from memprof.analyses.peak import find_peak
+from memprof.analyses.timeline import totals
+from memprof.categories import Ledger
+from memprof.trace import NONE, Ints, Readings
+from memprof.trace.columns import greatest
+from memprof.units import format_size as size
+
+_NEGLIGIBLE = 100  # a hundredth of the peak is not worth a warning
+_FEWEST_FOR_A_TREND = 8  # fewer values rise in a row by chance
+_MOST_STEPS_ADVISED = 50
+_LONGER = "--seconds 600"
+
+
+class RunPeak(NamedTuple):
+    bytes: int
+    step: int  # the script's number for it
+
+
+class Growth(NamedTuple):
+    """Memory that was still growing when the recording of a loop stopped."""
+
+    rate: int
+    missed: int
+    unit: str  # "step" or "call"
+    flag: str  # which would record the end
+
+
+def counted_peak(ledger: Ledger, device: str) -> RunPeak | None:
+    """The peak of the whole run, where the device has counters."""
+    own = _readings(ledger, device)
+    if not len(own) or not _is_whole(ledger):
+        return None
+    return RunPeak(int(own.highest.max()), int(own.step[own.highest.argmax()]))
+
+
+def growths(ledger: Ledger, device: str) -> Iterator[Growth]:
+    laps = ledger.trace.laps
+    for loop in np.unique(laps.loop[laps.missed > 0]).tolist() if _is_whole(ledger) else ():
+        own = laps.take(laps.loop == loop)
+        if len(own) < FEWEST_STEPS:
+            continue
+        kept = int(gains(ledger, device, own.time)["bytes_per_step"].sum())
+        if rate := max(kept, _rise_of_peaks(ledger, device, own.time)):
+            missed = int(own.missed[-1])
+            last_steps = f"--skip {own.step[-1] + missed + 1 - FEWEST_STEPS}"
+            yield Growth(rate, missed, *(("call", _LONGER) if loop else ("step", last_steps)))
+
+
+def with_run_notes(ledger: Ledger) -> Ledger:
+    if not len(ledger.trace.steps) and not len(ledger.trace.readings):
+        return ledger
+    said = [note for device in devices(ledger) for note in _notes(ledger, device)]
+    return replace(ledger, notes=(*said, *ledger.notes))
+
+
+def _notes(ledger: Ledger, device: str) -> Iterator[str]:
+    recorded, counted = find_peak(ledger, device).bytes, counted_peak(ledger, device)
+    if counted and (counted.bytes - recorded) * _NEGLIGIBLE > recorded:
+        when, remedy = f"in the script's step {counted.step}", f"--skip {counted.step}"
+        if counted.step == NONE:
+            when, remedy = "before the first step", "memprof.record() around that part"
+        elif counted.step in ledger.trace.steps.number:
+            remedy += f" {_LONGER}"
+        yield (
+            f"The run's true peak on {device} is {size(counted.bytes)}, {when}, outside what was "
+            f"recorded. Record it with {remedy}."
+        )
+    elif counted:
+        yield (
+            f"The run's true peak on {device}, by the allocator's counters, is "
+            f"{size(counted.bytes)}, and this recording reaches it."
+        )
+    still = [g for g in growths(ledger, device) if g.rate * g.missed * _NEGLIGIBLE > recorded]
+    for rate, missed, unit, flag in still:
+        yield (
+            f"Memory on {device} was still growing by {size(rate)} a {unit} when recording "
+            f"stopped. {missed:,} more {unit}(s) followed, which at that rate add "
+            f"{size(rate * missed)}. Record the end with {flag}."
+        )
+    yield from _slow_growth(ledger, device, any(each.unit == "step" for each in still))
+
+
+def _slow_growth(ledger: Ledger, device: str, is_recorded: bool) -> Iterator[str]:
+    """Batches vary, and the first steps set things up. So it is the floor that must rise, in
+    both halves of what follows them."""
+    own = _readings(ledger, device)
+    own = own.take(own.step >= FEWEST_STEPS - 1)
+    if len(own) < _FEWEST_FOR_A_TREND:
+        return
+    first, middle, last = (int(part.min()) for part in np.array_split(own.allocated, 3))
+    if not (first <= middle < last and (last - first) * _NEGLIGIBLE > first):
+        return
+    floor = np.minimum.accumulate(own.allocated[::-1])[::-1]
+    rises = np.flatnonzero(np.diff(floor) > 0) + 1
+    if len(rises) < FEWEST_STEPS:  # such as a buffer that is made once
+        return
+    grown, steps = int(floor[-1] - floor[0]), int(own.step[-1] - own.step[0])
+    said = (
+        f"By the allocator's counters, {device} grew by {size(grown)} from the script's step "
+        f"{own.step[0]} to {own.step[-1]}, {size(grown // steps)} a step."
+    )
+    skip = int(own.step[rises[-FEWEST_STEPS] - 1])
+    count = min(int(own.step[rises[-1]]) + 1 - skip, _MOST_STEPS_ADVISED)
+    remedy = f" That is outside what was recorded. Record it with --skip {skip} --steps {count}."
+    yield said if is_recorded else said + remedy
+
+
+def _rise_of_peaks(ledger: Ledger, device: str, ends: Ints) -> int:
+    """A turn may need more each time and keep nothing, as decoding without a cache does."""
+    time, level = totals(rows_on(ledger, device), ledger.start)
+    peaks = greatest(np.searchsorted(ends, time), level, len(ends))[1:]
+    rises = np.diff(peaks[-_FEWEST_FOR_A_TREND:])
+    return int(np.median(rises)) if len(peaks) >= _FEWEST_FOR_A_TREND and rises.min() > 0 else 0
+
+
+def _readings(ledger: Ledger, device: str) -> Readings:
+    readings = ledger.trace.readings
+    return readings.take(readings.device == ledger.strings.find(device))
+
+
+def _is_whole(ledger: Ledger) -> bool:
+    """Neither a window nor a prediction."""
+    same_span = (ledger.start, ledger.end) == (ledger.trace.start, ledger.trace.end)
+    return same_span and ledger.prediction is None
