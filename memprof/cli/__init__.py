@@ -28,9 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.configure(own)
         own.set_defaults(execute=command.execute)
     options = parser.parse_args(argv)
+    if options.execute is run.execute:
+        return _run_script(options)
     try:
-        if options.execute is run.execute:  # the script's warnings are its own business
-            return int(options.execute(options))
         with warnings.catch_warnings():
             warnings.simplefilter("always", MemprofWarning)
             warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
@@ -46,3 +46,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return ERROR
+
+
+def _run_script(options: argparse.Namespace) -> int:
+    """The script's warnings, exceptions and exit are its own business."""
+    try:
+        script = run.execute(options)
+    except MemprofError as error:
+        complain(str(error))
+        return ERROR
+    script()
+    return 0

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 from memprof.errors import InputError
 
@@ -75,7 +75,7 @@ def show(options: argparse.Namespace, blocks: "Sequence[Block]", data: Any) -> N
     document.write(blocks, Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH))
 
 
-def complain(message: str) -> None:
+def complain(message: str, stream: TextIO | None = None) -> None:
     """One line on stderr. File names in it may hold control codes."""
     line = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in message)
-    print(f"memprof: {line}", file=sys.stderr)
+    (stream or sys.stderr).write(f"memprof: {line}\n")

@@ -1,19 +1,25 @@
-"""record a few steps of an unmodified script"""
+"""run an unmodified script, and record a few steps and each new kind of pass"""
 
 import argparse
+import atexit
 import os
-import signal
-import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from memprof.cli import common
+from memprof.cli.streams import RealStream
 from memprof.errors import InputError, MemprofError
-from memprof.recording.program import Program
+from memprof.files import atomic_write
+from memprof.recording.script import guard
+from memprof.recording.script.imports import when_imported
+from memprof.recording.script.program import Program
 
 if TYPE_CHECKING:
-    from memprof.recording.session import Session
+    from memprof.recording.script.session import Session
     from memprof.trace import Trace
 
 
@@ -28,31 +34,29 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--seconds",
         type=float,
-        default=30,
         metavar="S",
-        help="the limit on recording without an optimizer step (default: %(default)s)",
+        help="record a loop with no optimizer step for this long (default: a number of operators)",
     )
     common.add_json(parser)
     parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]")
 
 
-def execute(options: argparse.Namespace) -> int:
+def execute(options: argparse.Namespace) -> Callable[[], None]:
+    """Gives the script, ready to run."""
     command = options.command[options.command[:1] == ["--"] :]
     if not command:
         raise InputError("there is nothing to run. Give a script, or -m and a module.")
-    if options.skip < 0 or options.steps < 1 or not options.seconds > 0:
+    if (
+        options.skip < 0
+        or options.steps < 1
+        or not (options.seconds is None or options.seconds > 0)
+    ):
         raise InputError("--skip must be at least 0, and --steps and --seconds above 0.")
     if find_spec("torch") is None:
         raise InputError("run needs PyTorch. Install memprof in the script's environment.")
-    job = _Job(options, _output_path(options.output))
-    program = Program(command[0], command[1:], options.is_module)
-    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # as when another rank fails
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    status = program.run(job.start, job.finish)
-    if os.getpid() == job.process:
-        job.report()
-    return status
+    path = _output_path(options.output)
+    return _Job(options, Program(command[0], command[1:], options.is_module), path)
 
 
 def _output_path(output: str) -> Path:
@@ -68,42 +72,89 @@ def _output_path(output: str) -> Path:
 
 
 class _Job:
-    def __init__(self, options: argparse.Namespace, path: Path) -> None:
-        self.process = os.getpid()
-        self._options, self._path = options, path
+    """The script, its output file and its summary."""
+
+    def __init__(self, options: argparse.Namespace, program: Program, path: Path) -> None:
+        self._options, self._program, self._path = options, program, path
+        self._process = os.getpid()
+        self._stdout: Any = RealStream("stdout")
+        self._stderr: Any = RealStream("stderr")
         self._session: Session | None = None
         self._trace: Trace | None = None
         self._problem: str | None = None
+        self._older = _set_aside(path)
 
-    def start(self) -> None:
-        from memprof.recording.session import Session
+    def __call__(self) -> None:
+        atexit.register(self._finish)  # ahead of the script's own, so that it runs after them
+        when_imported("torch", self._attach)
+        self._program.run(lambda error: self._session.fail(error) if self._session else None)
 
-        options = self._options
-        self._session = Session(options.skip, options.steps, options.seconds, self._save)
+    def _attach(self) -> None:
+        try:
+            from memprof.recording.script.session import Session
 
-    def finish(self, error: BaseException | None) -> None:
-        if self._session:
-            self._session.finish(error)
+            # Now, since an import in mid-run makes Python repeat warnings that it shows once.
+            for name in ("memprof.profile", "memprof.views.plain"):
+                import_module(name)
+        except Exception as error:
+            self._complain(f"the script runs unrecorded ({guard.one_line(error)}).")
+            return
+        own = self._options
+        self._session = Session(own.skip, own.steps, own.seconds, self._save, self._complain)
+        self._session.attach()
 
     def _save(self, trace: "Trace") -> None:
-        from memprof.files import atomic_write
         from memprof.readers import archive
 
-        self._trace = trace
+        self._trace, self._problem = trace, None
         try:
             with atomic_write(self._path) as stream:
                 archive.write(stream, trace, ())
         except MemprofError as error:  # the script goes on regardless
             self._problem = str(error)
-
-    def report(self) -> None:
-        if self._trace is None:
-            common.complain("nothing was saved: the script used no tensors on its main thread.")
             return
+        if self._older:
+            self._older.unlink(missing_ok=True)
+            self._older = None
+
+    def _finish(self) -> None:
+        if os.getpid() != self._process:
+            return
+        if self._session:
+            self._session.finish()
+        kept = f" The earlier file is now {self._older}." if self._older else ""
+        if self._trace is None:
+            why = self._session.why_nothing() if self._session else "torch was never loaded."
+            self._complain(f"nothing was saved: {why}{kept}")
+            return
+        try:
+            self._summarize(self._trace)
+        except Exception as error:
+            self._complain(f"there is no summary ({guard.one_line(error)}).")
+        self._complain(f"{self._problem}{kept}" if self._problem else f"saved {self._path}")
+
+    def _summarize(self, trace: "Trace") -> None:
         from memprof.analyses.summary import summarize
+        from memprof.analyses.whole_run import with_run_notes
         from memprof.categories import label
         from memprof.views import findings, plain
 
-        summary = summarize(label(self._trace))
-        common.show(self._options, findings.summary(summary), plain.summary(summary))
-        common.complain(self._problem or f"saved {self._path}")
+        summary = summarize(with_run_notes(label(trace)))
+        with redirect_stdout(self._stdout):
+            common.show(self._options, findings.summary(summary), plain.summary(summary))
+
+    def _complain(self, message: str) -> None:
+        common.complain(message, self._stderr)
+
+
+def _set_aside(path: Path) -> Path | None:
+    """An older file must not pass for this run's, nor be lost to a run that saves nothing."""
+    real = path.resolve()
+    try:
+        return real.replace(real.with_name(f".{real.name}.old"))
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise InputError(
+            f"{path}: cannot be replaced ({error.strerror}). Choose another."
+        ) from error

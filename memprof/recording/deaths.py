@@ -10,6 +10,7 @@ from torch._C._profiler import _RecordFunctionFast
 
 from memprof.readers.live.objects import Census, Place, place_of
 from memprof.readers.live.walk import DEATH_MARK
+from memprof.recording.uncompiled import uncompiled
 
 
 class DeathWatch:
@@ -32,6 +33,7 @@ class DeathWatch:
     def close(self) -> None:
         self._references.clear()
 
+    @uncompiled
     def _died(self, number: int, _: object) -> None:
         self._living[number] -= 1
         if not self._living[number]:

@@ -9,18 +9,13 @@ from typing import Any
 import torch
 
 from memprof.errors import InputError
-from memprof.readers import chrome
-from memprof.readers.live import machine
+from memprof.readers.live import ooms
 from memprof.readers.live.names import text_of
 from memprof.readers.live.objects import Census
-from memprof.recording import census
+from memprof.recording import bookends, census
 from memprof.recording.deaths import DeathWatch
 
 _FLAGS: dict[str, Any] = {"record_shapes": True, "profile_memory": True, "with_stack": True}
-_HIDDEN_GRAPHS = (
-    "This version of torch does not show what earlier autograd graphs have saved, so tensors "
-    "that only such a graph keeps alive are missing."
-)
 
 
 class Recording(torch.profiler.profile):
@@ -37,13 +32,10 @@ class Recording(torch.profiler.profile):
 
     def start_trace(self) -> None:
         objects = census.instances(torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
-        found = census.count(objects)
-        opened = Census(found.sightings, models=found.models, totals=machine.allocator_totals())
-        opened.rank = machine.rank()
-        opened.notes += [_HIDDEN_GRAPHS] * (found.has_graphs and not census.CAN_READ_GRAPHS)
-        watch = DeathWatch(opened, found.tensors)
+        opened, tensors = bookends.opening(objects)
+        watch = DeathWatch(opened, tensors)
         self._owners = census.Owners(objects)
-        del found, objects
+        del tensors, objects
         try:
             super().start_trace()
         except BaseException:
@@ -68,11 +60,8 @@ class Recording(torch.profiler.profile):
         return None
 
     def _close(self, opened: Census) -> Census:
-        found = census.count(self._owners.now())
-        opened.closing = found.sightings
-        opened.models |= found.models
+        bookends.close(opened, self._owners.now())
         opened.stepped = self._is_scheduled or self.step_num > 0
-        opened.rank = machine.rank() if opened.rank is None else opened.rank
         result: Any = self.profiler and self.profiler.kineto_results
         # Older versions of torch give the size of a failed request only in the Chrome export,
         # which can be made just once, so it is kept for the user.
@@ -83,10 +72,5 @@ class Recording(torch.profiler.profile):
             path = Path(folder.name, "trace.json")
             super().export_chrome_trace(str(path))
             self._export = folder
-            with path.open("rb") as stream:
-                trace = chrome.read(stream)
-            sizes = trace.ooms.requested.tolist(), trace.ooms.reserved.tolist()
-            opened.failures = list(
-                zip(trace.strings.decode(trace.ooms.device), *sizes, strict=True)
-            )
+            opened.failures = ooms.from_export(path)
         return opened

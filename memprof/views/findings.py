@@ -108,7 +108,7 @@ def out_of_memory(found: OutOfMemory) -> list[Block]:
     size = (
         "an unknown amount" if found.requested_bytes is None else format_size(found.requested_bytes)
     )
-    place = _place(found.op, found.module, found.source) or "the program"
+    place = _place(found.op or "the program", found.module, found.source)
     times = f" (the last of {found.count} failures)" if found.count > 1 else ""
     return [
         Paragraph(f"Out of memory on {found.device}:", f"{place} asked for {size}{times}."),

@@ -25,11 +25,14 @@ def capacities() -> dict[str, int]:
 
 def allocator_totals() -> dict[str, tuple[int, int]]:
     """Allocated and reserved bytes on each accelerator that holds any."""
-    return {
-        f"cuda:{index}": (torch.cuda.memory_allocated(index), reserved)
-        for index in _cuda_devices()
-        if (reserved := torch.cuda.memory_reserved(index))
-    }
+    try:
+        return {
+            f"cuda:{index}": (torch.cuda.memory_allocated(index), reserved)
+            for index in _cuda_devices()
+            if (reserved := torch.cuda.memory_reserved(index))
+        }
+    except RuntimeError:  # a pluggable allocator keeps no statistics
+        return {}
 
 
 def rank() -> int | None:

@@ -1,8 +1,8 @@
 """What live Python objects say about storages. Nothing here keeps a tensor alive."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 import torch
@@ -48,6 +48,7 @@ class Census:
     models: dict[int, Model] = field(default_factory=dict)
     totals: dict[str, tuple[int, int]] = field(default_factory=dict)  # allocated and reserved
     failures: list[Failure] = field(default_factory=list)
+    prefixes: dict[int, str] | None = None  # shared by the windows of one run, and added to
     rank: int | None = None
     stepped: bool = True  # whether the step marks mean anything
     notes: list[str] = field(default_factory=list)
@@ -129,11 +130,13 @@ def _packed_weights(module: nn.Module, name: str, root: int) -> Iterator[Sightin
         yield from sight(held, root=root, **facts)
 
 
-def prefixes(models: dict[int, Model], called: set[int], chosen: int | None) -> dict[int, str]:
+def prefixes(
+    models: dict[int, Model], called: set[int], chosen: int | None, given: dict[int, str]
+) -> dict[int, str]:
     """What to put before the names in each model, best model first.
 
     The `chosen` one, or else the largest that ran, keeps the names that its user knows.
-    The others get their class.
+    The others get their class. A model in `given` keeps its own, and the rest are added.
     """
     ranked = sorted(
         models,
@@ -143,13 +146,14 @@ def prefixes(models: dict[int, Model], called: set[int], chosen: int | None) -> 
             -models[at].weight_bytes,
         ),
     )
-    seen: Counter[str] = Counter()
-    found = dict.fromkeys(ranked[:1], "")
-    for root in ranked[1:]:
-        label = models[root].label
-        found[root] = f"{label}_{seen[label]}" if seen[label] else label
-        seen[label] += 1
-    return found
+    taken = set(given.values())
+    for root in ranked:
+        if root not in given:
+            label = models[root].label
+            names = chain(["", label], (f"{label}_{number}" for number in count(1)))
+            given[root] = next(name for name in names if name not in taken)
+            taken.add(given[root])
+    return {root: given[root] for root in sorted(ranked, key=lambda at: given[at] != "")}
 
 
 def qualified(prefix: str, name: str) -> str:

@@ -10,7 +10,15 @@ from memprof.errors import EvidenceError, InputError
 from memprof.readers.events import MemoryEvents, pair
 from memprof.readers.live import census as merge
 from memprof.readers.live import machine, ooms, profiler, storages
-from memprof.readers.live.objects import Census, Model, Sighting, describe, prefixes, qualified
+from memprof.readers.live.objects import (
+    Census,
+    Failure,
+    Model,
+    Sighting,
+    describe,
+    prefixes,
+    qualified,
+)
 from memprof.readers.live.tensors import Mentions
 from memprof.readers.live.walk import Walk
 from memprof.trace import (
@@ -50,8 +58,7 @@ def read(result: Any, model: object = None, strict: bool = True) -> Trace:
         profiler.require_flags(flags, strict)
     raw = profiler.raw_result(result)
     walk = Walk()
-    for root in raw.experimental_event_tree():
-        walk.read(root)
+    walk.add(raw)
     census: Census | None = getattr(result, "_memprof_census", None)
     has_memory = bool(walk.memory or walk.ooms)
     if flags is None and walk.ops:  # a raw result shows its options only by what it holds
@@ -66,15 +73,27 @@ def read(result: Any, model: object = None, strict: bool = True) -> Trace:
             raise EvidenceError(_ON_META)
         raise profiler.no_memory_error(result, bool(walk.ops))
 
-    trace = _tables(walk, raw, census, model)
+    failures = (census and census.failures) or (ooms.from_activities(raw) if walk.ooms else [])
+    trace = _tables(walk, failures, census, model)
     # A window may well allocate nothing, but then it uses only what the census found.
     if not has_memory and (trace.allocations.origin == Origin.SEEN).any():
         raise profiler.no_memory_error(result, True)
-    evidence = {Evidence.TIMES, Evidence.OPERATORS}
-    evidence |= {Evidence.TENSORS} if flags["record_shapes"] else set()
-    evidence |= {Evidence.CENSUS} if census else set()
     notes = [loss for flag, loss in _LOSSES.items() if not flags[flag]]
     notes += [_NO_EVENTS] * (not has_memory)
+    return _finished(trace, walk, census, flags["record_shapes"], notes)
+
+
+def assemble(walk: Walk, census: Census) -> Trace:
+    """For a recorder that sets the profiler's flags and reads its results itself."""
+    return _finished(_tables(walk, census.failures, census, None), walk, census, True, [])
+
+
+def _finished(
+    trace: Trace, walk: Walk, census: Census | None, has_tensors: bool, notes: list[str]
+) -> Trace:
+    evidence = {Evidence.TIMES, Evidence.OPERATORS}
+    evidence |= {Evidence.TENSORS} if has_tensors else set()
+    evidence |= {Evidence.CENSUS} if census else set()
     if _ran_on_meta(walk, trace):
         trace, notes = replace(trace, doubt=_ON_META), [_ON_META, *notes]
     notes += [*trace.notes, *(census.notes if census else ())]
@@ -91,17 +110,20 @@ def _ran_on_meta(walk: Walk, trace: Trace) -> bool:
     return bool((on_meta & in_model).sum() > (is_real & in_model).sum())
 
 
-def _tables(walk: Walk, raw: Any, census: Census | None, model: nn.Module | None) -> Trace:
+def _tables(
+    walk: Walk, known: list[Failure], census: Census | None, model: nn.Module | None
+) -> Trace:
     strings = walk.strings
     ops, op_row = _ops(walk)
     events = MemoryEvents.from_packed(walk.memory)
     events = events.replace(op=pick(op_row, events.op)).in_order()
-    failures = ooms.read(walk.ooms, raw, census.failures if census else [], strings)
+    failures = ooms.read(walk.ooms, known, strings)
     scopes = Spans.from_rows(sorted(walk.scopes, key=lambda scope: scope[1]))
     mentions = walk.tensors.mentions()
     mentions = mentions.replace(op=pick(op_row, mentions.op))
+    marks = np.array([*walk.deaths.values(), *walk.marks.values()], np.int64)
     times = [events.time, ops.start, ops.end, scopes.start, scopes.end, mentions.time]
-    moments = np.concatenate([*times, failures.time, np.fromiter(walk.deaths.values(), np.int64)])
+    moments = np.concatenate([*times, failures.time, marks])
     start, end = int(moments.min()) - 1, int(moments.max()) + 1
 
     blocks, _ = pair(events)
@@ -122,7 +144,8 @@ def _tables(walk: Walk, raw: Any, census: Census | None, model: nn.Module | None
         }
         if walk.calls and called.isdisjoint(described.names):
             notes.append("No module of model= ran in this recording, so its names are not used.")
-    prefix = prefixes(models, called, None if model is None else id(model))
+    shared = census.prefixes if census and census.prefixes is not None else {}
+    prefix = prefixes(models, called, None if model is None else id(model), shared)
 
     roles = merge.roles(blocks, given, end, prefix, strings)
     if census:

@@ -47,6 +47,13 @@ class Stacks:
             frame = each.frame = self._tree.add(frame, file, caller.line_number, function)
         return frame
 
+    def of_stack(self, stack: list[tuple[str, int, str]]) -> int:
+        """The innermost of these files, lines and functions."""
+        frame = NONE
+        for file, line, function in stack:
+            frame = self._tree.add(frame, file, line, function)
+        return frame
+
     def of_operator(self, call: PythonCall | None, event: Any) -> int:
         frame = self.of_call(call)
         if call is None or type(call.fields) is not _PYTHON_CALL:

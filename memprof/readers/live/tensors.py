@@ -55,6 +55,19 @@ class TensorLog:
         self._signatures: dict[tuple[object, ...], tuple[int, list[tuple[int, ...]]]] = {}
         self._views: dict[tuple[int, int, int], tuple[int, int, int]] = {}
         self._codes: dict[object, int] = {}
+        self._first_id = self._next_id = 0
+
+    def begin_result(self) -> None:
+        """Each result counts its tensors from 0."""
+        self._first_id = self._next_id
+        self._views.clear()
+
+    def numbered(self, own_id: int | None) -> int:
+        if own_id is None:
+            return NONE
+        if (number := self._first_id + own_id) >= self._next_id:
+            self._next_id = number + 1
+        return number
 
     def mentions(self) -> Mentions:
         return Mentions.from_packed(self._rows)
@@ -150,8 +163,8 @@ class TensorLog:
         return True
 
     def _describe(self, tensor: Any) -> tuple[int, int, int]:
-        sizes, number = tensor.sizes, tensor.id
+        sizes = tensor.sizes
         steps = zip(sizes, tensor.strides, strict=False)
         elements = 0 if 0 in sizes else 1 + sum((size - 1) * stride for size, stride in steps)
         device = self._strings.code(device_name(tensor.device))
-        return elements * tensor.dtype.itemsize, device, NONE if number is None else number
+        return elements * tensor.dtype.itemsize, device, self.numbered(tensor.id)

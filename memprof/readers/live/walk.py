@@ -24,7 +24,7 @@ _OUT_OF_MEMORY = _profiler._ExtraFields_OutOfMemory
 _USER_SCOPE = int(RecordScope.USER_SCOPE)
 _UNSET = (NONE,) * 4  # the columns of `Ops` that only files fill
 _pack_op, _pack_event = Ops.packer(), MemoryEvents.packer()
-DEATH_MARK = "memprof::died#"
+DEATH_MARK, MARK = "memprof::died#", "memprof::mark#"
 
 
 class Walk:
@@ -40,14 +40,21 @@ class Walk:
         self.calls: list[tuple[int, int, int, int, int]] = []  # the last is the module's id()
         self.ooms: list[tuple[int, int, int]] = []  # time, op, frame
         self.deaths: dict[int, int] = {}
+        self.marks: dict[int, int] = {}  # the times of a recorder's own, by number
         self.on_meta: set[int] = set()  # the starts of operators on meta or fake tensors
-        self._op_count = 0
+        self.op_count = 0
         self._kinds: dict[str, tuple[int, int, bool]] = {}
         self._devices: dict[object, tuple[int, bool]] = {}
         self._modules: set[int] = set()
         self._optimizers: set[int] = set()
 
-    def read(self, root: Any) -> None:
+    def add(self, result: Any) -> None:
+        """A raw result. Several that follow each other without a break read as one."""
+        self.tensors.begin_result()
+        for root in result.experimental_event_tree():
+            self._read(root)
+
+    def _read(self, root: Any) -> None:
         thread = root.start_tid
         stack: list[tuple[Iterator[Any], PythonCall | None, int, int]] = [
             (iter((root,)), None, NONE, NONE)
@@ -90,6 +97,9 @@ class Walk:
             if name.startswith(DEATH_MARK):
                 self.deaths[int(name.removeprefix(DEATH_MARK))] = start
                 return op
+            if name.startswith(MARK):
+                self.marks[int(name.removeprefix(MARK))] = start
+                return op
             scope = RecordScope.FUNCTION if is_backend else int(fields.scope)
             known = self._kinds[name] = self.strings.code(name), scope, name.startswith("aten::")
         code, scope, is_aten = known
@@ -97,8 +107,8 @@ class Walk:
         if scope == _USER_SCOPE:
             self.scopes.append((code, start, end, thread))
             return op
-        row, frame = self._op_count, self.stacks.of_operator(python, event)
-        self._op_count += 1
+        row, frame = self.op_count, self.stacks.of_operator(python, event)
+        self.op_count += 1
         shapes, hollow = (NONE, False) if is_backend else self.tensors.use(row, name, fields, start)
         sequence = NONE if is_backend else fields.sequence_number
         self.ops += _pack_op(
@@ -140,7 +150,7 @@ class Walk:
         size, address = fields.alloc_size, fields.ptr
         tensor = allocated = reserved = NONE
         if size > 0:
-            tensor = NONE if (number := fields.id) is None else number
+            tensor = self.tensors.numbered(fields.id)
             self.tensors.reported.add(address)
         else:
             self.tensors.reported.discard(address)

@@ -1,0 +1,1 @@
+"""Running an unmodified script, and recording parts of it. docs/architecture.md has the plan."""

@@ -1,0 +1,106 @@
+"""What a script is about to do, and whether the profiler may be switched there."""
+
+import os
+from enum import Enum
+from functools import cache
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from memprof.readers.live.packed import packed_in
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OWN = os.path.dirname(__file__) + os.sep
+# Code under these is being traced, or runs inside an operator that the profiler has yet to close.
+_UNSAFE = (
+    "_dynamo/", "_export/", "_functorch/_aot", "_functorch/aot", "_higher_order_ops/",
+    "_inductor/", "_library/", "_ops.py", "autograd/function.py", "export/", "fx/", "jit/_trace.py",
+    "onnx/",
+)  # fmt: skip
+# The `__call__` of a compiled or traced module has not entered its compiled part yet.
+_ENTRANCES = (
+    "OptimizedModule.__call__",
+    "_WrappedCall.__call__",
+    "GraphModule.recompile.<locals>.call_wrapped",
+)
+_MOST_ARGUMENTS = 64
+
+
+class Work(Enum):
+    CALL = "call"  # of a model, or of a compiled function
+    BACKWARD = "backward"
+    UPDATE = "update"  # an optimizer's step
+
+
+class Kind(NamedTuple):
+    """Activities of one kind are taken to need alike, for inputs of one size."""
+
+    work: Work
+    subject: int  # the id() of the model, function or optimizer
+    trains: bool = True
+    has_gradients: bool = True
+    site: tuple[str, int] = ("", 0)
+
+
+class Activity(NamedTuple):
+    kind: Kind
+    elements: int = 0  # of its inputs
+
+
+def describe(work: Work, subject: Any, arguments: list[Any], frame: FrameType) -> Activity:
+    if work is Work.UPDATE:
+        return Activity(Kind(work, id(subject)))
+    while frame.f_back and frame.f_code.co_filename.startswith((_TORCH, _OWN)):
+        frame = frame.f_back
+    site = frame.f_code.co_filename, frame.f_lineno
+    if work is Work.BACKWARD:
+        return Activity(Kind(work, 0, site=site))
+    trains = bool(getattr(subject, "training", True))
+    kind = Kind(work, id(subject), trains, torch.is_grad_enabled(), site)
+    return Activity(kind, _elements(arguments))
+
+
+def _elements(arguments: list[Any]) -> int:
+    """A batch is given as tensors, or as one container of them."""
+    given = list(arguments)
+    for each in arguments:
+        if type(each) in (list, tuple, dict) and len(each) <= _MOST_ARGUMENTS:
+            given += each.values() if type(each) is dict else each
+    with torch._C.DisableTorchFunction():
+        return sum(each.numel() for each in given if type(each) is Tensor)
+
+
+def is_model(module: nn.Module) -> bool:
+    """Losses, metrics and transforms of data are modules too, but have no weights."""
+    pending = [module]
+    for each in pending:
+        own = vars(each)
+        if isinstance(each, torch.jit.ScriptModule) or own.get("_parameters") or packed_in(each):
+            return True
+        pending += [c for c in own.get("_modules", {}).values() if c is not None and c is not each]
+    return False
+
+
+def is_safe_point(frame: FrameType | None) -> bool:
+    """The profiler's state belongs to one thread, and backward and tracers run on copies of it.
+    The census, for its part, must not be seen by a mode or a transform."""
+    if (
+        torch._C._current_graph_task_id() != -1
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._functorch.peek_interpreter_stack() is not None
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    ):
+        return False
+    while frame:
+        if _is_unsafe(frame.f_code.co_filename) and frame.f_code.co_qualname not in _ENTRANCES:
+            return False
+        frame = frame.f_back
+    return True
+
+
+@cache
+def _is_unsafe(file: str) -> bool:
+    inside = file.removeprefix(_TORCH).replace(os.sep, "/")
+    return file.startswith(_TORCH) and inside.startswith(_UNSAFE)

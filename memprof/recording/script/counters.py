@@ -1,0 +1,71 @@
+"""Following an accelerator's own counters through every step. Nothing here resets them."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+
+from memprof.readers.live import machine
+from memprof.trace import NONE, Readings, Strings
+
+_MOST_READINGS = 1024  # for each device
+
+
+class _Reading(NamedTuple):
+    step: int
+    allocated: int
+    highest: int
+
+
+class Counters:
+    def __init__(self) -> None:
+        self._readings: defaultdict[str, list[_Reading]] = defaultdict(list)
+        self._highest: dict[str, int] = {}  # in this step, for each device in use
+        self._count = 0
+        self.top = 0  # the sum of every device's peak
+        self._tops: dict[str, int] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._highest)
+
+    def peek(self) -> None:
+        """The script may reset the peak at any time, so it is also read inside a step."""
+        for device, highest in self._highest.items():
+            self._highest[device] = max(highest, torch.cuda.max_memory_allocated(_index(device)))
+
+    def read(self, step: int, look_around: bool = False) -> None:
+        """Asking every device of a machine is slow, so that is done ever more rarely."""
+        self._count += 1
+        if look_around or self._count.bit_count() == 1 or not self._highest:
+            self._highest = dict.fromkeys(machine.allocator_totals(), 0) | self._highest
+        self.peek()
+        for device, highest in self._highest.items():
+            own = self._readings[device]
+            own.append(_Reading(step, torch.cuda.memory_allocated(_index(device)), highest))
+            if len(own) > _MOST_READINGS:
+                own[:] = _thinned(own)
+            self._highest[device] = 0
+            self._tops[device] = max(highest, self._tops.get(device, 0))
+        self.top = sum(self._tops.values())
+
+    def restart_steps(self) -> None:
+        """An optimizer has appeared, so all the turns so far belong to its first step."""
+        for device, own in self._readings.items():
+            turns = [each.highest for each in own if each.step != NONE]
+            self._highest[device] = max([self._highest[device], *turns])
+            own[:] = [each for each in own if each.step == NONE]
+
+    def table(self, strings: Strings) -> Readings:
+        rows = [(strings.code(name), *each) for name, own in self._readings.items() for each in own]
+        return Readings.from_rows(rows)
+
+
+def _index(device: str) -> int:
+    return int(device.partition(":")[2])
+
+
+def _thinned(readings: list[_Reading]) -> list[_Reading]:
+    """Half as many, evenly spread, and the first to show the peak."""
+    width = (readings[-1].step - readings[0].step) * 2 // _MOST_READINGS + 1
+    kept = {each.step // width: each for each in readings}
+    return sorted({*kept.values(), max(readings, key=lambda each: each.highest)})

@@ -1,0 +1,253 @@
+"""Opening and closing windows as the plan asks, and delivering the run so far after each."""
+
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+
+from memprof.recording.script import muting, profiler, story, threads
+from memprof.recording.script.activity import Activity, Kind, Work
+from memprof.recording.script.counters import Counters
+from memprof.recording.script.failures import failure_in
+from memprof.recording.script.notice import Notice
+from memprof.recording.script.pace import Pace, Update
+from memprof.recording.script.plan import Plan, Reason
+from memprof.recording.script.tether import Tether, is_debugged
+from memprof.recording.script.window import Entry, Recorded, Serials, Window
+from memprof.trace import NONE, Strings, Trace
+from memprof.trace.collector import collector_paused
+
+_CENSUS_IN_OPERATORS = 2500  # what opening and closing a window costs, about
+_MOST_CAUGHT_FAILURES = 4
+_MOST_PEEKS = 3  # in a turn
+
+
+class Director:
+    def __init__(
+        self,
+        skip: int,
+        steps: int,
+        seconds: float | None,
+        deliver: Callable[[Trace], None],
+        pull: Callable[[bool], None],
+    ) -> None:
+        self.notice, self.has_rival = Notice(), False
+        self._deliver = deliver
+        self._pace = Pace()
+        self._plan = Plan(skip, steps, seconds, self._pace)
+        self._counters, self._serials = Counters(), Serials()
+        self._tether = Tether(self._is_displaced, pull)
+        self._window: Window | None = None
+        self._recorded: dict[Window, Recorded] = {}
+        self._prefixes: dict[int, str] = {}
+        self._failures: list[tuple[int, str]] = []
+        self._has_begun = self._is_turn_recorded = False
+        self._peeks = self._delivered_top = 0
+
+    def is_open_here(self) -> bool:
+        return self._window is not None and self._window.thread == threading.get_ident()
+
+    def is_free_here(self) -> bool:
+        return self._window is None or self.is_open_here()
+
+    def untie(self) -> None:
+        self._tether.untie()
+
+    def begin(self, activity: Activity) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            self._counters.read(NONE)
+        if turn := self._pace.ended_turn(activity.kind):
+            self._end_turn(turn)
+        if self._plan.wants(activity):
+            self._open()
+        else:
+            self._close()
+
+    def end(self, activity: Activity, error: BaseException | None) -> None:
+        if self._peeks < _MOST_PEEKS and activity.kind.work is not Work.UPDATE:
+            self._peeks += 1
+            self._counters.peek()
+        self._enter(activity)
+        if error is not None:
+            self.fail(error, is_fatal=False)
+        elif activity.kind.work is Work.UPDATE:
+            self._updated(activity)
+        if self._is_displaced():
+            self._close()
+        if self._window:
+            self._tether.tie()
+
+    def interrupt(self, activity: Activity | None) -> None:
+        """The window closes early, perhaps inside `activity`. The next activity opens another."""
+        if activity:
+            self._enter(activity)
+        self._close()
+        self._plan.charge(_CENSUS_IN_OPERATORS)
+
+    def fail(self, error: BaseException, is_fatal: bool) -> None:
+        failure, window = failure_in(error), self._window if self.is_open_here() else None
+        if is_fatal and not isinstance(error, SystemExit):
+            self.notice.error = type(error).__name__
+            self.notice.error_step = None if window or failure else self._pace.step
+        if failure is None or failure.identity in self._failures:
+            return
+        if not is_fatal and len(self._failures) >= _MOST_CAUGHT_FAILURES:
+            self._failures[-1] = (0, "")
+            return
+        self._failures.append(failure.identity)
+        if window:
+            seen = window.failures
+            window.entries.append(self._entry(window.mark(), None, Reason.FAILURE))
+            self._close()
+            if window.failures > seen:
+                return
+        with collector_paused():
+            census = Window(self._serials, self._prefixes)
+            census.entries.append(self._entry(census.fail(failure), None, Reason.FAILURE))
+            self.notice.has_rounded_request = failure.device != "cpu"
+            self.notice.saw_work = True
+            self._keep(census)
+
+    def finish(self) -> None:
+        self.notice.is_finished = True
+        self.notice.ended_early = 0 < self._pace.updates <= self._plan.skip
+        if self.is_open_here():
+            self._close(delivers=False)
+        self._counters.read(self._pace.step, look_around=True)
+        if not self._recorded:
+            census = Window(self._serials, self._prefixes)
+            census.entries.append(self._entry(census.fail(None), None, Reason.STEADY))
+            if len((found := census.recorded()).part.trace.allocations) or self._counters:
+                self._recorded[census] = found
+        self._tell()
+
+    def drop(self) -> None:
+        """Switches everything off, and reads nothing."""
+        if self._window and self.is_open_here():
+            window, self._window = self._window, None
+            self._tether.untie()
+            muting.stop()
+            window.discard()
+
+    def disown(self) -> None:
+        """In a forked child, stopping the profiler could wait for a lock that no one will free."""
+        if self._window and self._window.profiler and self.is_open_here():
+            self._tether.untie()
+            muting.stop()
+            sys.setprofile(None)
+            self._window.profiler.restore()
+        self._window = None
+
+    def _end_turn(self, turn: set[Kind]) -> None:
+        self._peeks = 0
+        if not self._pace.updates:
+            self._read_counters(self._pace.turns - 1)
+        was_recorded, self._is_turn_recorded = self._is_turn_recorded, False
+        if not was_recorded:
+            return
+        if self._plan.should_read() and self._window:
+            self._read(self._window)
+        if self._plan.cuts(turn):
+            self.notice.was_cut = True
+            self._close()
+
+    def _updated(self, activity: Activity) -> None:
+        pace, plan, window = self._pace, self._plan, self._window
+        if not pace.updates:
+            self._counters.restart_steps()
+        outcome = pace.updated(activity.kind.subject)
+        if outcome is Update.WITHIN_STEP:
+            return
+        self._peeks, self._is_turn_recorded = 0, False
+        self._read_counters(pace.updates - 1)
+        if window and outcome is Update.EXTENDS_FIRST:
+            window.entries[:] = [e._replace(updates=0, ends_step=False) for e in window.entries]
+        if window:
+            window.entries[-1] = window.entries[-1]._replace(ends_step=True)
+            plan.steady_left -= plan.reason is Reason.STEADY and outcome is Update.ENDS_STEP
+        ended = plan.reason
+        if window and plan.next_reason() is ended:
+            self._read(window)
+        else:
+            self._close()
+        plan.begin_step()
+        if plan.reason is not None:  # from here, so that the step has its batch and its zero_grad
+            if plan.reason is Reason.STEADY and not self._window and ended is Reason.WARM_UP:
+                self._prefixes = {}
+            self._open()
+
+    def _enter(self, activity: Activity) -> None:
+        if self._window and self._plan.reason is not None:
+            entry = self._entry(self._window.mark(), activity.kind, self._plan.reason)
+            self._window.entries.append(entry)
+            self._plan.recorded(activity)
+            self._is_turn_recorded = self.notice.saw_work = True
+
+    def _entry(self, mark: int, kind: Kind | None, reason: Reason) -> Entry:
+        return Entry(mark, self._pace.updates, self._pace.turns, kind, reason)
+
+    def _open(self) -> None:
+        if self._window:
+            return
+        if rival := "torch profiler" if self.has_rival else profiler.rival():
+            self.notice.rival = rival
+            return
+        if is_debugged() and threading.current_thread() is not threading.main_thread():
+            self.notice.rival = "debugger or coverage tool"  # nothing would tell the thread's end
+            return
+        with collector_paused():
+            self.notice.has_threads |= threads.others_at_work()
+            self._window = Window(self._serials, self._prefixes)
+            muting.start()
+            self._window.start()
+
+    def _read(self, window: Window) -> None:
+        # A tensor that the collector freed now would be missed.
+        with collector_paused():
+            self._plan.charge(window.stop(for_good=False))
+            self._keep(window)
+            window.start()
+
+    def _close(self, delivers: bool = True) -> None:
+        if window := self._window:
+            with collector_paused():
+                self._tether.untie()
+                muting.stop()
+                self._plan.charge(window.stop(for_good=True))
+                self._window = None
+                self.notice.has_threads |= threads.others_at_work()
+                if window.entries:
+                    self._keep(window, delivers)
+
+    def _is_displaced(self) -> bool:
+        return bool(self._window and self._window.profiler and self._window.profiler.is_displaced())
+
+    def _read_counters(self, step: int) -> None:
+        """A job that is killed later should leave its peak too, but saving takes time."""
+        self._counters.read(step)
+        if not self._window and step.bit_count() == 1 and self._counters.top > self._delivered_top:
+            self._tell()
+
+    def _keep(self, window: Window, delivers: bool = True) -> None:
+        self._recorded[window] = window.recorded()
+        kept = story.needed(list(self._recorded.values()), self._pace)
+        self._recorded = {key: each for key, each in self._recorded.items() if each in kept}
+        if delivers:
+            self._tell()
+
+    def _tell(self) -> None:
+        if not self._recorded:
+            return
+        self.notice.has_ignored = self._plan.has_ignored
+        trace = story.told(list(self._recorded.values()), self._pace, self._plan.missed)
+        strings, self._delivered_top = Strings(trace.strings.texts), self._counters.top
+        self._deliver(
+            replace(
+                trace,
+                readings=self._counters.table(strings),
+                strings=strings,
+                notes=(*self.notice.notes(), *trace.notes),
+                doubt=self.notice.doubt(bool(self._counters)) or trace.doubt,
+            )
+        )

@@ -1,0 +1,61 @@
+"""Reading a failed request for memory from its exception, for when no profiler saw it."""
+
+import os
+import re
+import sys
+import traceback
+from fractions import Fraction
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+from memprof.trace import NONE
+
+_ON_CPU = re.compile(r"DefaultCPUAllocator: .*?tried to allocate (\d+) bytes")
+_SIZE = r"([\d.]+) (bytes|[KMGTP]iB)"
+_REQUEST, _FREE = re.compile(rf"Tried to allocate {_SIZE}"), re.compile(rf"{_SIZE} is free")
+_DEVICE = re.compile(r"GPU (\d+)")
+_UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB")
+
+
+class Failure(NamedTuple):
+    device: str
+    requested: int
+    free: int
+    stack: list[tuple[str, int, str]]  # file, line and function, outermost first
+    identity: tuple[int, str]  # of the exception, which must not be kept alive
+
+
+def failure_in(error: BaseException | None) -> Failure | None:
+    """A script may turn the error into another, or into its exit."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        text = error.args[0] if error.args and type(error.args[0]) is str else ""
+        if on_cpu := isinstance(error, RuntimeError) and _ON_CPU.search(text):
+            return Failure("cpu", int(on_cpu[1]), NONE, _stack(error), (id(error), text))
+        if isinstance(error, torch.OutOfMemoryError):
+            kind = "xpu" if text.startswith("XPU") else "cuda"
+            device = f"{kind}:{index[1] if (index := _DEVICE.search(text)) else 0}"
+            requested, free = _bytes(_REQUEST.search(text)), _bytes(_FREE.search(text))
+            return Failure(device, requested, free, _stack(error), (id(error), text))
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def _bytes(match: re.Match[str] | None) -> int:
+    return int(Fraction(match[1]) * 1024 ** _UNITS.index(match[2])) if match else NONE
+
+
+def _stack(error: BaseException) -> list[tuple[str, int, str]]:
+    below = list(traceback.walk_tb(error.__traceback__))
+    caller: FrameType | None = below[0][0].f_back if below else sys._getframe()
+    above = list(traceback.walk_stack(caller))[::-1] if caller else []
+    return [(_shortened(f.f_code.co_filename), line, f.f_code.co_name) for f, line in above + below]
+
+
+def _shortened(file: str) -> str:
+    """As the profiler gives it: without its folder on `sys.path`."""
+    folders = (os.path.join(os.path.abspath(folder), "") for folder in sys.path)
+    return min((file, *map(file.removeprefix, folders)), key=len)

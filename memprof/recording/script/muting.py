@@ -1,0 +1,84 @@
+"""Hiding imports and compilation from the Python tracer, which would store millions of calls."""
+
+import ctypes
+import sys
+import threading
+from typing import Any
+
+import torch
+
+from memprof.recording.script import probes
+from memprof.recording.script.tether import is_debugged
+from memprof.recording.uncompiled import uncompiled
+
+_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
+_switch = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
+_suspend = _switch(("PyThreadState_EnterTracing", ctypes.pythonapi))
+_resume = _switch(("PyThreadState_LeaveTracing", ctypes.pythonapi))
+_bootstrap: Any = sys.modules["_frozen_importlib"]
+_ImportLock: Any = _bootstrap._ModuleLockManager
+
+
+class _Compiling(threading.local):
+    is_muted = False
+
+
+_compiling = _Compiling()
+
+
+def start() -> None:
+    _bootstrap._ModuleLockManager = _MutedImport
+    _mute_compiler()
+
+
+def stop() -> None:
+    _bootstrap._ModuleLockManager = _ImportLock
+    if (handler := _compiler_callbacks()) and _compile_starts in handler.start_callbacks:
+        handler.remove_start_callback(_compile_starts)
+        handler.remove_end_callback(_compile_ends)
+
+
+class _MutedImport(_ImportLock):  # type: ignore[misc]
+    """Python holds this around each import. The tracer sees the call of `__enter__` and the
+    return of `__exit__`, which it takes for one call. Between passes the tether limits imports."""
+
+    @uncompiled
+    def __enter__(self) -> None:
+        super().__enter__()
+        self._is_muted = probes.thread.is_inside and not is_debugged()
+        if self._is_muted:
+            _suspend(_state())
+
+    @uncompiled
+    def __exit__(self, *details: object) -> None:
+        if self._is_muted:
+            _resume(_state())
+        super().__exit__(*details)
+        if self._name == "torch._dynamo" and _bootstrap._ModuleLockManager is _MutedImport:
+            _mute_compiler()
+
+
+@uncompiled
+def _mute_compiler() -> None:
+    if (handler := _compiler_callbacks()) and _compile_starts not in handler.start_callbacks:
+        handler.register_start_callback(_compile_starts)
+        handler.register_end_callback(_compile_ends)
+
+
+@uncompiled
+def _compiler_callbacks() -> Any:
+    return getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
+
+
+def _compile_starts(*_: object) -> None:
+    if not _compiling.is_muted and not is_debugged():
+        _compiling.is_muted = True
+        torch._C._autograd._enable_record_function(False)  # its operators are on fake tensors
+        _suspend(_state())
+
+
+def _compile_ends(*_: object) -> None:
+    if _compiling.is_muted:
+        _compiling.is_muted = False
+        _resume(_state())
+        torch._C._autograd._enable_record_function(True)

@@ -1,0 +1,81 @@
+"""What the user must be told about a run, beyond what was recorded."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+_UNFINISHED = (
+    "The script had not finished when this was saved: it is still running, or was killed. What "
+    "came after the last step here is missing."
+)
+_ELSEWHERE = (
+    "A model also ran on another thread, and that work was not recorded: the profiler sees one "
+    "thread at a time."
+)
+
+
+@dataclass
+class Notice:
+    is_finished: bool = False
+    error: str | None = None  # the class of the exception that ended the script
+    error_step: int | None = None  # if that step was not recorded
+    rival: str | None = None  # the script's profiler, which kept a wanted step from being recorded
+    ran_elsewhere: bool = False
+    has_threads: bool = False
+    was_traced: bool = False
+    has_rounded_request: bool = False
+    ended_early: bool = False
+    has_ignored: bool = False
+    was_cut: bool = False
+    saw_work: bool = False
+
+    def notes(self) -> Iterator[str]:
+        if not self.is_finished:
+            yield _UNFINISHED
+        if not self.saw_work:
+            yield f"This shows only what was alive at the end, since {self.why_nothing()}"
+        if self.error and self.error_step is None:
+            yield f"The script failed with {self.error}."
+        elif self.error:
+            yield (
+                f"The script failed with {self.error} in a step that was not recorded. "
+                f"Record it with --skip {self.error_step}."
+            )
+        if self.has_rounded_request:
+            yield "The size of the failed request is from the error's text, which rounds it."
+        if self.ended_early and self.saw_work:
+            yield "The script ended early, in the warm-up. --skip 0 records all its steps."
+        if self.was_cut:
+            yield (
+                "The recording of a long loop stopped at its limit. --seconds S records such a "
+                "loop for that long instead."
+            )
+        if self.has_ignored:
+            yield "The script ran more kinds of pass than are recorded. --skip N records any step."
+        if self.rival and self.saw_work:
+            yield f"Nothing was recorded while the script's own {self.rival} ran."
+        if self.ran_elsewhere:
+            yield _ELSEWHERE
+        elif self.has_threads:
+            yield "The script has other threads. Tensors that they made or freed were not recorded."
+
+    def doubt(self, has_counters: bool) -> str | None:
+        if not self.is_finished:
+            return _UNFINISHED
+        if has_counters:
+            return None
+        if not self.saw_work:
+            return f"no step was recorded, since {self.why_nothing()}"
+        return _ELSEWHERE if self.ran_elsewhere else None
+
+    def why_nothing(self) -> str:
+        if self.rival:
+            return f"the script's own {self.rival} was running, and only one can. Turn it off."
+        if self.was_traced:
+            return (
+                "the model ran only under a tracer, a transform or a dispatch mode, such as that "
+                "of fake tensors. Use memprof.record() there."
+            )
+        return (
+            "the script ran no model, backward pass or optimizer in this process. Use "
+            "memprof.record() for other work, and `torchrun -m memprof run` for several processes."
+        )

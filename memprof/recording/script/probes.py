@@ -1,0 +1,193 @@
+"""Thin wrappers on the few functions of torch at which a script can be observed safely.
+
+Module hooks would not do: Dynamo traces and guards them, and warns that they exist.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from functools import wraps
+from sys import getprofile
+from types import FrameType, FunctionType, MethodType
+from typing import Any, Protocol
+from weakref import WeakSet
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
+
+from memprof.recording.script.activity import Work, is_model
+from memprof.recording.script.imports import when_imported
+from memprof.recording.uncompiled import in_compiled_region, uncompiled
+
+Function = Callable[..., Any]
+_NOTHING = object()
+_MODULE_CALL = nn.Module.__call__
+_tracer_knows_modules = threading.Event()
+_probes: WeakSet[Function] = WeakSet()
+
+
+class Listener(Protocol):
+    def enter(self, work: Work, subject: object, arguments: list[Any], frame: FrameType) -> bool:
+        """Outermost work begins. Says whether `leave` is to follow."""
+
+    def leave(self, error: BaseException | None) -> None: ...
+
+    def make_way(self) -> None:
+        """What comes next cannot run beside the profiler."""
+
+    def note_profiler(self, is_running: bool) -> None:
+        """The script's own has been started or stopped."""
+
+    def fail(self, error: BaseException) -> None: ...
+
+    def abandon(self) -> None:
+        """This is a forked child."""
+
+
+class _Thread(threading.local):
+    is_inside = False  # of outermost work
+
+
+thread = _Thread()
+
+
+def install(listener: Listener) -> None:
+    nn.Module.__call__ = _probe(_MODULE_CALL, listener, Work.CALL, takes_subject=True)  # type: ignore[method-assign]
+    _replace(torch.autograd, "_engine_run_backward", lambda f: _probe(f, listener, Work.BACKWARD))
+    # Each optimizer class has its step wrapped by this, so the probe ends up outside its scope.
+    hook_step = Optimizer.profile_hook_step
+    Optimizer.profile_hook_step = staticmethod(  # type: ignore[method-assign, assignment]
+        lambda step: _probe(hook_step(step), listener, Work.UPDATE, takes_subject=True)
+    )
+    _replace(torch, "compile", lambda compile_: _probing_compiler(compile_, listener))
+    _give_way(listener)
+
+
+def _give_way(listener: Listener) -> None:
+    def starting() -> None:
+        listener.make_way()
+        listener.note_profiler(True)
+
+    def precede(owner: object, name: str, action: Callable[[], None]) -> None:
+        _replace(owner, name, lambda function: _preceded(function, action))
+
+    profiler = torch.autograd.profiler
+    precede(profiler, "_prepare_profiler", starting)
+    precede(profiler, "_enable_profiler", starting)
+    precede(profiler, "_disable_profiler", lambda: listener.note_profiler(False))
+    _replace(profiler, "_enable_profiler", unprobed_start)
+    precede(torch.autograd.profiler_legacy, "_enable_profiler_legacy", listener.make_way)
+    when_imported(
+        "cProfile", lambda: precede(sys.modules["cProfile"].Profile, "enable", listener.make_way)
+    )
+    # It refuses a tensor that the profiler has seen. `Module.to` and `to_empty` call it.
+    precede(torch.utils, "swap_tensors", listener.make_way)
+    if hasattr(os, "register_at_fork"):  # or a loader's workers would record for ever
+        os.register_at_fork(before=listener.make_way, after_in_child=listener.abandon)
+    hook = threading.excepthook
+
+    def thread_failed(arguments: Any) -> None:
+        listener.fail(arguments.exc_value)
+        hook(arguments)
+
+    threading.excepthook = thread_failed
+
+
+def unprobed_start(enable: Function) -> Function:
+    """The tracer tells a module's call by the code of `Module.__call__`. It reads that once in a
+    process, and so a later start need not disturb other threads."""
+
+    @wraps(enable)
+    def start(*arguments: Any) -> None:
+        probe = nn.Module.__call__
+        if not _tracer_knows_modules.is_set():
+            nn.Module.__call__ = _MODULE_CALL  # type: ignore[method-assign]
+        try:
+            enable(*arguments)
+        finally:
+            nn.Module.__call__ = probe  # type: ignore[method-assign]
+        if getprofile() is not None:
+            _tracer_knows_modules.set()
+
+    return start
+
+
+def _replace(owner: object, name: str, wrap: Callable[[Function], Function]) -> None:
+    setattr(owner, name, wrap(getattr(owner, name)))
+
+
+def _probe(
+    function: Function, listener: Listener, work: Work, takes_subject: bool = False
+) -> Function:
+    is_module_call = function is _MODULE_CALL
+
+    @wraps(function)
+    def probe(self: Any = _NOTHING, /, *args: Any, **kwargs: Any) -> Any:
+        args = args if self is _NOTHING else (self, *args)
+        if is_dynamo_compiling():
+            return function(*args, **kwargs)
+        is_outermost = not (
+            thread.is_inside or in_compiled_region() or (is_module_call and not is_model(self))
+        )
+        is_heard, failure = False, None
+        try:
+            if is_outermost:
+                thread.is_inside = True
+                subject = self if takes_subject else function
+                is_heard = listener.enter(work, subject, [*args, *kwargs.values()], sys._getframe())
+            return function(*args, **kwargs)
+        except BaseException as error:
+            # A bare `raise` adds no frame, so the script's traceback is as it would have been.
+            failure = error.with_traceback(error.__traceback__.tb_next)  # type: ignore[union-attr]
+            raise
+        finally:
+            try:
+                if is_heard:
+                    listener.leave(failure)
+            finally:
+                failure = None  # or the traceback and its tensors would be left in a cycle
+                if is_outermost:
+                    thread.is_inside = False
+
+    if is_module_call:  # if the tracer does find this code there, it takes `self` for a module
+        probe.__code__ = probe.__code__.replace(co_name="probe_module")  # type: ignore[attr-defined]
+    _probes.add(probe)
+    return uncompiled(probe)
+
+
+def _preceded(function: Function, action: Callable[[], None]) -> Function:
+    @wraps(function)
+    @uncompiled
+    def preceded(*args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and not in_compiled_region():
+            action()
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__.tb_next  # type: ignore[union-attr]
+            raise
+
+    return preceded
+
+
+def _probing_compiler(compile_: Function, listener: Listener) -> Function:
+    """No point inside a compiled function is safe, so the function is observed as a whole."""
+
+    @wraps(compile_)
+    def probing(model: Any = None, **options: Any) -> Any:
+        if is_dynamo_compiling():
+            return compile_(model, **options)
+        if type(model) is MethodType and model.__func__ in _probes:
+            model = MethodType(model.__func__.__wrapped__, model.__self__)  # type: ignore[attr-defined]
+        compiled = compile_(model, **options)
+        if model is None or compiled is model or type(compiled) is not FunctionType:
+            return compiled
+        probe = _probe(compiled, listener, Work.CALL)
+        if hasattr(probe, "_torchdynamo_wrapper_id"):  # so that Dynamo can still unwrap it
+            probe._torchdynamo_wrapper_id = id(probe)
+        return probe
+
+    return uncompiled(probing)

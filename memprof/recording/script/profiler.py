@@ -1,0 +1,70 @@
+"""Switching PyTorch's profiler on and off, without a word on the script's stderr."""
+
+import ctypes
+import sys
+from contextlib import suppress
+from functools import cache
+from sys import getprofile
+from typing import Any
+
+import torch
+from torch._C._autograd import _disable_profiler, _enable_profiler, _prepare_profiler
+
+from memprof.recording.script.probes import unprobed_start
+
+# Kineto announces each start and stop, and the CPU allocator warns of each older block's free.
+# Neither level can be set from Python once torch is loaded.
+_KINETO_LEVEL, _KINETO_SILENT = "_ZN9libkineto6Logger14severityLevel_E", 6
+_C10_LEVEL, _C10_ERRORS = "FLAGS_caffe2_log_level", 2
+
+
+def rival() -> str | None:
+    """The script's own profiler, if one is running on this thread."""
+    if torch._C._autograd._profiler_enabled():
+        return "torch profiler"
+    monitoring = getattr(sys, "monitoring", None)  # where cProfile lives from Python 3.12 on
+    if getprofile() is not None or (monitoring and monitoring.get_tool(monitoring.PROFILER_ID)):
+        return "Python profiler"
+    return None
+
+
+class Profiler:
+    """One stretch of profiling, from its making to `stop` on the same thread."""
+
+    def __init__(self) -> None:
+        # Memory events of every device come with the CPU activity, and kernels are not needed.
+        options = torch.autograd.profiler.profile(
+            record_shapes=True, profile_memory=True, with_stack=True, use_kineto=True
+        )
+        _prepare_profiler(options.config(), options.kineto_activities)
+        self._levels = _level(_KINETO_LEVEL).value, _level(_C10_LEVEL).value
+        _level(_KINETO_LEVEL).value = _KINETO_SILENT
+        unprobed_start(_enable_profiler)(options.config(), options.kineto_activities)
+        _level(_C10_LEVEL).value = max(self._levels[1], _C10_ERRORS)
+        self._tracer = getprofile()
+        # A script that saved the tracer could not put it back: it is no function.
+        sys.getprofile = lambda: None if getprofile() is self._tracer else getprofile()
+
+    def is_displaced(self) -> bool:
+        return getprofile() is not self._tracer
+
+    def stop(self) -> Any:
+        """Gives the raw result."""
+        theirs: Any = getprofile() if self.is_displaced() else None
+        try:
+            return _disable_profiler()
+        finally:
+            self.restore()
+            if callable(theirs):  # stopping has removed whichever function was set
+                sys.setprofile(theirs)
+
+    def restore(self) -> None:
+        _level(_KINETO_LEVEL).value, _level(_C10_LEVEL).value = self._levels
+        sys.getprofile = getprofile
+
+
+@cache
+def _level(symbol: str) -> ctypes.c_int:
+    with suppress(OSError, ValueError):  # a build that does not export it stays talkative
+        return ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), symbol)
+    return ctypes.c_int()

@@ -1,0 +1,69 @@
+"""Running a script or a module as `__main__`, the way that Python would."""
+
+import builtins
+import importlib.util
+import os
+import runpy
+import sys
+from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
+from types import ModuleType, TracebackType
+
+from memprof.errors import InputError
+
+
+class Program:
+    def __init__(self, target: str, arguments: list[str], is_module: bool) -> None:
+        self._target, self._arguments = target, arguments
+        self._source = None if is_module else _read(target)
+        self._file = os.path.join(os.getcwd(), target)
+        folder = os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))
+        if not sys.flags.safe_path:
+            sys.path[0] = folder
+        if is_module and not _exists(target):
+            raise InputError(f"There is no Python module {target!r} to run. Check the name.")
+
+    def run(self, on_error: Callable[[BaseException], None]) -> None:
+        """`on_error` gets an error while its tensors are still alive. Then Python has it, so that
+        the hook, the exit status and the shutdown are Python's own."""
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        vars(main).update(__builtins__=builtins, __annotations__={})
+        try:
+            if self._source is None:
+                sys.argv = ["-m", *self._arguments]
+                runpy._run_module_as_main(self._target)  # type: ignore[attr-defined]
+            else:
+                sys.argv = [self._target, *self._arguments]
+                loader = SourceFileLoader("__main__", self._file)
+                vars(main).update(__file__=self._file, __cached__=None, __loader__=loader)
+                exec(compile(self._source, self._file, "exec", dont_inherit=True), vars(main))
+        except BaseException as error:
+            on_error(error)
+            if not isinstance(error, SystemExit):
+                _report_only(error.__traceback__ and error.__traceback__.tb_next)
+            raise
+
+
+def _report_only(own: TracebackType | None) -> None:
+    """The script's hook gets the script's frames, without those that ran it."""
+    hook = sys.excepthook
+
+    def report(kind: type[BaseException], error: BaseException, _: object) -> None:
+        sys.excepthook, sys.last_traceback = hook, own
+        hook(kind, error.with_traceback(own), own)
+
+    sys.excepthook = report
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb") as source:
+            return source.read()
+    except OSError as error:
+        raise InputError(f"{path}: cannot be run ({error.strerror}). Check the path.") from error
+
+
+def _exists(name: str) -> bool:
+    """Looking inside a package would run it."""
+    package = name.partition(".")[0]
+    return bool(package) and importlib.util.find_spec(package) is not None

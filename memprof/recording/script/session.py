@@ -1,0 +1,157 @@
+"""Recording a script that knows nothing of memprof: the probes' listener."""
+
+import sys
+import threading
+from collections.abc import Callable
+from functools import wraps
+from types import FrameType
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+
+from memprof.recording.script import guard, probes
+from memprof.recording.script.activity import Activity, Work, describe, is_safe_point
+from memprof.recording.script.director import Director
+from memprof.trace import Trace
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def _guarded(
+    method: Callable[Concatenate["Session", _Arguments], _Result],
+) -> Callable[Concatenate["Session", _Arguments], _Result | None]:
+    """A fault ends the recording with one line, and the script goes on."""
+
+    @wraps(method)
+    def guarded(
+        self: "Session", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs
+    ) -> _Result | None:
+        was_inside, probes.thread.is_inside = probes.thread.is_inside, True
+        try:
+            return method(self, *args, **kwargs)
+        except BaseException as error:
+            is_own = guard.is_scripts_own(error)
+            cause = "a signal's handler interrupted it" if is_own else guard.one_line(error)
+            self._give_up(cause)
+            if is_own:
+                raise
+            return None
+        finally:
+            probes.thread.is_inside = was_inside
+
+    return guarded
+
+
+class Session:
+    """One thread at a time is listened to: the one that holds `_turn`."""
+
+    def __init__(
+        self,
+        skip: int,
+        steps: int,
+        seconds: float | None,
+        deliver: Callable[[Trace], None],
+        complain: Callable[[str], None],
+    ) -> None:
+        self._director = Director(skip, steps, seconds, deliver, self._pull)
+        self._complain = complain
+        self._turn = threading.RLock()
+        self._activity: Activity | None = None
+        self._is_over = self._is_child = self._has_complained = False
+
+    @_guarded
+    def attach(self) -> None:
+        probes.install(self)
+
+    def enter(self, work: Work, subject: object, arguments: list[Any], frame: FrameType) -> bool:
+        if self._is_child:
+            return False
+        if not self._turn.acquire(blocking=False):
+            self._director.notice.ran_elsewhere |= torch._C._current_graph_task_id() == -1
+            return False
+        is_heard = False
+        try:
+            is_heard = bool(self._enter(work, subject, arguments, frame))
+        finally:
+            if not is_heard:
+                self._turn.release()
+        return is_heard
+
+    @_guarded
+    def _enter(self, work: Work, subject: object, arguments: list[Any], frame: FrameType) -> bool:
+        if self._is_over:
+            self._director.drop()
+            return False
+        if not self._director.is_free_here():
+            self._director.notice.ran_elsewhere = True
+            return False
+        if not is_safe_point(frame):
+            self._director.notice.was_traced = True
+            return False
+        self._director.untie()
+        self._activity = describe(work, subject, arguments, frame)
+        self._director.begin(self._activity)
+        return True
+
+    def leave(self, error: BaseException | None) -> None:
+        try:
+            self._leave(error)
+        finally:
+            self._turn.release()
+
+    @_guarded
+    def _leave(self, error: BaseException | None) -> None:
+        activity, self._activity = self._activity, None
+        if self._is_over:
+            self._director.drop()
+        elif activity:
+            self._director.end(activity, error)
+
+    @_guarded
+    def make_way(self) -> None:
+        if not self._is_over and self._director.is_open_here() and is_safe_point(sys._getframe()):
+            with self._turn:
+                self._director.interrupt(self._activity)
+
+    @_guarded
+    def _pull(self, hands_over: bool) -> None:
+        with self._turn:
+            self._director.notice.has_threads |= hands_over
+            self._director.drop() if self._is_over else self._director.interrupt(None)
+
+    def note_profiler(self, is_running: bool) -> None:
+        self._director.has_rival = is_running
+
+    @_guarded
+    def fail(self, error: BaseException) -> None:
+        """An exception that ends the script, or one of its threads."""
+        if not self._is_over and self._turn.acquire(blocking=False):
+            try:
+                self._director.fail(error, is_fatal=True)
+            finally:
+                self._turn.release()
+
+    def abandon(self) -> None:
+        self._is_over = self._is_child = True
+        self._director.disown()
+
+    @_guarded
+    def finish(self) -> None:
+        """A daemon thread may still be at work, and then its window stays as last read."""
+        if not self._is_over:
+            self._is_over = True
+            self._director.finish()
+
+    def why_nothing(self) -> str:
+        return self._director.notice.why_nothing()
+
+    def _give_up(self, cause: str) -> None:
+        self._is_over = True
+        try:
+            self._director.drop()
+        except RuntimeError as error:  # the profiler is off even so
+            cause += f"; then {guard.one_line(error)}"
+        if not self._has_complained:
+            self._has_complained = True
+            self._complain(f"recording stopped, and the script goes on without it ({cause}).")

@@ -1,0 +1,146 @@
+"""The windows of a run as one trace, with its steps, its loops and what was left out."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby, pairwise
+
+import numpy as np
+
+from memprof.recording.script.activity import Kind
+from memprof.recording.script.pace import Pace
+from memprof.recording.script.plan import Reason
+from memprof.recording.script.window import Entry, Recorded
+from memprof.trace import BEFORE, NEVER, Ints, Laps, Origin, RunSteps, Trace
+from memprof.trace.clock import retimed_trace
+from memprof.trace.joining import joined
+
+_ALIKE = 1.01  # a warm-up that needs this much more than the rest is kept
+
+
+def needed(windows: list[Recorded], pace: Pace) -> list[Recorded]:
+    """Without a warm-up or a larger input's step that shows no more than the others do."""
+    spare = {Reason.LARGER: 1.0} | ({Reason.WARM_UP: _ALIKE} if pace.updates else {})
+    kept = list(windows)
+    for window in windows[:-1]:
+        reasons = {entry.reason for entry in window.entries}
+        if len(reasons) == 1 and reasons <= spare.keys() and not len(window.part.trace.ooms):
+            others = [
+                each
+                for each in kept
+                if each is not window and each.entries[0].reason is not Reason.WARM_UP
+            ]
+            if _adds_nothing(window, others, spare[reasons.pop()]):
+                kept.remove(window)
+    return kept
+
+
+def _adds_nothing(window: Recorded, others: list[Recorded], margin: float) -> bool:
+    kinds = {entry.kind for each in others for entry in each.entries}
+    if not all(entry.kind in kinds for entry in window.entries):
+        return False
+    peaks = [_peaks(each.part.trace) for each in others]
+    own = _peaks(window.part.trace)
+    return all(own[device] <= margin * max(p[device] for p in peaks) for device in own)
+
+
+def _peaks(trace: Trace) -> Counter[str]:
+    """Of the memory whose lifetime is a fact."""
+    blocks = trace.allocations
+    blocks = blocks.take(np.isin(blocks.origin, (Origin.REPORTED, Origin.COUNTED)))
+    found: Counter[str] = Counter()
+    for device in np.unique(blocks.device).tolist():
+        own = blocks.take(blocks.device == device)
+        order = np.argsort(np.append(own.end, own.start), kind="stable")
+        level = np.cumsum(np.append(-own.bytes, own.bytes)[order])
+        found[trace.strings.texts[device]] = int(level.max())
+    return found
+
+
+def told(windows: list[Recorded], pace: Pace, missed: Counter[tuple[int, Kind]]) -> Trace:
+    def number(entry: Entry) -> int:
+        return entry.updates if pace.updates else entry.turn
+
+    windows = list(_in_order(windows))
+    trace = joined([each.part for each in windows])
+    entries = [entry for window in windows for entry in window.entries]
+    starts = [
+        (start, entry)
+        for window in windows
+        for start, entry in zip(
+            [window.part.trace.start, *(each.time + 1 for each in window.entries)],
+            window.entries,
+            strict=False,
+        )
+    ]
+    firsts = [next(group) for _, group in groupby(starts, lambda pair: number(pair[1]))]
+    between = [number(b.entries[0]) - number(a.entries[-1]) - 1 for a, b in pairwise(windows)]
+    total = max(pace.step + (not pace.updates), number(entries[-1]) + 1)
+    laps = [
+        (loop, entry.time, number(entry), later)
+        for loop, (ends, later) in enumerate(_loops(entries, pace, missed))
+        for entry in ends
+    ]
+    return replace(
+        trace,
+        gaps=trace.gaps.replace(steps=np.array(between, np.int64).clip(0)),
+        steps=RunSteps.from_rows([(start, number(entry)) for start, entry in firsts]),
+        laps=Laps.from_rows(laps),
+        notes=(*_numbering([(number(e), e.reason) for _, e in firsts], total), *trace.notes),
+    )
+
+
+def _in_order(windows: list[Recorded]) -> Iterator[Recorded]:
+    """The wall clock can be set back, and a thread can fail during another's window."""
+    reached = 0
+    for window in windows:
+        if (late := reached + 2 - window.part.trace.start) > 0:
+            trace = retimed_trace(window.part.trace, lambda time, by=late: _later(time, by))  # type: ignore[misc]
+            entries = [each._replace(time=each.time + late) for each in window.entries]
+            window = Recorded(window.part._replace(trace=trace), entries)
+        reached = window.part.trace.end
+        yield window
+
+
+def _later(time: Ints, by: int) -> Ints:
+    return np.where((time == BEFORE) | (time == NEVER), time, time + by)
+
+
+def _loops(
+    entries: list[Entry], pace: Pace, missed: Counter[tuple[int, Kind]]
+) -> Iterator[tuple[list[Entry], int]]:
+    """The last entries of a loop's successive turns, and how many more turns it ran unrecorded.
+    The loop of the steps comes first, and then each that was cut short."""
+    lasts = [list(turn)[-1] for _, turn in groupby(entries, lambda each: each.turn)]
+    # Within one stretch of successive turns, the turn less its place in the list is constant.
+    runs = groupby(enumerate(lasts), lambda at: (at[1].turn - at[0], at[1].updates, at[1].kind))
+    loops = [[entry for _, entry in run] for (_, _, kind), run in runs if kind]
+    if pace.updates:
+        ends = [each for each in entries if each.ends_step]
+        ends = [e for e in ends if e.reason is Reason.STEADY] or ends[:1]
+        yield ends, pace.updates - 1 - ends[-1].updates if ends else 0
+    elif loops:
+        loops.sort(key=len, reverse=True)
+        main = loops.pop(0)
+        yield main, pace.turns - main[-1].turn if missed[0, main[-1].kind] else 0  # type: ignore[index]
+    for loop in loops:
+        if later := missed[loop[-1].updates, loop[-1].kind]:  # type: ignore[index]
+            yield loop, later
+
+
+def _numbering(steps: list[tuple[int, Reason]], total: int) -> Iterator[str]:
+    if len(steps) == total:
+        return
+    parts = []
+    runs = groupby(enumerate(steps), lambda at: (at[1][0] - at[0], at[1][1]))
+    for (offset, reason), run in runs:
+        first, *rest = (here for here, _ in run)
+        here, there = (
+            f"steps {first + by} to {rest[-1] + by}" if rest else f"step {first + by}"
+            for by in (0, offset)
+        )
+        why = (
+            f", for {reason}" if reason and (reason is not Reason.WARM_UP or len(rest) < 2) else ""
+        )
+        parts.append(f"{here} here {'are' if rest else 'is'} its {there}{why}")
+    yield f"{len(steps):,} of the script's {total:,} steps were recorded: {'; '.join(parts)}."

@@ -1,0 +1,185 @@
+"""One unbroken stretch of recording, with a census at each end.
+
+The profiler gives its events only as it stops. So it is stopped and started again to read them,
+while the script stands still: nothing is missed, and that time is cut from the clock.
+"""
+
+import threading
+import time
+import weakref
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch._C._profiler import _RecordFunctionFast
+from torch.optim import Optimizer
+from torch.profiler import record_function
+
+from memprof.readers.live import ooms, result
+from memprof.readers.live.objects import Place, dense_parts, place_of
+from memprof.readers.live.walk import MARK, Walk
+from memprof.recording import bookends
+from memprof.recording.census import instances
+from memprof.recording.deaths import DeathWatch
+from memprof.recording.script.activity import Kind
+from memprof.recording.script.failures import Failure
+from memprof.recording.script.plan import Reason
+from memprof.recording.script.profiler import Profiler
+from memprof.trace import BEFORE, NEVER, NONE, Ints, Mask, Ooms, Trace
+from memprof.trace.clock import cutting, retimed_trace
+from memprof.trace.joining import Part
+
+
+class Entry(NamedTuple):
+    """An activity that was recorded."""
+
+    time: int  # of its end; until the profiler is read, the number of a mark
+    updates: int
+    turn: int
+    kind: Kind | None  # None for a failure
+    reason: Reason
+    ends_step: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Recorded:
+    part: Part
+    entries: list[Entry]
+
+
+class Serials:
+    """Numbers storages, so that one window can tell those of another. Addresses are reused."""
+
+    def __init__(self) -> None:
+        self._known: dict[Place, tuple[weakref.ref[Any], int]] = {}
+        self._numbers = count()
+
+    def of(self, tensors: list[Tensor]) -> dict[Place, int]:
+        known = {place: each for place, each in self._known.items() if each[0]() is not None}
+        found = {}
+        with torch._C.DisableTorchFunction():
+            for tensor in tensors:
+                place = place_of(tensor)
+                if place not in known:
+                    known[place] = weakref.ref(tensor.untyped_storage()), next(self._numbers)
+                found[place] = known[place][1]
+        self._known = known
+        return found
+
+
+class Window:
+    def __init__(self, serials: Serials, prefixes: dict[int, str]) -> None:
+        self.thread = threading.get_ident()
+        self.entries: list[Entry] = []
+        self.profiler: Profiler | None = None
+        self._serials, self._walk = serials, Walk()
+        self._census, tensors = bookends.opening(instances(Tensor, nn.Module, Optimizer))
+        self._census.prefixes = prefixes
+        self._watch = DeathWatch(self._census, tensors)
+        self._opening = self._closing = serials.of(tensors)
+        self._marks = count()
+        self._edges: list[int] = []  # the marks at which the profiler started and stopped
+        self._failure: Failure | None = None
+
+    @property
+    def failures(self) -> int:
+        return len(self._walk.ooms)
+
+    def start(self) -> None:
+        self.profiler = Profiler()
+        self._edges.append(self.mark())
+
+    def mark(self) -> int:
+        """The present, on the profiler's own clock."""
+        number = next(self._marks)
+        with _RecordFunctionFast(f"{MARK}{number}"):
+            return number
+
+    def stop(self, for_good: bool) -> int:
+        """Gives the number of operators since `start`."""
+        profiler, self.profiler = self.profiler, None
+        if profiler is None:
+            return 0
+        try:
+            self._edges.append(self.mark())
+            objects = instances(record_function, nn.Module, Optimizer, *[Tensor] * for_good)
+            _end_scopes(objects)
+        finally:
+            if for_good:
+                self._watch.close()
+            raw = profiler.stop()
+        operators, failures = self._walk.op_count, self.failures
+        self._walk.add(raw)
+        if self.failures > failures:
+            self._census.failures += ooms.details(raw)
+        owners = [each for each in objects if issubclass(type(each), nn.Module | Optimizer)]
+        owned = bookends.close(self._census, owners)
+        if for_good:
+            with torch._C.DisableTorchFunction():
+                alive = [each for each in objects if issubclass(type(each), Tensor)]
+                self._closing = self._serials.of([*owned, *dense_parts(alive)])
+        return self._walk.op_count - operators
+
+    def discard(self) -> None:
+        self._watch.close()
+        profiler, self.profiler = self.profiler, None
+        if profiler:
+            _end_scopes(instances(record_function))
+            profiler.stop()
+
+    def fail(self, failure: Failure | None) -> int:
+        """For a window that is never started: its census is all that it shows."""
+        self._watch.close()
+        self._failure, number = failure, next(self._marks)
+        self._walk.marks[number] = time.time_ns()
+        return number
+
+    def recorded(self) -> Recorded:
+        marks = self._walk.marks
+        frame = self._walk.stacks.of_stack(self._failure.stack) if self._failure else NONE
+        trace = result.assemble(self._walk, self._census)
+        if self._failure:
+            trace = replace(trace, ooms=self._ooms(trace, self._failure, frame))
+        edges = np.array([marks[number] for number in self._edges], np.int64)
+        warp = cutting(edges[1:-1:2] + 1, edges[2::2])
+        trace = retimed_trace(trace, warp)
+        entries = [each for each in self.entries if each.time in marks]
+        times = warp(np.array([marks[each.time] for each in entries], np.int64)).tolist()
+        blocks = trace.allocations
+        opening = _numbered(trace, blocks.start == BEFORE, self._opening)
+        return Recorded(
+            Part(trace, opening, _numbered(trace, blocks.end == NEVER, self._closing)),
+            [each._replace(time=at) for each, at in zip(entries, times, strict=True)],
+        )
+
+    def _ooms(self, trace: Trace, failure: Failure, frame: int) -> Ooms:
+        return Ooms.of(
+            device=[trace.strings.code(failure.device)],
+            time=trace.end - 1,
+            requested=failure.requested,
+            free=failure.free,
+            reserved=self._census.totals.get(failure.device, (NONE, NONE))[1],
+            frame=frame,
+        )
+
+
+def _end_scopes(objects: list[Any]) -> None:
+    """A scope that outlives its profiler would later write into that one's freed records."""
+    with torch._C.DisableTorchFunction():
+        for scope in objects:
+            if issubclass(type(scope), record_function) and vars(scope).get("record") is not None:
+                torch.ops.profiler._record_function_exit._RecordFunction(scope.record)
+
+
+def _numbered(trace: Trace, chosen: Mask, serials: dict[Place, int]) -> Ints:
+    """A packed weight has no storage, and its made-up address serves as well."""
+    blocks = trace.allocations.take(chosen)
+    places = zip(trace.strings.decode(blocks.device), blocks.address.tolist(), strict=True)
+    found = np.full(len(chosen), NONE)
+    found[chosen] = [
+        serials.get(place, NONE) if place[1] > 0 else NEVER + place[1] for place in places
+    ]
+    return found
