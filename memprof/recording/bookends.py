@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from memprof.readers.live import machine
 from memprof.readers.live.objects import Census
 from memprof.recording import census
@@ -14,19 +12,18 @@ _HIDDEN_GRAPHS = (
 )
 
 
-def opening(objects: list[Any]) -> tuple[Census, list[torch.Tensor]]:
-    """Also gives the tensors, which the caller must not keep."""
+def opening(objects: list[Any]) -> tuple[Census, census.Storages]:
     found = census.count(objects)
     opened = Census(found.sightings, models=found.models, totals=machine.allocator_totals())
     opened.rank = machine.rank()
     opened.notes += [_HIDDEN_GRAPHS] * (found.has_graphs and not census.CAN_READ_GRAPHS)
-    return opened, found.tensors
+    return opened, found.storages
 
 
-def close(opened: Census, owners: list[Any]) -> list[torch.Tensor]:
-    """Adds what the modules and optimizers in `owners` now say, and gives their tensors."""
+def close(opened: Census, owners: list[Any]) -> census.Storages:
+    """Adds what the modules and optimizers in `owners` now say, and gives their storages."""
     found = census.count(owners)
     opened.closing = found.sightings
     opened.models |= found.models
     opened.rank = machine.rank() if opened.rank is None else opened.rank
-    return found.tensors
+    return found.storages

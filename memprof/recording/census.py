@@ -21,18 +21,20 @@ from memprof.readers.live.objects import (
     describe,
     place_of,
     sight,
+    sighting,
 )
 from memprof.trace import Category
 
 _SAVED_TENSOR = torch._C._autograd.SavedTensor
 # Without `.data`, a saved tensor can be had only by unpacking it, which may run the user's hooks.
 CAN_READ_GRAPHS = hasattr(_SAVED_TENSOR, "data")
+Storages = list[tuple[Place, torch.UntypedStorage]]  # whoever gets them must not keep them
 
 
 class Count(NamedTuple):
     sightings: list[Sighting]
     models: dict[int, Model]
-    tensors: list[Tensor]  # the caller must not keep them
+    storages: Storages
     has_graphs: bool
 
 
@@ -54,18 +56,20 @@ class Owners:
 
 def _population() -> list[int]:
     """Changes when a module or an optimizer is made, since each instance refers to its class."""
-    kinds: list[type] = [nn.Module, Optimizer]
-    for kind in kinds:
-        kinds += type.__subclasses__(kind)
-    return list(map(sys.getrefcount, kinds))
+    return list(map(sys.getrefcount, _subclasses(nn.Module, Optimizer)))
 
 
 def instances(*kinds: type) -> list[Any]:
-    """Every live object of these classes. Both passes stay in C."""
+    """Every live object of these classes. The pass stays in C."""
     objects = gc.get_objects()
-    types = list(map(type, objects))
-    wanted = {kind for kind in set(types) if issubclass(kind, kinds)}
-    return list(compress(objects, map(wanted.__contains__, types)))
+    return list(compress(objects, map(_subclasses(*kinds).__contains__, map(type, objects))))
+
+
+def _subclasses(*kinds: type) -> dict[type, None]:
+    found = list(kinds)
+    for kind in found:
+        found += type.__subclasses__(kind)
+    return dict.fromkeys(found)
 
 
 def count(found: list[Any]) -> Count:
@@ -77,9 +81,9 @@ def count(found: list[Any]) -> Count:
         models, sightings = _models(modules)
         for optimizer in optimizers:
             sightings += _optimizer(optimizer)
-        gradients, results = [], []
+        gradients, results, half_built = [], [], suppress(RuntimeError, AttributeError)
         for tensor in tensors or [each for module in modules for each in _weights(module)]:
-            with suppress(RuntimeError, AttributeError):
+            with half_built:
                 if not tensor.is_leaf:
                     results.append(tensor)
                 elif tensor.grad is not None:
@@ -87,17 +91,20 @@ def count(found: list[Any]) -> Count:
                     sightings += sight(tensor.grad, role=Category.GRADIENT, owner=_place(tensor))
         saved = list(_saved(results)) if CAN_READ_GRAPHS else []
         known = {each.place for each in sightings}
-        everything = list(dense_parts([tensors, gradients, saved]))
-        unknown = [each for each in everything if place_of(each) not in known]
-        sightings += sight(
-            [each for each in unknown if type(each) is nn.Parameter], role=Category.PARAMETER
+        everything = [(place_of(each), each) for each in dense_parts([tensors, gradients, saved])]
+        unknown = [(place, each) for place, each in everything if place not in known]
+        sightings += (
+            sighting(each, place, role=Category.PARAMETER)
+            for place, each in unknown
+            if type(each) is nn.Parameter
         )
         sightings += (
             each for each in sight(results, role=Category.ACTIVATION) if each.place not in known
         )
         sightings += (each for each in sight(saved, role="saved") if each.place not in known)
-        sightings += sight(unknown)
-        return Count(sightings, models, everything, bool(results))
+        sightings += (sighting(each, place) for place, each in unknown)
+        storages = [(place, each.untyped_storage()) for place, each in everything]
+        return Count(sightings, models, storages, bool(results))
 
 
 def _weights(module: nn.Module) -> list[Any]:

@@ -5,29 +5,27 @@ import weakref
 from collections import Counter
 from functools import partial
 
-import torch
 from torch._C._profiler import _RecordFunctionFast
 
-from memprof.readers.live.objects import Census, Place, place_of
+from memprof.readers.live.objects import Census, Place
 from memprof.readers.live.walk import DEATH_MARK
+from memprof.recording.census import Storages
 from memprof.recording.uncompiled import uncompiled
 
 
 class DeathWatch:
     """A storage's Python object lives as long as the storage, so a weak reference tells."""
 
-    def __init__(self, census: Census, tensors: list[torch.Tensor]) -> None:
+    def __init__(self, census: Census, storages: Storages) -> None:
         self._deaths = census.deaths
         self._references = []
         self._living: Counter[int] = Counter()  # several storages may wrap one foreign block
         numbers: dict[Place, int] = {}
-        with torch._C.DisableTorchFunction():
-            for tensor in tensors:
-                number = numbers.setdefault(place_of(tensor), len(numbers))
-                self._living[number] += 1
-                self._references.append(
-                    weakref.ref(tensor.untyped_storage(), partial(self._died, number))
-                )
+        died = self._died
+        for place, storage in storages:
+            number = numbers.setdefault(place, len(numbers))
+            self._living[number] += 1
+            self._references.append(weakref.ref(storage, partial(died, number)))
         census.watched = list(numbers)
 
     def close(self) -> None:

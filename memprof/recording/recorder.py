@@ -32,10 +32,10 @@ class Recording(torch.profiler.profile):
 
     def start_trace(self) -> None:
         objects = census.instances(torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
-        opened, tensors = bookends.opening(objects)
-        watch = DeathWatch(opened, tensors)
+        opened, storages = bookends.opening(objects)
+        watch = DeathWatch(opened, storages)
         self._owners = census.Owners(objects)
-        del tensors, objects
+        del storages, objects
         try:
             super().start_trace()
         except BaseException:

@@ -113,7 +113,9 @@ class Strings:
         return found
 
     def codes(self, texts: Iterable[str | None]) -> Ints:
-        return np.fromiter(map(self.code, texts), np.int64)
+        listed = list(texts)
+        distinct = {text: self.code(text) for text in dict.fromkeys(listed)}
+        return np.fromiter(map(distinct.__getitem__, listed), np.int64, len(listed))
 
     def find(self, text: str) -> int:
         """The code of `text`, or a value that no column holds."""

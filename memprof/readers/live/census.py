@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from memprof.readers.live.objects import Census, Sighting, qualified
+from memprof.readers.live.objects import Census, Place, Sighting, qualified
 from memprof.readers.live.storages import add_counted, block_at
 from memprof.trace import (
     BEFORE,
@@ -29,8 +29,9 @@ def add_opening(
     """Adds what was alive when the window opened, each block with the moment it died."""
     deaths = (census.deaths | marks).items()
     died = {census.watched[at]: min(max(time, window[0] + 1), window[1] - 1) for at, time in deaths}
-    counted = _counted(census.opening, strings)
-    end = np.array([died.get(place, NEVER) for place in _sizes(census.opening)], np.int64)
+    sizes = _sizes(census.opening)
+    counted = _counted(sizes, strings)
+    end = np.array([died.get(place, NEVER) for place in sizes], np.int64)
     return add_counted(blocks, counted.replace(end=end), counted.device == strings.find("cpu"))
 
 
@@ -38,7 +39,7 @@ def add_model(
     blocks: Allocations, sightings: list[Sighting], end: int, strings: Strings
 ) -> Allocations:
     """Gives a model's tensors their true sizes, and adds those that no event mentions."""
-    counted = _counted(sightings, strings)
+    counted = _counted(_sizes(sightings), strings)
     now = np.full(len(counted), end)
     live = block_at(blocks, counted.address, now)
     unmentioned = latest(blocks.address, blocks.start, counted.address, now) == NONE
@@ -76,15 +77,15 @@ def roles(
     return table.take(table.allocation >= 0)
 
 
-def _sizes(sightings: list[Sighting]) -> dict[tuple[str, int], int]:
-    sizes: dict[tuple[str, int], int] = {}
-    for each in sightings:  # two storages may wrap the same foreign memory
-        sizes[each.place] = max(each.bytes, sizes.get(each.place, 0))
+def _sizes(sightings: list[Sighting]) -> dict[Place, int]:
+    sizes = {each.place: each.bytes for each in sightings}
+    # Two storages may wrap the same foreign memory.
+    for each in sightings if len(sizes) < len(sightings) else ():
+        sizes[each.place] = max(each.bytes, sizes[each.place])
     return sizes
 
 
-def _counted(sightings: list[Sighting], strings: Strings) -> Allocations:
-    sizes = _sizes(sightings)
+def _counted(sizes: dict[Place, int], strings: Strings) -> Allocations:
     return Allocations.of(
         device=strings.codes(device for device, _ in sizes),
         bytes=list(sizes.values()),

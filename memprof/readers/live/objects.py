@@ -14,6 +14,8 @@ from memprof.trace import Category
 
 Place = tuple[str, int]  # device and address
 Failure = tuple[str, int, int]  # device, requested bytes and reserved bytes
+_BY_ROW, _BY_COLUMN = {torch.sparse_csr, torch.sparse_bsr}, {torch.sparse_csc, torch.sparse_bsc}
+_META = torch.device("meta")
 
 
 class Sighting(NamedTuple):
@@ -75,16 +77,16 @@ def dense_parts(value: object) -> Iterator[Tensor]:
 def _inner_tensors(tensor: Any) -> list[Any] | None:
     """What `tensor` wraps, or None if the storage is its own."""
     try:
-        if hasattr(type(tensor), "__tensor_flatten__"):
+        if type(tensor) is not Tensor and hasattr(type(tensor), "__tensor_flatten__"):
             return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-        if tensor.layout == torch.sparse_coo:
+        if (layout := tensor.layout) is torch.sparse_coo:
             return [tensor._indices(), tensor._values()]
-        if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        if layout in _BY_ROW:
             return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
-        if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        if layout in _BY_COLUMN:
             return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
         storage = tensor.untyped_storage()
-        if storage.device.type != "meta" and storage.nbytes() and storage.data_ptr():
+        if storage.device != _META and storage.nbytes() and storage.data_ptr():
             return None
     except (RuntimeError, TypeError, AttributeError, ValueError):  # fake, lazy, half built, opaque
         pass
@@ -99,9 +101,13 @@ def place_of(tensor: Tensor) -> Place:
 
 def sight(value: object, **facts: Any) -> Iterator[Sighting]:
     for tensor in dense_parts(value):
-        shape = "[]" if tensor.is_nested else str(list(tensor.shape))
-        size = tensor.untyped_storage().nbytes()
-        yield Sighting(place_of(tensor), size, shape, dtype_name(tensor.dtype), **facts)
+        yield sighting(tensor, place_of(tensor), **facts)
+
+
+def sighting(tensor: Tensor, place: Place, **facts: Any) -> Sighting:
+    shape = "[]" if tensor.is_nested else str(list(tensor.shape))
+    size = tensor.untyped_storage().nbytes()
+    return Sighting(place, size, shape, dtype_name(tensor.dtype), **facts)
 
 
 def describe(root: nn.Module) -> tuple[Model, list[Sighting]]:

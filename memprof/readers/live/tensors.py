@@ -1,6 +1,7 @@
 """Every mention of a tensor: by an operator, a module, an optimizer or a census."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -31,11 +32,13 @@ class Mentions(Table):
     writes: Ints
 
 
+@cache
 def device_name(device: torch.device) -> str:
     """One name for each device: torch tells `cpu` from `cpu:0`."""
     return "cpu" if device.type == "cpu" else f"{device.type}:{max(device.index or 0, 0)}"
 
 
+@cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

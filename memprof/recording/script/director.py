@@ -12,8 +12,9 @@ from memprof.recording.script.failures import failure_in
 from memprof.recording.script.notice import Notice
 from memprof.recording.script.pace import Pace, Update
 from memprof.recording.script.plan import Plan, Reason
+from memprof.recording.script.serials import Serials
 from memprof.recording.script.tether import Tether, is_debugged
-from memprof.recording.script.window import Entry, Recorded, Serials, Window
+from memprof.recording.script.window import Entry, Recorded, Window
 from memprof.trace import NONE, Strings, Trace
 from memprof.trace.collector import collector_paused
 
@@ -38,7 +39,7 @@ class Director:
         self._counters, self._serials = Counters(), Serials()
         self._tether = Tether(self._is_displaced, pull)
         self._window: Window | None = None
-        self._recorded: dict[Window, Recorded] = {}
+        self._recorded: dict[int, Recorded] = {}  # by the number of the window
         self._prefixes: dict[int, str] = {}
         self._failures: list[tuple[int, str]] = []
         self._has_begun = self._is_turn_recorded = False
@@ -119,7 +120,7 @@ class Director:
             census = Window(self._serials, self._prefixes)
             census.entries.append(self._entry(census.fail(None), None, Reason.STEADY))
             if len((found := census.recorded()).part.trace.allocations) or self._counters:
-                self._recorded[census] = found
+                self._recorded[census.number] = found
         self._tell()
 
     def drop(self) -> None:
@@ -230,7 +231,7 @@ class Director:
             self._tell()
 
     def _keep(self, window: Window, delivers: bool = True) -> None:
-        self._recorded[window] = window.recorded()
+        self._recorded[window.number] = window.recorded()
         kept = story.needed(list(self._recorded.values()), self._pace)
         self._recorded = {key: each for key, each in self._recorded.items() if each in kept}
         if delivers:

@@ -1,8 +1,10 @@
 """Switching PyTorch's profiler on and off, without a word on the script's stderr."""
 
 import ctypes
+import os
 import sys
-from contextlib import suppress
+import threading
+from contextlib import ExitStack, suppress
 from functools import cache
 from sys import getprofile
 from typing import Any
@@ -16,6 +18,8 @@ from memprof.recording.script.probes import unprobed_start
 # Neither level can be set from Python once torch is loaded.
 _KINETO_LEVEL, _KINETO_SILENT = "_ZN9libkineto6Logger14severityLevel_E", 6
 _C10_LEVEL, _C10_ERRORS = "FLAGS_caffe2_log_level", 2
+_LOADER = threading.get_ident()  # this module is imported as torch is
+_prepared = threading.Event()
 
 
 def rival() -> str | None:
@@ -36,7 +40,7 @@ class Profiler:
         options = torch.autograd.profiler.profile(
             record_shapes=True, profile_memory=True, with_stack=True, use_kineto=True
         )
-        _prepare_profiler(options.config(), options.kineto_activities)
+        _prepare(options)
         self._levels = _level(_KINETO_LEVEL).value, _level(_C10_LEVEL).value
         _level(_KINETO_LEVEL).value = _KINETO_SILENT
         unprobed_start(_enable_profiler)(options.config(), options.kineto_activities)
@@ -61,6 +65,20 @@ class Profiler:
     def restore(self) -> None:
         _level(_KINETO_LEVEL).value, _level(_C10_LEVEL).value = self._levels
         sys.getprofile = getprofile
+
+
+def _prepare(options: Any) -> None:
+    """The first time, Kineto complains through C's stderr unless this thread loaded torch. What it
+    then leaves out serves only remote control. Python's stderr is not touched."""
+    with ExitStack() as undo:
+        if threading.get_ident() != _LOADER and not _prepared.is_set() and sys.platform == "linux":
+            libc = ctypes.CDLL(None)
+            libc.fopen.restype = ctypes.c_void_p
+            stderr = ctypes.c_void_p.in_dll(libc, "stderr")
+            undo.callback(setattr, stderr, "value", stderr.value)
+            stderr.value = libc.fopen(os.devnull.encode(), b"we") or stderr.value
+        _prepare_profiler(options.config(), options.kineto_activities)
+    _prepared.set()
 
 
 @cache

@@ -6,7 +6,6 @@ while the script stands still: nothing is missed, and that time is cut from the 
 
 import threading
 import time
-import weakref
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, NamedTuple
@@ -19,7 +18,6 @@ from torch.optim import Optimizer
 from torch.profiler import record_function
 
 from memprof.readers.live import ooms, result
-from memprof.readers.live.objects import Place, dense_parts, place_of
 from memprof.readers.live.walk import MARK, Walk
 from memprof.recording import bookends
 from memprof.recording.census import instances
@@ -28,9 +26,12 @@ from memprof.recording.script.activity import Kind
 from memprof.recording.script.failures import Failure
 from memprof.recording.script.plan import Reason
 from memprof.recording.script.profiler import Profiler
-from memprof.trace import BEFORE, NEVER, NONE, Ints, Mask, Ooms, Trace
+from memprof.recording.script.serials import Serials, numbered
+from memprof.trace import BEFORE, NEVER, NONE, Ooms, Trace
 from memprof.trace.clock import cutting, retimed_trace
 from memprof.trace.joining import Part
+
+_numbers = count()
 
 
 class Entry(NamedTuple):
@@ -50,36 +51,16 @@ class Recorded:
     entries: list[Entry]
 
 
-class Serials:
-    """Numbers storages, so that one window can tell those of another. Addresses are reused."""
-
-    def __init__(self) -> None:
-        self._known: dict[Place, tuple[weakref.ref[Any], int]] = {}
-        self._numbers = count()
-
-    def of(self, tensors: list[Tensor]) -> dict[Place, int]:
-        known = {place: each for place, each in self._known.items() if each[0]() is not None}
-        found = {}
-        with torch._C.DisableTorchFunction():
-            for tensor in tensors:
-                place = place_of(tensor)
-                if place not in known:
-                    known[place] = weakref.ref(tensor.untyped_storage()), next(self._numbers)
-                found[place] = known[place][1]
-        self._known = known
-        return found
-
-
 class Window:
     def __init__(self, serials: Serials, prefixes: dict[int, str]) -> None:
-        self.thread = threading.get_ident()
+        self.number, self.thread = next(_numbers), threading.get_ident()
         self.entries: list[Entry] = []
         self.profiler: Profiler | None = None
         self._serials, self._walk = serials, Walk()
-        self._census, tensors = bookends.opening(instances(Tensor, nn.Module, Optimizer))
+        self._census, storages = bookends.opening(instances(Tensor, nn.Module, Optimizer))
         self._census.prefixes = prefixes
-        self._watch = DeathWatch(self._census, tensors)
-        self._opening = self._closing = serials.of(tensors)
+        self._watch = DeathWatch(self._census, storages)
+        self._opening = self._closing = serials.living(storages)
         self._marks = count()
         self._edges: list[int] = []  # the marks at which the profiler started and stopped
         self._failure: Failure | None = None
@@ -118,9 +99,7 @@ class Window:
         owners = [each for each in objects if issubclass(type(each), nn.Module | Optimizer)]
         owned = bookends.close(self._census, owners)
         if for_good:
-            with torch._C.DisableTorchFunction():
-                alive = [each for each in objects if issubclass(type(each), Tensor)]
-                self._closing = self._serials.of([*owned, *dense_parts(alive)])
+            self._closing = self._serials.living(owned + self._serials.unknown(objects))
         return self._walk.op_count - operators
 
     def discard(self) -> None:
@@ -149,9 +128,9 @@ class Window:
         entries = [each for each in self.entries if each.time in marks]
         times = warp(np.array([marks[each.time] for each in entries], np.int64)).tolist()
         blocks = trace.allocations
-        opening = _numbered(trace, blocks.start == BEFORE, self._opening)
+        opening = numbered(trace, blocks.start == BEFORE, self._opening)
         return Recorded(
-            Part(trace, opening, _numbered(trace, blocks.end == NEVER, self._closing)),
+            Part(trace, opening, numbered(trace, blocks.end == NEVER, self._closing)),
             [each._replace(time=at) for each, at in zip(entries, times, strict=True)],
         )
 
@@ -172,14 +151,3 @@ def _end_scopes(objects: list[Any]) -> None:
         for scope in objects:
             if issubclass(type(scope), record_function) and vars(scope).get("record") is not None:
                 torch.ops.profiler._record_function_exit._RecordFunction(scope.record)
-
-
-def _numbered(trace: Trace, chosen: Mask, serials: dict[Place, int]) -> Ints:
-    """A packed weight has no storage, and its made-up address serves as well."""
-    blocks = trace.allocations.take(chosen)
-    places = zip(trace.strings.decode(blocks.device), blocks.address.tolist(), strict=True)
-    found = np.full(len(chosen), NONE)
-    found[chosen] = [
-        serials.get(place, NONE) if place[1] > 0 else NEVER + place[1] for place in places
-    ]
-    return found

@@ -1,0 +1,57 @@
+"""Telling, in one window, the storages of another."""
+
+import weakref
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from memprof.readers.live.objects import Place, dense_parts, place_of
+from memprof.recording.census import Storages
+from memprof.trace import NEVER, NONE, Ints, Mask, Trace
+
+
+class Serials:
+    """Each storage gets a number for its life. Its address would not do, since that is reused."""
+
+    def __init__(self) -> None:
+        self._known: dict[Place, tuple[weakref.ref[Any], int]] = {}
+        self._numbers = count()
+
+    def living(self, storages: Storages) -> dict[Place, int]:
+        """The numbers of `storages`, and of those still alive from before."""
+        known = {place: each for place, each in self._known.items() if each[0]() is not None}
+        for place, storage in storages:
+            if place not in known:
+                known[place] = weakref.ref(storage), next(self._numbers)
+        self._known = known
+        return {place: number for place, (_, number) in known.items()}
+
+    def unknown(self, objects: list[Any]) -> Storages:
+        """The storages of the tensors among `objects`, less most of those already numbered."""
+        known = {id(reference()) for reference, _ in self._known.values()}
+        with torch._C.DisableTorchFunction():
+            tensors = [
+                each
+                for each in objects
+                if issubclass(type(each), Tensor)
+                and not (_is_plain(each) and id(each.untyped_storage()) in known)
+            ]
+            return [(place_of(each), each.untyped_storage()) for each in dense_parts(tensors)]
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and torch._C._has_storage(tensor)
+
+
+def numbered(trace: Trace, chosen: Mask, serials: dict[Place, int]) -> Ints:
+    """A packed weight has no storage, and its made-up address serves as well."""
+    blocks = trace.allocations.take(chosen)
+    places = zip(trace.strings.decode(blocks.device), blocks.address.tolist(), strict=True)
+    found = np.full(len(chosen), NONE)
+    found[chosen] = [
+        serials.get(place, NONE) if place[1] > 0 else NEVER + place[1] for place in places
+    ]
+    return found
