@@ -85,7 +85,9 @@ class _Job:
         self._older = _set_aside(path)
 
     def __call__(self) -> None:
-        atexit.register(self._finish)  # ahead of the script's own, so that it runs after them
+        # Ahead of the script's own, so that they run after them, the last one first.
+        atexit.register(self._program.restore_exit)
+        atexit.register(self._finish)
         when_imported("torch", self._attach)
         self._program.run(lambda error: self._session.fail(error) if self._session else None)
 

@@ -120,7 +120,9 @@ def _areas(stack: Stack, ax: Axes, scale: _Scale) -> list[tuple[Artist, str]]:
 def _gaps(stack: Stack, ax: Axes, scale: _Scale) -> list[tuple[Artist, str]]:
     gaps, along = stack.gaps, ax.get_xaxis_transform()
     style: dict[str, Any] = {"facecolor": "white", "edgecolor": "#BBBBBB", "hatch": "////"}
-    for start, end, steps in zip(scale.x(gaps.start), scale.x(gaps.end), gaps.steps, strict=True):
+    for start, end, steps in zip(
+        scale.x(gaps.start), scale.x(gaps.end), gaps.steps.tolist(), strict=True
+    ):
         ax.axvspan(start, end, linewidth=0, zorder=2.5, **style)
         if steps > 0:
             box = {"facecolor": "white", "linewidth": 0, "pad": 0.5}

@@ -50,7 +50,7 @@ def _bytes(match: re.Match[str] | None) -> int:
 
 def _stack(error: BaseException) -> list[tuple[str, int, str]]:
     below = list(traceback.walk_tb(error.__traceback__))
-    caller: FrameType | None = below[0][0].f_back if below else sys._getframe()
+    caller: FrameType | None = below[0][0].f_back if below else sys._getframe(1)
     above = list(traceback.walk_stack(caller))[::-1] if caller else []
     return [(_shortened(f.f_code.co_filename), line, f.f_code.co_name) for f, line in above + below]
 

@@ -6,6 +6,7 @@ import os
 import runpy
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
 
@@ -15,6 +16,7 @@ from memprof.errors import InputError
 class Program:
     def __init__(self, target: str, arguments: list[str], is_module: bool) -> None:
         self._target, self._arguments = target, arguments
+        self._is_interrupted = False
         self._source = None if is_module else _read(target)
         self._file = os.path.join(os.getcwd(), target)
         folder = os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))
@@ -38,10 +40,18 @@ class Program:
                 vars(main).update(__file__=self._file, __cached__=None, __loader__=loader)
                 exec(compile(self._source, self._file, "exec", dont_inherit=True), vars(main))
         except BaseException as error:
+            self._is_interrupted = type(error) is KeyboardInterrupt
             on_error(error)
             if not isinstance(error, SystemExit):
                 _report_only(error.__traceback__ and error.__traceback__.tb_next)
             raise
+
+    def restore_exit(self) -> None:
+        """Python ends an interrupted script with SIGINT, but forgets to once any text has been
+        executed since, as some imports do."""
+        if self._is_interrupted:
+            with suppress(KeyboardInterrupt):
+                exec("raise KeyboardInterrupt")
 
 
 def _report_only(own: TracebackType | None) -> None:
