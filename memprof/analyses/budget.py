@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from memprof.analyses.counted import counted_peak
 from memprof.analyses.devices import choose, devices, rows_on
 from memprof.analyses.groups import require_times
 from memprof.analyses.peak import Peak, find_peak
-from memprof.analyses.whole_run import counted_peak, growths
+from memprof.analyses.whole_run import growths
 from memprof.categories import Ledger
 from memprof.errors import InputError
 from memprof.trace import Category, Evidence

@@ -7,7 +7,8 @@ import pandas as pd
 
 from memprof.analyses.devices import choose, rows_on
 from memprof.analyses.groups import require_times
-from memprof.analyses.timeline import squeezed, thin, totals
+from memprof.analyses.squeezing import squeezed
+from memprof.analyses.timeline import thin, totals
 from memprof.categories import Ledger
 from memprof.errors import EvidenceError
 from memprof.trace import Ints, pick

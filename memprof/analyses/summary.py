@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import pandas as pd
 
 from memprof.analyses import tables
+from memprof.analyses.counted import counted_peak
 from memprof.analyses.devices import choose, devices
 from memprof.analyses.explain import idle_at_peak
 from memprof.analyses.groups import Grouping
 from memprof.analyses.leaks import FEWEST_STEPS, leaks
 from memprof.analyses.oom import OutOfMemory, out_of_memory
 from memprof.analyses.peak import Peak, find_peak
-from memprof.analyses.whole_run import counted_peak
 from memprof.categories import Ledger
 from memprof.trace import Evidence
 

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
+from memprof.analyses.counted import counted_peak
 from memprof.analyses.devices import choose, rows_on
 from memprof.analyses.groups import Grouping, require_times, stacking_order
+from memprof.analyses.squeezing import squeezed
 from memprof.categories import Ledger, Rows
 from memprof.trace import NEVER, Gaps, Ints, Spans
-from memprof.trace.clock import cutting, retimed
 from memprof.trace.columns import run_starts, total
 
 OTHERS = "(others)"
-_GAP_SHARE, _ALL_GAPS_SHARE = 0.05, 0.3  # of the recorded time
 
 
 def totals(rows: Rows, start: int) -> tuple[Ints, Ints]:
@@ -59,23 +59,6 @@ def thin(time: Ints, level: Ints, bins: int) -> Ints:
     return np.unique(np.concatenate(kept))
 
 
-def squeezed(ledger: Ledger) -> Ledger:
-    """For drawing. A gap may last for hours, so each is brought to one narrow width."""
-    gaps = ledger.gaps
-    if not len(gaps):
-        return ledger
-    recorded = ledger.end - ledger.start - int((gaps.end - gaps.start).sum())
-    width = int(recorded * min(_GAP_SHARE, _ALL_GAPS_SHARE / len(gaps))) + 1
-    warp = cutting(np.minimum(gaps.start + width, gaps.end), gaps.end)
-    timed = ("rows", "phases", "steps", "scopes", "gaps", "totals", "ooms")
-    return replace(
-        ledger,
-        end=int(warp(np.array([ledger.end]))[0]),
-        step_ends=warp(ledger.step_ends),
-        **{name: retimed(getattr(ledger, name), warp) for name in timed},
-    )
-
-
 @dataclass(frozen=True, eq=False)
 class Stack:
     """A timeline that is small enough to draw. Its peak is exact."""
@@ -86,6 +69,7 @@ class Stack:
     labels: list[str]
     levels: Ints
     peak: int  # an index into `time`
+    run_peak: int  # by the allocator's counters, or 0
     end: int
     phases: list[tuple[str, int, int]]
     steps: Spans
@@ -105,7 +89,8 @@ def stack(
     ledger: Ledger, device: object, grouping: Grouping, most_groups: int = 10, bins: int = 1000
 ) -> Stack:
     require_times(ledger)
-    name, ledger = choose(ledger, device), squeezed(ledger)
+    name = choose(ledger, device)
+    counted, ledger = counted_peak(ledger, name), squeezed(ledger)
     rows = rows_on(ledger, name)
     time, level = totals(rows, ledger.start)
     kept = thin(time, level, bins)
@@ -123,6 +108,7 @@ def stack(
         labels=labels,
         levels=levels(rows, group, len(labels), time[kept]),
         peak=peak,
+        run_peak=counted.bytes if counted else 0,
         end=max(ledger.end, int(time[-1]) + 1),
         phases=list(zip(*spans, strict=True)),
         steps=ledger.steps if ledger.has_steps else Spans.of(),

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from memprof.analyses.counted import counted_peak, readings_on
 from memprof.analyses.devices import devices, rows_on
 from memprof.analyses.leaks import FEWEST_STEPS, gains
 from memprof.analyses.peak import find_peak
 from memprof.analyses.timeline import totals
 from memprof.categories import Ledger
-from memprof.trace import NONE, Ints, Readings
+from memprof.trace import NONE, Ints
 from memprof.trace.columns import greatest
 from memprof.units import format_size as size
 
@@ -19,11 +20,6 @@ _NEGLIGIBLE = 100  # a hundredth of the peak is not worth a warning
 _FEWEST_FOR_A_TREND = 8  # fewer values rise in a row by chance
 _MOST_STEPS_ADVISED = 50
 _LONGER = "--seconds 600"
-
-
-class RunPeak(NamedTuple):
-    bytes: int
-    step: int  # the script's number for it
 
 
 class Growth(NamedTuple):
@@ -35,17 +31,9 @@ class Growth(NamedTuple):
     flag: str  # which would record the end
 
 
-def counted_peak(ledger: Ledger, device: str) -> RunPeak | None:
-    """The peak of the whole run, where the device has counters."""
-    own = _readings(ledger, device)
-    if not len(own) or not _is_whole(ledger):
-        return None
-    return RunPeak(int(own.highest.max()), int(own.step[own.highest.argmax()]))
-
-
 def growths(ledger: Ledger, device: str) -> Iterator[Growth]:
     laps = ledger.trace.laps
-    for loop in np.unique(laps.loop[laps.missed > 0]).tolist() if _is_whole(ledger) else ():
+    for loop in np.unique(laps.loop[laps.missed > 0]).tolist() if ledger.is_whole else ():
         own = laps.take(laps.loop == loop)
         if len(own) < FEWEST_STEPS:
             continue
@@ -91,10 +79,10 @@ def _notes(ledger: Ledger, device: str) -> Iterator[str]:
 
 
 def _slow_growth(ledger: Ledger, device: str, is_recorded: bool) -> Iterator[str]:
-    """Batches vary, and the first steps set things up. So it is the floor that must rise, in
-    both halves of what follows them."""
-    own = _readings(ledger, device)
-    own = own.take(own.step >= FEWEST_STEPS - 1)
+    """Batches vary, and the first steps set things up. So it is the floor that must rise, and
+    still do so in the last third of the run."""
+    own = readings_on(ledger, device)
+    own = own.take((own.step >= FEWEST_STEPS - 1) & (own.allocated >= 0))
     if len(own) < _FEWEST_FOR_A_TREND:
         return
     first, middle, last = (int(part.min()) for part in np.array_split(own.allocated, 3))
@@ -104,10 +92,11 @@ def _slow_growth(ledger: Ledger, device: str, is_recorded: bool) -> Iterator[str
     rises = np.flatnonzero(np.diff(floor) > 0) + 1
     if len(rises) < FEWEST_STEPS:  # such as a buffer that is made once
         return
-    grown, steps = int(floor[-1] - floor[0]), int(own.step[-1] - own.step[0])
+    since = own.step[rises[0] - 1]
+    grown, steps = int(floor[-1] - floor[0]), int(own.step[-1] - since)
     said = (
         f"By the allocator's counters, {device} grew by {size(grown)} from the script's step "
-        f"{own.step[0]} to {own.step[-1]}, {size(grown // steps)} a step."
+        f"{since} to {own.step[-1]}, {size(grown // steps)} a step."
     )
     skip = int(own.step[rises[-FEWEST_STEPS] - 1])
     count = min(int(own.step[rises[-1]]) + 1 - skip, _MOST_STEPS_ADVISED)
@@ -121,14 +110,3 @@ def _rise_of_peaks(ledger: Ledger, device: str, ends: Ints) -> int:
     peaks = greatest(np.searchsorted(ends, time), level, len(ends))[1:]
     rises = np.diff(peaks[-_FEWEST_FOR_A_TREND:])
     return int(np.median(rises)) if len(peaks) >= _FEWEST_FOR_A_TREND and rises.min() > 0 else 0
-
-
-def _readings(ledger: Ledger, device: str) -> Readings:
-    readings = ledger.trace.readings
-    return readings.take(readings.device == ledger.strings.find(device))
-
-
-def _is_whole(ledger: Ledger) -> bool:
-    """Neither a window nor a prediction."""
-    same_span = (ledger.start, ledger.end) == (ledger.trace.start, ledger.trace.end)
-    return same_span and ledger.prediction is None

@@ -73,6 +73,12 @@ class Ledger:
         return self.structure.strings
 
     @property
+    def is_whole(self) -> bool:
+        """Neither a window nor a prediction."""
+        same_span = (self.start, self.end) == (self.trace.start, self.trace.end)
+        return same_span and self.prediction is None
+
+    @property
     def has_steps(self) -> bool:
         """Otherwise `steps` is one span over everything."""
         return bool(len(self.step_ends) or len(self.trace.steps))

@@ -207,5 +207,5 @@ class Readings(Table):
 
     device: Text
     step: Ints  # the script's number for it, or NONE for what came before the first
-    allocated: Ints
+    allocated: Ints  # NONE at the end of the script
     highest: Ints  # since the script last reset it

@@ -165,6 +165,9 @@ def _marks(stack: Stack, ax: Axes, scale: _Scale, peak: int, duration: int) -> N
     point = scale.x(time), scale.y(peak)
     ax.plot(*point, marker="o", markersize=4, color=_INK, clip_on=False)
     text = f"{'predicted peak' if stack.is_predicted else 'peak'} {format_size(peak)}"
+    if stack.run_peak > peak and format_size(stack.run_peak) != format_size(peak):
+        text = f"recorded {text}; the run reached {format_size(stack.run_peak)}"
+        align, offset = ("right", -5) if time - scale.origin > duration / 2 else ("left", 5)
     label = ax.annotate(text, point, (offset, 5), textcoords="offset points", ha=align)
     label.set(fontweight="bold", bbox={"facecolor": "white", "linewidth": 0, "pad": 0.5})
     if len(stack.failures):

@@ -14,8 +14,8 @@ from memprof.analyses.devices import choose, devices
 from memprof.analyses.digest import KIND_COLUMNS, Digest, digest
 from memprof.analyses.groups import MISSING, ROOT_MODULE, require_times
 from memprof.analyses.predict.suggest import suggest
+from memprof.analyses.squeezing import squeezed
 from memprof.analyses.summary import summarize
-from memprof.analyses.timeline import squeezed
 from memprof.categories import Ledger
 from memprof.errors import EvidenceError, InputError
 from memprof.views import findings, palette

@@ -12,13 +12,8 @@ model, x = torch.nn.Sequential(torch.nn.Linear(100, 200)), torch.ones(8, 100)
 if mode == "ddp":
     torch.distributed.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(model)
-optimizer = None if mode in ("infer", "forever") else torch.optim.Adam(model.parameters())
+optimizer = None if mode == "infer" else torch.optim.Adam(model.parameters())
 os.chdir(os.path.dirname(__file__))
-while mode == "forever" and torch.autograd._profiler_enabled():
-    model(x)
-if mode == "profiles":
-    with torch.profiler.profile():
-        model(x)
 with torch.profiler.record_function("all"):
     for _ in range(steps):
         loss = model(x).sum()

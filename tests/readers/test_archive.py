@@ -56,3 +56,11 @@ def test_a_table_that_points_nowhere_is_damage(tmp_path):
 
     with pytest.raises(memprof.MemprofError, match=r"damaged.*frames\.parent"):
         made.load(tmp_path, altered("frames.parquet", in_a_cycle))
+
+
+def test_version_2_opens_whole():
+    """Of `memprof run late.py evaluation`, in tests/programs/run. Never record it again."""
+    profile = memprof.load(FILES / "version2.memprof")
+    assert profile.peak().by("category")["activation"] == 2 * 50 * 1024 * 256 * 4
+    assert profile.peak().step == 3 and profile.leaks().empty
+    assert "25 steps" in [text.get_text() for text in profile.plot().texts]

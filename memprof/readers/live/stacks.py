@@ -1,6 +1,8 @@
 """The Python stack behind each operator."""
 
+import re
 import sys
+from functools import cache
 from typing import Any
 
 from torch._C import _profiler
@@ -13,6 +15,8 @@ from memprof.trace.stacks import is_users
 
 _PYTHON_CALL = _profiler._ExtraFields_PyCall
 _CALLS = (_PYTHON_CALL, _profiler._ExtraFields_PyCCall)
+_Site = tuple[str, int, str]  # file, line and function
+_RUNNER = re.compile(r"memprof[/\\]recording[/\\]script[/\\](\w+)\.py$")
 
 
 class PythonCall:
@@ -40,19 +44,28 @@ class Stacks:
         while call is not None and call.frame == NONE:
             unread.append(call)
             call = call.above
-        frame = NONE if call is None else call.frame
-        for each in reversed(unread):
-            caller = each.fields.caller
-            file, function = text_of(caller, "file_name"), text_of(caller, "function_name")
-            frame = each.frame = self._tree.add(frame, file, caller.line_number, function)
-        return frame
+        above = NONE if call is None else call.frame
+        callers = (each.fields.caller for each in reversed(unread))
+        stack = [
+            (text_of(c, "file_name"), c.line_number, text_of(c, "function_name")) for c in callers
+        ]
+        frames = self._added(above, stack)
+        for each, frame in zip(reversed(unread), frames[1:], strict=True):
+            each.frame = frame
+        return frames[-1]
 
-    def of_stack(self, stack: list[tuple[str, int, str]]) -> int:
-        """The innermost of these files, lines and functions."""
-        frame = NONE
-        for file, line, function in stack:
-            frame = self._tree.add(frame, file, line, function)
-        return frame
+    def of_stack(self, stack: list[_Site]) -> int:
+        return self._added(NONE, stack)[-1]
+
+    def _added(self, above: int, stack: list[_Site]) -> list[int]:
+        """`above`, and the frame of each site below it. A script's stacks leave out the code that
+        launches it and watches it."""
+        own = [_runner_part(file) for file, _, _ in stack]
+        launched = len(own) - own[::-1].index("program") if "program" in own else 0
+        frames = [above] + [NONE] * launched
+        for site, part in zip(stack[launched:], own[launched:], strict=True):
+            frames.append(frames[-1] if part else self._tree.add(frames[-1], *site))
+        return frames
 
     def of_operator(self, call: PythonCall | None, event: Any) -> int:
         frame = self.of_call(call)
@@ -84,6 +97,11 @@ class Stacks:
 
     def table(self) -> Frames:
         return self._tree.table(_cell_names(self._tree.files()))
+
+
+@cache
+def _runner_part(file: str) -> str | None:
+    return match[1] if (match := _RUNNER.search(file)) else None
 
 
 def _cell_names(files: list[str]) -> dict[str, str]:

@@ -33,15 +33,17 @@ class Counters:
         for device, highest in self._highest.items():
             self._highest[device] = max(highest, torch.cuda.max_memory_allocated(_index(device)))
 
-    def read(self, step: int, look_around: bool = False) -> None:
-        """Asking every device of a machine is slow, so that is done ever more rarely."""
+    def read(self, step: int, is_last: bool = False) -> None:
+        """At the end of a step, or of the script, whose level says nothing about growth."""
         self._count += 1
-        if look_around or self._count.bit_count() == 1 or not self._highest:
+        # Asking every device of a machine is slow, so that is done ever more rarely.
+        if is_last or self._count.bit_count() == 1 or not self._highest:
             self._highest = dict.fromkeys(machine.allocator_totals(), 0) | self._highest
         self.peek()
         for device, highest in self._highest.items():
             own = self._readings[device]
-            own.append(_Reading(step, torch.cuda.memory_allocated(_index(device)), highest))
+            allocated = NONE if is_last else torch.cuda.memory_allocated(_index(device))
+            own.append(_Reading(step, allocated, highest))
             if len(own) > _MOST_READINGS:
                 own[:] = _thinned(own)
             self._highest[device] = 0

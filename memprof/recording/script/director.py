@@ -3,12 +3,14 @@
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from memprof.recording.script import muting, profiler, story, threads
 from memprof.recording.script.activity import Activity, Kind, Work
 from memprof.recording.script.counters import Counters
 from memprof.recording.script.failures import failure_in
+from memprof.recording.script.guard import Signals
 from memprof.recording.script.notice import Notice
 from memprof.recording.script.pace import Pace, Update
 from memprof.recording.script.plan import Plan, Reason
@@ -32,7 +34,9 @@ class Director:
         deliver: Callable[[Trace], None],
         pull: Callable[[bool], None],
     ) -> None:
-        self.notice, self.has_rival = Notice(), False
+        self.notice, self.signals = Notice(), Signals()
+        self._has_rival = False  # the script's torch profiler is prepared or running
+        self._is_overrun = False  # it was started on another thread during this window
         self._deliver = deliver
         self._pace = Pace()
         self._plan = Plan(skip, steps, seconds, self._pace)
@@ -50,6 +54,11 @@ class Director:
 
     def is_free_here(self) -> bool:
         return self._window is None or self.is_open_here()
+
+    def note_profiler(self, is_running: bool) -> None:
+        self._has_rival = is_running
+        if is_running and self._window:
+            self._is_overrun, self.notice.rival = True, "torch profiler"
 
     def untie(self) -> None:
         self._tether.untie()
@@ -103,7 +112,7 @@ class Director:
             self._close()
             if window.failures > seen:
                 return
-        with collector_paused():
+        with self._standing_still():
             census = Window(self._serials, self._prefixes)
             census.entries.append(self._entry(census.fail(failure), None, Reason.FAILURE))
             self.notice.has_rounded_request = failure.device != "cpu"
@@ -115,7 +124,7 @@ class Director:
         self.notice.ended_early = 0 < self._pace.updates <= self._plan.skip
         if self.is_open_here():
             self._close(delivers=False)
-        self._counters.read(self._pace.step, look_around=True)
+        self._counters.read(self._pace.step, is_last=True)
         if not self._recorded:
             census = Window(self._serials, self._prefixes)
             census.entries.append(self._entry(census.fail(None), None, Reason.STEADY))
@@ -125,11 +134,17 @@ class Director:
 
     def drop(self) -> None:
         """Switches everything off, and reads nothing."""
-        if self._window and self.is_open_here():
-            window, self._window = self._window, None
-            self._tether.untie()
-            muting.stop()
-            window.discard()
+        if not (self._window and self.is_open_here()):
+            return
+        self._tether.untie()
+        muting.stop()
+        if self._is_overrun and self._has_rival:  # Kineto has one trace, which is now the script's
+            if self._window.profiler and not self._window.profiler.is_displaced():
+                sys.setprofile(None)
+            return
+        window, self._window = self._window, None
+        is_overrun, self._is_overrun = self._is_overrun, False
+        window.discard(is_overrun)
 
     def disown(self) -> None:
         """In a forked child, stopping the profiler could wait for a lock that no one will free."""
@@ -154,7 +169,8 @@ class Director:
             self._close()
 
     def _updated(self, activity: Activity) -> None:
-        pace, plan, window = self._pace, self._plan, self._window
+        pace, plan = self._pace, self._plan
+        window = self._window if self._window and self._window.entries else None
         if not pace.updates:
             self._counters.restart_steps()
         outcome = pace.updated(activity.kind.subject)
@@ -166,7 +182,8 @@ class Director:
             window.entries[:] = [e._replace(updates=0, ends_step=False) for e in window.entries]
         if window:
             window.entries[-1] = window.entries[-1]._replace(ends_step=True)
-            plan.steady_left -= plan.reason is Reason.STEADY and outcome is Update.ENDS_STEP
+            if plan.reason is Reason.STEADY and outcome is Update.ENDS_STEP:
+                plan.steady_left -= not self._is_overrun
         ended = plan.reason
         if window and plan.next_reason() is ended:
             self._read(window)
@@ -179,7 +196,7 @@ class Director:
             self._open()
 
     def _enter(self, activity: Activity) -> None:
-        if self._window and self._plan.reason is not None:
+        if self._window and self._plan.reason is not None and not self._is_overrun:
             entry = self._entry(self._window.mark(), activity.kind, self._plan.reason)
             self._window.entries.append(entry)
             self._plan.recorded(activity)
@@ -191,28 +208,32 @@ class Director:
     def _open(self) -> None:
         if self._window:
             return
-        if rival := "torch profiler" if self.has_rival else profiler.rival():
+        if rival := "torch profiler" if self._has_rival else profiler.rival():
             self.notice.rival = rival
             return
         if is_debugged() and threading.current_thread() is not threading.main_thread():
             self.notice.rival = "debugger or coverage tool"  # nothing would tell the thread's end
             return
-        with collector_paused():
+        with self._standing_still():
             self.notice.has_threads |= threads.others_at_work()
             self._window = Window(self._serials, self._prefixes)
             muting.start()
             self._window.start()
 
     def _read(self, window: Window) -> None:
-        # A tensor that the collector freed now would be missed.
-        with collector_paused():
+        if self._is_overrun:
+            self.drop()
+            return
+        with self._standing_still():
             self._plan.charge(window.stop(for_good=False))
             self._keep(window)
             window.start()
 
     def _close(self, delivers: bool = True) -> None:
-        if window := self._window:
-            with collector_paused():
+        if self._is_overrun:
+            self.drop()
+        elif window := self._window:
+            with self._standing_still():
                 self._tether.untie()
                 muting.stop()
                 self._plan.charge(window.stop(for_good=True))
@@ -221,6 +242,11 @@ class Director:
                 if window.entries:
                     self._keep(window, delivers)
 
+    def _standing_still(self) -> AbstractContextManager[None]:
+        """The profiler is off, and would miss a tensor that the collector freed."""
+        self.signals.hold()
+        return collector_paused()
+
     def _is_displaced(self) -> bool:
         return bool(self._window and self._window.profiler and self._window.profiler.is_displaced())
 
@@ -228,7 +254,8 @@ class Director:
         """A job that is killed later should leave its peak too, but saving takes time."""
         self._counters.read(step)
         if not self._window and step.bit_count() == 1 and self._counters.top > self._delivered_top:
-            self._tell()
+            with self._standing_still():
+                self._tell()
 
     def _keep(self, window: Window, delivers: bool = True) -> None:
         self._recorded[window.number] = window.recorded()
@@ -241,7 +268,7 @@ class Director:
         if not self._recorded:
             return
         self.notice.has_ignored = self._plan.has_ignored
-        trace = story.told(list(self._recorded.values()), self._pace, self._plan.missed)
+        trace = story.told(list(self._recorded.values()), self._pace, self._plan.last_missed)
         strings, self._delivered_top = Strings(trace.strings.texts), self._counters.top
         self._deliver(
             replace(

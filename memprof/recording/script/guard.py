@@ -1,9 +1,49 @@
-"""Keeping memprof's own faults out of the script."""
+"""Keeping memprof's faults from the script, and the script's signals from memprof."""
 
 import signal
+import threading
 import traceback
 from functools import partial
+from types import FrameType
 from typing import Any
+
+
+class Signals:
+    """Holds the script's handlers back during slow work. A library there could swallow what a
+    handler raises: a TimeoutError, for one, is an OSError."""
+
+    def __init__(self) -> None:
+        self._handlers: dict[int, Any] = {}
+        self._arrived: list[int] = []
+
+    def hold(self) -> None:
+        if self._handlers or threading.current_thread() is not threading.main_thread():
+            return
+        for number in signal.valid_signals():
+            handler = signal.getsignal(number)
+            if callable(handler) and handler is not signal.default_int_handler:
+                self._handlers[number] = signal.signal(number, self._note)
+
+    def release(self, frame: FrameType) -> None:
+        if not self._handlers or threading.current_thread() is not threading.main_thread():
+            return
+        handlers, self._handlers = self._handlers, {}
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        arrived, self._arrived = self._arrived, []
+        _call_each([(handlers[number], number) for number in dict.fromkeys(arrived)], frame)
+
+    def _note(self, number: int, _: object) -> None:
+        self._arrived.append(number)
+
+
+def _call_each(calls: list[tuple[Any, int]], frame: FrameType) -> None:
+    """Each runs, even if one before it raises."""
+    if calls:
+        try:
+            calls[0][0](calls[0][1], frame)
+        finally:
+            _call_each(calls[1:], frame)
 
 
 def is_scripts_own(error: BaseException) -> bool:

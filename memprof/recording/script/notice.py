@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 _UNFINISHED = (
-    "The script had not finished when this was saved: it is still running, or was killed. What "
-    "came after the last step here is missing."
+    "This was saved before the script finished: it was killed or is still running, or recording "
+    "had to stop. What came after the last step here is missing."
 )
 _ELSEWHERE = (
     "A model also ran on another thread, and that work was not recorded: the profiler sees one "
@@ -68,6 +68,8 @@ class Notice:
         return _ELSEWHERE if self.ran_elsewhere else None
 
     def why_nothing(self) -> str:
+        if not self.is_finished:
+            return "recording had to stop before the first step ended."
         if self.rival:
             return f"the script's own {self.rival} was running, and only one can. Turn it off."
         if self.was_traced:

@@ -1,7 +1,7 @@
 """Which of a script's activities to record."""
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -10,7 +10,7 @@ from memprof.recording.script.pace import Pace
 
 # Limits on one loop inside a step, in operators, so that they are the same on any machine.
 _MOST_OPERATORS, _MOST_OF_A_NEW_PASS = 12_000, 100_000
-_FEWEST_TURNS = 3  # enough to see growth
+FEWEST_TURNS = 3  # enough to see growth
 _WARM_UP_STEPS = 2  # recorded in case the script ends or is killed early
 _MOST_NEW_KINDS = 4  # in each mode, so that none crowds out evaluation
 _LARGER = 1.5
@@ -44,7 +44,8 @@ class Plan:
     def __init__(self, skip: int, steps: int, seconds: float | None, pace: Pace) -> None:
         self.skip, self._steps, self._seconds, self._pace = skip, steps, seconds, pace
         self.steady_left = steps
-        self.missed: Counter[tuple[int, Kind]] = Counter()  # by the step in which they were cut
+        # For each step's loop that was cut short, the last turn that it ran unrecorded.
+        self.last_missed: dict[tuple[int, Kind | None], int] = {}
         self.has_ignored = False
         self._largest: dict[Kind, int] = {}  # each recorded kind's input
         self._only_in_warm_up: set[Kind] = set()
@@ -91,7 +92,7 @@ class Plan:
             elif is_larger and pace.turns >= self._granted_until:
                 self.reason, self._granted_until = Reason.LARGER, pace.turns + 1
             if pace.turns >= self._granted_until:
-                self.missed[pace.updates, kind] += 1
+                self.last_missed[pace.updates, kind] = pace.turns
             return pace.turns < self._granted_until
         if is_new and kind.work is not Work.BACKWARD and (self.reason is None or self._cut):
             return self._admits(kind)
@@ -148,6 +149,8 @@ class Plan:
         return True
 
     def _is_spent(self, operators: int) -> bool:
+        if self._loop.turns < FEWEST_TURNS:
+            return False
         if self._seconds is not None:
             return time.monotonic() - self._loop.began > self._seconds
-        return operators >= self._loop.limit and self._loop.turns >= _FEWEST_TURNS
+        return operators >= self._loop.limit

@@ -71,13 +71,22 @@ def _give_way(listener: Listener) -> None:
         listener.make_way()
         listener.note_profiler(True)
 
+    def stopping(disable: Function) -> Function:
+        def stop() -> Any:
+            try:
+                return disable()
+            finally:
+                listener.note_profiler(False)
+
+        return stop
+
     def precede(owner: object, name: str, action: Callable[[], None]) -> None:
         _replace(owner, name, lambda function: _preceded(function, action))
 
     profiler = torch.autograd.profiler
     precede(profiler, "_prepare_profiler", starting)
     precede(profiler, "_enable_profiler", starting)
-    precede(profiler, "_disable_profiler", lambda: listener.note_profiler(False))
+    _replace(profiler, "_disable_profiler", stopping)
     _replace(profiler, "_enable_profiler", unprobed_start)
     precede(torch.autograd.profiler_legacy, "_enable_profiler_legacy", listener.make_way)
     when_imported(

@@ -33,13 +33,18 @@ def rival() -> str | None:
 
 
 class Profiler:
-    """One stretch of profiling, from its making to `stop` on the same thread."""
+    """One stretch of profiling, from `start` to `stop` on the same thread."""
 
     def __init__(self) -> None:
         # Memory events of every device come with the CPU activity, and kernels are not needed.
-        options = torch.autograd.profiler.profile(
+        self._options = torch.autograd.profiler.profile(
             record_shapes=True, profile_memory=True, with_stack=True, use_kineto=True
         )
+        self._tracer: object = None
+        self._levels: tuple[int, int] | None = None
+
+    def start(self) -> None:
+        options = self._options
         _prepare(options)
         self._levels = _level(_KINETO_LEVEL).value, _level(_C10_LEVEL).value
         _level(_KINETO_LEVEL).value = _KINETO_SILENT
@@ -54,16 +59,26 @@ class Profiler:
 
     def stop(self) -> Any:
         """Gives the raw result."""
-        theirs: Any = getprofile() if self.is_displaced() else None
+        theirs: Any = getprofile()
         try:
             return _disable_profiler()
         finally:
             self.restore()
-            if callable(theirs):  # stopping has removed whichever function was set
+            if callable(theirs):  # not the tracer, and stopping has removed it all the same
                 sys.setprofile(theirs)
 
+    def discard(self, is_overrun: bool) -> None:
+        """From any state, since a signal's handler may have cut `start` short."""
+        if not torch._C._autograd._profiler_enabled():
+            self.restore()
+            return
+        if is_overrun:  # another thread's profiler has ended Kineto's trace, and stopping needs one
+            _prepare(self._options)
+        self.stop()
+
     def restore(self) -> None:
-        _level(_KINETO_LEVEL).value, _level(_C10_LEVEL).value = self._levels
+        if self._levels:
+            _level(_KINETO_LEVEL).value, _level(_C10_LEVEL).value = self._levels
         sys.getprofile = getprofile
 
 

@@ -12,6 +12,9 @@ from types import ModuleType, TracebackType
 
 from memprof.errors import InputError
 
+# Python uses the globals of its first `__main__` at the end, and holds no reference to them.
+_launchers: list[ModuleType] = []
+
 
 class Program:
     def __init__(self, target: str, arguments: list[str], is_module: bool) -> None:
@@ -28,6 +31,7 @@ class Program:
     def run(self, on_error: Callable[[BaseException], None]) -> None:
         """`on_error` gets an error while its tensors are still alive. Then Python has it, so that
         the hook, the exit status and the shutdown are Python's own."""
+        _launchers.append(sys.modules["__main__"])
         main = sys.modules["__main__"] = ModuleType("__main__")
         vars(main).update(__builtins__=builtins, __annotations__={})
         try:

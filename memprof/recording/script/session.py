@@ -39,6 +39,7 @@ def _guarded(
             return None
         finally:
             probes.thread.is_inside = was_inside
+            self._director.signals.release(sys._getframe(1))
 
     return guarded
 
@@ -73,6 +74,10 @@ class Session:
         is_heard = False
         try:
             is_heard = bool(self._enter(work, subject, arguments, frame))
+        except BaseException:  # from a handler of the script's, so the work will not begin
+            self._activity = None
+            self.make_way()
+            raise
         finally:
             if not is_heard:
                 self._turn.release()
@@ -121,7 +126,7 @@ class Session:
             self._director.drop() if self._is_over else self._director.interrupt(None)
 
     def note_profiler(self, is_running: bool) -> None:
-        self._director.has_rival = is_running
+        self._director.note_profiler(is_running)
 
     @_guarded
     def fail(self, error: BaseException) -> None:

@@ -9,12 +9,13 @@ import numpy as np
 
 from memprof.recording.script.activity import Kind
 from memprof.recording.script.pace import Pace
-from memprof.recording.script.plan import Reason
+from memprof.recording.script.plan import FEWEST_TURNS, Reason
 from memprof.recording.script.window import Entry, Recorded
 from memprof.trace import BEFORE, NEVER, Ints, Laps, Origin, RunSteps, Trace
 from memprof.trace.clock import retimed_trace
-from memprof.trace.joining import joined
+from memprof.trace.joining import Part, joined
 
+_Missed = dict[tuple[int, Kind | None], int]
 _ALIKE = 1.01  # a warm-up that needs this much more than the rest is kept
 
 
@@ -39,25 +40,28 @@ def _adds_nothing(window: Recorded, others: list[Recorded], margin: float) -> bo
     kinds = {entry.kind for each in others for entry in each.entries}
     if not all(entry.kind in kinds for entry in window.entries):
         return False
-    peaks = [_peaks(each.part.trace) for each in others]
-    own = _peaks(window.part.trace)
+    peaks = [_peaks(each.part) for each in others]
+    own = _peaks(window.part)
     return all(own[device] <= margin * max(p[device] for p in peaks) for device in own)
 
 
-def _peaks(trace: Trace) -> Counter[str]:
-    """Of the memory whose lifetime is a fact."""
-    blocks = trace.allocations
-    blocks = blocks.take(np.isin(blocks.origin, (Origin.REPORTED, Origin.COUNTED)))
+def _peaks(part: Part) -> Counter[str]:
+    """Of what the allocator counted, or else of the memory whose lifetime is a fact. A lasting
+    block that no census finds, such as a bucket of DDP, shows only in the window that made it."""
+    trace, blocks = part.trace, part.trace.allocations
+    is_hidden = (blocks.end == NEVER) & (part.closing < 0)
+    blocks = blocks.take(np.isin(blocks.origin, (Origin.REPORTED, Origin.COUNTED)) & ~is_hidden)
     found: Counter[str] = Counter()
     for device in np.unique(blocks.device).tolist():
         own = blocks.take(blocks.device == device)
         order = np.argsort(np.append(own.end, own.start), kind="stable")
         level = np.cumsum(np.append(-own.bytes, own.bytes)[order])
-        found[trace.strings.texts[device]] = int(level.max())
+        counted = trace.totals.allocated[trace.totals.device == device]
+        found[trace.strings.texts[device]] = int(np.append(level, counted).max())
     return found
 
 
-def told(windows: list[Recorded], pace: Pace, missed: Counter[tuple[int, Kind]]) -> Trace:
+def told(windows: list[Recorded], pace: Pace, missed: _Missed) -> Trace:
     def number(entry: Entry) -> int:
         return entry.updates if pace.updates else entry.turn
 
@@ -106,26 +110,29 @@ def _later(time: Ints, by: int) -> Ints:
     return np.where((time == BEFORE) | (time == NEVER), time, time + by)
 
 
-def _loops(
-    entries: list[Entry], pace: Pace, missed: Counter[tuple[int, Kind]]
-) -> Iterator[tuple[list[Entry], int]]:
+def _loops(entries: list[Entry], pace: Pace, missed: _Missed) -> Iterator[tuple[list[Entry], int]]:
     """The last entries of a loop's successive turns, and how many more turns it ran unrecorded.
     The loop of the steps comes first, and then each that was cut short."""
     lasts = [list(turn)[-1] for _, turn in groupby(entries, lambda each: each.turn)]
     # Within one stretch of successive turns, the turn less its place in the list is constant.
     runs = groupby(enumerate(lasts), lambda at: (at[1].turn - at[0], at[1].updates, at[1].kind))
     loops = [[entry for _, entry in run] for (_, _, kind), run in runs if kind]
+    # Where a loop was recorded more than once, its latest stretch tells how it went on.
+    latest = {(e.updates, e.kind): e for *earlier, e in loops if len(earlier) + 1 >= FEWEST_TURNS}
+
+    def later(loop: list[Entry]) -> int:
+        key = loop[-1].updates, loop[-1].kind
+        return max(missed.get(key, 0) - loop[-1].turn, 0) if latest.get(key) is loop[-1] else 0
+
     if pace.updates:
         ends = [each for each in entries if each.ends_step]
-        ends = [e for e in ends if e.reason is Reason.STEADY] or ends[:1]
+        ends = [each for each in ends if each.reason is Reason.STEADY] or ends[:1]
         yield ends, pace.updates - 1 - ends[-1].updates if ends else 0
     elif loops:
-        loops.sort(key=len, reverse=True)
-        main = loops.pop(0)
-        yield main, pace.turns - main[-1].turn if missed[0, main[-1].kind] else 0  # type: ignore[index]
-    for loop in loops:
-        if later := missed[loop[-1].updates, loop[-1].kind]:  # type: ignore[index]
-            yield loop, later
+        main = max(reversed(loops), key=len)
+        loops.remove(main)
+        yield main, later(main)
+    yield from ((loop, later(loop)) for loop in loops if later(loop))
 
 
 def _numbering(steps: list[tuple[int, Reason]], total: int) -> Iterator[str]:

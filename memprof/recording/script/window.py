@@ -71,6 +71,7 @@ class Window:
 
     def start(self) -> None:
         self.profiler = Profiler()
+        self.profiler.start()
         self._edges.append(self.mark())
 
     def mark(self) -> int:
@@ -102,12 +103,12 @@ class Window:
             self._closing = self._serials.living(owned + self._serials.unknown(objects))
         return self._walk.op_count - operators
 
-    def discard(self) -> None:
+    def discard(self, is_overrun: bool) -> None:
         self._watch.close()
         profiler, self.profiler = self.profiler, None
         if profiler:
             _end_scopes(instances(record_function))
-            profiler.stop()
+            profiler.discard(is_overrun)
 
     def fail(self, failure: Failure | None) -> int:
         """For a window that is never started: its census is all that it shows."""

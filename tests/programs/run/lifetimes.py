@@ -32,5 +32,5 @@ for options in [{}] * 7 + [{"trains": False}] * 3 + [{"width": 3}, {}, {"asks": 
         print("failed")
     print(sum(each() is not None for each in storages))
 weight = weakref.ref(model.weight.untyped_storage())
-del model, optimizer
+model = optimizer = None
 print(weight())

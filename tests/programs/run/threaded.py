@@ -1,4 +1,4 @@
-"""Tries the model on the main thread, and trains it on another."""
+"""Works on other threads, in the way that its argument names."""
 
 import sys
 import threading
@@ -13,6 +13,22 @@ if sys.argv[1] == "thread":
 elif sys.argv[1] == "pool":
     with ThreadPoolExecutor(2) as pool:
         print([pool.submit(step, 4096).result() for _ in range(7)])
+elif sys.argv[1] == "profiler":
+    go, done = threading.Event(), threading.Event()
+
+    def profile():
+        go.wait()
+        with torch.profiler.profile() as prof:
+            torch.ones(3) + 1
+        print(sum(event.name == "aten::add" for event in prof.events()))
+        done.set()
+
+    threading.Thread(target=profile).start()
+    step()
+    go.set()
+    done.wait()
+    for _ in range(6):
+        step()
 else:
     ready = threading.Event()
     threading.Thread(

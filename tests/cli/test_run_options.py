@@ -1,23 +1,12 @@
-import subprocess
-import sys
+import json
 
 import pytest
 
 import memprof
-from tests.support import ROOT
-from tests.support.ranks import ENVIRONMENT
+from tests.support.scripts import PROGRAMS, run
 
-PROGRAMS = ROOT / "tests" / "programs"
 SCRIPT = str(PROGRAMS / "train.py")
 WEIGHTS = (100 * 200 + 200) * 4
-
-
-def run(folder, *arguments, launcher=()):
-    command = [sys.executable, *launcher, "-m", "memprof", "run", *arguments]
-    environment = ENVIRONMENT | {"PYTHONPATH": str(PROGRAMS)}
-    return subprocess.run(
-        command, cwd=folder, env=environment, capture_output=True, text=True, timeout=200
-    )
 
 
 def test_steps_after_warm_up_are_recorded_and_the_script_finishes(tmp_path):
@@ -39,21 +28,22 @@ def test_running_out_of_memory_in_the_first_step_is_saved(tmp_path):
     assert oom.source.startswith("train.py:")
 
 
-@pytest.mark.parametrize(
-    ("arguments", "note"),
-    [
-        ([SCRIPT, "2", "train"], "ended early"),
-        ([SCRIPT, "2", "infer"], ""),
-        (["--seconds", "0.3", SCRIPT, "0", "forever"], "stopped at its limit"),
-        ([SCRIPT, "6", "profiles"], ""),
-    ],
-)
-def test_a_script_outside_the_usual_pattern_still_gives_a_file(tmp_path, arguments, note):
-    done = run(tmp_path, *arguments)
-    assert done.returncode == 0, done.stderr
-    profile = memprof.load(tmp_path / "run.memprof")
-    assert profile.peak().by("category")["parameter"] == WEIGHTS
-    assert note in " ".join(profile.notes)
+@pytest.mark.parametrize(("mode", "note"), [("train", "ended early"), ("infer", "")])
+def test_a_script_that_ends_in_the_warm_up_gives_all_its_steps(tmp_path, mode, note):
+    done = run(tmp_path, "--json", SCRIPT, "2", mode)
+    summary = json.loads(done.stdout.partition("\n")[2])
+    assert summary["categories"]["parameter"] == WEIGHTS and note in " ".join(summary["notes"])
+    assert memprof.load(tmp_path / "run.memprof").allocations["step"].max() == 1
+
+
+def test_an_older_file_neither_passes_for_this_run_nor_is_lost(tmp_path):
+    (tmp_path / "run.memprof").write_text("older")
+    (tmp_path / "idle.py").write_text("")
+    done = run(tmp_path, "idle.py")
+    assert done.returncode == 0 and "nothing was saved" in done.stderr
+    assert not (tmp_path / "run.memprof").exists()
+    assert (tmp_path / ".run.memprof.old").read_text() == "older"
+    assert ".run.memprof.old" in done.stderr
 
 
 def test_a_failure_after_the_recording_is_noted(tmp_path):

@@ -1,0 +1,24 @@
+"""What an accelerator's counters say about a whole run, recorded or not."""
+
+from typing import NamedTuple
+
+from memprof.categories import Ledger
+from memprof.trace import Readings
+
+
+class RunPeak(NamedTuple):
+    bytes: int
+    step: int  # the script's number for it
+
+
+def counted_peak(ledger: Ledger, device: str) -> RunPeak | None:
+    """The peak of the whole run, where the device has counters."""
+    own = readings_on(ledger, device)
+    if not len(own) or not ledger.is_whole:
+        return None
+    return RunPeak(int(own.highest.max()), int(own.step[own.highest.argmax()]))
+
+
+def readings_on(ledger: Ledger, device: str) -> Readings:
+    readings = ledger.trace.readings
+    return readings.take(readings.device == ledger.strings.find(device))

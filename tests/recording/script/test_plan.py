@@ -1,0 +1,69 @@
+import pytest
+
+from memprof.recording.script.activity import Activity, Kind, Work
+from memprof.recording.script.pace import Pace, Update
+from memprof.recording.script.plan import Plan, Reason
+
+TRAIN, EVALUATE = Kind(Work.CALL, 1), Kind(Work.CALL, 1, False, False)
+UPDATE = Kind(Work.UPDATE, 2)
+
+
+@pytest.mark.parametrize(
+    ("optimizers", "steps"),
+    [
+        ("a" * 5, 5),
+        ("ab" * 5, 5),
+        ("abc" * 5, 5),
+        ("aaab" * 2, 6),
+        ("aaa" + "bbbb", 6),  # the newcomer is taken for a rare one until it runs again
+    ],
+)
+def test_a_step_ends_with_its_last_optimizer(optimizers, steps):
+    pace = Pace()
+    outcomes = [pace.updated(ord(name)) for name in optimizers]
+    assert pace.updates == outcomes.count(Update.ENDS_STEP) == steps
+
+
+def test_a_turn_takes_in_every_model_of_a_pipeline():
+    pace = Pace()
+    for _ in range(4):
+        for model in range(3):
+            pace.ended_turn(Kind(Work.CALL, model))
+    assert pace.step == 3
+
+
+def recorded_steps(steps, skip=2, count=3):
+    """Each of `steps` lists its calls."""
+    pace = Pace()
+    plan, found = Plan(skip, count, None, pace), {}
+    for calls in steps:
+        for activity in (*calls, Activity(UPDATE)):
+            pace.ended_turn(activity.kind)
+            if plan.wants(activity):
+                plan.recorded(activity)
+                found[pace.updates] = plan.reason
+        pace.updated(UPDATE.subject)
+        plan.steady_left -= plan.reason is Reason.STEADY
+        plan.begin_step()
+    return found
+
+
+def test_skipped_steps_are_not_recorded():
+    assert list(recorded_steps([[Activity(TRAIN)]] * 99, skip=50)) == [0, 1, 50, 51, 52]
+
+
+def test_a_sanity_check_does_not_stand_for_the_evaluation():
+    steps = [[Activity(EVALUATE)] * (n % 10 == 0) + [Activity(TRAIN)] for n in range(40)]
+    found = recorded_steps(steps)
+    assert list(found) == [0, 1, 2, 3, 4, 10] and found[10] is Reason.EVALUATION
+
+
+def test_ever_new_models_neither_record_for_ever_nor_crowd_out_the_evaluation():
+    steps = [[Activity(Kind(Work.CALL, 100 + n))] for n in range(500)] + [[Activity(EVALUATE)]]
+    found = recorded_steps(steps)
+    assert len(found) < 12 and found[500] is Reason.EVALUATION
+
+
+def test_a_growing_input_is_recorded_ever_more_rarely():
+    found = recorded_steps([[Activity(TRAIN, 100 + n)] for n in range(5000)])
+    assert len(found) < 16 and max(found) > 5000 / 1.6
