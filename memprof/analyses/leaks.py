@@ -8,7 +8,8 @@ from memprof.analyses.groups import MISSING, require_times
 from memprof.analyses.timeline import levels
 from memprof.categories import Ledger, Rows
 from memprof.errors import EvidenceError
-from memprof.trace import BEFORE, Ints, Mask, Origin
+from memprof.graph.phases import BACKWARD, OPTIMIZER
+from memprof.trace import BEFORE, NONE, Ints, Mask, Origin
 from memprof.trace.columns import greatest, group_ids, marked
 
 FEWEST_STEPS = 3  # the first step sets things up, and one gain after it is not yet a trend
@@ -16,14 +17,28 @@ FEWEST_STEPS = 3  # the first step sets things up, and one gain after it is not 
 
 def leaks(ledger: Ledger, device: object = None) -> pd.DataFrame:
     require_times(ledger)
-    ends = ledger.step_ends
+    ends = turn_ends(ledger)
     if len(ends) < FEWEST_STEPS:
         raise EvidenceError(
             f"Too few steps to find leaks: at least {FEWEST_STEPS} are needed, and this profile "
-            f"has {len(ends)}. Record more. Without an optimizer, mark steps with prof.step() "
-            "under memprof.record() or a schedule."
+            f"has {len(ends)}. Record more, or mark steps with prof.step() under memprof.record() "
+            "or a schedule."
         )
     return gains(ledger, choose(ledger, device), ends)
+
+
+def turn_ends(ledger: Ledger) -> Ints:
+    """The ends of steps. Where nothing trains, those of the outermost module's repeated calls."""
+    calls, trains = (
+        ledger.trace.calls,
+        np.isin(ledger.structure.phases.of_op, (BACKWARD, OPTIMIZER)),
+    )
+    if ledger.has_steps or trains.any() or not len(ledger.trace.uses) or not len(calls):
+        return ledger.step_ends
+    calls = calls.take(
+        (calls.parent == NONE) & (calls.start >= ledger.start) & (calls.end <= ledger.end)
+    )
+    return calls.take(calls.label == np.bincount(calls.label, minlength=1).argmax()).end
 
 
 def gains(ledger: Ledger, device: str, ends: Ints) -> pd.DataFrame:

@@ -9,7 +9,7 @@ from memprof.analyses.counted import counted_peak
 from memprof.analyses.devices import choose, devices
 from memprof.analyses.explain import idle_at_peak
 from memprof.analyses.groups import Grouping
-from memprof.analyses.leaks import FEWEST_STEPS, leaks
+from memprof.analyses.leaks import FEWEST_STEPS, leaks, turn_ends
 from memprof.analyses.oom import OutOfMemory, out_of_memory
 from memprof.analyses.peak import Peak, find_peak
 from memprof.categories import Ledger
@@ -44,6 +44,6 @@ def summarize(ledger: Ledger, device: object = None) -> Summary:
             each: find_peak(ledger, each).bytes for each in devices(ledger) if each != name
         },
         idle=idle_at_peak(peak),
-        leaks=leaks(ledger, name) if len(ledger.step_ends) >= FEWEST_STEPS else None,
+        leaks=leaks(ledger, name) if len(turn_ends(ledger)) >= FEWEST_STEPS else None,
         oom=out_of_memory(ledger),
     )

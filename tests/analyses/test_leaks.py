@@ -70,3 +70,11 @@ def test_clean_loops_raise_no_alarm(recorder):
 def test_too_few_steps_are_reported(recorder):
     with pytest.raises(memprof.MemprofError, match=r"at least 3 .* has 2"):
         leaks(Loop().step, recorder, 2)
+
+
+def test_without_training_the_calls_of_the_outermost_module_are_the_turns(recorder, alone):
+    model, kept = torch.nn.Sequential(torch.nn.Linear(8, 100), torch.nn.ReLU()), []
+    with torch.no_grad(), recorder() as recording:
+        for _ in range(4):
+            kept.append(model(torch.ones(8)))
+    assert memprof.categorize(recording).leaks()["bytes_per_step"].tolist() == [400]

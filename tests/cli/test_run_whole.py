@@ -104,3 +104,8 @@ def test_counters_give_the_true_peak_and_slow_growth(tmp_path, capsys):
 def test_a_run_that_measures_nothing_cannot_pass(tmp_path, source, note):
     (tmp_path / "idle.py").write_text(f"import torch\n{source}")
     assert note in run(tmp_path, "idle.py").stdout and check(tmp_path, "1GiB") == 2
+
+
+def test_a_cell_that_runs_many_times_before_a_hand_written_update_is_no_leak(tmp_path):
+    (leak,) = recorded(tmp_path, "by_hand.py").leaks().to_dict("records")
+    assert (leak["source"], leak["bytes_per_step"]) == (line_in("by_hand.py", "kept"), 4000)

@@ -45,9 +45,9 @@ class Director:
         self._window: Window | None = None
         self._recorded: dict[int, Recorded] = {}  # by the number of the window
         self._prefixes: dict[int, str] = {}
-        self._failures: list[tuple[int, str]] = []
+        self._rising: tuple[int, str] | None = None  # a recorded failure that may come by again
         self._has_begun = self._is_turn_recorded = False
-        self._peeks = self._delivered_top = 0
+        self._peeks = self._failures = self._delivered_top = 0
 
     def is_open_here(self) -> bool:
         return self._window is not None and self._window.thread == threading.get_ident()
@@ -64,6 +64,7 @@ class Director:
         self._tether.untie()
 
     def begin(self, activity: Activity) -> None:
+        self._rising = None
         if not self._has_begun:
             self._has_begun = True
             self._counters.read(NONE)
@@ -100,12 +101,12 @@ class Director:
         if is_fatal and not isinstance(error, SystemExit):
             self.notice.error = type(error).__name__
             self.notice.error_step = None if window or failure else self._pace.step
-        if failure is None or failure.identity in self._failures:
+        if failure is None or failure.identity == self._rising:
             return
-        if not is_fatal and len(self._failures) >= _MOST_CAUGHT_FAILURES:
-            self._failures[-1] = (0, "")
+        self._failures += 1
+        if self._failures > _MOST_CAUGHT_FAILURES and not is_fatal:
             return
-        self._failures.append(failure.identity)
+        self._rising = failure.identity
         if window:
             seen = window.failures
             window.entries.append(self._entry(window.mark(), None, Reason.FAILURE))

@@ -7,7 +7,7 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
-from memprof.recording.script.activity import Kind
+from memprof.recording.script.activity import Kind, Work
 from memprof.recording.script.pace import Pace
 from memprof.recording.script.plan import FEWEST_TURNS, Reason
 from memprof.recording.script.window import Entry, Recorded
@@ -128,6 +128,13 @@ def _loops(entries: list[Entry], pace: Pace, missed: _Missed) -> Iterator[tuple[
         ends = [each for each in entries if each.ends_step]
         ends = [each for each in ends if each.reason is Reason.STEADY] or ends[:1]
         yield ends, pace.updates - 1 - ends[-1].updates if ends else 0
+    elif passes := [each for each in entries if each.kind and each.kind.work is Work.BACKWARD]:
+        # A cell may be called many times ahead of one backward pass, and that is no leak.
+        ((kind, _),) = Counter(each.kind for each in passes).most_common(1)
+        ends = [each for each in passes if each.kind == kind]
+        turns = max(ends[-1].turn - ends[-2:][0].turn, 1)
+        yield ends, max(missed.get((0, kind), 0) - ends[-1].turn, 0) // turns
+        loops = [loop for loop in loops if loop[-1].kind != kind]
     elif loops:
         main = max(reversed(loops), key=len)
         loops.remove(main)
