@@ -70,8 +70,9 @@ def doubt(ledger: Ledger, limit: int, device: object = None) -> str | None:
     if Evidence.KERNELS in ledger.trace.evidence and device is None and devices(ledger) == ["cpu"]:
         return "it ran on a GPU, but has only CPU memory. Pass --device cpu to check that."
     name = choose(ledger, device)
-    for rate, missed, unit, flag in () if counted_peak(ledger, name) else growths(ledger, name):
-        if find_peak(ledger, name).bytes + rate * missed > limit:
+    trends = () if counted_peak(ledger, name) else growths(ledger, name)
+    for rate, missed, reach, unit, flag in trends:
+        if reach > limit:
             return (
                 f"memory was still growing by {format_size(rate)} a {unit}, which would pass the "
                 f"limit in the {missed:,} that were not recorded. Record the end with {flag}."

@@ -10,7 +10,7 @@ from memprof.analyses.devices import choose, rows_on
 from memprof.analyses.groups import Grouping, require_times
 from memprof.analyses.timeline import totals
 from memprof.categories import Ledger, Rows
-from memprof.trace import Ints, Mask, Phase, Spans
+from memprof.trace import BEFORE, Ints, Mask, Phase, Spans
 from memprof.trace.columns import total
 
 
@@ -60,6 +60,9 @@ def alive_at(rows: Rows, time: int) -> Mask:
 def phase_at(ledger: Ledger, time: int) -> str | None:
     if not len(ledger.phases):
         return None
+    since = ledger.gaps.end[ledger.gaps.end <= time].max(initial=BEFORE)
+    if since > BEFORE and not (ledger.phases.start >= since)[ledger.phases.start <= time].any():
+        return None  # the phase from before a gap says nothing about what follows it
     code = _name_at(ledger.phases, time)
     return str(Phase.OTHER) if code is None else ledger.strings.text(code)
 

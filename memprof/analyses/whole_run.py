@@ -27,6 +27,7 @@ class Growth(NamedTuple):
 
     rate: int
     missed: int
+    reach: int  # the peak, if it went on at that rate
     unit: str  # "step" or "call"
     flag: str  # which would record the end
 
@@ -41,7 +42,11 @@ def growths(ledger: Ledger, device: str) -> Iterator[Growth]:
         if rate := max(kept, _rise_of_peaks(ledger, device, own.time)):
             missed = int(own.missed[-1])
             last_steps = f"--skip {own.step[-1] + missed + 1 - FEWEST_STEPS}"
-            yield Growth(rate, missed, *(("call", _LONGER) if loop else ("step", last_steps)))
+            time, level = totals(rows_on(ledger, device), ledger.start)
+            reach = int(level[(time > own.time[0]) & (time <= own.time[-1])].max()) + rate * missed
+            yield Growth(
+                rate, missed, reach, *(("call", _LONGER) if loop else ("step", last_steps))
+            )
 
 
 def with_run_notes(ledger: Ledger) -> Ledger:
@@ -69,7 +74,7 @@ def _notes(ledger: Ledger, device: str) -> Iterator[str]:
             f"{size(counted.bytes)}, and this recording reaches it."
         )
     still = [g for g in growths(ledger, device) if g.rate * g.missed * _NEGLIGIBLE > recorded]
-    for rate, missed, unit, flag in still:
+    for rate, missed, _, unit, flag in still:
         yield (
             f"Memory on {device} was still growing by {size(rate)} a {unit} when recording "
             f"stopped. {missed:,} more {unit}(s) followed, which at that rate add "

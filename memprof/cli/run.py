@@ -89,7 +89,15 @@ class _Job:
         atexit.register(self._program.restore_exit)
         atexit.register(self._finish)
         when_imported("torch", self._attach)
-        self._program.run(lambda error: self._session.fail(error) if self._session else None)
+        self._program.run(self._ended)
+
+    def _ended(self, error: BaseException | None) -> None:
+        """The script's threads and exit handlers may still go on."""
+        if self._session:
+            if error is not None:
+                self._session.fail(error)
+            self._session.make_way()
+            self._session.take_stock()
 
     def _attach(self) -> None:
         try:

@@ -72,6 +72,17 @@ def _subclasses(*kinds: type) -> dict[type, None]:
     return dict.fromkeys(found)
 
 
+def plain_bytes() -> int:
+    """A quick sum over the ordinary tensors that Python holds, to see if a census is worth it."""
+    with torch._C.DisableTorchFunction():
+        storages = [each.untyped_storage() for each in instances(Tensor) if is_plain(each)]
+    return sum({id(each): each.nbytes() for each in storages}.values())
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and torch._C._has_storage(tensor)
+
+
 def count(found: list[Any]) -> Count:
     """The storages of the tensors, modules and optimizers in `found`."""
     tensors = [each for each in found if issubclass(type(each), Tensor)]

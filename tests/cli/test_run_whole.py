@@ -48,7 +48,7 @@ def test_a_rarer_optimizer_gives_the_peak_of_a_recording_of_everything(tmp_path)
 def test_running_out_of_memory_long_after_the_recording(tmp_path):
     oom = recorded(tmp_path, "late.py", "failure", status=1).oom()
     assert (oom.requested_bytes, oom.source) == (1 << 50, line_in("late.py", "too much"))
-    assert oom.alive.to_dict() == {
+    assert oom.phase is None and oom.alive.to_dict() == {
         "parameter": LOOP_WEIGHTS,
         "optimizer_state": 2 * LOOP_WEIGHTS + 4 * 4,
         "activation": 2 * 512 * 256 * 4,  # the result, and the input that its graph keeps
@@ -109,3 +109,13 @@ def test_a_run_that_measures_nothing_cannot_pass(tmp_path, source, note):
 def test_a_cell_that_runs_many_times_before_a_hand_written_update_is_no_leak(tmp_path):
     (leak,) = recorded(tmp_path, "by_hand.py").leaks().to_dict("records")
     assert (leak["source"], leak["bytes_per_step"]) == (line_in("by_hand.py", "kept"), 4000)
+
+
+def test_a_longer_run_of_a_known_loop_is_recorded_to_its_end(tmp_path):
+    assert 100 * MIB < recorded(tmp_path, "late.py", "longer test").peak().bytes < 102 * MIB
+
+
+def test_a_leak_outside_the_recorded_steps_shows_at_the_end(tmp_path):
+    profile = recorded(tmp_path, "late.py", "rare leak", options=["--skip", "99"])
+    assert profile.peak().bytes == 4 * 4 * MIB + 3 * LOOP_WEIGHTS + 4 * 4
+    assert "after 30 step(s)" in profile.notes[0] and check(tmp_path, "1GiB") == 2

@@ -1,8 +1,11 @@
 """What a script is about to do, and whether the profiler may be switched there."""
 
 import os
+import weakref
+from collections.abc import Iterable
 from enum import Enum
 from functools import cache
+from itertools import islice
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -25,7 +28,7 @@ _ENTRANCES = (
     "_WrappedCall.__call__",
     "GraphModule.recompile.<locals>.call_wrapped",
 )
-_MOST_ARGUMENTS = 64
+_MOST_ARGUMENTS, _DEEPEST = 64, 2
 
 
 class Work(Enum):
@@ -47,11 +50,12 @@ class Kind(NamedTuple):
 class Activity(NamedTuple):
     kind: Kind
     elements: int = 0  # of its inputs
+    optimizer: weakref.ref[Any] | None = None
 
 
 def describe(work: Work, subject: Any, arguments: list[Any], frame: FrameType) -> Activity:
     if work is Work.UPDATE:
-        return Activity(Kind(work, id(subject)))
+        return Activity(Kind(work, id(subject)), optimizer=weakref.ref(subject))
     while frame.f_back and frame.f_code.co_filename.startswith((_TORCH, _OWN)):
         frame = frame.f_back
     site = frame.f_code.co_filename, frame.f_lineno
@@ -63,13 +67,25 @@ def describe(work: Work, subject: Any, arguments: list[Any], frame: FrameType) -
 
 
 def _elements(arguments: list[Any]) -> int:
-    """A batch is given as tensors, or as one container of them."""
-    given = list(arguments)
-    for each in arguments:
-        if type(each) in (list, tuple, dict) and len(each) <= _MOST_ARGUMENTS:
-            given += each.values() if type(each) is dict else each
+    """A batch is given as tensors, in containers, or in an object such as a `BatchEncoding`."""
+    given = level = arguments
+    for _ in range(_DEEPEST):
+        level = [inner for each in level for inner in _contents(each)][:_MOST_ARGUMENTS]
+        given = given + level
     with torch._C.DisableTorchFunction():
-        return sum(each.numel() for each in given if type(each) is Tensor)
+        return sum(each.numel() for each in given if issubclass(type(each), Tensor))
+
+
+def _contents(value: Any) -> Iterable[Any]:
+    """Through the built-in classes' own methods, so that none of the script's code runs."""
+    kind = type(value)
+    if issubclass(kind, list | tuple):
+        return islice((list if issubclass(kind, list) else tuple).__iter__(value), _MOST_ARGUMENTS)
+    if not issubclass(kind, dict):
+        if not kind.__dictoffset__ or issubclass(kind, Tensor | nn.Module | type):
+            return ()
+        value = object.__getattribute__(value, "__dict__")
+    return islice(dict.values(value), _MOST_ARGUMENTS)
 
 
 def is_model(module: nn.Module) -> bool:

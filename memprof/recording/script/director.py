@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
+from memprof.readers.live import machine
+from memprof.recording.census import plain_bytes
 from memprof.recording.script import muting, profiler, story, threads
 from memprof.recording.script.activity import Activity, Kind, Work
 from memprof.recording.script.counters import Counters
@@ -45,6 +47,7 @@ class Director:
         self._window: Window | None = None
         self._recorded: dict[int, Recorded] = {}  # by the number of the window
         self._prefixes: dict[int, str] = {}
+        self._closer: Callable[[], object] | None = None  # the optimizer that ended the last step
         self._rising: tuple[int, str] | None = None  # a recorded failure that may come by again
         self._has_begun = self._is_turn_recorded = False
         self._peeks = self._failures = self._delivered_top = 0
@@ -122,16 +125,29 @@ class Director:
 
     def finish(self) -> None:
         self.notice.is_finished = True
-        self.notice.ended_early = 0 < self._pace.updates <= self._plan.skip
+        self.notice.trained = self._pace.updates > 0
+        if self._pace.updates <= self._plan.skip:
+            self.notice.ended_after = self._pace.updates
         if self.is_open_here():
             self._close(delivers=False)
         self._counters.read(self._pace.step, is_last=True)
-        if not self._recorded:
-            census = Window(self._serials, self._prefixes)
-            census.entries.append(self._entry(census.fail(None), None, Reason.STEADY))
-            if len((found := census.recorded()).part.trace.allocations) or self._counters:
-                self._recorded[census.number] = found
         self._tell()
+
+    def take_stock(self) -> None:
+        """As the script's main code ends. What is alive then is recorded if it is more than any
+        window has shown, which gives away a leak that is too rare for them."""
+        if self._window or (
+            self._recorded and plain_bytes() <= story.highest(self._recorded.values())
+        ):
+            return
+        with self._standing_still():
+            census = Window(self._serials, self._prefixes)
+            entry = self._entry(census.fail(None), None, Reason.END)
+            census.entries.append(entry._replace(updates=max(entry.updates - 1, 0)))
+            found = census.recorded()
+            is_higher = story.highest([found]) > story.highest(self._recorded.values())
+            if is_higher or (not self._recorded and machine.allocator_totals()):
+                self._recorded[census.number] = found
 
     def drop(self) -> None:
         """Switches everything off, and reads nothing."""
@@ -174,9 +190,12 @@ class Director:
         window = self._window if self._window and self._window.entries else None
         if not pace.updates:
             self._counters.restart_steps()
+        if self._closer and self._closer() is None:
+            pace.replace_optimizer()
         outcome = pace.updated(activity.kind.subject)
         if outcome is Update.WITHIN_STEP:
             return
+        self._closer = activity.optimizer
         self._peeks, self._is_turn_recorded = 0, False
         self._read_counters(pace.updates - 1)
         if window and outcome is Update.EXTENDS_FIRST:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from memprof.recording.script.plan import WARM_UP_STEPS
+
 _UNFINISHED = (
     "This was saved before the script finished: it was killed or is still running, or recording "
     "had to stop. What came after the last step here is missing."
@@ -10,6 +12,11 @@ _UNFINISHED = (
 _ELSEWHERE = (
     "A model also ran on another thread, and that work was not recorded: the profiler sees one "
     "thread at a time."
+)
+_IGNORED = "The script ran more kinds of pass than are recorded. --skip N records any step."
+_CHILDREN = (
+    "The script started processes, which were not recorded. If they do its work, run each under "
+    "memprof, as `torchrun -m memprof run` does."
 )
 
 
@@ -23,7 +30,9 @@ class Notice:
     has_threads: bool = False
     was_traced: bool = False
     has_rounded_request: bool = False
-    ended_early: bool = False
+    ended_after: int | None = None  # steps, if the script never reached those asked for
+    has_children: bool = False
+    trained: bool = False
     has_ignored: bool = False
     was_cut: bool = False
     saw_work: bool = False
@@ -42,15 +51,17 @@ class Notice:
             )
         if self.has_rounded_request:
             yield "The size of the failed request is from the error's text, which rounds it."
-        if self.ended_early and self.saw_work:
-            yield "The script ended early, in the warm-up. --skip 0 records all its steps."
+        if self.ended_after and self.saw_work:
+            yield self._ended_early()
         if self.was_cut:
             yield (
                 "The recording of a long loop stopped at its limit. --seconds S records such a "
                 "loop for that long instead."
             )
         if self.has_ignored:
-            yield "The script ran more kinds of pass than are recorded. --skip N records any step."
+            yield _IGNORED
+        if self.has_children:
+            yield _CHILDREN
         if self.rival and self.saw_work:
             yield f"Nothing was recorded while the script's own {self.rival} ran."
         if self.ran_elsewhere:
@@ -61,11 +72,20 @@ class Notice:
     def doubt(self, has_counters: bool) -> str | None:
         if not self.is_finished:
             return _UNFINISHED
+        if self.has_children and not self.trained:
+            return _CHILDREN
         if has_counters:
             return None
         if not self.saw_work:
             return f"no step was recorded, since {self.why_nothing()}"
-        return _ELSEWHERE if self.ran_elsewhere else None
+        if self.ended_after and self.ended_after > WARM_UP_STEPS:
+            return self._ended_early()
+        if self.ran_elsewhere or self.has_ignored:
+            return _ELSEWHERE if self.ran_elsewhere else _IGNORED
+        return None
+
+    def _ended_early(self) -> str:
+        return f"The script ended early, after {self.ended_after:,} step(s). Lower --skip."
 
     def why_nothing(self) -> str:
         if not self.is_finished:

@@ -41,10 +41,15 @@ class Pace:
         self._in_turn.add(kind)
         return ended
 
+    def replace_optimizer(self) -> None:
+        """The one that ended steps is gone, as when the next fold begins."""
+        self._closer, self._in_first = None, set()
+
     def updated(self, optimizer: int) -> Update:
         """With several optimizers, a step ends with the last one to run before any runs again.
         If that one rests, the one that goes on takes its place."""
-        if self.updates == 1 and not self._in_step and optimizer not in self._in_first:
+        is_newcomer = self._in_first and optimizer not in self._in_first
+        if self.updates == 1 and is_newcomer and not self._in_step:
             outcome = Update.EXTENDS_FIRST
         elif self._closer in (None, optimizer) or optimizer in self._in_step:
             outcome = Update.ENDS_STEP

@@ -1,7 +1,7 @@
 """Which of a script's activities to record."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -11,7 +11,7 @@ from memprof.recording.script.pace import Pace
 # Limits on one loop inside a step, in operators, so that they are the same on any machine.
 _MOST_OPERATORS, _MOST_OF_A_NEW_PASS = 12_000, 100_000
 FEWEST_TURNS = 3  # enough to see growth
-_WARM_UP_STEPS = 2  # recorded in case the script ends or is killed early
+WARM_UP_STEPS = 2  # recorded in case the script ends or is killed early
 _MOST_NEW_KINDS = 4  # in each mode, so that none crowds out evaluation
 _LARGER = 1.5
 
@@ -22,7 +22,8 @@ class Reason(StrEnum):
     EVALUATION = "a pass without training"
     OPTIMIZER = "another optimizer"
     NEW_PASS = "a new kind of pass"
-    LARGER = "a larger input"
+    LARGER = "a larger input or a longer loop"
+    END = "what was alive at its end"
     FAILURE = "running out of memory"
 
 
@@ -48,6 +49,7 @@ class Plan:
         self.last_missed: dict[tuple[int, Kind | None], int] = {}
         self.has_ignored = False
         self._largest: dict[Kind, int] = {}  # each recorded kind's input
+        self._longest: Counter[Kind] = Counter()  # its most calls in a recorded step
         self._only_in_warm_up: set[Kind] = set()
         self._admitted: defaultdict[tuple[Work, bool, bool], set[Kind]] = defaultdict(set)
         self._optimizers: set[int] = set()
@@ -60,6 +62,7 @@ class Plan:
             self._forget_trials()
         self.reason = self.next_reason()
         self._cut: set[Kind] = set()
+        self._calls: Counter[Kind] = Counter()
         self._granted_until = 0  # a turn
         self._loop = _Loop()
 
@@ -78,7 +81,7 @@ class Plan:
 
     def next_reason(self) -> Reason | None:
         """Why the step that begins is recorded from its start."""
-        if self._pace.updates < min(self.skip, _WARM_UP_STEPS):
+        if self._pace.updates < min(self.skip, WARM_UP_STEPS):
             return Reason.WARM_UP
         return Reason.STEADY if self._pace.updates >= self.skip and self.steady_left else None
 
@@ -86,6 +89,10 @@ class Plan:
         kind, pace = activity.kind, self._pace
         is_new = kind not in self._largest
         is_larger = not is_new and activity.elements > self._largest[kind] * _LARGER
+        if not is_new:
+            self._calls[kind] += 1
+        if self.reason is not None and not is_new:
+            self._longest[kind] = max(self._longest[kind], self._calls[kind])
         if kind in self._cut:
             if not pace.updates and pace.turns == self.skip:
                 self.reason, self._granted_until = Reason.STEADY, pace.turns + self._steps
@@ -96,8 +103,10 @@ class Plan:
             return pace.turns < self._granted_until
         if is_new and kind.work is not Work.BACKWARD and (self.reason is None or self._cut):
             return self._admits(kind)
-        if is_larger and self.reason is None:
+        is_longer = self._calls[kind] > (self._longest[kind] + 1) * _LARGER
+        if (is_larger or is_longer) and self.reason is None:
             self.reason = Reason.LARGER
+            self._loop.limit = _MOST_OF_A_NEW_PASS if is_longer else self._loop.limit
         return self.reason is not None
 
     def _admits(self, kind: Kind) -> bool:

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import wraps
+from multiprocessing.process import BaseProcess
 from sys import getprofile
 from types import FrameType, FunctionType, MethodType
 from typing import Any, Protocol
@@ -24,6 +25,7 @@ from memprof.recording.uncompiled import in_compiled_region, uncompiled
 
 Function = Callable[..., Any]
 _NOTHING = object()
+_LAUNCHER_FRAMES = 20
 _MODULE_CALL = nn.Module.__call__
 _tracer_knows_modules = threading.Event()
 _probes: WeakSet[Function] = WeakSet()
@@ -40,6 +42,9 @@ class Listener(Protocol):
 
     def note_profiler(self, is_running: bool) -> None:
         """The script's own has been started or stopped."""
+
+    def note_process(self) -> None:
+        """One that is no mere worker of a pool or a loader has been started."""
 
     def fail(self, error: BaseException) -> None: ...
 
@@ -64,6 +69,23 @@ def install(listener: Listener) -> None:
     )
     _replace(torch, "compile", lambda compile_: _probing_compiler(compile_, listener))
     _give_way(listener)
+    _replace(BaseProcess, "start", lambda start: _noting_process(start, listener))
+    # A probe is one frame more for the four of each nested module.
+    sys.setrecursionlimit(sys.getrecursionlimit() * 5 // 4 + _LAUNCHER_FRAMES)
+
+
+def _noting_process(start: Function, listener: Listener) -> Function:
+    @wraps(start)
+    def noting(process: BaseProcess) -> None:
+        if not process.daemon:
+            listener.note_process()
+        try:
+            start(process)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__.tb_next  # type: ignore[union-attr]
+            raise
+
+    return noting
 
 
 def _give_way(listener: Listener) -> None:
@@ -163,6 +185,7 @@ def _probe(
 
     if is_module_call:  # if the tracer does find this code there, it takes `self` for a module
         probe.__code__ = probe.__code__.replace(co_name="probe_module")  # type: ignore[attr-defined]
+        probe.__qualname__ = "Module.__call__"  # where pickle will look for it
     _probes.add(probe)
     return uncompiled(probe)
 

@@ -28,8 +28,8 @@ class Program:
         if is_module and not _exists(target):
             raise InputError(f"There is no Python module {target!r} to run. Check the name.")
 
-    def run(self, on_error: Callable[[BaseException], None]) -> None:
-        """`on_error` gets an error while its tensors are still alive. Then Python has it, so that
+    def run(self, at_end: Callable[[BaseException | None], None]) -> None:
+        """`at_end` gets any error while its tensors are still alive. Then Python has it, so that
         the hook, the exit status and the shutdown are Python's own."""
         _launchers.append(sys.modules["__main__"])
         main = sys.modules["__main__"] = ModuleType("__main__")
@@ -45,10 +45,11 @@ class Program:
                 exec(compile(self._source, self._file, "exec", dont_inherit=True), vars(main))
         except BaseException as error:
             self._is_interrupted = type(error) is KeyboardInterrupt
-            on_error(error)
+            at_end(error)
             if not isinstance(error, SystemExit):
                 _report_only(error.__traceback__ and error.__traceback__.tb_next)
             raise
+        at_end(None)
 
     def restore_exit(self) -> None:
         """Python ends an interrupted script with SIGINT, but forgets to once any text has been

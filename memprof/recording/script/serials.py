@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from memprof.readers.live.objects import Place, dense_parts, place_of
-from memprof.recording.census import Storages
+from memprof.recording.census import Storages, is_plain
 from memprof.trace import NEVER, NONE, Ints, Mask, Trace
 
 
@@ -37,13 +37,9 @@ class Serials:
                 each
                 for each in objects
                 if issubclass(type(each), Tensor)
-                and not (_is_plain(each) and id(each.untyped_storage()) in known)
+                and not (is_plain(each) and id(each.untyped_storage()) in known)
             ]
             return [(place_of(each), each.untyped_storage()) for each in dense_parts(tensors)]
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and torch._C._has_storage(tensor)
 
 
 def numbered(trace: Trace, chosen: Mask, serials: dict[Place, int]) -> Ints:

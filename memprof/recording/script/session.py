@@ -137,6 +137,17 @@ class Session:
             finally:
                 self._turn.release()
 
+    @_guarded
+    def take_stock(self) -> None:
+        if not self._is_over and self._turn.acquire(blocking=False):
+            try:
+                self._director.take_stock()
+            finally:
+                self._turn.release()
+
+    def note_process(self) -> None:
+        self._director.notice.has_children = True
+
     def abandon(self) -> None:
         self._is_over = self._is_child = True
         self._director.disown()

@@ -1,7 +1,7 @@
 """The windows of a run as one trace, with its steps, its loops and what was left out."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby, pairwise
 
@@ -43,6 +43,10 @@ def _adds_nothing(window: Recorded, others: list[Recorded], margin: float) -> bo
     peaks = [_peaks(each.part) for each in others]
     own = _peaks(window.part)
     return all(own[device] <= margin * max(p[device] for p in peaks) for device in own)
+
+
+def highest(windows: Iterable[Recorded]) -> int:
+    return max((_peaks(each.part).total() for each in windows), default=0)
 
 
 def _peaks(part: Part) -> Counter[str]:

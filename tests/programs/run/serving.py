@@ -10,3 +10,4 @@ results = []
 with torch.no_grad():
     for _ in range(requests):
         results.append(model(torch.ones(256, 64)))  # kept
+results.clear()

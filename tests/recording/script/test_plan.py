@@ -1,6 +1,10 @@
-import pytest
+import sys
+from collections import UserDict
 
-from memprof.recording.script.activity import Activity, Kind, Work
+import pytest
+import torch
+
+from memprof.recording.script.activity import Activity, Kind, Work, describe
 from memprof.recording.script.pace import Pace, Update
 from memprof.recording.script.plan import Plan, Reason
 
@@ -67,3 +71,17 @@ def test_ever_new_models_neither_record_for_ever_nor_crowd_out_the_evaluation():
 def test_a_growing_input_is_recorded_ever_more_rarely():
     found = recorded_steps([[Activity(TRAIN, 100 + n)] for n in range(5000)])
     assert len(found) < 16 and max(found) > 5000 / 1.6
+
+
+def test_a_new_optimizer_takes_the_place_of_one_that_is_gone():
+    pace = Pace()
+    for fold in range(3):
+        pace.replace_optimizer()
+        pace.updated(fold)
+    assert pace.updates == 3
+
+
+def test_a_batch_is_measured_in_whatever_holds_it():
+    batch = {"ids": torch.ones(2, 50), "more": [torch.ones(7)]}
+    arguments = [UserDict(ids=torch.ones(3)), batch, torch.nn.Linear(9, 9), "text", None]
+    assert describe(Work.CALL, None, arguments, sys._getframe()).elements == 110
