@@ -1,5 +1,7 @@
 """Memory that grows from step to step."""
 
+from math import prod
+
 import numpy as np
 import pandas as pd
 
@@ -9,8 +11,9 @@ from memprof.analyses.timeline import levels
 from memprof.categories import Ledger, Rows
 from memprof.errors import EvidenceError
 from memprof.graph.phases import BACKWARD, OPTIMIZER
-from memprof.trace import BEFORE, NONE, Ints, Mask, Origin
+from memprof.trace import BEFORE, NONE, Category, Ints, Mask, Origin
 from memprof.trace.columns import greatest, group_ids, marked
+from memprof.trace.shapes import BLOCK_SLACK, item_size, parse_shape
 
 FEWEST_STEPS = 3  # the first step sets things up, and one gain after it is not yet a trend
 
@@ -50,10 +53,15 @@ def gains(ledger: Ledger, device: str, ends: Ints) -> pd.DataFrame:
     rows = rows_on(ledger, device)
     crosses = np.searchsorted(ends, rows.start) < np.searchsorted(ends, rows.end)
     rows = rows.take(crosses & (rows.start > BEFORE) & (rows.origin != Origin.INFERRED))
+    if device != "cpu":
+        rows = rows.replace(bytes=_requested(ledger, rows))
     group, first = group_ids(rows.source, rows.category)
     size = np.diff(levels(rows, group, len(first), ends))
     count = np.diff(levels(rows.replace(bytes=1), group, len(first), ends))
     piles_up = _keeps_gaining(count)
+    # A gradient's line is inferred, and may differ between steps. So their number must grow too.
+    is_gradient = rows.category[first] == ledger.strings.find(Category.GRADIENT)
+    piles_up &= ~is_gradient | (count[is_gradient].sum() > 0)
     swells = (size > 0).all(axis=1) & _feeds_itself(ledger, rows, group, len(first))
     # The median is exact for a steady leak, even if the last step was cut short.
     steady = np.sort(size, axis=1)[:, (size.shape[1] - 1) // 2]
@@ -72,6 +80,15 @@ def gains(ledger: Ledger, device: str, ends: Ints) -> pd.DataFrame:
             "op": pd.array(names(rows.op), "str"),
         }
     )
+
+
+def _requested(ledger: Ledger, rows: Rows) -> Ints:
+    """A caching allocator may serve one request with a larger block in each step, or a growing one
+    with the same block. The tensor's own size tells, where it is known and is not a view's."""
+    size = ledger.strings.map(rows.shape, lambda text: prod(parse_shape(text)), 0)
+    size = size * ledger.strings.map(rows.dtype, item_size, 0)
+    is_whole = (size > 0) & (size <= rows.bytes) & (rows.bytes - size <= BLOCK_SLACK)
+    return np.where(is_whole & (rows.bytes <= 2 * size + 512), size, rows.bytes)
 
 
 def _keeps_gaining(change: Ints) -> Mask:

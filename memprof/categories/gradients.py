@@ -7,9 +7,9 @@ from memprof.categories.layers import leaf_sizes
 from memprof.graph.phases import BACKWARD
 from memprof.graph.places import in_scope, under
 from memprof.trace import NEVER, Category, Evidence, Mask, pick
+from memprof.trace.shapes import BLOCK_SLACK
 
 _FSDP_STAGING = r"(FSDP::|FullyShardedDataParallel\._)(?!root_pre_forward|cast_forward_inputs)"
-_BLOCK_SLACK = (1 << 20) + 512  # the CUDA allocator does not split off less than a MiB
 
 
 def stated(facts: Facts) -> Mask:
@@ -76,7 +76,7 @@ def left_by_backward(facts: Facts) -> Mask:
     sizes = np.sort(leaf_sizes(facts))
     if len(sizes):
         below = pick(sizes, np.searchsorted(sizes, facts.blocks.bytes, "right") - 1, 0)
-        left &= facts.on_cpu | (facts.blocks.bytes - below <= _BLOCK_SLACK)
+        left &= facts.on_cpu | (facts.blocks.bytes - below <= BLOCK_SLACK)
     found: Mask = left
     return found
 

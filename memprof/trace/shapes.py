@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 LARGEST_NUMBER = 16  # bytes, of a complex128
+BLOCK_SLACK = (1 << 20) + 512  # the CUDA allocator does not split off less than a MiB
 
 # Chrome traces spell element types as the C++ compiler does.
 _PYTHON_NAMES = {

@@ -35,6 +35,16 @@ def allocator_totals() -> dict[str, tuple[int, int]]:
         return {}
 
 
+def allocator_levels(device: str) -> tuple[int, int]:
+    """The bytes allocated now, and the most since the peak was last reset."""
+    index = int(device.partition(":")[2])
+    if not hasattr(torch._C, "_cuda_memoryStats"):  # a device that stands in for CUDA
+        return torch.cuda.memory_allocated(index), torch.cuda.max_memory_allocated(index)
+    # Each of those two flattens all the statistics, which takes five times as long.
+    levels = torch.cuda.memory_stats_as_nested_dict(index)["allocated_bytes"]["all"]
+    return levels["current"], levels["peak"]
+
+
 def rank() -> int | None:
     running = torch.distributed.is_available() and torch.distributed.is_initialized()
     return torch.distributed.get_rank() if running else None

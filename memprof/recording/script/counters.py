@@ -3,8 +3,6 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-import torch
-
 from memprof.readers.live import machine
 from memprof.trace import NONE, Readings, Strings
 
@@ -31,7 +29,7 @@ class Counters:
     def peek(self) -> None:
         """The script may reset the peak at any time, so it is also read inside a step."""
         for device, highest in self._highest.items():
-            self._highest[device] = max(highest, torch.cuda.max_memory_allocated(_index(device)))
+            self._highest[device] = max(highest, machine.allocator_levels(device)[1])
 
     def read(self, step: int, is_last: bool = False) -> None:
         """At the end of a step, or of the script, whose level says nothing about growth."""
@@ -39,11 +37,10 @@ class Counters:
         # Asking every device of a machine is slow, so that is done ever more rarely.
         if is_last or self._count.bit_count() == 1 or not self._highest:
             self._highest = dict.fromkeys(machine.allocator_totals(), 0) | self._highest
-        self.peek()
-        for device, highest in self._highest.items():
-            own = self._readings[device]
-            allocated = NONE if is_last else torch.cuda.memory_allocated(_index(device))
-            own.append(_Reading(step, allocated, highest))
+        for device, earlier in self._highest.items():
+            allocated, highest = machine.allocator_levels(device)
+            own, highest = self._readings[device], max(highest, earlier)
+            own.append(_Reading(step, NONE if is_last else allocated, highest))
             if len(own) > _MOST_READINGS:
                 own[:] = _thinned(own)
             self._highest[device] = 0
@@ -60,10 +57,6 @@ class Counters:
     def table(self, strings: Strings) -> Readings:
         rows = [(strings.code(name), *each) for name, own in self._readings.items() for each in own]
         return Readings.from_rows(rows)
-
-
-def _index(device: str) -> int:
-    return int(device.partition(":")[2])
 
 
 def _thinned(readings: list[_Reading]) -> list[_Reading]:
