@@ -101,6 +101,7 @@ class _Job:
 
     def _attach(self) -> None:
         try:
+            from memprof.recording.script.plan import Request
             from memprof.recording.script.session import Session
 
             # Now, since an import in mid-run makes Python repeat warnings that it shows once.
@@ -109,8 +110,8 @@ class _Job:
         except Exception as error:
             self._complain(f"the script runs unrecorded ({guard.one_line(error)}).")
             return
-        own = self._options
-        self._session = Session(own.skip, own.steps, own.seconds, self._save, self._complain)
+        request = Request(self._options.skip, self._options.steps, self._options.seconds)
+        self._session = Session(request, self._save, self._complain)
         self._session.attach()
 
     def _save(self, trace: "Trace") -> None:

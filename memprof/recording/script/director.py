@@ -15,7 +15,7 @@ from memprof.recording.script.failures import failure_in
 from memprof.recording.script.guard import Signals
 from memprof.recording.script.notice import Notice
 from memprof.recording.script.pace import Pace, Update
-from memprof.recording.script.plan import Plan, Reason
+from memprof.recording.script.plan import Plan, Reason, Request
 from memprof.recording.script.serials import Serials
 from memprof.recording.script.tether import Tether, is_debugged
 from memprof.recording.script.window import Entry, Recorded, Window
@@ -30,9 +30,7 @@ _MOST_PEEKS = 3  # in a turn
 class Director:
     def __init__(
         self,
-        skip: int,
-        steps: int,
-        seconds: float | None,
+        request: Request,
         deliver: Callable[[Trace], None],
         pull: Callable[[bool], None],
     ) -> None:
@@ -41,7 +39,7 @@ class Director:
         self._is_overrun = False  # it was started on another thread during this window
         self._deliver = deliver
         self._pace = Pace()
-        self._plan = Plan(skip, steps, seconds, self._pace)
+        self._plan = Plan(request, self._pace)
         self._counters, self._serials = Counters(), Serials()
         self._tether = Tether(self._is_displaced, pull)
         self._window: Window | None = None

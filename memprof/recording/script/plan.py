@@ -4,6 +4,7 @@ import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
 from memprof.recording.script.activity import Activity, Kind, Work
 from memprof.recording.script.pace import Pace
@@ -27,6 +28,12 @@ class Reason(StrEnum):
     FAILURE = "running out of memory"
 
 
+class Request(NamedTuple):
+    skip: int
+    steps: int
+    seconds: float | None
+
+
 @dataclass
 class _Loop:
     """What recording has cost since the step began, or since its last loop was cut short."""
@@ -42,9 +49,9 @@ class Plan:
     """A step is recorded if it is one of the first, one of those asked for, or brings something
     new. Inside it, a loop is recorded until it ends or has cost too much."""
 
-    def __init__(self, skip: int, steps: int, seconds: float | None, pace: Pace) -> None:
-        self.skip, self._steps, self._seconds, self._pace = skip, steps, seconds, pace
-        self.steady_left = steps
+    def __init__(self, request: Request, pace: Pace) -> None:
+        self.skip, self._steps, self._seconds = request
+        self._pace, self.steady_left = pace, request.steps
         # For each step's loop that was cut short, the last turn that it ran unrecorded.
         self.last_missed: dict[tuple[int, Kind | None], int] = {}
         self.has_ignored = False
@@ -149,9 +156,8 @@ class Plan:
 
     def cuts(self, turn: set[Kind]) -> bool:
         """Whether the loop of this turn is to go unrecorded from here to the end of the step."""
-        if turn & self._cut:
-            return self._pace.turns >= self._granted_until
-        if not self._is_spent(self._loop.operators):
+        is_over = self._pace.turns >= self._granted_until
+        if not (is_over if turn & self._cut else self._is_spent(self._loop.operators)):
             return False
         self._cut |= {kind for kind in turn if kind in self._largest}
         self._loop = _Loop()

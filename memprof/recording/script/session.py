@@ -12,6 +12,7 @@ import torch
 from memprof.recording.script import guard, probes
 from memprof.recording.script.activity import Activity, Work, describe, is_safe_point
 from memprof.recording.script.director import Director
+from memprof.recording.script.plan import Request
 from memprof.trace import Trace
 
 _Arguments = ParamSpec("_Arguments")
@@ -49,13 +50,11 @@ class Session:
 
     def __init__(
         self,
-        skip: int,
-        steps: int,
-        seconds: float | None,
+        request: Request,
         deliver: Callable[[Trace], None],
         complain: Callable[[str], None],
     ) -> None:
-        self._director = Director(skip, steps, seconds, deliver, self._pull)
+        self._director = Director(request, deliver, self._pull)
         self._complain = complain
         self._turn = threading.RLock()
         self._activity: Activity | None = None

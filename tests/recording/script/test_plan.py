@@ -6,7 +6,7 @@ import torch
 
 from memprof.recording.script.activity import Activity, Kind, Work, describe
 from memprof.recording.script.pace import Pace, Update
-from memprof.recording.script.plan import Plan, Reason
+from memprof.recording.script.plan import Plan, Reason, Request
 
 TRAIN, EVALUATE = Kind(Work.CALL, 1), Kind(Work.CALL, 1, False, False)
 UPDATE = Kind(Work.UPDATE, 2)
@@ -39,7 +39,7 @@ def test_a_turn_takes_in_every_model_of_a_pipeline():
 def recorded_steps(steps, skip=2, count=3):
     """Each of `steps` lists its calls."""
     pace = Pace()
-    plan, found = Plan(skip, count, None, pace), {}
+    plan, found = Plan(Request(skip, count, None), pace), {}
     for calls in steps:
         for activity in (*calls, Activity(UPDATE)):
             pace.ended_turn(activity.kind)
@@ -85,3 +85,18 @@ def test_a_batch_is_measured_in_whatever_holds_it():
     batch = {"ids": torch.ones(2, 50), "more": [torch.ones(7)]}
     arguments = [UserDict(ids=torch.ones(3)), batch, torch.nn.Linear(9, 9), "text", None]
     assert describe(Work.CALL, None, arguments, sys._getframe()).elements == 110
+
+
+def test_a_model_that_joins_a_loop_after_its_cut_is_not_recorded_for_ever():
+    pace, recorded = Pace(), []
+    plan = Plan(Request(2, 3, None), pace)
+    for request in range(100):
+        for activity in [Activity(TRAIN), Activity(EVALUATE)][: 1 + (request >= 50)]:
+            if (turn := pace.ended_turn(activity.kind)) and request - 1 in recorded:
+                plan.should_read()
+                plan.charge(5000)
+                plan.cuts(turn)
+            if plan.wants(activity):
+                plan.recorded(activity)
+                recorded.append(request)
+    assert recorded == [0, 1, 2, 50]
