@@ -1,6 +1,6 @@
 """Records the GPU samples, with the transformer of record_transformer.py. It needs a CUDA device.
 
-cd data && python record_gpu.py training && python record_gpu.py failure
+cd data && python record_gpu.py training
 PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True python record_gpu.py snapshot
 """
 
@@ -42,20 +42,6 @@ def training():
     print("peak", torch.cuda.max_memory_allocated())
 
 
-def failure():
-    """A step that fits, and then one whose batch is too large for 141 GB."""
-    step = trainer()
-    step(64)
-    try:
-        with memprof.record() as recording:
-            step(64)
-            step(32_768)
-    except torch.OutOfMemoryError as error:
-        print(error)
-    memprof.categorize(recording).save("gpu-failure.memprof")
-    print("peak", torch.cuda.max_memory_allocated())
-
-
 def snapshot():
     torch.cuda.memory._record_memory_history(stacks="python")
     step = trainer()
@@ -73,4 +59,4 @@ def snapshot():
 
 
 if __name__ == "__main__":
-    {"training": training, "failure": failure, "snapshot": snapshot}[sys.argv[1]]()
+    {"training": training, "snapshot": snapshot}[sys.argv[1]]()
