@@ -10,8 +10,8 @@ import pytest
 import memprof
 from tests.support.scripts import LOOP_WEIGHTS, python, run, script
 
-# torch's log lines start with the time and the process, and Kineto's are only that.
-STAMP = re.compile(r"^(\w\d{4} [\d:.]+ \d+ |USDT:.*\n|memprof: .*\n)", re.MULTILINE)
+# torch's log lines start with the time and the process, and Kineto's own depend on who started it.
+STAMP = re.compile(r"^(\w\d{4} [\d:.]+ \d+ |(USDT|ERROR):\d{4}-.*\n|memprof: .*\n)", re.MULTILINE)
 
 
 def beside_python(folder, *command, **variables):
