@@ -40,14 +40,13 @@ def check(ledger: Ledger, limits: Mapping[str, int], device: object = None) -> l
     for subject, limit in limits.items():
         own = rows if subject == TOTAL else rows.take(rows.category == ledger.strings.find(subject))
         peak = find_peak(ledger, name, own)
-        size = run_peak(ledger, name) if subject == TOTAL else peak.bytes
+        size = run_peak(peak) if subject == TOTAL else peak.bytes
         checks.append(Check(subject, limit, peak, size))
     return checks
 
 
-def run_peak(ledger: Ledger, device: object = None) -> int:
-    recorded = find_peak(ledger, device)
-    counted = counted_peak(ledger, recorded.device)
+def run_peak(recorded: Peak) -> int:
+    counted = counted_peak(recorded._ledger, recorded.device)
     return max(recorded.bytes, counted.bytes if counted else 0)
 
 

@@ -92,7 +92,7 @@ def is_idle(ledger: Ledger, rows: Rows, time: int) -> Mask:
     closing = np.append(backward, ledger.step_ends)
     is_over = rows.start < closing.max(initial=BEFORE)
     forward = ledger.phases.start[ledger.phases.name == find(Phase.FORWARD)]
-    is_freed = ~np.isin(rows.end, np.append(ledger.gaps.start, NEVER))
+    is_freed = ~ledger.gaps.hides_end(rows.end)
     is_stale = is_freed & (rows.last_use < forward[forward <= time].max(initial=BEFORE))
     idle = (is_result & (is_freed | is_over)) | (is_gradient & is_stale)
     found: Mask = (

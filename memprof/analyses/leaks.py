@@ -1,7 +1,5 @@
 """Memory that grows from step to step."""
 
-from math import prod
-
 import numpy as np
 import pandas as pd
 
@@ -13,7 +11,7 @@ from memprof.errors import EvidenceError
 from memprof.graph.phases import BACKWARD, OPTIMIZER
 from memprof.trace import BEFORE, NONE, Category, Ints, Mask, Origin
 from memprof.trace.columns import greatest, group_ids, marked
-from memprof.trace.shapes import BLOCK_SLACK, item_size, parse_shape
+from memprof.trace.shapes import BLOCK_SLACK, view_bytes
 
 FEWEST_STEPS = 3  # the first step sets things up, and one gain after it is not yet a trend
 
@@ -32,11 +30,9 @@ def leaks(ledger: Ledger, device: object = None) -> pd.DataFrame:
 
 def turn_ends(ledger: Ledger) -> Ints:
     """The ends of steps. Where nothing trains, those of the outermost module's repeated calls."""
-    calls, trains = (
-        ledger.trace.calls,
-        np.isin(ledger.structure.phases.of_op, (BACKWARD, OPTIMIZER)),
-    )
-    if ledger.has_steps or trains.any() or not len(ledger.trace.uses) or not len(calls):
+    calls = ledger.trace.calls
+    trains = np.isin(ledger.structure.phases.runs.name, (BACKWARD, OPTIMIZER)).any()
+    if ledger.has_steps or trains or not len(ledger.trace.uses) or not len(calls):
         return ledger.step_ends
     calls = calls.take(
         (calls.parent == NONE) & (calls.start >= ledger.start) & (calls.end <= ledger.end)
@@ -85,8 +81,7 @@ def gains(ledger: Ledger, device: str, ends: Ints) -> pd.DataFrame:
 def _requested(ledger: Ledger, rows: Rows) -> Ints:
     """A caching allocator may serve one request with a larger block in each step, or a growing one
     with the same block. The tensor's own size tells, where it is known and is not a view's."""
-    size = ledger.strings.map(rows.shape, lambda text: prod(parse_shape(text)), 0)
-    size = size * ledger.strings.map(rows.dtype, item_size, 0)
+    size = view_bytes(ledger.strings, rows.shape, rows.dtype)
     is_whole = (size > 0) & (size <= rows.bytes) & (rows.bytes - size <= BLOCK_SLACK)
     return np.where(is_whole & (rows.bytes <= 2 * size + 512), size, rows.bytes)
 

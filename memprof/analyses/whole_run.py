@@ -39,10 +39,10 @@ def growths(ledger: Ledger, device: str) -> Iterator[Growth]:
         if len(own) < FEWEST_STEPS:
             continue
         kept = int(gains(ledger, device, own.time)["bytes_per_step"].sum())
-        if rate := max(kept, _rise_of_peaks(ledger, device, own.time)):
+        time, level = totals(rows_on(ledger, device), ledger.start)
+        if rate := max(kept, _rise_of_peaks(time, level, own.time)):
             missed = int(own.missed[-1])
             last_steps = f"--skip {own.step[-1] + missed + 1 - FEWEST_STEPS}"
-            time, level = totals(rows_on(ledger, device), ledger.start)
             reach = int(level[(time > own.time[0]) & (time <= own.time[-1])].max()) + rate * missed
             yield Growth(
                 rate, missed, reach, *(("call", _LONGER) if loop else ("step", last_steps))
@@ -109,9 +109,8 @@ def _slow_growth(ledger: Ledger, device: str, is_recorded: bool) -> Iterator[str
     yield said if is_recorded else said + remedy
 
 
-def _rise_of_peaks(ledger: Ledger, device: str, ends: Ints) -> int:
+def _rise_of_peaks(time: Ints, level: Ints, ends: Ints) -> int:
     """A turn may need more each time and keep nothing, as decoding without a cache does."""
-    time, level = totals(rows_on(ledger, device), ledger.start)
     peaks = greatest(np.searchsorted(ends, time), level, len(ends))[1:]
     rises = np.diff(peaks[-_FEWEST_FOR_A_TREND:])
     return int(np.median(rises)) if len(peaks) >= _FEWEST_FOR_A_TREND and rises.min() > 0 else 0

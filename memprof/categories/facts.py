@@ -32,8 +32,8 @@ class Facts:
         self.has_flow = Evidence.TENSORS in trace.evidence
         self.count = len(self.blocks)
         # The recorder saw neither the making of an old block, nor the end of an open one.
-        self.is_old = np.isin(self.blocks.start, np.append(trace.gaps.end, BEFORE))
-        self.is_open = np.isin(self.blocks.end, np.append(trace.gaps.start, NEVER))
+        self.is_old = trace.gaps.hides_start(self.blocks.start)
+        self.is_open = trace.gaps.hides_end(self.blocks.end)
         self.on_cpu = self.blocks.device == self.strings.find("cpu")
         phase, run = phases_of_blocks(trace, self.phases)
         self.phase = np.where(self.is_old, NONE, phase)

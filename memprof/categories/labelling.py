@@ -12,7 +12,7 @@ from memprof.categories.rules import RULES
 from memprof.graph.phases import PHASES
 from memprof.graph.places import scope_at
 from memprof.graph.structure import Structure
-from memprof.trace import BEFORE, NONE, Allocations, Category, Evidence, Ints, Trace, Witness, pick
+from memprof.trace import NONE, Allocations, Category, Evidence, Ints, Trace, Witness, pick
 from memprof.trace.collector import collector_paused
 from memprof.trace.columns import group_ids, least
 
@@ -60,7 +60,7 @@ def _apply_rules(facts: Facts) -> Ints:
 
 def _rows(facts: Facts, blocks: Allocations, pairs: Pairs) -> Rows:
     trace, ops, uses, places = facts.trace, facts.ops, facts.uses, facts.structure.places
-    op, made = blocks.op, ~np.isin(blocks.start, np.append(trace.gaps.end, BEFORE))
+    op, made = blocks.op, ~trace.gaps.hides_start(blocks.start)
     name, home = _names(facts)
     home[pairs.other] = home[pairs.parameter]
     home[pairs.other[np.bincount(pairs.other)[pairs.other] > 1]] = NONE  # a shared bucket

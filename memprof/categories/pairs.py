@@ -9,7 +9,7 @@ from memprof.categories.facts import Facts
 from memprof.graph.phases import OPTIMIZER
 from memprof.trace import NONE, Category, Ints, Mask, RecordScope, Table, pick
 from memprof.trace.columns import greatest, group_ids, join, least, marked, rank_in_group
-from memprof.trace.shapes import item_size, parse_shape
+from memprof.trace.shapes import parse_shape, view_bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,8 +28,7 @@ def pair_up(facts: Facts) -> Pairs:
     roles = roles.take(group_ids(roles.allocation, roles.owner)[1])
     size = facts.blocks.bytes[roles.allocation]
     is_shared = np.bincount(roles.allocation)[roles.allocation] > 1
-    view = facts.strings.map(roles.shape, lambda text: prod(parse_shape(text)), 0)
-    view *= facts.strings.map(roles.dtype, item_size, 0)
+    view = view_bytes(facts.strings, roles.shape, roles.dtype)
     stated = Pairs(roles.owner, roles.allocation, np.where(is_shared, view, size))
 
     owner = np.where(is_weight, np.arange(facts.count), NONE)

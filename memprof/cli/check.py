@@ -32,7 +32,7 @@ def execute(options: argparse.Namespace) -> int:
     profile, changes = memprof.load(options.file), []
     if options.baseline is not None:
         baseline = memprof.load(options.baseline)
-        old = budget.run_peak(baseline._ledger, options.device)
+        old = budget.run_peak(baseline.peak(options.device))
         limits.append(old + _growth(options.max_growth or "0%", old))
         changes = [
             findings.frame(memprof.diff(baseline, profile, device=options.device).reset_index())

@@ -35,7 +35,7 @@ def link(trace: Trace) -> Autograd:
     forward = np.full(len(ops), NONE)
     forward[nodes], advances = _makers(ops, numbered, nodes)
     # A pass that was not recorded must not be taken for one from before the gap.
-    part = np.searchsorted(trace.gaps.end, ops.start, "right")
+    part = trace.gaps.part_at(ops.start)
     is_lost = (pick(part, forward) < part) & (pick(ops.sequence, forward) != ops.sequence)
     forward[is_lost] = NONE
     # AccumulateGrad has no number, but the engine runs it right after the node that feeds it.

@@ -42,7 +42,7 @@ def divide(trace: Trace, autograd: Autograd) -> Phases:
     if not stepping.any():
         stepping = _hand_written_updates(trace, backward, runs_model)
     row = np.arange(len(ops))
-    part = np.searchsorted(trace.gaps.end, ops.start, "right")  # no phase goes on through a gap
+    part = trace.gaps.part_at(ops.start)  # no phase goes on through a gap
     segment = np.cumsum(run_starts(backward, stepping, part)) - 1
     forward = row >= least(segment[runs_model], row[runs_model], len(ops), NEVER)[segment]
     if not runs_model.any() and (backward.any() or not len(trace.frames)):

@@ -3,7 +3,10 @@
 import json
 import re
 from functools import lru_cache
+from math import prod
 from typing import Any
+
+from memprof.trace.columns import Ints, Strings
 
 LARGEST_NUMBER = 16  # bytes, of a complex128
 BLOCK_SLACK = (1 << 20) + 512  # the CUDA allocator does not split off less than a MiB
@@ -57,3 +60,9 @@ def parse_list(text: str | None) -> list[Any]:
 @lru_cache(maxsize=4096)
 def parse_shape(text: str) -> tuple[int, ...]:
     return tuple(size for size in parse_list(text) if isinstance(size, int))
+
+
+def view_bytes(strings: Strings, shape: Ints, dtype: Ints) -> Ints:
+    """The bytes of tensors with these shapes and dtypes, or 0 where either is unknown."""
+    elements = strings.map(shape, lambda text: prod(parse_shape(text)), 0)
+    return elements * strings.map(dtype, item_size, 0)

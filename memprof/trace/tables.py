@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Annotated
 
-from memprof.trace.columns import Ints, Table
+import numpy as np
+
+from memprof.trace.columns import BEFORE, NEVER, Ints, Mask, Table
 
 # Columns of row numbers in the named table, or NONE. The reader of files checks them.
 Text = Annotated[Ints, "strings"]
@@ -181,6 +183,18 @@ class Gaps(Table):
     start: Ints
     end: Ints
     steps: Ints  # how many whole steps lie in it
+
+    def hides_start(self, start: Ints) -> Mask:
+        """Whether each block came before the recording, or in a gap."""
+        return np.isin(start, np.append(self.end, BEFORE))
+
+    def hides_end(self, end: Ints) -> Mask:
+        """Whether each block went after the recording, or in a gap."""
+        return np.isin(end, np.append(self.start, NEVER))
+
+    def part_at(self, time: Ints) -> Ints:
+        """The number of the recorded stretch that each time is in."""
+        return np.searchsorted(self.end, time, "right")
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,11 +20,15 @@ class Counters:
         self._readings: defaultdict[str, list[_Reading]] = defaultdict(list)
         self._highest: dict[str, int] = {}  # in this step, for each device in use
         self._count = 0
-        self.top = 0  # the sum of every device's peak
         self._tops: dict[str, int] = {}
 
     def __bool__(self) -> bool:
         return bool(self._highest)
+
+    @property
+    def top(self) -> int:
+        """The sum of every device's peak."""
+        return sum(self._tops.values())
 
     def peek(self) -> None:
         """The script may reset the peak at any time, so it is also read inside a step."""
@@ -45,7 +49,6 @@ class Counters:
                 own[:] = _thinned(own)
             self._highest[device] = 0
             self._tops[device] = max(highest, self._tops.get(device, 0))
-        self.top = sum(self._tops.values())
 
     def restart_steps(self) -> None:
         """An optimizer has appeared, so all the turns so far belong to its first step."""
