@@ -14,7 +14,7 @@ from record_transformer import LENGTH, VOCABULARY, Transformer
 from torch.nn.functional import cross_entropy
 
 import memprof
-from memprof.trace.stacks import short_path
+from memprof.semantics.frames import short_path
 
 
 def trainer():

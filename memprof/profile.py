@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from memprof import results
-from memprof.analyses import fragmentation, tables
+from memprof.analyses import dataframes, fragmentation
 from memprof.analyses.devices import choose, devices
 from memprof.analyses.edits import apply_edits
 from memprof.analyses.explain import explain
@@ -29,7 +29,7 @@ from memprof.files import StrPath, atomic_write
 from memprof.readers import archive
 from memprof.trace import Edit
 from memprof.units import parse_size
-from memprof.views import findings, saving
+from memprof.views import saving, wording
 from memprof.views.document import as_html, as_text
 
 if TYPE_CHECKING:
@@ -59,12 +59,12 @@ class MemoryProfile:
     @cached_property
     def allocations(self) -> pd.DataFrame:
         """A row for each allocation, on every device."""
-        return tables.allocations(self._ledger.rows, self._ledger.strings)
+        return dataframes.allocations(self._ledger.rows, self._ledger.strings)
 
     @cached_property
     def parameters(self) -> pd.DataFrame:
         """A row for each parameter, with its gradient and its optimizer state."""
-        return tables.parameters(self._ledger)
+        return dataframes.parameters(self._ledger)
 
     @property
     def graph(self) -> "nx.DiGraph[int]":
@@ -100,7 +100,7 @@ class MemoryProfile:
         self, by: By, *, device: Device = None, depth: int | None = None, fold: bool = False
     ) -> pd.DataFrame:
         """For each group: bytes in all, alive at the end and alive at the peak, and a count."""
-        return tables.usage(self._ledger, device, Grouping.of(by, depth, fold))
+        return dataframes.usage(self._ledger, device, Grouping.of(by, depth, fold))
 
     def plot(
         self,
@@ -148,7 +148,7 @@ class MemoryProfile:
         """A profile with `label` as the category of the rows of `allocations` that `mask` picks."""
         if not isinstance(label, str) or not label.strip():
             raise InputError(f"A label is a name such as 'kv_cache', not {label!r}.")
-        ids = tables.chosen_ids(
+        ids = dataframes.chosen_ids(
             self._ledger.rows, mask(self.allocations) if callable(mask) else mask
         )
         return self._with("relabel", ids=ids, label=label.encode(errors="replace").decode())
@@ -189,9 +189,9 @@ class MemoryProfile:
         return MemoryProfile(self._whole, (*self._edits, (kind, arguments)))
 
     def __repr__(self) -> str:
-        return as_text(findings.summary(summarize(self._ledger)))
+        return as_text(wording.summary(summarize(self._ledger)))
 
     def _repr_html_(self) -> str:
         summary = summarize(self._ledger)
         picture = results.chart_tag(self._ledger, None) if summary.peak else ""
-        return picture + as_html(findings.summary(summary))
+        return picture + as_html(wording.summary(summary))

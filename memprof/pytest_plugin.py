@@ -24,7 +24,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
     if marker is None:
         return (yield)
     from memprof.analyses import budget
-    from memprof.views import document, findings
+    from memprof.views import document, wording
 
     try:
         limits, device = _limits(*marker.args, **marker.kwargs)
@@ -44,7 +44,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
     except MemprofError as error:
         raise pytest.fail.Exception(f"memprof_budget: {error}", pytrace=False) from None
     if failed := [check for check in checks if not check.passed]:
-        pytest.fail(f"Over the memory budget.\n{document.as_text(findings.checks(failed))}", False)
+        pytest.fail(f"Over the memory budget.\n{document.as_text(wording.checks(failed))}", False)
     return outcome
 
 

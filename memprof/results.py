@@ -8,8 +8,8 @@ from memprof.analyses.groups import Grouping
 from memprof.analyses.operators import require_flow
 from memprof.analyses.timeline import stack
 from memprof.categories import Ledger
-from memprof.views import findings
-from memprof.views.document import Block, as_html, as_text
+from memprof.views import wording
+from memprof.views.document import Part, as_html, as_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -38,21 +38,21 @@ class _Shown:
     def _of(cls, result: Any) -> Self:
         return cls(**{each.name: getattr(result, each.name) for each in fields(result)})
 
-    def _blocks(self) -> list[Block]:
+    def _parts(self) -> list[Part]:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        return as_text(self._blocks())
+        return as_text(self._parts())
 
     def _repr_html_(self) -> str:
-        return as_html(self._blocks())
+        return as_html(self._parts())
 
 
 class Peak(_Shown, peak.Peak):
     """The moment of greatest memory on one device."""
 
-    def _blocks(self) -> list[Block]:
-        return [*findings.peak(self), *findings.notes(self._ledger.notes)]
+    def _parts(self) -> list[Part]:
+        return [*wording.peak(self), *wording.notes(self._ledger.notes)]
 
     def _repr_html_(self) -> str:
         return chart_tag(self._ledger, self.device) + super()._repr_html_()
@@ -61,8 +61,8 @@ class Peak(_Shown, peak.Peak):
 class OutOfMemory(_Shown, oom.OutOfMemory):
     """The last request that failed, and why."""
 
-    def _blocks(self) -> list[Block]:
-        return [*findings.out_of_memory(self), *findings.notes(self._ledger.notes)]
+    def _parts(self) -> list[Part]:
+        return [*wording.out_of_memory(self), *wording.notes(self._ledger.notes)]
 
     def _repr_html_(self) -> str:
         return chart_tag(self._ledger, self.device) + super()._repr_html_()
@@ -80,12 +80,12 @@ class Explanation(_Shown, explain.Explanation):
         flow_chart.draw(*explain.neighbourhood(self), ax)
         return ax
 
-    def _blocks(self) -> list[Block]:
-        return findings.explanation(self)
+    def _parts(self) -> list[Part]:
+        return wording.explanation(self)
 
 
 class Fragmentation(_Shown, fragmentation.Fragmentation):
     """Reserved against allocated memory."""
 
-    def _blocks(self) -> list[Block]:
-        return findings.fragmentation(self)
+    def _parts(self) -> list[Part]:
+        return wording.fragmentation(self)

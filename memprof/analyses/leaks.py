@@ -9,6 +9,7 @@ from memprof.analyses.timeline import levels
 from memprof.categories import Ledger, Rows
 from memprof.errors import EvidenceError
 from memprof.graph.phases import BACKWARD, OPTIMIZER
+from memprof.semantics.operators import CONCATENATE
 from memprof.trace import BEFORE, NONE, Category, Ints, Mask, Origin
 from memprof.trace.columns import greatest, group_ids, marked
 from memprof.trace.shapes import BLOCK_SLACK, view_bytes
@@ -44,7 +45,7 @@ def gains(ledger: Ledger, device: str, ends: Ints) -> pd.DataFrame:
     """Compares what each line has alive at `ends`, the same point in each turn of a loop.
 
     More bytes alone prove nothing, since batches change in length. A line leaks if it gains
-    blocks, or if each of its blocks is built from the one before, as a cache is by `torch.cat`.
+    allocations, or if each of them is built from the one before, as a cache is by `torch.cat`.
     """
     rows = rows_on(ledger, device)
     crosses = np.searchsorted(ends, rows.start) < np.searchsorted(ends, rows.end)
@@ -100,8 +101,10 @@ def _keeps_gaining(change: Ints) -> Mask:
 def _feeds_itself(ledger: Ledger, rows: Rows, group: Ints, count: int) -> Mask:
     uses = ledger.trace.uses
     if not len(uses):  # without data flow, the operator's name is the only sign
-        return marked(group[rows.op == ledger.strings.find("aten::cat")], count)
-    group_of_block = greatest(rows.id, group, int(np.append(rows.id, uses.allocation).max()) + 1)
+        return marked(group[rows.op == ledger.strings.find(CONCATENATE)], count)
+    group_of_allocation = greatest(
+        rows.id, group, int(np.append(rows.id, uses.allocation).max()) + 1
+    )
     group_of_op = greatest(rows.maker, group, len(ledger.trace.ops))
-    given = group_of_block[uses.allocation]
+    given = group_of_allocation[uses.allocation]
     return marked(given[given == group_of_op[uses.op]], count)

@@ -3,7 +3,7 @@
 import networkx as nx
 import numpy as np
 
-from memprof.analyses.tables import keys
+from memprof.analyses.dataframes import keys
 from memprof.categories import Ledger
 from memprof.errors import EvidenceError
 from memprof.graph.phases import PHASES

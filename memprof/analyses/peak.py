@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from memprof.analyses import tables
+from memprof.analyses import dataframes
 from memprof.analyses.devices import choose, rows_on
 from memprof.analyses.groups import Grouping, require_times
 from memprof.analyses.timeline import totals
@@ -28,7 +28,7 @@ class Peak:
     def allocations(self) -> pd.DataFrame:
         """The allocations alive at the peak, largest first."""
         order = np.argsort(-self._rows.bytes, kind="stable")
-        return tables.allocations(self._rows.take(order), self._ledger.strings)
+        return dataframes.allocations(self._rows.take(order), self._ledger.strings)
 
     def by(self, *columns: str, depth: int | None = None, fold: bool = False) -> "pd.Series[int]":
         """Bytes for each group, largest first. They add up to `bytes`.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from memprof.analyses import tables
+from memprof.analyses import dataframes
 from memprof.analyses.counted import counted_peak
 from memprof.analyses.devices import choose, devices
 from memprof.analyses.explain import idle_at_peak
@@ -33,7 +33,7 @@ class Summary:
 def summarize(ledger: Ledger, device: object = None) -> Summary:
     name = choose(ledger, device)
     if Evidence.TIMES not in ledger.trace.evidence:
-        usage = tables.usage(ledger, name, Grouping(("node", "op", "input_shapes")))
+        usage = dataframes.usage(ledger, name, Grouping(("node", "op", "input_shapes")))
         return Summary(ledger.notes, usage=usage)
     peak, counted = find_peak(ledger, name), counted_peak(ledger, name)
     return Summary(

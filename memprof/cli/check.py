@@ -22,7 +22,7 @@ def execute(options: argparse.Namespace) -> int:
     import memprof
     from memprof.analyses import budget
     from memprof.units import parse_size
-    from memprof.views import findings, plain
+    from memprof.views import plain, wording
 
     if options.max_peak is None and options.baseline is None:
         raise InputError("there is nothing to check. Give --max-peak, or --baseline.")
@@ -35,7 +35,7 @@ def execute(options: argparse.Namespace) -> int:
         old = budget.run_peak(baseline.peak(options.device))
         limits.append(old + _growth(options.max_growth or "0%", old))
         changes = [
-            findings.frame(memprof.diff(baseline, profile, device=options.device).reset_index())
+            wording.frame(memprof.diff(baseline, profile, device=options.device).reset_index())
         ]
     checks = [
         each
@@ -45,12 +45,12 @@ def execute(options: argparse.Namespace) -> int:
     passed = all(each.passed for each in checks)
     if passed and (doubt := budget.doubt(profile._ledger, min(limits), options.device)):
         raise EvidenceError(f"{options.file} cannot pass: {doubt}")
-    blocks = [
-        *findings.checks(checks),
+    parts = [
+        *wording.checks(checks),
         *([] if passed else changes),
-        *findings.notes(profile.notes),
+        *wording.notes(profile.notes),
     ]
-    common.show(options, blocks, plain.checks(checks))
+    common.show(options, parts, plain.checks(checks))
     return 0 if passed else common.FAILED
 
 

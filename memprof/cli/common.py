@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 from memprof.errors import InputError
 
 if TYPE_CHECKING:
-    from memprof.views.document import Block
+    from memprof.views.document import Part
 
 FAILED, ERROR = 1, 2
 _PIPE_WIDTH = 200
@@ -61,8 +61,8 @@ def require_other_file(output: str, *inputs: str) -> None:
         raise InputError(f"{output} is the input, and would be lost. Choose another name for -o.")
 
 
-def show(options: argparse.Namespace, blocks: "Sequence[Block]", data: Any) -> None:
-    """Prints `data` for --json, and otherwise `blocks`."""
+def show(options: argparse.Namespace, parts: "Sequence[Part]", data: Any) -> None:
+    """Prints `data` for --json, and otherwise `parts`."""
     from rich.console import Console
 
     from memprof.views import document, plain
@@ -72,7 +72,7 @@ def show(options: argparse.Namespace, blocks: "Sequence[Block]", data: Any) -> N
         return
     if hasattr(sys.stdout, "reconfigure"):  # a name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
-    document.write(blocks, Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH))
+    document.write(parts, Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH))
 
 
 def complain(message: str, stream: TextIO | None = None) -> None:

@@ -20,7 +20,7 @@ def execute(options: argparse.Namespace) -> None:
     from memprof.analyses.timeline import stack
     from memprof.files import atomic_write
     from memprof.units import format_size
-    from memprof.views import findings, saving
+    from memprof.views import saving, wording
     from memprof.views.document import Paragraph
 
     suffix = options.output and saving.suffix_of(options.output, saving.PICTURES)
@@ -38,4 +38,4 @@ def execute(options: argparse.Namespace) -> None:
     old, new = before.peak(device), after.peak(device)
     sizes = f"{format_size(old.bytes)} on {old.device} to {format_size(new.bytes)} on {new.device}"
     change = Paragraph(f"Peak {format_size(new.bytes - old.bytes, signed=True)}:", f"from {sizes}")
-    common.show(options, [change, findings.frame(table.reset_index())], table)
+    common.show(options, [change, wording.frame(table.reset_index())], table)

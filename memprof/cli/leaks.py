@@ -12,9 +12,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     import memprof
-    from memprof.views import findings
+    from memprof.views import wording
     from memprof.views.document import Paragraph
 
     table = memprof.load(options.file).leaks(device=options.device)
     nothing = Paragraph("No leaks:", "no line gains memory from step to step.")
-    common.show(options, [findings.frame(table) if len(table) else nothing], table)
+    common.show(options, [wording.frame(table) if len(table) else nothing], table)

@@ -17,8 +17,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     import memprof
-    from memprof.views import findings
-    from memprof.views.document import Block, Paragraph
+    from memprof.views import wording
+    from memprof.views.document import Paragraph, Part
 
     with _executor(options.scheduler) as executor:
         table = memprof.compare_ranks(options.paths, executor)
@@ -28,8 +28,8 @@ def execute(options: argparse.Namespace) -> None:
     shown = table[["rank", "peak_bytes", "excess_bytes", "phase", "category", "module"]]
     titles = {"category": "differs in", "module": "of module"}
     verdict = f"{table['outlier'].sum()} of {len(table)} ranks are over 5% from the median peak."
-    blocks: list[Block] = [Paragraph("", verdict), findings.frame(shown.rename(columns=titles))]
-    common.show(options, [*blocks, *(Paragraph("Not read:", error) for error in errors)], table)
+    parts: list[Part] = [Paragraph("", verdict), wording.frame(shown.rename(columns=titles))]
+    common.show(options, [*parts, *(Paragraph("Not read:", error) for error in errors)], table)
 
 
 @contextmanager

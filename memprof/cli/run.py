@@ -148,11 +148,11 @@ class _Job:
         from memprof.analyses.summary import summarize
         from memprof.analyses.whole_run import with_run_notes
         from memprof.categories import label
-        from memprof.views import findings, plain
+        from memprof.views import plain, wording
 
         summary = summarize(with_run_notes(label(trace)))
         with redirect_stdout(self._stdout):
-            common.show(self._options, findings.summary(summary), plain.summary(summary))
+            common.show(self._options, wording.summary(summary), plain.summary(summary))
 
     def _complain(self, message: str) -> None:
         common.complain(message, self._stderr)

@@ -13,15 +13,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     import memprof
-    from memprof.views import findings
+    from memprof.views import wording
     from memprof.views.document import Paragraph
 
     profile = memprof.load(options.file)
     table = profile.suggest(options.budget, device=options.device)
     peak = profile.peak(options.device)
-    blocks = [findings.headline(peak), *findings.suggestions(table)]
+    parts = [wording.headline(peak), *wording.suggestions(table)]
     if not len(table):
-        blocks.append(Paragraph("", "None of the changes that memprof can predict would lower it."))
+        parts.append(Paragraph("", "None of the changes that memprof can predict would lower it."))
     elif options.budget and not table["fits"].any():
-        blocks.append(Paragraph("", "No one change fits the budget. Combine them with what_if()."))
-    common.show(options, blocks, table)
+        parts.append(Paragraph("", "No one change fits the budget. Combine them with what_if()."))
+    common.show(options, parts, table)

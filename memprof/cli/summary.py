@@ -19,24 +19,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     from memprof.analyses.summary import summarize
-    from memprof.views import findings, plain
+    from memprof.views import plain, wording
     from memprof.views.document import Paragraph
 
     profile = common.load_window(options)
     if options.explain is not None:
         found = profile.explain(options.explain)
-        common.show(options, findings.explanation(found), found)
+        common.show(options, wording.explanation(found), found)
     elif options.oom or options.capacity:
         found = profile.oom(capacity=options.capacity)
         nothing = [Paragraph("", "This trace has no out-of-memory event.")]
-        common.show(options, findings.out_of_memory(found) if found else nothing, found)
+        common.show(options, wording.out_of_memory(found) if found else nothing, found)
     elif options.fragmentation:
         found = profile.fragmentation(device=options.device)
-        common.show(options, findings.fragmentation(found), found)
+        common.show(options, wording.fragmentation(found), found)
     elif options.by or options.depth is not None or options.fold:
         by = options.by or "module"
         table = profile.usage(by, device=options.device, depth=options.depth, fold=options.fold)
-        common.show(options, [findings.frame(table.reset_index())], table)
+        common.show(options, [wording.frame(table.reset_index())], table)
     else:
         summary = summarize(profile._ledger, options.device)
-        common.show(options, findings.summary(summary), plain.summary(summary))
+        common.show(options, wording.summary(summary), plain.summary(summary))

@@ -5,10 +5,10 @@ import re
 import numpy as np
 
 from memprof.graph.autograd import Autograd
+from memprof.semantics.frames import is_users
 from memprof.trace import NONE, Ints, Mask, Spans, Strings, Trace, pick
 from memprof.trace.columns import group_ids, least
 from memprof.trace.nesting import covered, innermost, levels, nearest
-from memprof.trace.stacks import is_users
 
 STEP_MARK = re.compile(r"ProfilerStep#(\d{1,15})$")
 

@@ -164,8 +164,8 @@ def _check(tables: dict[str, Table], text_count: int) -> None:
                 limit = np.arange(len(table)) if target == name else sizes[target]
                 if ((values < NONE) | (values >= limit)).any():
                     raise ValueError(f"{name}.{column.name} points outside {target}")
-    blocks = tables["allocations"].columns()
-    if (blocks["bytes"] < 0).any() or blocks["bytes"].sum(dtype=float) > MAX_TOTAL_BYTES:
+    allocations = tables["allocations"].columns()
+    if (allocations["bytes"] < 0).any() or allocations["bytes"].sum(dtype=float) > MAX_TOTAL_BYTES:
         raise ValueError("a size is impossible")
-    if (blocks["end"] < blocks["start"]).any() or (blocks["device"] < 0).any():
+    if (allocations["end"] < allocations["start"]).any() or (allocations["device"] < 0).any():
         raise ValueError("an allocation has no device, or ends before it starts")

@@ -55,7 +55,7 @@ class MemoryEvents(Table):
 def pair(events: MemoryEvents, kind: Ints | None = None) -> tuple[Allocations, Ints]:
     """Allocations from events in order, and for each the event that first tells of it.
 
-    A free that follows no allocation ends a block from before the window. Events without an
+    A free that follows no allocation ends an allocation from before the window. Events without an
     address pair up by size and `kind`.
     """
     closer = np.full(len(events), NONE)
@@ -65,8 +65,8 @@ def pair(events: MemoryEvents, kind: Ints | None = None) -> tuple[Allocations, I
     kind = np.zeros(len(events), np.int64) if kind is None else kind
     _pair_by_size(events, np.flatnonzero(~addressed & sized), kind, closer)
 
-    # Only an address's first event can end a block from before the window. A later free with no
-    # allocation is of a block from an unseen thread, whose start is unknown.
+    # Only an address's first event can end an allocation from before the window. A later free that
+    # follows none is of memory from an unseen thread, whose start is unknown.
     is_orphan = (events.bytes < 0) & (~addressed | marked(first_there, len(events)))
     is_orphan[closer[closer >= 0]] = False
     orphans, births = np.flatnonzero(is_orphan), np.flatnonzero(events.bytes > 0)
@@ -90,7 +90,7 @@ def pair(events: MemoryEvents, kind: Ints | None = None) -> tuple[Allocations, I
 
 
 def _pair_by_address(events: MemoryEvents, rows: Ints, closer: Ints) -> Ints:
-    """The next event at an address ends its block, even if the free itself went unseen.
+    """The next event at an address ends its allocation, even if the free itself went unseen.
     Gives the first event at each address."""
     rows = rows[np.lexsort((events.address[rows], events.device[rows]))]
     is_first = run_starts(events.device[rows], events.address[rows])

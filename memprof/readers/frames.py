@@ -1,7 +1,7 @@
 """Building the tree of distinct call stacks."""
 
+from memprof.semantics.frames import short_path
 from memprof.trace import Frames, Strings
-from memprof.trace.stacks import short_path
 
 
 class FrameTree:

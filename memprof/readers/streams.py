@@ -16,7 +16,7 @@ Progress = Callable[[int, int], None]  # bytes of the file read so far, and its 
 MAX_WHOLE_BYTES = 8 << 30  # for the formats that cannot be streamed
 MAX_PACKING_RATIO = 500  # real traces unpack to between 10 and 100 times their size
 _ALWAYS_UNPACKED = 64 << 20
-_BLOCK = 1 << 20
+_CHUNK = 1 << 20
 
 
 class _Plain(io.RawIOBase):
@@ -45,10 +45,10 @@ class _Plain(io.RawIOBase):
 
     def _next(self) -> bytes:
         try:
-            block: bytes = self._source.read1(_BLOCK)
+            chunk: bytes = self._source.read1(_CHUNK)
         except EOFError:  # the packer was killed; the reader will find its input cut short
             return b""
-        self._unpacked += len(block)
+        self._unpacked += len(chunk)
         position = self._file.tell() if self._file.seekable() else self._unpacked
         if self._unpacked > max(_ALWAYS_UNPACKED, MAX_PACKING_RATIO * position):
             raise FileError(
@@ -57,7 +57,7 @@ class _Plain(io.RawIOBase):
             )
         if self._progress:
             self._progress(position, self._size)
-        return self._utf16.decode(block).encode() if self._utf16 else block
+        return self._utf16.decode(chunk).encode() if self._utf16 else chunk
 
 
 @contextmanager
@@ -68,8 +68,8 @@ def open_plain(path: Path, progress: Progress | None = None) -> Iterator[Any]:
 
 def read_whole(stream: BinaryIO) -> bytes:
     whole = io.BytesIO()
-    while block := stream.read(_BLOCK):
-        if whole.write(block) and whole.tell() > MAX_WHOLE_BYTES:
+    while chunk := stream.read(_CHUNK):
+        if whole.write(chunk) and whole.tell() > MAX_WHOLE_BYTES:
             raise FileError(
                 f"it unpacks to over {MAX_WHOLE_BYTES >> 30} GiB, the limit for its format. "
                 "Record fewer steps."

@@ -56,9 +56,11 @@ def _raw(rows: list[tuple[int, int, int, int]]) -> Trace:
     # The tensor column carries the category through the sort.
     time = np.where(old, start - len(time), time)
     events = MemoryEvents.of(time=time, bytes=size, device=0, tensor=category).take(kept).in_order()
-    blocks, _ = pair(events, events.tensor)
-    blocks = blocks.replace(start=np.where(blocks.start <= start, BEFORE, blocks.start))
-    return _trace(blocks, start, int(events.time.max(initial=start)) + 1, (_NOTE,))
+    allocations, _ = pair(events, events.tensor)
+    allocations = allocations.replace(
+        start=np.where(allocations.start <= start, BEFORE, allocations.start)
+    )
+    return _trace(allocations, start, int(events.time.max(initial=start)) + 1, (_NOTE,))
 
 
 def _coalesced(times: list[int], rows: list[list[int]]) -> Trace:
@@ -88,17 +90,17 @@ def _coalesced(times: list[int], rows: list[list[int]]) -> Trace:
                 tensor=category,
             )
         )
-    blocks = Allocations.of().concat(*parts)
-    blocks = blocks.take((blocks.bytes > 0) & (blocks.end > blocks.start))
-    return _trace(blocks, int(time[0]), int(time[-1]) + 1, (_NOTE, _COALESCED))
+    allocations = Allocations.of().concat(*parts)
+    allocations = allocations.take((allocations.bytes > 0) & (allocations.end > allocations.start))
+    return _trace(allocations, int(time[0]), int(time[-1]) + 1, (_NOTE, _COALESCED))
 
 
-def _trace(blocks: Allocations, start: int, end: int, notes: tuple[str, ...]) -> Trace:
-    if not len(blocks):
+def _trace(allocations: Allocations, start: int, end: int, notes: tuple[str, ...]) -> Trace:
+    if not len(allocations):
         raise ValueError("it holds no memory")
     strings = Strings([_DEVICE])
-    category: Ints = strings.codes(TIMELINE_FILE_CATEGORIES)[blocks.tensor]
-    roles = Roles.of(allocation=np.arange(len(blocks)), role=category, witness=Witness.FILE)
+    category: Ints = strings.codes(TIMELINE_FILE_CATEGORIES)[allocations.tensor]
+    roles = Roles.of(allocation=np.arange(len(allocations)), role=category, witness=Witness.FILE)
     evidence = frozenset({Evidence.TIMES})
-    blocks = blocks.replace(tensor=NONE)
-    return Trace("timeline", evidence, start, end, strings, blocks, roles=roles, notes=notes)
+    allocations = allocations.replace(tensor=NONE)
+    return Trace("timeline", evidence, start, end, strings, allocations, roles=roles, notes=notes)

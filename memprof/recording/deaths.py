@@ -19,7 +19,7 @@ class DeathWatch:
     def __init__(self, census: Census, storages: Storages) -> None:
         self._deaths = census.deaths
         self._references = []
-        self._living: Counter[int] = Counter()  # several storages may wrap one foreign block
+        self._living: Counter[int] = Counter()  # several storages may wrap one foreign allocation
         numbers: dict[Place, int] = {}
         died = self._died
         for place, storage in storages:

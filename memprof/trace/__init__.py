@@ -3,7 +3,7 @@
 from memprof.trace.columns import BEFORE, NEVER, NONE, Ints, Mask, Strings, Table, pick
 from memprof.trace.model import Edit, Evidence, Trace
 from memprof.trace.names import Category, Phase, TensorKey
-from memprof.trace.tables import (
+from memprof.trace.schema import (
     Allocations,
     Blocks,
     Calls,

@@ -8,7 +8,7 @@ import numpy as np
 
 from memprof.trace.columns import BEFORE, NEVER, NONE, Ints, Strings, Table, join, pick
 from memprof.trace.model import Trace
-from memprof.trace.tables import Allocations, Gaps, Origin
+from memprof.trace.schema import Allocations, Gaps, Origin
 
 
 class Part(NamedTuple):
@@ -42,16 +42,16 @@ def _extended(whole: Trace, closing: Ints, part: Part) -> tuple[Trace, Ints]:
         for name in Trace.table_types()
     } | {"strings": strings.codes(later.strings.texts), "allocations": row}
     moved: dict[str, Any] = {n: _moved(getattr(later, n), moves) for n in Trace.table_types()}
-    blocks, roles = moved["allocations"], moved["roles"]
-    tensor = blocks.tensor + whole.allocations.tensor.max(initial=NONE) + 1
-    moved["allocations"] = blocks.replace(
-        start=np.where(blocks.start == BEFORE, later.start, blocks.start),
-        tensor=np.where(blocks.tensor >= 0, tensor, NONE),
+    allocations, roles = moved["allocations"], moved["roles"]
+    tensor = allocations.tensor + whole.allocations.tensor.max(initial=NONE) + 1
+    moved["allocations"] = allocations.replace(
+        start=np.where(allocations.start == BEFORE, later.start, allocations.start),
+        tensor=np.where(allocations.tensor >= 0, tensor, NONE),
     ).take(is_new)
     moved["roles"] = roles.replace(time=roles.time.clip(later.start))
     moved["gaps"] = Gaps.of(start=[whole.end], end=later.start)
 
-    whole = replace(whole, allocations=_ended(whole, survivor, blocks.take(twin)))
+    whole = replace(whole, allocations=_ended(whole, survivor, allocations.take(twin)))
     tables = {name: getattr(whole, name).concat(table) for name, table in moved.items()}
     closing = np.full(len(tables["allocations"]), NONE)
     closing[row] = part.closing
@@ -70,13 +70,16 @@ def _extended(whole: Trace, closing: Ints, part: Part) -> tuple[Trace, Ints]:
 
 def _ended(whole: Trace, survivor: Ints, twins: Allocations) -> Allocations:
     """What was alive at the end of `whole` goes then, unless it has a twin to tell the rest."""
-    blocks = whole.allocations
-    end, free_op = np.where(blocks.end == NEVER, whole.end, blocks.end), blocks.free_op.copy()
+    allocations = whole.allocations
+    end, free_op = (
+        np.where(allocations.end == NEVER, whole.end, allocations.end),
+        allocations.free_op.copy(),
+    )
     end[survivor], free_op[survivor] = twins.end, twins.free_op
-    size, origin = blocks.bytes.copy(), blocks.origin.copy()
+    size, origin = allocations.bytes.copy(), allocations.origin.copy()
     is_guess = origin[survivor] != Origin.REPORTED
     size[survivor[is_guess]], origin[survivor[is_guess]] = twins.bytes[is_guess], Origin.COUNTED
-    return blocks.replace(end=end, free_op=free_op, bytes=size, origin=origin)
+    return allocations.replace(end=end, free_op=free_op, bytes=size, origin=origin)
 
 
 def _moved(table: Table, moves: dict[str, Ints]) -> Table:

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Any
 
 from memprof.trace.columns import Strings, Table
-from memprof.trace.tables import (
+from memprof.trace.schema import (
     Allocations,
     Blocks,
     Calls,

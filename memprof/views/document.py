@@ -1,4 +1,4 @@
-"""A few kinds of block, written as terminal text or as HTML. Users' names stay text in both."""
+"""A few kinds of part, written as terminal text or as HTML. Users' names stay text in both."""
 
 import html
 import io
@@ -31,7 +31,7 @@ class Table:
     align: str  # "l" or "r" for each column
 
 
-Block = Paragraph | Table
+Part = Paragraph | Table
 
 
 def printable(text: str) -> str:
@@ -43,32 +43,32 @@ def shortened(text: str, width: int) -> str:
     return text if len(text) <= width else "…" + text[1 - width :]
 
 
-def write(blocks: Sequence[Block], console: Console) -> None:
+def write(parts: Sequence[Part], console: Console) -> None:
     previous = None
-    for block in blocks:
+    for part in parts:
         if isinstance(previous, Table) or (
-            previous and isinstance(block, Table) and any(block.header)
+            previous and isinstance(part, Table) and any(part.header)
         ):
             console.print()
-        if isinstance(block, Paragraph):
-            gap = "   " if block.is_code else " " if block.lead and block.text else ""
-            line = Text.assemble((printable(block.lead), "bold"), gap, printable(block.text))
+        if isinstance(part, Paragraph):
+            gap = "   " if part.is_code else " " if part.lead and part.text else ""
+            line = Text.assemble((printable(part.lead), "bold"), gap, printable(part.text))
             console.print(line, soft_wrap=True)
         else:
-            console.print(_rich_table(block))
-        previous = block
+            console.print(_rich_table(part))
+        previous = part
 
 
-def as_text(blocks: Sequence[Block]) -> str:
+def as_text(parts: Sequence[Part]) -> str:
     sink = io.StringIO()
-    write(blocks, Console(file=sink, width=120, color_system=None, force_jupyter=False))
+    write(parts, Console(file=sink, width=120, color_system=None, force_jupyter=False))
     return "\n".join(line.rstrip() for line in sink.getvalue().splitlines())
 
 
-def as_html(blocks: Sequence[Block]) -> str:
-    parts = [_html_table(b) if isinstance(b, Table) else _html_paragraph(b) for b in blocks]
+def as_html(parts: Sequence[Part]) -> str:
+    tags = [_html_table(p) if isinstance(p, Table) else _html_paragraph(p) for p in parts]
     # These classes keep MathJax away from dollar signs in names.
-    return f'<div class="memprof tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+    return f'<div class="memprof tex2jax_ignore mathjax_ignore">{"".join(tags)}</div>'
 
 
 def _rich_table(table: Table) -> RichTable:
@@ -88,10 +88,10 @@ def _escaped(text: str) -> str:
     return html.escape(printable(text)).replace("$", "<span>$</span>")
 
 
-def _html_paragraph(block: Paragraph) -> str:
-    if block.is_code:
-        return f'<code style="display:block;margin-left:20px">{_escaped(block.text)}</code>'
-    return f'<p style="margin:6px 0"><b>{_escaped(block.lead)}</b> {_escaped(block.text)}</p>'
+def _html_paragraph(part: Paragraph) -> str:
+    if part.is_code:
+        return f'<code style="display:block;margin-left:20px">{_escaped(part.text)}</code>'
+    return f'<p style="margin:6px 0"><b>{_escaped(part.lead)}</b> {_escaped(part.text)}</p>'
 
 
 def _html_table(table: Table) -> str:

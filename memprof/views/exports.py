@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import pandas as pd
 
-from memprof.analyses import tables
+from memprof.analyses import dataframes
 from memprof.analyses.devices import choose, devices, rows_on
 from memprof.analyses.groups import Grouping, require_times
 from memprof.analyses.timeline import timeline
@@ -106,7 +106,7 @@ def write_csv(stream: BinaryIO, table: pd.DataFrame) -> None:
 
 def allocations(ledger: Ledger, device: object) -> pd.DataFrame:
     rows = ledger.rows if device is None else rows_on(ledger, choose(ledger, device))
-    return tables.allocations(rows, ledger.strings)
+    return dataframes.allocations(rows, ledger.strings)
 
 
 def _write_json(stream: BinaryIO, value: Any, packed: bool) -> None:

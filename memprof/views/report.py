@@ -18,8 +18,8 @@ from memprof.analyses.squeezing import squeezed
 from memprof.analyses.summary import summarize
 from memprof.categories import Ledger
 from memprof.errors import EvidenceError, InputError
-from memprof.views import findings, palette
-from memprof.views.document import Block, Paragraph, as_html, printable, shortened
+from memprof.views import palette, wording
+from memprof.views.document import Paragraph, Part, as_html, printable, shortened
 
 GROUPINGS = ("category", "module", "phase")
 _MOST_ROWS, _MOST_KINDS = 120_000, 12_000  # over all devices; they keep the page under 10 MB
@@ -55,7 +55,7 @@ def page(ledger: Ledger, device: object, by: str) -> str:
     }
     script = "\n".join(
         [f"/* uPlot\n{_asset('vendor/uPlot.LICENSE')}*/", _asset("vendor/uPlot.iife.min.js")]
-        + [_asset(name) for name in ("data.js", "chart.js", "tables.js", "main.js")]
+        + [_asset(name) for name in ("data.js", "chart.js", "listings.js", "main.js")]
     )
     return Template(_asset("report.html")).substitute(
         script=script,
@@ -82,15 +82,15 @@ def _device(ledger: Ledger, drawn: Ledger, found: Digest) -> dict[str, Any]:
     ]
     summary = summarize(ledger, found.device)
     own = (ledger.ooms.device == ledger.strings.find(found.device)) | (ledger.ooms.device < 0)
-    advice: list[Block] = [*findings.higher_peak(summary), *findings.warnings(summary)]
+    advice: list[Part] = [*wording.higher_peak(summary), *wording.warnings(summary)]
     if not ledger.is_edited:
         with suppress(EvidenceError):
-            options = findings.suggestions(suggest(ledger, None, found.device))
+            options = wording.suggestions(suggest(ledger, None, found.device))
             advice += [Paragraph("Predicted fixes"), *options] if options else []
     return {
         "name": found.device,
-        "headline": as_html([findings.headline(summary.peak)] if summary.peak else []),
-        "findings": as_html([*advice, *findings.notes([*ledger.notes, *_merged(found)])]),
+        "headline": as_html([wording.headline(summary.peak)] if summary.peak else []),
+        "findings": as_html([*advice, *wording.notes([*ledger.notes, *_merged(found)])]),
         "gaps": np.diff(found.time, prepend=ledger.start).tolist(),
         "peak": found.peak,
         "failures": (drawn.ooms.time[own][-_MOST_SPANS:] - ledger.start).tolist(),

@@ -1,6 +1,5 @@
 """From decoded events to columns, keeping only what bears on memory."""
 
-import re
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
@@ -13,11 +12,11 @@ import numpy as np
 from memprof.errors import FileError
 from memprof.readers.chrome.chunks import Args, Chunk
 from memprof.readers.events import MAX_TIME
+from memprof.semantics.marks import TORCH_SCOPES
 from memprof.trace import Ints, Mask, Table
 
 _EXACT_BELOW = 2**43  # microseconds; up to here a float keeps every nanosecond
 _NO_ARGS = Args()
-_TORCH_SCOPE = re.compile(r"ProfilerStep#|Optimizer\.\w+#|enumerate\(DataLoader\)#")
 
 
 class Kind(IntEnum):
@@ -154,7 +153,7 @@ def _kind_by_name(name: object) -> int:
         return Kind.IGNORED
     if name in ("[memory]", "[OutOfMemory]"):
         return Kind.MEMORY if name == "[memory]" else Kind.OUT_OF_MEMORY
-    return Kind.SCOPE if _TORCH_SCOPE.match(name) else -1
+    return Kind.SCOPE if TORCH_SCOPES.match(name) else -1
 
 
 def _requests(timed: Timed, args: list[Args]) -> Requests:

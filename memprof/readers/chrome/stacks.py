@@ -7,11 +7,11 @@ import numpy as np
 from memprof.readers.chrome.columns import Timed
 from memprof.readers.chrome.repair import restore_backslashes
 from memprof.readers.frames import FrameTree
+from memprof.semantics.marks import MODULE_CALL
 from memprof.trace import NONE, Calls, Ints, Strings, pick
 from memprof.trace.columns import group_ids, marked
 from memprof.trace.nesting import innermost, levels, nearest, parents
 
-_MODULE = "nn.Module: "
 _FUNCTION = re.compile(r"(.*)\((\d{1,9})\): (.*)", re.DOTALL)
 _SCRIPT_FRAME = re.compile(r'File "([^"]*)", line (\d{1,9}), in (\S+)')
 _INSTANCE = re.compile(r"(?:^|\.)(\w+)\(\w*\)::")
@@ -21,7 +21,9 @@ class PythonStacks:
     def __init__(self, spans: Timed, names: list[str], tree: FrameTree, strings: Strings) -> None:
         self._spans, self._names, self._tree = spans, names, tree
         self._parent = parents(spans.start, spans.end, spans.thread)
-        is_module = np.array([str(name).startswith(_MODULE) for name in names], bool)[spans.name]
+        is_module = np.array([str(name).startswith(MODULE_CALL) for name in names], bool)[
+            spans.name
+        ]
         modules = np.flatnonzero(is_module)
         self._call = pick(np.cumsum(is_module) - 1, nearest(self._parent, is_module))
         labels, label = np.unique(spans.name[modules], return_inverse=True)
@@ -29,7 +31,7 @@ class PythonStacks:
             parent=pick(self._call, self._parent[modules]),
             start=spans.start[modules],
             end=spans.end[modules],
-            label=strings.codes(names[code].removeprefix(_MODULE) for code in labels)[label],
+            label=strings.codes(names[code].removeprefix(MODULE_CALL) for code in labels)[label],
         )
 
     def at(self, time: Ints, thread: Ints) -> tuple[Ints, Ints]:

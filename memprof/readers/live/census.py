@@ -3,7 +3,7 @@
 import numpy as np
 
 from memprof.readers.live.objects import Census, Place, Sighting, qualified
-from memprof.readers.live.storages import add_counted, block_at
+from memprof.readers.live.storages import add_counted, allocation_at
 from memprof.trace import (
     BEFORE,
     NEVER,
@@ -20,44 +20,46 @@ from memprof.trace.nesting import latest
 
 
 def add_opening(
-    blocks: Allocations,
+    allocations: Allocations,
     census: Census,
     marks: dict[int, int],
     window: tuple[int, int],
     strings: Strings,
 ) -> Allocations:
-    """Adds what was alive when the window opened, each block with the moment it died."""
+    """Adds what was alive when the window opened, each allocation with the moment it died."""
     deaths = (census.deaths | marks).items()
     died = {census.watched[at]: min(max(time, window[0] + 1), window[1] - 1) for at, time in deaths}
     sizes = _sizes(census.opening)
     counted = _counted(sizes, strings)
     end = np.array([died.get(place, NEVER) for place in sizes], np.int64)
-    return add_counted(blocks, counted.replace(end=end), counted.device == strings.find("cpu"))
+    return add_counted(allocations, counted.replace(end=end), counted.device == strings.find("cpu"))
 
 
 def add_model(
-    blocks: Allocations, sightings: list[Sighting], end: int, strings: Strings
+    allocations: Allocations, sightings: list[Sighting], end: int, strings: Strings
 ) -> Allocations:
     """Gives a model's tensors their true sizes, and adds those that no event mentions."""
     counted = _counted(_sizes(sightings), strings)
     now = np.full(len(counted), end)
-    live = block_at(blocks, counted.address, now)
-    unmentioned = latest(blocks.address, blocks.start, counted.address, now) == NONE
+    live = allocation_at(allocations, counted.address, now)
+    unmentioned = latest(allocations.address, allocations.start, counted.address, now) == NONE
     # A model that has moved since the recording matches nothing there, and must add nothing.
     unmentioned &= np.isin(counted.device, counted.device[live >= 0])
-    counted = counted.take(unmentioned | (pick(blocks.start, live, 0) == BEFORE))
-    return add_counted(blocks, counted, counted.device == strings.find("cpu"))
+    counted = counted.take(unmentioned | (pick(allocations.start, live, 0) == BEFORE))
+    return add_counted(allocations, counted, counted.device == strings.find("cpu"))
 
 
 def roles(
-    blocks: Allocations,
+    allocations: Allocations,
     sightings: list[Sighting],
     time: int,
     prefixes: dict[int, str],
     strings: Strings,
 ) -> Roles:
     def at(addresses: list[int]) -> Ints:
-        return block_at(blocks, np.array(addresses, np.int64), np.full(len(addresses), time))
+        return allocation_at(
+            allocations, np.array(addresses, np.int64), np.full(len(addresses), time)
+        )
 
     rank = {root: index for index, root in enumerate(prefixes)}
     sightings = sorted(sightings, key=lambda each: rank.get(each.root or 0, len(rank)))

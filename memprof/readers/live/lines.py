@@ -9,6 +9,8 @@ import linecache
 import re
 from typing import NamedTuple
 
+from memprof.semantics.operators import symbol_of
+
 _CALL = "call"
 _HEAD = re.compile(r"(\s*)(@|def |async def )")
 _SYMBOLS: dict[type[ast.AST], str] = {
@@ -31,7 +33,6 @@ _SYMBOLS: dict[type[ast.AST], str] = {
     ast.Gt: "gt",
     ast.GtE: "ge",
 }
-_INDEXING = {"index", "index_put", "select", "slice", "unsqueeze", "alias", "copy", "fill"}
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
@@ -127,15 +128,10 @@ def _follow(sites: list[Site], line: int, events: tuple[int | str, ...]) -> list
             line = event
             at = next((i + 1 for i in ahead if sites[i] == (_CALL, event)), at)
             continue
-        kind = _kind(event)
+        kind = symbol_of(event)
         match = next((i for i in ahead if sites[i].kind == kind), None)
         if match is not None:
             line = sites[match].line
             at = match + (kind != "index")  # one subscript may run several operators
         lines.append(line)
     return lines
-
-
-def _kind(operator: str) -> str:
-    name = operator.removeprefix("aten::").removeprefix("__i").strip("_")
-    return "index" if name in _INDEXING else name

@@ -21,6 +21,8 @@ from memprof.readers.live.objects import (
 )
 from memprof.readers.live.tensors import Mentions
 from memprof.readers.live.walk import Walk
+from memprof.semantics.marks import PROFILER_STEP
+from memprof.semantics.operators import WRAP_FOREIGN_MEMORY
 from memprof.trace import (
     BEFORE,
     Calls,
@@ -126,11 +128,11 @@ def _tables(
     moments = np.concatenate([*times, failures.time, marks])
     start, end = int(moments.min()) - 1, int(moments.max()) + 1
 
-    blocks, _ = pair(events)
+    allocations, _ = pair(events)
     if census:
-        blocks = merge.add_opening(blocks, census, walk.deaths, (start, end), strings)
-    wraps = pick(ops.name, mentions.op) == strings.find("aten::lift_fresh")
-    blocks, found = storages.resolve(blocks, mentions, wraps, strings.find("cpu"))
+        allocations = merge.add_opening(allocations, census, walk.deaths, (start, end), strings)
+    wraps = pick(ops.name, mentions.op) == strings.find(WRAP_FOREIGN_MEMORY)
+    allocations, found = storages.resolve(allocations, mentions, wraps, strings.find("cpu"))
 
     called = {call[4] for call in walk.calls}
     models = dict(census.models) if census else {}
@@ -138,7 +140,7 @@ def _tables(
     notes = []
     if model is not None:
         described, given = describe(model)
-        blocks = merge.add_model(blocks, given, end, strings)
+        allocations = merge.add_model(allocations, given, end, strings)
         models = {id(model): described} | {
             root: each for root, each in models.items() if id(model) not in each.names
         }
@@ -147,23 +149,25 @@ def _tables(
     shared = census.prefixes if census and census.prefixes is not None else {}
     prefix = prefixes(models, called, None if model is None else id(model), shared)
 
-    roles = merge.roles(blocks, given, end, prefix, strings)
+    roles = merge.roles(allocations, given, end, prefix, strings)
     if census:
         roles = roles.concat(
-            merge.roles(blocks, census.opening, BEFORE, prefix, strings),
-            merge.roles(blocks, census.closing, end, prefix, strings),
+            merge.roles(allocations, census.opening, BEFORE, prefix, strings),
+            merge.roles(allocations, census.closing, end, prefix, strings),
         )
         if not census.stepped:
-            scopes = scopes.take(~strings.where(scopes.name, lambda s: "ProfilerStep#" in s))
+            scopes = scopes.take(~strings.where(scopes.name, PROFILER_STEP.match))
     roles = roles.concat(_traced_roles(walk, mentions, found))
-    is_tensor = marked(np.append(found, roles.allocation), len(blocks))
+    is_tensor = marked(np.append(found, roles.allocation), len(allocations))
     return Trace(
         source="profiler",
         evidence=frozenset(),
         start=start,
         end=end,
         strings=strings,
-        allocations=blocks.replace(tensor=storages.tensor_ids(blocks, mentions, found, is_tensor)),
+        allocations=allocations.replace(
+            tensor=storages.tensor_ids(allocations, mentions, found, is_tensor)
+        ),
         ops=ops,
         uses=_uses(mentions, found),
         roles=roles,

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-# Batch norm updates these in training, although its schema does not say so.
-_UNDECLARED_WRITES = ("running_mean", "running_var")
+from memprof.semantics.distributed import IN_PLACE_COLLECTIVES
+from memprof.semantics.operators import UNDECLARED_WRITES
 
 
 class Argument(NamedTuple):
@@ -20,8 +20,7 @@ def arguments(name: str, is_tensor: tuple[bool, ...]) -> list[Argument]:
     fitting = [s.arguments for s in _schemas(name) if _fits(s.arguments, is_tensor)]
     if not fitting:
         return [Argument(None, False)] * len(is_tensor)
-    # Collectives declare no aliasing, and mark an in-place first argument only by their name.
-    in_place = name.startswith("c10d::") and name.endswith("_")
+    in_place = bool(IN_PLACE_COLLECTIVES.match(name))
     return [
         Argument(choices[0].name, any(map(_writes, choices)) or (in_place and position == 0))
         for position, choices in enumerate(zip(*fitting, strict=True))
@@ -44,4 +43,4 @@ def _fits(declared: list[Any], is_tensor: tuple[bool, ...]) -> bool:
 
 def _writes(argument: Any) -> bool:
     alias = argument.alias_info
-    return (alias is not None and alias.is_write) or argument.name in _UNDECLARED_WRITES
+    return (alias is not None and alias.is_write) or argument.name in UNDECLARED_WRITES

@@ -10,8 +10,8 @@ from torch._C import _profiler
 from memprof.readers.frames import FrameTree
 from memprof.readers.live.lines import Sources
 from memprof.readers.live.names import text_of
+from memprof.semantics.frames import is_users
 from memprof.trace import NONE, Frames, Strings
-from memprof.trace.stacks import is_users
 
 _PYTHON_CALL = _profiler._ExtraFields_PyCall
 _CALLS = (_PYTHON_CALL, _profiler._ExtraFields_PyCCall)

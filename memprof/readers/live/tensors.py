@@ -21,7 +21,7 @@ class Mentions(Table):
     op: Ints  # NONE for a statement of a role
     impl: Ints  # the address of the tensor itself; the profiler keeps it from being reused
     dtype: Ints
-    # These three are read only where the allocator has not reported the block.
+    # These three are read only where the allocator has not reported the allocation.
     extent: Ints
     device: Ints
     tensor: Ints
@@ -49,7 +49,7 @@ def takes_meta(fields: Any) -> bool:
 
 class TensorLog:
     def __init__(self, strings: Strings) -> None:
-        self.reported: set[int] = set()  # addresses of the blocks known to be allocated now
+        self.reported: set[int] = set()  # addresses of the allocations known to be allocated now
         # mention, role, witness, module call, the owner's mention
         self.statements: list[tuple[int, int, int, int, int]] = []
         self._strings = strings

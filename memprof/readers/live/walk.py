@@ -13,6 +13,8 @@ from memprof.readers.events import MemoryEvents
 from memprof.readers.live.names import text_of
 from memprof.readers.live.stacks import PythonCall, Stacks
 from memprof.readers.live.tensors import TensorLog, device_name, takes_meta
+from memprof.semantics.marks import MODULE_CALL
+from memprof.semantics.operators import ATEN
 from memprof.trace import NONE, Ops, RecordScope, Strings
 
 _OPERATOR = _profiler._ExtraFields_TorchOp
@@ -101,7 +103,7 @@ class Walk:
                 self.marks[int(name.removeprefix(MARK))] = start
                 return op
             scope = RecordScope.FUNCTION if is_backend else int(fields.scope)
-            known = self._kinds[name] = self.strings.code(name), scope, name.startswith("aten::")
+            known = self._kinds[name] = self.strings.code(name), scope, name.startswith(ATEN)
         code, scope, is_aten = known
         end = max(event.end_time_ns, start)
         if scope == _USER_SCOPE:
@@ -163,7 +165,7 @@ class Walk:
 
     def _module(self, module: Any, event: Any, parent: int) -> int:
         row, start, pointer = len(self.calls), event.start_time_ns, module.self_ptr
-        label = self.strings.code(text_of(event).removeprefix("nn.Module: "))
+        label = self.strings.code(text_of(event).removeprefix(MODULE_CALL))
         self.calls.append((parent, start, max(event.end_time_ns, start), label, pointer))
         if pointer not in self._modules:  # later calls repeat what the first one saw
             self._modules.add(pointer)

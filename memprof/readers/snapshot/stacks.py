@@ -1,6 +1,5 @@
 """The stacks of a snapshot. Its frames are shared objects, so identity spares reading them."""
 
-import re
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
@@ -8,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from memprof.readers.frames import FrameTree
+from memprof.semantics.frames import is_native
+from memprof.semantics.marks import TELLING_CPP
+from memprof.semantics.operators import called_by
 from memprof.trace import NONE, Ints, Strings
-from memprof.trace.stacks import is_native
 
-_OPERATOR = re.compile(r"at::_ops::(\w+?)(?:_(?:[A-Z]\w*|out|dim\w*|dtype\w*))?::call\b")
-# The only C++ frames that say what memory is for.
-_TELLING = re.compile(r"torch::autograd::Engine::|at::cuda::\w*(Blas(Lt)?Handle|Workspace)")
 _BATCH = 4096
 
 Frame = tuple[str, int, str]
@@ -64,7 +62,6 @@ class SnapshotStacks:
     def _read(self, file: str, line: int, name: str) -> tuple[Frame | None, int]:
         if line > 0 and not is_native(file):
             return (file, line, name), NONE
-        if _TELLING.match(name):
+        if TELLING_CPP.match(name):
             return ("??", 0, name.partition("(")[0]), NONE
-        operator = _OPERATOR.match(name)
-        return None, self._strings.code(f"aten::{operator[1]}") if operator else NONE
+        return None, self._strings.code(called_by(name))

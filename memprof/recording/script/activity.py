@@ -13,21 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from memprof.readers.live.packed import packed_in
+from memprof.semantics.compilers import ENTRANCES, TRACING_FILES
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OWN = os.path.dirname(__file__) + os.sep
-# Code under these is being traced, or runs inside an operator that the profiler has yet to close.
-_UNSAFE = (
-    "_dynamo/", "_export/", "_functorch/_aot", "_functorch/aot", "_higher_order_ops/",
-    "_inductor/", "_library/", "_ops.py", "autograd/function.py", "export/", "fx/", "jit/_trace.py",
-    "onnx/",
-)  # fmt: skip
-# The `__call__` of a compiled or traced module has not entered its compiled part yet.
-_ENTRANCES = (
-    "OptimizedModule.__call__",
-    "_WrappedCall.__call__",
-    "GraphModule.recompile.<locals>.call_wrapped",
-)
 _MOST_ARGUMENTS, _DEEPEST = 64, 2
 
 
@@ -110,7 +99,7 @@ def is_safe_point(frame: FrameType | None) -> bool:
     ):
         return False
     while frame:
-        if _is_unsafe(frame.f_code.co_filename) and frame.f_code.co_qualname not in _ENTRANCES:
+        if _is_unsafe(frame.f_code.co_filename) and frame.f_code.co_qualname not in ENTRANCES:
             return False
         frame = frame.f_back
     return True
@@ -119,4 +108,4 @@ def is_safe_point(frame: FrameType | None) -> bool:
 @cache
 def _is_unsafe(file: str) -> bool:
     inside = file.removeprefix(_TORCH).replace(os.sep, "/")
-    return file.startswith(_TORCH) and inside.startswith(_UNSAFE)
+    return file.startswith(_TORCH) and inside.startswith(TRACING_FILES)

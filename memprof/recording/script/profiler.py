@@ -14,7 +14,7 @@ from torch._C._autograd import _disable_profiler, _enable_profiler, _prepare_pro
 
 from memprof.recording.script.probes import unprobed_start
 
-# Kineto announces each start and stop, and the CPU allocator warns of each older block's free.
+# Kineto announces each start and stop, and the CPU allocator warns of each older allocation's free.
 # Neither level can be set from Python once torch is loaded.
 _KINETO_LEVEL, _KINETO_SILENT = "_ZN9libkineto6Logger14severityLevel_E", 6
 _C10_LEVEL, _C10_ERRORS = "FLAGS_caffe2_log_level", 2

@@ -44,8 +44,10 @@ class Serials:
 
 def numbered(trace: Trace, chosen: Mask, serials: dict[Place, int]) -> Ints:
     """A packed weight has no storage, and its made-up address serves as well."""
-    blocks = trace.allocations.take(chosen)
-    places = zip(trace.strings.decode(blocks.device), blocks.address.tolist(), strict=True)
+    allocations = trace.allocations.take(chosen)
+    places = zip(
+        trace.strings.decode(allocations.device), allocations.address.tolist(), strict=True
+    )
     found = np.full(len(chosen), NONE)
     found[chosen] = [
         serials.get(place, NONE) if place[1] > 0 else NEVER + place[1] for place in places

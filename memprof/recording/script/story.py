@@ -51,13 +51,15 @@ def highest(windows: Iterable[Recorded]) -> int:
 
 def _peaks(part: Part) -> Counter[str]:
     """Of what the allocator counted, or else of the memory whose lifetime is a fact. A lasting
-    block that no census finds, such as a bucket of DDP, shows only in the window that made it."""
-    trace, blocks = part.trace, part.trace.allocations
-    is_hidden = (blocks.end == NEVER) & (part.closing < 0)
-    blocks = blocks.take(np.isin(blocks.origin, (Origin.REPORTED, Origin.COUNTED)) & ~is_hidden)
+    tensor that no census finds, such as a bucket of DDP, shows only in the window that made it."""
+    trace, allocations = part.trace, part.trace.allocations
+    is_hidden = (allocations.end == NEVER) & (part.closing < 0)
+    allocations = allocations.take(
+        np.isin(allocations.origin, (Origin.REPORTED, Origin.COUNTED)) & ~is_hidden
+    )
     found: Counter[str] = Counter()
-    for device in np.unique(blocks.device).tolist():
-        own = blocks.take(blocks.device == device)
+    for device in np.unique(allocations.device).tolist():
+        own = allocations.take(allocations.device == device)
         order = np.argsort(np.append(own.end, own.start), kind="stable")
         level = np.cumsum(np.append(-own.bytes, own.bytes)[order])
         counted = trace.totals.allocated[trace.totals.device == device]

@@ -128,10 +128,10 @@ class Window:
         trace = retimed_trace(trace, warp)
         entries = [each for each in self.entries if each.time in marks]
         times = warp(np.array([marks[each.time] for each in entries], np.int64)).tolist()
-        blocks = trace.allocations
-        opening = numbered(trace, blocks.start == BEFORE, self._opening)
+        allocations = trace.allocations
+        opening = numbered(trace, allocations.start == BEFORE, self._opening)
         return Recorded(
-            Part(trace, opening, numbered(trace, blocks.end == NEVER, self._closing)),
+            Part(trace, opening, numbered(trace, allocations.end == NEVER, self._closing)),
             [each._replace(time=at) for each, at in zip(entries, times, strict=True)],
         )
 

@@ -15,6 +15,8 @@ from memprof.readers.chrome.header import read_header
 from memprof.readers.chrome.stacks import PythonStacks, script_frame, script_module
 from memprof.readers.events import MAX_TIME, MemoryEvents, pair
 from memprof.readers.frames import FrameTree
+from memprof.semantics.autograd import ACCUMULATE_GRAD
+from memprof.semantics.operators import ATEN
 from memprof.trace import (
     NONE,
     Evidence,
@@ -169,12 +171,12 @@ def _split_scopes(operators: Operators, scopes: Timed, columns: Columns) -> tupl
 def _ops(operators: Operators, columns: Columns, tree: FrameTree, strings: Strings) -> Ops:
     names, values = columns.names.items_seen, columns.values.items_seen
     parent = parents(operators.start, operators.end, operators.thread)
-    is_aten = _where(operators.name, names, lambda name: name.startswith("aten::"))
+    is_aten = _where(operators.name, names, lambda name: name.startswith(ATEN))
     kept = pick(outermost(parent, is_aten), parent) == NONE
     parent = pick(np.cumsum(kept) - 1, parent[kept])
     outer = operators.take(kept)
     is_node = (outer.forward_thread > 0) | _where(
-        outer.name, names, lambda name: name == "torch::autograd::AccumulateGrad"
+        outer.name, names, lambda name: name == ACCUMULATE_GRAD
     )
 
     def listed(raw: bytes) -> int:

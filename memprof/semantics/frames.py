@@ -1,6 +1,7 @@
 """Telling the user's frames from those of PyTorch and Python."""
 
 import re
+from typing import NamedTuple
 
 # The profiler cuts `sys.path` off file names, and `short_path` does the same for snapshots.
 # The second line is for a torch built in place, and for memprof run from its checkout.
@@ -13,6 +14,13 @@ _MACHINERY = re.compile(
 )
 _PACKAGE_ROOT = re.compile(r"^.*/(site|dist)-packages/")
 _NATIVE = re.compile(r"^(\?\?)?$|\.(c|cc|cpp|cu|cuh|h|hpp|hip|S|so|dll|pyd|tcc|inc)$")
+
+
+class Code(NamedTuple):
+    """Functions that a stack may pass through, as two regular expressions."""
+
+    file: str  # found anywhere in the path
+    function: str  # matched from the start
 
 
 def short_path(file: str) -> str:

@@ -14,14 +14,14 @@ from memprof.analyses.peak import Peak
 from memprof.analyses.summary import Summary
 from memprof.trace import Category
 from memprof.units import format_duration, format_size
-from memprof.views.document import Block, Paragraph, Table, shortened
+from memprof.views.document import Paragraph, Part, Table, shortened
 
 _SIZE_COLUMNS = ("bytes", "before", "after", "change", "bytes_per_step")
 _SIGNED_COLUMNS = ("change", "excess_bytes")
 _NAME_WIDTH = 58
 
 
-def summary(found: Summary) -> list[Block]:
+def summary(found: Summary) -> list[Part]:
     if found.peak is None:
         usage = found.usage if found.usage is not None else pd.DataFrame()
         return [
@@ -32,7 +32,7 @@ def summary(found: Summary) -> list[Block]:
     return [lead, *higher_peak(found), *parts, *warnings(found), *notes(found.notes)]
 
 
-def higher_peak(found: Summary) -> list[Block]:
+def higher_peak(found: Summary) -> list[Part]:
     if found.peak is None or found.run_peak is None:
         return []
     whole, recorded = format_size(found.run_peak), format_size(found.peak.bytes)
@@ -41,30 +41,30 @@ def higher_peak(found: Summary) -> list[Block]:
     return [Paragraph(f"The whole run reached {whole},", "outside what was recorded.")]
 
 
-def warnings(found: Summary) -> list[Block]:
-    blocks: list[Block] = list(out_of_memory(found.oom)[:2]) if found.oom else []
+def warnings(found: Summary) -> list[Part]:
+    parts: list[Part] = list(out_of_memory(found.oom)[:2]) if found.oom else []
     if found.leaks is not None:
         for row in found.leaks.head(2).to_dict("records"):
             gain = format_size(row["bytes_per_step"])
-            blocks.append(
+            parts.append(
                 Paragraph("Leak:", f"{gain} a step of {row['category']} from {row['source']}")
             )
         if len(found.leaks) > 2:
             total = format_size(int(found.leaks["bytes_per_step"].sum()))
-            blocks.append(
+            parts.append(
                 Paragraph("Leaks in all:", f"{total} a step, from {len(found.leaks)} places")
             )
     if found.idle is not None and found.peak and (found.idle * 1000 >= found.peak.bytes).any():
         (category, source, op), size = found.idle.index[0], int(found.idle.iloc[0])
         made = "from before the recording" if source == MISSING else f"made by {op} at {source}"
         what = "last step's gradients" if category == Category.GRADIENT else f"{category} {made}"
-        blocks.append(
+        parts.append(
             Paragraph("Held at the peak, never used again:", f"{format_size(size)} of {what}")
         )
-    return blocks
+    return parts
 
 
-def notes(sentences: Sequence[str]) -> list[Block]:
+def notes(sentences: Sequence[str]) -> list[Part]:
     return [Paragraph("Note:", sentence) for sentence in sentences]
 
 
@@ -77,8 +77,8 @@ def headline(found: Peak, others: dict[str, int] | None = None) -> Paragraph:
     return Paragraph(lead, " ".join([*when, *([f"(also {rest})"] if rest else [])]))
 
 
-def peak(found: Peak, others: dict[str, int] | None = None) -> list[Block]:
-    blocks: list[Block] = [
+def peak(found: Peak, others: dict[str, int] | None = None) -> list[Part]:
+    parts: list[Part] = [
         headline(found, others),
         shares("category", found.by("category"), found.bytes),
     ]
@@ -88,8 +88,8 @@ def peak(found: Peak, others: dict[str, int] | None = None) -> list[Block]:
     for title, sizes in (("module", modules), ("line", found.by("source"))):
         named = sizes.drop(MISSING, errors="ignore").head(3)
         if len(named):
-            blocks.append(shares(f"top {title}s", named, found.bytes))
-    return blocks
+            parts.append(shares(f"top {title}s", named, found.bytes))
+    return parts
 
 
 def shares(title: str, sizes: "pd.Series[int]", whole: int) -> Table:
@@ -104,7 +104,7 @@ def shares(title: str, sizes: "pd.Series[int]", whole: int) -> Table:
     return Table((title, "size", "share"), rows, "lrr")
 
 
-def out_of_memory(found: OutOfMemory) -> list[Block]:
+def out_of_memory(found: OutOfMemory) -> list[Part]:
     size = (
         "an unknown amount" if found.requested_bytes is None else format_size(found.requested_bytes)
     )
@@ -117,7 +117,7 @@ def out_of_memory(found: OutOfMemory) -> list[Block]:
     ]
 
 
-def explanation(found: Explanation) -> list[Block]:
+def explanation(found: Explanation) -> list[Part]:
     tensor = f", {found.dtype} {list(found.shape)}" if found.shape is not None else ""
     made = _place(found.op, found.module, found.source)
     if found.start_ns is None:
@@ -139,43 +139,41 @@ def explanation(found: Explanation) -> list[Block]:
     ]
 
 
-def fragmentation(found: Fragmentation) -> list[Block]:
+def fragmentation(found: Fragmentation) -> list[Part]:
     fullest = found.timeline.iloc[int(found.timeline["allocated"].to_numpy().argmax())]
     most = format_size(int(found.timeline["reserved"].max()))
     sizes = f"{format_size(fullest['allocated'])} allocated of {format_size(fullest['reserved'])}"
-    blocks: list[Block] = [
+    parts: list[Part] = [
         Paragraph(
             f"At the peak on {found.device}:", f"{sizes} reserved. The most reserved is {most}."
         )
     ]
     if found.largest_free_block is None or found.pinned is None:
-        return [*blocks, *notes(["Free blocks and pinned segments need an allocator snapshot."])]
-    blocks.append(
-        Paragraph("Largest free block at the end:", format_size(found.largest_free_block))
-    )
+        return [*parts, *notes(["Free blocks and pinned segments need an allocator snapshot."])]
+    parts.append(Paragraph("Largest free block at the end:", format_size(found.largest_free_block)))
     if len(found.pinned):
-        blocks.append(Paragraph("", f"{len(found.pinned)} small allocation(s) pin large segments."))
-        blocks.append(frame(found.pinned.head(8).reset_index()))
-    return blocks
+        parts.append(Paragraph("", f"{len(found.pinned)} small allocation(s) pin large segments."))
+        parts.append(frame(found.pinned.head(8).reset_index()))
+    return parts
 
 
-def suggestions(table: pd.DataFrame) -> list[Block]:
-    blocks: list[Block] = []
+def suggestions(table: pd.DataFrame) -> list[Part]:
+    parts: list[Part] = []
     for number, row in enumerate(table.to_dict("records"), 1):
         saved = row["saved_bytes"]
         effect = f"{'saves' if saved >= 0 else 'adds'} {format_size(abs(saved))}"
         effect += f", for a peak of {format_size(row['peak_bytes'])}"
         effect += f"; recomputes {format_duration(row['cost_ns'])} a step" if row["cost_ns"] else ""
         effect += {True: "; fits", False: "; does not fit", None: ""}[row.get("fits")]
-        blocks += [
+        parts += [
             Paragraph(f"{number}. {row['change']}:", effect),
             *(Paragraph("", line, is_code=True) for line in row["code"].splitlines()),
         ]
-    return blocks
+    return parts
 
 
-def checks(results: Sequence[Check]) -> list[Block]:
-    blocks: list[Block] = []
+def checks(results: Sequence[Check]) -> list[Part]:
+    parts: list[Part] = []
     for each in results:
         size, subject = (
             each.bytes,
@@ -184,11 +182,11 @@ def checks(results: Sequence[Check]) -> list[Block]:
         verdict = "within" if each.passed else f"{format_size(size - each.limit)} over"
         limit = f"{verdict} the limit of {format_size(each.limit)}"
         text = f"{subject} on {each.peak.device} is {format_size(size)}, {limit}."
-        blocks.append(Paragraph("Passed:" if each.passed else "Failed:", text))
+        parts.append(Paragraph("Passed:" if each.passed else "Failed:", text))
         if not each.passed:
-            blocks.append(shares("category", each.peak.by("category"), each.peak.bytes))
-            blocks.append(shares("top lines", each.peak.by("source").head(5), each.peak.bytes))
-    return blocks
+            parts.append(shares("category", each.peak.by("category"), each.peak.bytes))
+            parts.append(shares("top lines", each.peak.by("source").head(5), each.peak.bytes))
+    return parts
 
 
 def frame(table: pd.DataFrame) -> Table:

@@ -91,7 +91,7 @@ def _tables(data: dict[str, Any]) -> Trace:
     changes = entries.take(entries.action <= FREE)
     is_alloc = changes.action == ALLOC
     born = changes.take(is_alloc)
-    blocks, _ = pair(
+    allocations, _ = pair(
         MemoryEvents.of(
             time=changes.time,
             bytes=np.where(is_alloc, changes.size, -changes.size),
@@ -102,9 +102,9 @@ def _tables(data: dict[str, Any]) -> Trace:
         )
     )
     final = read_segments(data.get("segments") or (), strings, stacks)
-    blocks, final_rows = _add_untouched(blocks, final)
+    allocations, final_rows = _add_untouched(allocations, final)
     failed = entries.take(entries.action == OOM)
-    if not len(blocks) and not len(failed):
+    if not len(allocations) and not len(failed):
         raise EvidenceError(
             "this snapshot holds no allocations. Call torch.cuda.memory._record_memory_history() "
             "before the run, and dump the snapshot while the model is alive."
@@ -126,7 +126,7 @@ def _tables(data: dict[str, Any]) -> Trace:
         start=start,
         end=end,
         strings=strings,
-        allocations=blocks.replace(op=pick(row, blocks.op), free_op=NONE),
+        allocations=allocations.replace(op=pick(row, allocations.op), free_op=NONE),
         ops=Ops.of(
             name=asked.operator,
             record_scope=RecordScope.FUNCTION,
@@ -151,14 +151,16 @@ def _tables(data: dict[str, Any]) -> Trace:
     )
 
 
-def _add_untouched(blocks: Allocations, final: FinalBlocks) -> tuple[Allocations, Ints]:
+def _add_untouched(allocations: Allocations, final: FinalBlocks) -> tuple[Allocations, Ints]:
     """Live blocks that the history never mentions predate it. Also gives each block's row."""
-    still = np.flatnonzero(blocks.end == NEVER)
-    found = latest(blocks.address[still], blocks.device[still], final.address, final.device)
+    still = np.flatnonzero(allocations.end == NEVER)
+    found = latest(
+        allocations.address[still], allocations.device[still], final.address, final.device
+    )
     row = pick(still, found)
-    row[(pick(blocks.device, row) != final.device) | (final.requested == 0)] = NONE
+    row[(pick(allocations.device, row) != final.device) | (final.requested == 0)] = NONE
     untouched = (row == NONE) & (final.requested > 0)
-    row[untouched] = len(blocks) + np.arange(untouched.sum())
+    row[untouched] = len(allocations) + np.arange(untouched.sum())
     old = final.take(untouched)
     earlier = Allocations.of(
         device=old.device,
@@ -169,7 +171,7 @@ def _add_untouched(blocks: Allocations, final: FinalBlocks) -> tuple[Allocations
         origin=Origin.REPORTED,
         frame=old.frame,
     )
-    return blocks.concat(earlier), row
+    return allocations.concat(earlier), row
 
 
 def _reserved(entries: Entries, final: FinalBlocks, start: int) -> Totals:

@@ -67,7 +67,7 @@ class Ops(Table):
 
 @dataclass(frozen=True, eq=False)
 class Allocations(Table):
-    """Blocks of memory. Each is alive from `start` up to, but not at, `end`."""
+    """Stretches of memory in use. Each is alive from `start` up to, but not at, `end`."""
 
     device: Text
     bytes: Ints
@@ -167,7 +167,7 @@ class Ooms(Table):
 
 @dataclass(frozen=True, eq=False)
 class Blocks(Table):
-    """The allocator's segments when a snapshot was taken, block by block."""
+    """The pieces of the caching allocator's segments, used or free, when a snapshot was taken."""
 
     device: Text
     segment: Ints  # its address
@@ -185,11 +185,11 @@ class Gaps(Table):
     steps: Ints  # how many whole steps lie in it
 
     def hides_start(self, start: Ints) -> Mask:
-        """Whether each block came before the recording, or in a gap."""
+        """Whether each allocation came before the recording, or in a gap."""
         return np.isin(start, np.append(self.end, BEFORE))
 
     def hides_end(self, end: Ints) -> Mask:
-        """Whether each block went after the recording, or in a gap."""
+        """Whether each allocation went after the recording, or in a gap."""
         return np.isin(end, np.append(self.start, NEVER))
 
     def part_at(self, time: Ints) -> Ints:

@@ -1,0 +1,1 @@
+"""All that memprof knows of torch by name. No operator or scope is named elsewhere."""

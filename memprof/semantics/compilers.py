@@ -1,0 +1,14 @@
+"""Where torch traces code, which a profiler must not be switched inside."""
+
+# Code under these is being traced, or runs inside an operator that the profiler has yet to close.
+TRACING_FILES = (
+    "_dynamo/", "_export/", "_functorch/_aot", "_functorch/aot", "_higher_order_ops/",
+    "_inductor/", "_library/", "_ops.py", "autograd/function.py", "export/", "fx/", "jit/_trace.py",
+    "onnx/",
+)  # fmt: skip
+# The `__call__` of a compiled or traced module has not entered its compiled part yet.
+ENTRANCES = (
+    "OptimizedModule.__call__",
+    "_WrappedCall.__call__",
+    "GraphModule.recompile.<locals>.call_wrapped",
+)

@@ -1,0 +1,20 @@
+"""The marks that collectives, DDP and FSDP leave in a trace."""
+
+import re
+
+from memprof.semantics.frames import Code
+
+COLLECTIVES = re.compile("c10d::")
+ALL_REDUCE = re.compile("c10d::allreduce")
+# Collectives declare no aliasing, and mark an in-place first argument only by their name.
+IN_PLACE_COLLECTIVES = re.compile("c10d::.*_$")
+
+DDP_FILE = re.compile(r".*nn/parallel/distributed\.py$")
+# DDP makes its buckets as it is built, and again before its second forward pass.
+DDP_BUCKETING = Code(r"parallel/distributed\.py$", "(_pre_forward|_ddp_init_helper)$")
+
+FSDP_STAGING = re.compile(
+    r"(FSDP::|FullyShardedDataParallel\._)(?!root_pre_forward|cast_forward_inputs)"
+)
+# FSDP finishes its backward work in callbacks, after the last node.
+FSDP_BACKWARD = re.compile(r"(FSDP::|FullyShardedDataParallel\.).*backward")

@@ -1,0 +1,21 @@
+"""The marks of the profiler itself, of modules, of data loaders and of math libraries."""
+
+import re
+
+from memprof.semantics.frames import Code
+
+PROFILER_STEP = re.compile(r"ProfilerStep#(\d{1,15})$")
+DATA_LOADER = re.compile(r"enumerate\(DataLoader\)#")
+# Old Chrome traces file torch's own scopes among the operators.
+TORCH_SCOPES = re.compile(rf"ProfilerStep#|Optimizer\.\w+#|{DATA_LOADER.pattern}")
+
+MODULE_CALL = "nn.Module: "  # and then the class and the instance's number
+MODULE_CODE = Code(r"torch/nn/modules/module\.py$", "_call_impl$")
+BUILDING = Code("", "(__init__|_apply)$")
+BUILDING_A_LAYER = Code("torch/nn/modules/", BUILDING.function)
+LOADING_WEIGHTS = Code("", "(from_pretrained|load_state_dict)$")
+KEY_VALUE_CACHE = Code(r"transformers/cache_utils\.py$", "")
+
+WORKSPACE = Code("", "at::cuda::")
+# The only C++ frames that say what memory is for.
+TELLING_CPP = re.compile(r"torch::autograd::Engine::|at::cuda::\w*(Blas(Lt)?Handle|Workspace)")

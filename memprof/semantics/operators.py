@@ -1,0 +1,73 @@
+"""What operators do, by the names that the profiler gives them and their arguments."""
+
+import re
+
+ATEN = "aten::"
+ADD_IN_PLACE = "aten::add_"
+BATCHED_PRODUCT = "aten::bmm"
+CONCATENATE = "aten::cat"
+WRAP_FOREIGN_MEMORY = "aten::lift_fresh"  # where `torch.from_numpy` shows
+
+
+def aten(names: str) -> re.Pattern[str]:
+    """Matches the whole name of any of these operators, given as patterns between spaces."""
+    return re.compile(rf"{ATEN}({'|'.join(names.split())})$")
+
+
+LAYERS = aten(r"conv\w+ linear addmm embedding\w* (layer|batch|group|rms)_norm")
+EMBEDDINGS = aten(r"embedding(_bag)?")
+LOSSES = aten(r"\w+_loss")
+PRODUCTS = aten("matmul mm addmm")
+ADDS_IN_PLACE = aten(r"(_foreach_)?(add\w*|sub|lerp)_")
+SELECTS = aten(r"select slice narrow index index_select gather split\w* chunk unbind")
+# These select or move data without computing anything from it.
+CUTS = aten(
+    r"select slice narrow index\w* gather stack cat to _to_copy clone contiguous copy_ reshape "
+    r"flatten view unsqueeze squeeze split\w* chunk unbind pin_memory detach_? pad lift_fresh "
+    r"\w+_like new_\w+ permute transpose"
+)
+# These carry a weight's gradient along without summing over the batch.
+PASSES_ON = aten("add_? to _to_copy copy_ clone contiguous reshape cat stack")
+EXPANDS = aten("expand")
+FILLS = aten("randn? normal zeros")
+TRANSPOSES = aten("transpose conj")
+COMPILED = re.compile("CompiledFunction|Torch-Compiled Region")
+
+# Names of arguments, from the operators' schemas.
+INDICES = "indices"
+DATA_ARGUMENTS = re.compile("(input|indices|src)$")
+WEIGHT_ARGUMENTS = re.compile(r"(?!attn_)(\w+_)?(weight|bias|params)(_?\d)?$|[wb]_(ih|hh)$")
+STATISTICS_ARGUMENTS = re.compile(".*running_")
+# Batch norm updates these in training, although its schema does not say so.
+UNDECLARED_WRITES = ("running_mean", "running_var")
+# The `weight` of these is a factor, and no weight of the model.
+WEIGHTED = re.compile(".*(loss|entropy|lerp|bincount|histogram)")
+
+# Where a source has no names of arguments: which positions of a layer's operator are weights.
+_WEIGHT_POSITIONS = (
+    (aten(r"linear conv\w+ (batch|instance)_norm"), (1, 2)),
+    (aten("(layer|group|rms)_norm"), (2, 3)),
+    (EMBEDDINGS, (0,)),
+    (aten("addmm"), (0, 2)),
+    (aten("_transformer_encoder_layer_fwd"), (*range(3, 7), *range(10, 18))),
+    (aten("_native_multi_head_attention"), (5, 6, 7, 8)),
+)
+ADDMM = aten("addmm")  # bias + data @ weight
+
+_CPP_CALL = re.compile(r"at::_ops::(\w+?)(?:_(?:[A-Z]\w*|out|dim\w*|dtype\w*))?::call\b")
+_INDEXING = {"index", "index_put", "select", "slice", "unsqueeze", "alias", "copy", "fill"}
+
+
+def weight_positions(name: str | None) -> tuple[int, ...]:
+    return next((at for pattern, at in _WEIGHT_POSITIONS if pattern.match(name or "")), ())
+
+
+def called_by(cpp_function: str) -> str | None:
+    """The operator that a frame of a C++ stack dispatches."""
+    return ATEN + match[1] if (match := _CPP_CALL.match(cpp_function)) else None
+
+
+def symbol_of(name: str) -> str:
+    """What Python's `a += b` and `a[i]` are called, given an operator that they run."""
+    bare = name.removeprefix(ATEN).removeprefix("__i").strip("_")
+    return "index" if bare in _INDEXING else bare
