@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from memprof import ledger
 from memprof.analyses import diff as comparing
 from memprof.analyses import ranks
 from memprof.analyses.groups import Grouping
-from memprof.categories import label
 from memprof.errors import FileError, InputError, MemprofError
 from memprof.files import StrPath
 from memprof.profile import By, Device, MemoryProfile
@@ -50,7 +50,7 @@ def categorize(
 
     with collector_paused():
         trace = rpc.read(result) if rpc.is_legacy(result) else live.read(result, model, strict)
-        return MemoryProfile(label(trace))
+        return MemoryProfile(ledger.build(trace))
 
 
 def load(path: StrPath) -> MemoryProfile:
@@ -62,7 +62,7 @@ def load(path: StrPath) -> MemoryProfile:
 def _load(path: StrPath, progress: Progress | None) -> MemoryProfile:
     with collector_paused():
         trace, edits = detect.read(path, progress)
-        whole = label(trace)
+        whole = ledger.build(trace)
     try:
         return MemoryProfile(whole, edits)
     except (KeyError, TypeError, ValueError, MemprofError) as error:

@@ -16,16 +16,16 @@ from memprof.analyses.explain import explain
 from memprof.analyses.groups import Grouping
 from memprof.analyses.leaks import leaks
 from memprof.analyses.oom import out_of_memory
-from memprof.analyses.operators import annotated_graph
+from memprof.analyses.operators import operator_graph
 from memprof.analyses.peak import find_peak
-from memprof.analyses.predict import Change
-from memprof.analyses.predict.suggest import suggest
 from memprof.analyses.summary import summarize
 from memprof.analyses.timeline import stack, timeline
 from memprof.analyses.whole_run import with_run_notes
-from memprof.categories import Ledger
 from memprof.errors import InputError
 from memprof.files import StrPath, atomic_write
+from memprof.ledger import Ledger
+from memprof.predict import Change
+from memprof.predict.suggest import suggest
 from memprof.readers import archive
 from memprof.trace import Edit
 from memprof.units import parse_size
@@ -66,10 +66,13 @@ class MemoryProfile:
         """A row for each parameter, with its gradient and its optimizer state."""
         return dataframes.parameters(self._ledger)
 
-    @property
+    @cached_property
     def graph(self) -> "nx.DiGraph[int]":
-        """The whole recording's operators, joined by the tensor versions that they pass on."""
-        return annotated_graph(self._whole)
+        """The whole recording's operators, joined by the tensor versions that they pass on.
+
+        It is a copy: editing it changes no label and no prediction.
+        """
+        return operator_graph(self._whole)
 
     @property
     def notes(self) -> list[str]:

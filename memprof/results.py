@@ -7,7 +7,7 @@ from memprof.analyses import explain, fragmentation, oom, peak
 from memprof.analyses.groups import Grouping
 from memprof.analyses.operators import require_flow
 from memprof.analyses.timeline import stack
-from memprof.categories import Ledger
+from memprof.ledger import Ledger
 from memprof.views import wording
 from memprof.views.document import Part, as_html, as_text
 

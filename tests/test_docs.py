@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
+
 import memprof
-from memprof.categories.rules import RULES
 from memprof.cli import main
 from tests.readers.test_snapshot import training
 from tests.support import FILES, ROOT, SAMPLE
@@ -65,7 +65,6 @@ def test_the_reference_is_complete(sample, capsys):
     members = [name for name in dir(memprof.MemoryProfile) if not name.startswith("_")]
     columns = [*sample.allocations, *sample.parameters, *sample.suggest("1GiB"), *sample.leaks()]
     assert not missing([*memprof.__all__, *members, *columns], "api.md")
-    assert not missing([rule.reason for rule in RULES], "categories.md")
     for command in (
         "summary",
         "plot",

@@ -10,8 +10,8 @@ from memprof.analyses.devices import choose, devices, rows_on
 from memprof.analyses.groups import require_times
 from memprof.analyses.peak import Peak, find_peak
 from memprof.analyses.whole_run import growths
-from memprof.categories import Ledger
 from memprof.errors import InputError
+from memprof.ledger import Ledger
 from memprof.trace import Category, Evidence
 from memprof.units import format_size
 

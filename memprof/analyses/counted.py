@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from memprof.categories import Ledger
+from memprof.ledger import Ledger
 from memprof.trace import Readings
 
 

@@ -8,10 +8,11 @@ import pyarrow as pa
 
 from memprof.analyses.devices import choose, rows_on
 from memprof.analyses.groups import COLUMNS, NUMBERS, Grouping, is_missing, values_of
+from memprof.analyses.keys import KeyArray, keys_of
 from memprof.analyses.timeline import totals
-from memprof.categories import Ledger, Rows
 from memprof.errors import InputError
-from memprof.trace import NEVER, NONE, Category, Evidence, Ints, Strings, TensorKey, pick
+from memprof.ledger import Ledger, Rows
+from memprof.trace import NEVER, Category, Evidence, Strings, pick
 from memprof.trace.columns import greatest, total
 from memprof.trace.shapes import parse_shape
 
@@ -25,6 +26,8 @@ def allocations(rows: Rows, strings: Strings) -> pd.DataFrame:
         values = values_of(rows, column)
         if column in ("bytes", "allocation_id"):
             columns[column] = values.copy()
+        elif column == "key":
+            columns[column] = KeyArray(keys_of(rows, strings))
         elif column in NUMBERS:
             columns[column] = pd.arrays.IntegerArray(values.copy(), is_missing(column, values))
         elif column == "saved_for_backward":
@@ -36,14 +39,6 @@ def allocations(rows: Rows, strings: Strings) -> pd.DataFrame:
         else:
             columns[column] = pd.array(pool.take(pa.array(values, mask=values < 0)), _TEXT)
     return pd.DataFrame(columns, pd.Index(rows.id, name="id"), copy=False)
-
-
-def keys(rows: Rows, strings: Strings) -> list[TensorKey]:
-    def optional(values: Ints) -> list[int | None]:
-        return [None if value == NONE else value for value in values.tolist()]
-
-    parts = optional(rows.tensor), optional(rows.address), rows.id.tolist()
-    return list(map(TensorKey, *parts, strings.decode(rows.device)))
 
 
 def parameters(ledger: Ledger) -> pd.DataFrame:
@@ -61,13 +56,13 @@ def parameters(ledger: Ledger) -> pd.DataFrame:
 
     gradients = np.flatnonzero(other.category == strings.find(Category.GRADIENT))
     latest = greatest(pairs.parameter[gradients], gradients, count)[weights.id]
-    gradient_keys = iter(keys(other.take(latest[latest >= 0]), strings))
+    gradient_keys = iter(keys_of(other.take(latest[latest >= 0]), strings))
     is_state = (other.category == strings.find(Category.OPTIMIZER_STATE)) & (other.end == NEVER)
     state = total(pairs.parameter[is_state], pairs.bytes[is_state], count)[weights.id]
     unpaired = np.full(len(weights), Evidence.TENSORS not in ledger.trace.evidence)
     columns = {
         "name": pd.array(strings.decode(weights.name), _TEXT),
-        "key": np.fromiter(keys(weights, strings), object),
+        "key": np.fromiter(keys_of(weights, strings), object),
         "gradient_key": np.fromiter(
             (next(gradient_keys) if at >= 0 else None for at in latest), object
         ),

@@ -4,9 +4,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from memprof.categories import Ledger, Rows
-from memprof.categories.ledger import level_at
 from memprof.errors import InputError
+from memprof.ledger import Ledger, Rows, level_at
 
 _ranked: WeakKeyDictionary[Ledger, list[str]] = WeakKeyDictionary()
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from memprof.analyses.devices import rows_on
 from memprof.analyses.timeline import thin, totals
-from memprof.categories import Ledger
+from memprof.ledger import Ledger
 from memprof.trace import NONE, Ints
 from memprof.trace.columns import group_ids, total
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from memprof.analyses.groups import require_times
-from memprof.analyses.predict import Change, predict
-from memprof.categories import Ledger
 from memprof.errors import InputError
+from memprof.ledger import Ledger
+from memprof.predict import Change, predict
 from memprof.trace import BEFORE, NEVER, Edit, Ints, Spans, pick
 from memprof.trace.columns import greatest
 from memprof.trace.nesting import union

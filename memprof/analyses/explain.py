@@ -7,9 +7,9 @@ import pandas as pd
 
 from memprof.analyses.groups import Grouping
 from memprof.analyses.peak import Peak, breakdown
-from memprof.categories import Ledger, Rows
 from memprof.errors import InputError
-from memprof.graph.autograd import ENGINE
+from memprof.ledger import Ledger, Rows
+from memprof.semantics.autograd import ENGINE
 from memprof.trace import BEFORE, NEVER, NONE, Category, Evidence, Mask, Phase
 from memprof.trace.shapes import parse_shape
 

@@ -9,8 +9,8 @@ from memprof.analyses.devices import choose, rows_on
 from memprof.analyses.groups import require_times
 from memprof.analyses.squeezing import squeezed
 from memprof.analyses.timeline import thin, totals
-from memprof.categories import Ledger
 from memprof.errors import EvidenceError
+from memprof.ledger import Ledger
 from memprof.trace import Ints, pick
 from memprof.trace.columns import greatest, group_ids, total
 

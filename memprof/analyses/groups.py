@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from memprof.categories import Ledger, Rows
+from memprof.analyses.keys import keys_of
 from memprof.errors import EvidenceError, InputError
+from memprof.ledger import Ledger, Rows
 from memprof.trace import BEFORE, NEVER, NONE, Category, Evidence, Ints, Strings
 from memprof.trace.columns import group_ids
 
@@ -37,6 +38,7 @@ COLUMNS = {
     "input_shapes": "input_shapes",
     "backend": "backend",
     "node": "node",
+    "key": "id",
 }
 NUMBERS = {"bytes", "start_ns", "end_ns", "tensor_id", "allocation_id", "step", "node"}
 _INDEX = re.compile(r"(?<![^._])\d+(?![^.])")
@@ -66,10 +68,10 @@ class Grouping:
         """Each row's group, and the groups' labels. Categories come in stacking order."""
         keys, labels = zip(*(self._key(c, rows, strings) for c in self.columns), strict=True)
         if len(keys) == 1:
-            return keys[0], pd.Index(labels[0], name=self.columns[0])
+            return keys[0], pd.Index(labels[0], name=self.columns[0], tupleize_cols=False)
         group, first = group_ids(*keys)
         levels = [
-            np.array(names, object)[key[first]] for key, names in zip(keys, labels, strict=True)
+            np.fromiter(names, object)[key[first]] for key, names in zip(keys, labels, strict=True)
         ]
         return group, pd.MultiIndex.from_arrays(levels, names=self.columns)
 
@@ -77,6 +79,8 @@ class Grouping:
         key, distinct = pd.factorize(values_of(rows, column), sort=True)
         if column == "saved_for_backward":
             return key, distinct.astype(bool).tolist()
+        if column == "key":
+            return key, keys_of(rows.take(np.argsort(rows.id)), strings)
         if column in NUMBERS:
             return key, [MISSING if is_missing(column, v) else v for v in distinct.tolist()]
         texts = [self._label(column, text) for text in strings.decode(distinct)]

@@ -6,9 +6,9 @@ import pandas as pd
 from memprof.analyses.devices import choose, rows_on
 from memprof.analyses.groups import MISSING, require_times
 from memprof.analyses.timeline import levels
-from memprof.categories import Ledger, Rows
 from memprof.errors import EvidenceError
 from memprof.graph.phases import BACKWARD, OPTIMIZER
+from memprof.ledger import Ledger, Rows
 from memprof.semantics.operators import CONCATENATE
 from memprof.trace import BEFORE, NONE, Category, Ints, Mask, Origin
 from memprof.trace.columns import greatest, group_ids, marked
@@ -32,7 +32,7 @@ def leaks(ledger: Ledger, device: object = None) -> pd.DataFrame:
 def turn_ends(ledger: Ledger) -> Ints:
     """The ends of steps. Where nothing trains, those of the outermost module's repeated calls."""
     calls = ledger.trace.calls
-    trains = np.isin(ledger.structure.phases.runs.name, (BACKWARD, OPTIMIZER)).any()
+    trains = np.isin(ledger.structure.phases.stretches.name, (BACKWARD, OPTIMIZER)).any()
     if ledger.has_steps or trains or not len(ledger.trace.uses) or not len(calls):
         return ledger.step_ends
     calls = calls.take(

@@ -9,7 +9,7 @@ import pandas as pd
 from memprof.analyses.devices import choose, rows_on
 from memprof.analyses.groups import Grouping
 from memprof.analyses.peak import alive_at, breakdown, phase_at
-from memprof.categories import Ledger
+from memprof.ledger import Ledger
 from memprof.trace import pick
 from memprof.units import format_size as size
 

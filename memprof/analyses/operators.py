@@ -1,19 +1,20 @@
 """The data-flow graph as users get it: with operators on its nodes and tensors on its edges."""
 
+from collections import defaultdict
+
 import networkx as nx
 import numpy as np
 
-from memprof.analyses.dataframes import keys
-from memprof.categories import Ledger
 from memprof.errors import EvidenceError
+from memprof.graph.flow import READ, FlowGraph, Tensor
 from memprof.graph.phases import PHASES
-from memprof.trace import Evidence
+from memprof.ledger import Ledger
 from memprof.trace.collector import collector_paused
-from memprof.trace.columns import group_ids
+from memprof.trace.columns import marked
 
 
 def require_flow(ledger: Ledger, purpose: str) -> None:
-    if Evidence.TENSORS not in ledger.trace.evidence:
+    if not ledger.structure.has_flow:
         raise EvidenceError(
             f"{purpose} needs data flow, and this trace does not say which tensors each operator "
             "was given. Record with memprof.record() or `memprof run`, or pass a live profiler "
@@ -21,36 +22,46 @@ def require_flow(ledger: Ledger, purpose: str) -> None:
         )
 
 
-def annotated_graph(ledger: Ledger) -> "nx.DiGraph[int]":
-    """Fills in the graph that the rules queried. `ledger` is the whole run's."""
+def operator_graph(ledger: Ledger) -> "nx.DiGraph[int]":
+    """A new graph, which shares nothing that can change with the one that it is derived from."""
     require_flow(ledger, "The graph")
-    structure, strings = ledger.structure, ledger.strings
-    flow, ops, uses = structure.flow, ledger.trace.ops, ledger.trace.uses
-    graph = flow.graph
-    if graph.graph.get("annotated"):
-        return graph
+    run, strings, trace, ops = ledger.structure, ledger.strings, ledger.trace, ledger.trace.ops
+    nodes = np.flatnonzero(marked(np.append(trace.uses.op, trace.allocations.op), len(ops)))
+    phases = [str(phase) for phase in PHASES]
+    columns = (
+        strings.decode(ops.name[nodes]),
+        *(column[nodes].tolist() for column in (ops.start, ops.end, ops.thread, ops.sequence)),
+        run.phases.of_op[nodes].tolist(),
+        strings.decode(run.places.op_module[nodes]),
+        strings.decode(run.places.op_source[nodes]),
+    )
+    graph: nx.DiGraph[int] = nx.DiGraph()
     with collector_paused():
-        nodes = np.fromiter(graph, np.int64, len(graph))
-        columns = {
-            "name": strings.decode(ops.name[nodes]),
-            "start_ns": ops.start[nodes].tolist(),
-            "end_ns": ops.end[nodes].tolist(),
-            "thread": ops.thread[nodes].tolist(),
-            "sequence_number": ops.sequence[nodes].tolist(),
-            "phase": [str(PHASES[phase]) for phase in structure.phases.of_op[nodes].tolist()],
-            "module": strings.decode(structure.places.op_module[nodes]),
-            "source": strings.decode(structure.places.op_source[nodes]),
-        }
-        values = zip(*columns.values(), strict=True)
-        for attributes, row in zip(graph.nodes.values(), values, strict=True):
-            attributes.update(zip(columns, row, strict=True))
-
-        key = keys(ledger.rows, strings)
-        rows = np.flatnonzero(flow.producer >= 0)
-        rows = rows[group_ids(uses.op[rows], uses.allocation[rows])[1]]
-        carried = flow.producer[rows], uses.op[rows], uses.allocation[rows], flow.version[rows]
-        successors = dict(graph.adjacency())
-        for tail, head, block, version in zip(*(c.tolist() for c in carried), strict=True):
-            successors[tail][head].setdefault("tensors", []).append((key[block], version))
-    graph.graph["annotated"] = True
+        graph.add_nodes_from(nodes.tolist())
+        for attributes, name, start, end, thread, sequence, phase, module, source in zip(
+            graph.nodes.values(), *columns, strict=True
+        ):
+            attributes.update(
+                name=name,
+                start_ns=start,
+                end_ns=end,
+                thread=thread,
+                sequence_number=sequence,
+                phase=phases[phase],
+                module=module,
+                source=source,
+            )
+        carried = _carried(run.flow)
+        graph.add_edges_from((*edge, {"tensors": carried[edge]}) for edge in sorted(carried))
     return graph
+
+
+def _carried(flow: FlowGraph) -> dict[tuple[int, int], list[Tensor]]:
+    """Each tensor version becomes edges, from the operator that gave it to those that read it."""
+    carried = defaultdict(list)
+    for tensor in flow.tensors:
+        for producer in flow.predecessors[tensor]:
+            for reader, edge in flow.successors[tensor].items():
+                if READ in edge:
+                    carried[producer, reader].append(tensor)
+    return carried

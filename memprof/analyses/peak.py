@@ -9,7 +9,7 @@ from memprof.analyses import dataframes
 from memprof.analyses.devices import choose, rows_on
 from memprof.analyses.groups import Grouping, require_times
 from memprof.analyses.timeline import totals
-from memprof.categories import Ledger, Rows
+from memprof.ledger import Ledger, Rows
 from memprof.trace import BEFORE, Ints, Mask, Phase, Spans
 from memprof.trace.columns import total
 

@@ -12,7 +12,7 @@ import pandas as pd
 
 from memprof.analyses.groups import MISSING, stacking_order
 from memprof.analyses.peak import find_peak
-from memprof.categories import Ledger
+from memprof.ledger import Ledger
 
 _OUTLIER_PERCENT = 5  # of the median peak
 _MOST_GROUPS = 5000

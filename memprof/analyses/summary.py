@@ -12,7 +12,7 @@ from memprof.analyses.groups import Grouping
 from memprof.analyses.leaks import FEWEST_STEPS, leaks, turn_ends
 from memprof.analyses.oom import OutOfMemory, out_of_memory
 from memprof.analyses.peak import Peak, find_peak
-from memprof.categories import Ledger
+from memprof.ledger import Ledger
 from memprof.trace import Evidence
 
 

@@ -9,7 +9,7 @@ from memprof.analyses.counted import counted_peak
 from memprof.analyses.devices import choose, rows_on
 from memprof.analyses.groups import Grouping, require_times, stacking_order
 from memprof.analyses.squeezing import squeezed
-from memprof.categories import Ledger, Rows
+from memprof.ledger import Ledger, Rows
 from memprof.trace import NEVER, Gaps, Ints, Spans
 from memprof.trace.columns import run_starts, total
 
@@ -96,7 +96,7 @@ def stack(
     kept = thin(time, level, bins)
     peak = int(level[kept].argmax())
     group, index = grouping.split(rows, ledger.strings)
-    labels = [", ".join(map(str, each)) if isinstance(each, tuple) else str(each) for each in index]
+    labels = [", ".join(map(str, each)) if type(each) is tuple else str(each) for each in index]
     if grouping.columns != ("category",):
         group, labels = _largest(rows, group, labels, int(time[kept[peak]]), ledger, most_groups)
     phases, ooms = ledger.phases, ledger.ooms

@@ -1,102 +1,67 @@
-"""Rules for gradients, and for the memory that exchanges them between ranks."""
+"""The pass for gradients that no one has stated."""
 
 import numpy as np
 
-from memprof.categories.facts import ZERO_GRAD, Facts
-from memprof.categories.layers import leaf_sizes
+from memprof.categories.labels import Labels
+from memprof.categories.saved import is_saved
+from memprof.graph.flow import id_of
+from memprof.graph.matching import in_scope
 from memprof.graph.phases import BACKWARD
-from memprof.graph.places import in_scope, under
-from memprof.trace import NEVER, Category, Evidence, Mask, pick
-from memprof.trace.shapes import BLOCK_SLACK
-
-_FSDP_STAGING = r"(FSDP::|FullyShardedDataParallel\._)(?!root_pre_forward|cast_forward_inputs)"
-
-
-def stated(facts: Facts) -> Mask:
-    """A sparse gradient's indices are the batch itself."""
-    indices = facts.used_in(facts.uses.argument == facts.strings.find("indices")) & facts.is_run
-    return facts.stated(Category.GRADIENT) & ~indices
+from memprof.graph.structure import Structure
+from memprof.semantics.autograd import SEEDING
+from memprof.semantics.optimizers import ZERO_GRAD
+from memprof.trace import NEVER, Category, Evidence, Mask
+from memprof.trace.columns import marked
 
 
-def fsdp_staging(facts: Facts) -> Mask:
-    """The one exception is the reduced gradient, which FSDP leaves behind for the optimizer."""
-    staged = in_scope(facts.trace, _FSDP_STAGING, facts.blocks.start)
-    return staged & ~facts.is_stepped & ~(left_by_backward(facts) & (not facts.has_flow))
-
-
-def buckets(facts: Facts) -> Mask:
-    """A bucket that the optimizer reads holds the gradients themselves, as views."""
-    reduces = facts.strings.where(facts.ops.name, lambda name: name.startswith("c10d::allreduce"))
-    reduced = facts.used_by(reduces & (facts.phases.of_op == BACKWARD)) & (facts.phase != BACKWARD)
-    found: Mask = (reduced | rebuilt_buckets(facts)) & ~facts.is_stepped
-    return found
-
-
-def rebuilt_buckets(facts: Facts) -> Mask:
-    """DDP makes its buckets as it is built, and again before its second forward pass."""
-    frames = facts.trace.frames
-    own = facts.strings.where(frames.file, lambda file: file.endswith("nn/parallel/distributed.py"))
-    own &= under(facts.trace, r"parallel/distributed\.py$", "(_pre_forward|_ddp_init_helper)$")
-    return facts.made_under(own) & facts.outlives_run
-
-
-def accumulated(facts: Facts) -> Mask:
-    """AccumulateGrad either keeps the gradient it is given, or adds it to the one it has."""
-    leaves = facts.autograd.accumulates
-    kept = (facts.used_by(leaves) | facts.made_by(leaves)) & facts.outlives_run
-    found: Mask = (kept & (facts.phase == BACKWARD)) | (facts.written_by(leaves) & facts.is_old)
-    return found
-
-
-def stepped(facts: Facts) -> Mask:
-    """Made or reduced by backward, and then read by the optimizer."""
-    in_backward = facts.phases.of_op == BACKWARD
-    filled = (facts.phase == BACKWARD) | (facts.written_by(in_backward) & ~facts.is_run)
-    found: Mask = filled & facts.is_stepped
-    return found
-
-
-def cleared(facts: Facts) -> Mask:
-    zeroes = in_scope(facts.trace, ZERO_GRAD, facts.ops.start)
-    found: Mask = facts.written_by(zeroes) | (
-        facts.is_old & in_scope(facts.trace, ZERO_GRAD, facts.blocks.end)
+def find_gradients(run: Structure, labels: Labels) -> Labels:
+    """A backward pass exists to leave gradients behind, and frees all else that it makes. The
+    graph shows those that AccumulateGrad stores. `autograd.grad` and FSDP go around it, and a
+    recording may start or end between the passes, so the other rules take whichever end of a
+    gradient's life was seen."""
+    allocations = run.trace.allocations
+    is_workspace = (allocations.tensor < 0) & (allocations.end == NEVER) & ~run.lives.on_cpu
+    return (
+        labels.give(Category.GRADIENT, "kept or added to by AccumulateGrad", _accumulated(run))
+        .give(Category.GRADIENT, "filled by backward and read by the optimizer", _stepped(run))
+        .give(Category.GRADIENT, "cleared by zero_grad", cleared(run))
+        .give(Category.GRADIENT, "made by backward and alive after it", left(run) & ~is_workspace)
     )
+
+
+def cleared(run: Structure) -> Mask:
+    """Filled with zeros there, or old and freed there."""
+    trace = run.trace
+    is_zeroed = run.usage.written_by(in_scope(trace, ZERO_GRAD, trace.ops.start))
+    return is_zeroed | (run.lives.is_old & in_scope(trace, ZERO_GRAD, trace.allocations.end))
+
+
+def left(run: Structure) -> Mask:
+    """Made by backward and alive after it, and no part of a graph for a later pass."""
+    is_for_later = is_saved(run) | run.usage.made_by(run.nested.keeps_graph | run.nested.recomputes)
+    outlives = (run.lives.phase == BACKWARD) & run.lives.outlives_stretch
+    found: Mask = outlives & ~is_for_later & ~is_seed(run)
     return found
 
 
-def left_by_backward(facts: Facts) -> Mask:
-    """A backward pass frees all that it makes, except gradients and kernels' workspaces."""
-    left = (facts.phase == BACKWARD) & facts.outlives_run & ~facts.is_saved
-    left &= ~facts.made_by(facts.keeps_graph | facts.recomputes)
-    left &= ~_is_seed(facts)
-    if facts.has_flow:
-        is_workspace = (facts.blocks.tensor < 0) & (facts.blocks.end == NEVER)
-        chosen: Mask = left & ~(is_workspace & ~facts.on_cpu)
-        return chosen
-    sizes = np.sort(leaf_sizes(facts))
-    if len(sizes):
-        below = pick(sizes, np.searchsorted(sizes, facts.blocks.bytes, "right") - 1, 0)
-        left &= facts.on_cpu | (facts.blocks.bytes - below <= BLOCK_SLACK)
-    found: Mask = left
-    return found
-
-
-def ends_backward(facts: Facts) -> Mask:
-    """In a snapshot, gradients that are cleared at once seem to die inside their pass. They are
-    what is alive at its last request and has the size of a block that lived all through it."""
-    blocks, runs = facts.blocks, facts.phases.runs
-    if Evidence.OPERATORS in facts.trace.evidence:
-        return np.zeros(facts.count, bool)
-    lasting = blocks.bytes[facts.is_lasting & (blocks.end == NEVER)]
-    at_end = blocks.end > pick(runs.end, facts.run, NEVER)
-    found: Mask = (
-        (facts.phase == BACKWARD) & at_end & np.isin(blocks.bytes, lasting) & ~_is_seed(facts)
-    )
-    return found
-
-
-def _is_seed(facts: Facts) -> Mask:
+def is_seed(run: Structure) -> Mask:
     """The ones that backward starts from, which are made ahead of any node."""
-    if Evidence.OPERATORS in facts.trace.evidence:
-        return ~facts.made_by(facts.autograd.node >= 0)
-    return facts.made_under(under(facts.trace, r"torch/autograd/", "_make_grads$"))
+    if Evidence.OPERATORS in run.trace.evidence:
+        return ~run.usage.made_by(run.autograd.node >= 0)
+    return run.usage.made_under(SEEDING)
+
+
+def _accumulated(run: Structure) -> Mask:
+    """A reentrant checkpoint's input is a leaf too, but its gradient dies inside the pass."""
+    lives = run.lives
+    stored = np.array([id_of(each.gradient) for each in run.accumulations], np.int64)
+    lasts = lives.is_old | ((lives.phase == BACKWARD) & lives.outlives_stretch)
+    found: Mask = marked(stored, len(lasts)) & lasts
+    return found
+
+
+def _stepped(run: Structure) -> Mask:
+    usage = run.usage
+    is_written = usage.written_by(run.phases.of_op == BACKWARD) & ~usage.in_forward
+    found: Mask = ((run.lives.phase == BACKWARD) | is_written) & usage.in_update
+    return found

@@ -1,15 +1,17 @@
 """Pairing each parameter with its gradients and its optimizer state."""
 
 from dataclasses import dataclass
-from math import prod
 
 import numpy as np
 
-from memprof.categories.facts import Facts
-from memprof.graph.phases import OPTIMIZER
-from memprof.trace import NONE, Category, Ints, Mask, RecordScope, Table, pick
-from memprof.trace.columns import greatest, group_ids, join, least, marked, rank_in_group
-from memprof.trace.shapes import parse_shape, view_bytes
+from memprof.categories.labels import Labels
+from memprof.graph.accumulation import Leaf
+from memprof.graph.flow import id_of
+from memprof.graph.structure import Structure
+from memprof.graph.updates import Updates
+from memprof.trace import NONE, Category, Ints, Mask, Table, pick
+from memprof.trace.columns import group_ids, marked
+from memprof.trace.shapes import view_bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,71 +21,68 @@ class Pairs(Table):
     bytes: Ints  # the parameter's share, where a storage serves several
 
 
-def pair_up(facts: Facts) -> Pairs:
-    """By what was stated, then by what the optimizer used together, then by AccumulateGrad."""
-    is_weight = facts.labelled(Category.PARAMETER)
-    is_other = facts.labelled(Category.GRADIENT, Category.OPTIMIZER_STATE)
-    roles = facts.trace.roles
-    roles = roles.take(pick(is_weight, roles.owner, False) & is_other[roles.allocation])
-    roles = roles.take(group_ids(roles.allocation, roles.owner)[1])
-    size = facts.blocks.bytes[roles.allocation]
-    is_shared = np.bincount(roles.allocation)[roles.allocation] > 1
-    view = view_bytes(facts.strings, roles.shape, roles.dtype)
-    stated = Pairs(roles.owner, roles.allocation, np.where(is_shared, view, size))
-
-    owner = np.where(is_weight, np.arange(facts.count), NONE)
+def pair_up(run: Structure, labels: Labels) -> Pairs:
+    """Live objects state only the pairs of one moment, and of listed weights. The graph gives the
+    rest. Each source of evidence adds to the surer ones before it."""
+    weights = labels.of(Category.PARAMETER)
+    others = labels.of(Category.GRADIENT, Category.OPTIMIZER_STATE)
+    stated = _stated(run, weights, others)
+    owner = np.where(weights, np.arange(len(weights)), NONE)
     owner[stated.other] = stated.parameter
-    _spread_through_optimizer(facts, owner, is_other)
-    parameters, gradients = leaf_owners(facts, is_weight)
-    unpaired = (owner[gradients] == NONE) & is_other[gradients]
-    owner[gradients[unpaired]] = parameters[unpaired]
-    _spread_through_optimizer(facts, owner, is_other)
-    found = np.flatnonzero(is_other & (owner >= 0) & ~marked(stated.other, facts.count))
-    return stated.concat(Pairs(owner[found], found, facts.blocks.bytes[found]))
+    unpaired = others & (owner == NONE)
+    if not unpaired.any() or not run.has_flow:
+        return stated
+
+    leaves, updates = run.leaves(weights), Updates(run)
+    owner = _by_autograd(owner, [leaf for leaf in leaves if leaf.is_sure])
+    owner = _by_optimizer(owner, updates, unpaired & run.usage.in_update)
+    shared = _shares(owner, updates, unpaired & updates.is_sliced & (owner == NONE))
+    owner = _by_autograd(owner, leaves)
+
+    other = np.flatnonzero(unpaired & (owner != NONE) & ~marked(shared.other, len(owner)))
+    return stated.concat(shared, Pairs(owner[other], other, run.trace.allocations.bytes[other]))
 
 
-def leaf_owners(facts: Facts, candidates: Mask) -> tuple[Ints, Ints]:
-    """The leaf and the gradient of each AccumulateGrad. The leaf is an input of the forward
-    operator whose node ran just before, and has the gradient's shape."""
-    uses, autograd = facts.uses, facts.autograd
-    is_given = autograd.accumulates & (facts.ops.record_scope == RecordScope.BACKWARD_FUNCTION)
-    rows = np.flatnonzero(is_given[uses.op] & (autograd.forward[uses.op] >= 0))
-    # Leaves of one shape, such as a norm's weight and bias, get gradients in argument order.
-    rows = rows[np.argsort(uses.allocation[rows], kind="stable")]
-    node, forward = autograd.node[uses.op[rows]], autograd.forward[uses.op[rows]]
-    offered = np.flatnonzero(candidates[uses.allocation] & marked(forward, len(facts.ops))[uses.op])
-    # A layer that is given a transposed view has the same elements, but not the same shape.
-    elements = facts.strings.map(uses.shape, lambda text: prod(parse_shape(text)))
-    key, _ = group_ids(np.append(forward, uses.op[offered]), elements[np.append(rows, offered)])
-    rank = np.append(rank_in_group(key[: len(rows)]), rank_in_group(key[len(rows) :]))
-    key, _ = group_ids(key, rank)
-    asked, answer = join(key[: len(rows)], key[len(rows) :])
-
-    # Where a gradient exists, the incoming one is added to it; a badly laid out one is copied.
-    writes = np.flatnonzero(autograd.accumulates[uses.op] & (uses.writes > 0))
-    added_to = greatest(autograd.node[uses.op[writes]], uses.allocation[writes], len(facts.ops))
-    made = np.flatnonzero(facts.made_by(autograd.accumulates) & ~facts.is_op_scratch)
-    copy = greatest(autograd.node[facts.blocks.op[made]], made, len(facts.ops))
-    kept = np.where(added_to[node] >= 0, added_to[node], copy[node])
-    kept = np.where(kept >= 0, kept, uses.allocation[rows])
-    return uses.allocation[offered[answer]], kept[asked]
+def _stated(run: Structure, weights: Mask, others: Mask) -> Pairs:
+    roles = run.trace.roles
+    roles = roles.take(pick(weights, roles.owner, False) & others[roles.allocation])
+    _, distinct = group_ids(roles.allocation, roles.owner)
+    roles = roles.take(distinct)
+    is_shared = np.bincount(roles.allocation)[roles.allocation] > 1  # as a bucket of DDP is
+    share = view_bytes(run.strings, roles.shape, roles.dtype)
+    whole = run.trace.allocations.bytes[roles.allocation]
+    return Pairs(roles.owner, roles.allocation, np.where(is_shared, share, whole))
 
 
-def _spread_through_optimizer(facts: Facts, owner: Ints, is_other: Mask) -> None:
-    """Tensors of one shape at the same index of one operator's lists belong to one parameter."""
-    uses = facts.uses
-    rows = np.flatnonzero(
-        (facts.phases.of_op == OPTIMIZER)[uses.op] & (is_other | (owner >= 0))[uses.allocation]
-    )
-    if (owner[uses.allocation[rows]] >= 0).all():
-        return
-    stepping = np.flatnonzero((facts.phases.of_op == OPTIMIZER)[uses.op])
-    index = np.zeros(len(uses), np.int64)
-    index[stepping] = rank_in_group(uses.op[stepping] * 64 + uses.position[stepping])
-    group, first = group_ids(uses.op[rows], index[rows], uses.shape[rows])
-    block = uses.allocation[rows]
-    for _ in range(3):  # Adam needs three hops: weight, first moment, gradient, second moment
-        known = owner[block] >= 0
-        shared = least(group[known], owner[block[known]], len(first))[group]
-        learns = ~known & (shared >= 0)
-        owner[block[learns]] = shared[learns]
+def _by_autograd(owner: Ints, leaves: list[Leaf]) -> Ints:
+    """A gradient belongs to the leaf whose AccumulateGrad stores it."""
+    found = np.full(len(owner), NONE)
+    for leaf in leaves:
+        found[id_of(leaf.accumulation.gradient)] = id_of(leaf.tensor)
+    return np.where(owner == NONE, found, owner)
+
+
+def _by_optimizer(owner: Ints, updates: Updates, wanted: Mask) -> Ints:
+    """A tensor belongs to the parameter whose update it takes part in. One that takes part in the
+    updates of several belongs to none."""
+    found, stops = owner.copy(), (owner != NONE) | updates.is_sliced
+    is_searched = stops.copy()
+    for start in np.flatnonzero(wanted & ~stops).tolist():
+        if not is_searched[start]:
+            met = np.array([start, *(far for _, far in updates.search(start, stops))])
+            is_searched[met] = True
+            if len(parameters := set(owner[met].tolist()) - {NONE}) == 1:
+                found[met[~stops[met]]] = parameters.pop()
+    return found
+
+
+def _shares(owner: Ints, updates: Updates, sliced: Mask) -> Pairs:
+    """Of a storage that serves several parameters, each has the slice that its update takes."""
+    shares = {
+        (int(owner[partner]), allocation): meeting.bytes
+        for allocation in np.flatnonzero(sliced).tolist()
+        for meeting in updates.meetings(allocation)
+        for partner in meeting.allocations
+        if owner[partner] != NONE
+    }
+    return Pairs.from_rows([(*pair, size) for pair, size in shares.items()])

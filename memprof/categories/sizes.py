@@ -1,54 +1,59 @@
-"""Rules for earlier blocks of which only the size is known.
-
-A gradient is as large as its weight, and so is each tensor of most optimizers' state.
-"""
+"""The pass for old allocations of which only the size is known."""
 
 import numpy as np
 
-from memprof.categories.facts import Facts
+from memprof.categories.labels import Labels
+from memprof.graph.structure import Structure
+from memprof.semantics.optimizers import MOST_STATE_TENSORS
 from memprof.trace import NEVER, Category, Ints, Mask
 from memprof.trace.columns import greatest, group_ids, marked, rank_in_group
 from memprof.trace.nesting import covered
 
-_MOST_STATE_TENSORS = 3  # AMSGrad
+
+def match_sizes(run: Structure, labels: Labels) -> Labels:
+    """A gradient is as large as its weight, and so is each tensor of most optimizers' state. So
+    for each gradient that one backward pass leaves, there may be one old gradient, which is freed,
+    and one weight and a few tensors of state, which last. With no optimizer's step in sight, the
+    further ones might as well be gradients, and are left."""
+    updates, end = run.phases.updates, run.trace.allocations.end
+    is_silent = run.lives.is_old & ~run.usage.is_mentioned
+    # An optimizer that does not update in place frees what it replaces.
+    lasts = (end == NEVER) | covered(updates.start, updates.end, end)
+    for category, reason, candidates, multiple in (
+        (
+            Category.GRADIENT,
+            "old, freed, and sized like a gradient",
+            ~lasts & (run.lives.freeing_node < 0),
+            1,
+        ),
+        (Category.PARAMETER, "old, lasting, and sized like a gradient", lasts, 1),
+        (
+            Category.OPTIMIZER_STATE,
+            "sized like a gradient, and more than its weight",
+            lasts & (len(updates) > 0),
+            MOST_STATE_TENSORS,
+        ),
+    ):
+        chosen = _up_to_quota(
+            run, labels, is_silent & labels.missing & candidates, category, multiple
+        )
+        labels = labels.give(category, reason, chosen)
+    return labels
 
 
-def old_gradients(facts: Facts) -> Mask:
-    freed = _unexplained(facts) & ~_lasts(facts) & (facts.freeing_node < 0)
-    return _quota(facts, freed, 1, Category.GRADIENT)
-
-
-def old_weights(facts: Facts) -> Mask:
-    return _quota(facts, _unexplained(facts) & _lasts(facts), 1, Category.PARAMETER)
-
-
-def old_state(facts: Facts) -> Mask:
-    """With no optimizer's step in sight, the further blocks might as well be gradients."""
-    candidates = _unexplained(facts) & _lasts(facts) & (len(facts.phases.updates) > 0)
-    return _quota(facts, candidates, _MOST_STATE_TENSORS, Category.OPTIMIZER_STATE)
-
-
-def _lasts(facts: Facts) -> Mask:
-    """Never freed, or replaced by an optimizer that does not update in place."""
-    updates, end = facts.phases.updates, facts.blocks.end
-    lasts: Mask = (end == NEVER) | covered(updates.start, updates.end, end)
-    return lasts
-
-
-def _unexplained(facts: Facts) -> Mask:
-    unexplained: Mask = facts.is_old & ~facts.is_mentioned & (facts.category < 0)
-    return unexplained
-
-
-def _quota(facts: Facts, candidates: Mask, multiple: int, category: Category) -> Mask:
-    """Of each size, `multiple` times as many as one backward pass left gradients."""
+def _up_to_quota(
+    run: Structure, labels: Labels, candidates: Mask, category: Category, multiple: int
+) -> Mask:
+    """The longest lived candidates of each size, until old memory of that category and size is
+    `multiple` times the gradients of one pass."""
     if not candidates.any():
         return candidates
-    size, kinds = group_ids(facts.blocks.device, facts.blocks.bytes)
-    made = facts.labelled(Category.GRADIENT) & ~facts.is_old
-    group, first = group_ids(size[made], facts.run[made])
-    allowed: Ints = multiple * greatest(size[made][first], np.bincount(group), len(kinds), 0)
-    allowed -= np.bincount(size[facts.labelled(category) & facts.is_old], minlength=len(kinds))
+    allocations, lives = run.trace.allocations, run.lives
+    size, sizes = group_ids(allocations.device, allocations.bytes)
+    gradients = labels.of(Category.GRADIENT) & ~lives.is_old
+    in_pass, first = group_ids(size[gradients], lives.stretch[gradients])
+    quota: Ints = multiple * greatest(size[gradients][first], np.bincount(in_pass), len(sizes), 0)
+    quota -= np.bincount(size[labels.of(category) & lives.is_old], minlength=len(sizes))
     rows = np.flatnonzero(candidates)
-    rows = rows[np.argsort(-facts.blocks.end[rows], kind="stable")]  # the longest lived first
-    return marked(rows[rank_in_group(size[rows]) < allowed[size[rows]]], facts.count)
+    rows = rows[np.argsort(-allocations.end[rows], kind="stable")]
+    return marked(rows[rank_in_group(size[rows]) < quota[size[rows]]], len(allocations))

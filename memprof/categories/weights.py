@@ -1,104 +1,111 @@
-"""Rules for the model's and the optimizer's lasting state, where no one has stated it."""
-
-import re
+"""The passes for weights that no one has stated, and for copies that only pass for weights."""
 
 import numpy as np
 
-from memprof.categories.facts import Facts
-from memprof.categories.pairs import leaf_owners
-from memprof.graph.phases import BACKWARD, OPTIMIZER, OPTIMIZER_STEP
-from memprof.graph.places import in_scope, under
-from memprof.trace import NEVER, Category, Evidence, Mask, pick
-from memprof.trace.columns import marked
+from memprof.categories.labels import Labels
+from memprof.categories.statements import stated_gradients
+from memprof.graph.flow import id_of
+from memprof.graph.matching import in_scope, ops_named
+from memprof.graph.phases import BACKWARD, FORWARD, OPTIMIZER
+from memprof.graph.structure import Structure
+from memprof.semantics import operators, optimizers
+from memprof.trace import Category, Mask, pick
+from memprof.trace.columns import group_ids, marked
 from memprof.trace.shapes import is_floating
 
-_WEIGHT_ARGUMENT = re.compile(r"^(?!attn_)(\w+_)?(weight|bias|params)(_?\d)?$|^[wb]_(ih|hh)$")
-_NOT_A_LAYER = re.compile(r"loss|entropy|lerp|bincount|histogram")
-_PRODUCTS = ("aten::matmul", "aten::mm", "aten::addmm")
+
+def find_averages(run: Structure, labels: Labels) -> Labels:
+    """A running average of the weights is a copy of the model, and so is stated to be parameters.
+    The graph tells it apart: weights flow into it, and it flows into nothing. A master copy in
+    higher precision is never run either, but flows back into the weights."""
+    trace, usage, flow, size = run.trace, run.usage, run.flow, run.trace.allocations.bytes
+    in_pass = run.phases.runs_model | (run.phases.of_op == BACKWARD)
+    in_step = in_scope(trace, optimizers.STEP, trace.ops.start)
+    weights = run.lives.is_lasting & usage.used_by(in_pass)
+    copies = run.lives.is_lasting & ~usage.used_by(in_pass | in_step) & ~stated_gradients(run)
+    copies &= usage.written_by(np.cumsum(in_pass) > 0) & np.isin(size, size[weights])
+    if copies.any():
+        updates = marked(
+            trace.uses.op[weights[trace.uses.allocation] & (trace.uses.writes > 0)], len(in_pass)
+        )
+        copies &= usage.written_by(flow.dependents(weights))
+        copies &= ~flow.inputs_of(flow.upstream(updates & ~in_pass, ~in_pass))
+    return labels.give(Category.BUFFER, "a copy of a weight that is updated but never run", copies)
 
 
-def averages(facts: Facts) -> Mask:
-    """A copy of a weight that is updated, but is never run and updates nothing in turn."""
-    phases, uses = facts.phases, facts.uses
-    in_pass = phases.runs_model | (phases.of_op == BACKWARD)
-    in_step = in_scope(facts.trace, OPTIMIZER_STEP, facts.ops.start)
-    weights = facts.is_lasting & facts.used_by(in_pass)
-    copies = facts.is_lasting & ~facts.used_by(in_pass | in_step)
-    copies &= facts.written_by(np.cumsum(in_pass) > 0)
-    copies &= np.isin(facts.blocks.bytes, facts.blocks.bytes[weights])
-    if not copies.any():
-        return copies
-    updates = marked(uses.op[weights[uses.allocation] & (uses.writes > 0)], len(facts.ops))
-    feeds = facts.used_by(facts.flow.upstream(updates & ~in_pass, ~in_pass))
-    return copies & ~feeds & facts.written_by(facts.flow.downstream(facts.users_of(weights)))
+def find_weights(run: Structure, labels: Labels) -> Labels:
+    """A weight outlasts the passes that run it, as a data set does. What sets it apart is that it
+    is trained, or stands where a layer takes its weight. Where modules or optimizers list their
+    weights, the weaker signs are more likely to point at data, and are not used."""
+    lives, usage, weight = run.lives, run.usage, Category.PARAMETER
+    is_listed = usage.stated(weight)
+    is_run = lives.is_lasting & usage.in_forward
+    is_updated = usage.written_by(run.phases.of_op == OPTIMIZER)
+    is_argument = _weight_arguments(run) & lives.is_given & (lives.is_lasting | usage.in_forward)
+    is_operand = _right_operands(run) & lives.is_old & ~(is_listed & usage.in_forward).any()
+    labels = (
+        labels.give(weight, "run by forward and updated after backward", is_run & is_updated)
+        .give(weight, "given to a layer as its weight or bias", is_argument)
+        .give(weight, "the lasting right side of a matrix product", is_operand)
+    )
+    is_leaf = _trained(run, labels, is_run & ~is_listed.any())
+    labels = labels.give(weight, "a lasting tensor that receives a gradient", is_leaf)
+    return labels.give(
+        weight,
+        "made in forward from no other tensor, and kept as a weight",
+        _made_late(run, labels),
+    )
 
 
-def updated(facts: Facts) -> Mask:
-    return facts.is_lasting & facts.is_run & facts.written_by(facts.phases.of_op == OPTIMIZER)
+def model_ops(run: Structure, labels: Labels) -> Mask:
+    """The operators outside backward and the optimizer that depend on a weight. Whatever those two
+    make does, so the search need not go through them."""
+    is_outside = run.phases.is_outside_training()
+    is_trained = np.isin(run.lives.phase, (BACKWARD, OPTIMIZER)) | labels.of(Category.GRADIENT)
+    sources = (labels.of(Category.PARAMETER) | is_trained) & run.usage.used_by(is_outside)
+    return run.flow.dependents(sources, is_outside)
 
 
-def weight_arguments(facts: Facts) -> Mask:
+def _weight_arguments(run: Structure) -> Mask:
     """Finds the weights of a module that is never called, and those of fused or compiled code."""
-    where, uses = facts.strings.where, facts.uses
-    named = where(uses.argument, _WEIGHT_ARGUMENT.search)
-    named &= ~where(facts.ops.name, _NOT_A_LAYER.search)[uses.op]
-    return facts.is_given & facts.used_in(named) & (facts.is_lasting | facts.is_run)
+    is_layer = ~ops_named(run.trace, operators.WEIGHTED)[run.trace.uses.op]
+    return run.usage.used_in(run.usage.as_argument(operators.WEIGHT_ARGUMENTS) & is_layer)
 
 
-def right_operands(facts: Facts) -> Mask:
-    """`h @ w`. Where modules list their weights, what is left over is more likely data."""
-    uses, ops = facts.uses, facts.ops
-    if (facts.stated(Category.PARAMETER) & facts.is_run).any():
-        return np.zeros(facts.count, bool)
-    in_product = np.isin(ops.name, [facts.strings.find(name) for name in _PRODUCTS])[uses.op]
-    in_addmm = (ops.name == facts.strings.find("aten::addmm"))[uses.op]
-    is_weight = np.where(in_addmm, np.isin(uses.position, (0, 2)), uses.position == 1)
-    in_forward = (facts.phases.of_op != BACKWARD) & (facts.phases.of_op != OPTIMIZER)
-    found = (
-        in_product & is_weight & in_forward[uses.op] & facts.strings.where(uses.dtype, is_floating)
-    )
-    is_left = facts.used_in(in_product & ~is_weight & in_forward[uses.op])
-    chosen: Mask = facts.is_old & facts.used_in(found) & ~is_left
-    return chosen
+def _right_operands(run: Structure) -> Mask:
+    """The `w` of `h @ w`, and never an `h`."""
+    trace, uses = run.trace, run.trace.uses
+    in_product = (ops_named(trace, operators.PRODUCTS) & run.phases.is_outside_training())[uses.op]
+    # addmm takes a bias, the data and a weight.
+    is_right = (uses.position == 1) != ops_named(trace, operators.ADDMM)[uses.op]
+    is_weight = in_product & is_right & trace.strings.where(uses.dtype, is_floating)
+    return run.usage.used_in(is_weight) & ~run.usage.used_in(in_product & ~is_right)
 
 
-def leaves(facts: Facts) -> Mask:
-    """With no module or optimizer to say otherwise, what receives a gradient is a weight."""
-    if facts.stated(Category.PARAMETER).any():
-        return np.zeros(facts.count, bool)
-    owners, _ = leaf_owners(facts, facts.is_lasting & facts.is_run)
-    first_operand = facts.used_in((facts.uses.position == 0) & _has_parameter(facts)[facts.uses.op])
-    return marked(owners, facts.count) & ~first_operand
+def _trained(run: Structure, labels: Labels, candidates: Mask) -> Mask:
+    """The candidates that receive a gradient, but not as the data that a layer is given."""
+    if not (candidates & labels.missing).any():
+        return candidates & labels.missing
+    weights, uses = labels.of(Category.PARAMETER), run.trace.uses
+    leaves = np.array([id_of(leaf.tensor) for leaf in run.leaves(candidates | weights)], np.int64)
+    is_data = run.usage.used_in((uses.position == 0) & run.flow.readers_of(weights)[uses.op])
+    return marked(leaves, len(candidates)) & candidates & ~is_data
 
 
-def built_by_module(facts: Facts) -> Mask:
-    """Without data flow, a module's buffers cannot be told from its weights."""
-    building = under(facts.trace, r"torch/nn/modules/", r"(__init__|_apply)$")
-    building |= under(facts.trace, "", "(from_pretrained|load_state_dict)$")
-    found: Mask = facts.made_under(building) & (facts.blocks.end == NEVER) & (not facts.has_flow)
+def _made_late(run: Structure, labels: Labels) -> Mask:
+    """A lazy module makes its weight in its first call, after the profiler has listed its
+    parameters. A cast, a dequantized weight or a cache is computed from other tensors, and a
+    constant or noise is made again by the same line in each pass."""
+    trace, lives, usage, flow = run.trace, run.lives, run.usage, run.flow
+    made: Mask = labels.missing & (lives.phase == FORWARD) & usage.in_forward
+    made &= ~usage.made_by(run.autograd.makes_node) & ~usage.stated(Category.ACTIVATION)
+    if not (made & lives.is_open).any():
+        return made & lives.is_open
+    takes_values = run.phases.is_outside_training() & ~ops_named(trace, operators.TAKES_SHAPE_ONLY)
+    computes = flow.dependents((lives.is_given & ~made) | ~labels.missing, takes_values)
+    made &= ~flow.results_of(computes) & ~usage.written_by(computes & run.phases.runs_model)
+    weights = made & (_weight_arguments(run) | _right_operands(run) | _trained(run, labels, made))
+    site, first = group_ids(trace.allocations.frame, pick(trace.ops.name, trace.allocations.op))
+    is_renewed = marked(site[weights & ~lives.is_open], len(first))[site]
+    found: Mask = weights & ~is_renewed
     return found
-
-
-def kept_by_optimizer(facts: Facts) -> Mask:
-    updates = facts.phases.updates
-    update = np.searchsorted(updates.start, facts.blocks.start, "right") - 1
-    survives = facts.blocks.end > pick(updates.end, update, NEVER)
-    if Evidence.OPERATORS not in facts.trace.evidence:
-        survives &= facts.outlives_run
-    # A hand-written step has no scope, so its last locals outlive its last operator.
-    is_scoped = in_scope(facts.trace, OPTIMIZER_STEP, facts.blocks.start)
-    later = pick(facts.phases.run_of_op, facts.last_user) > facts.run
-    survives &= is_scoped | later | (facts.blocks.end == NEVER) | (not facts.has_flow)
-    made_earlier = facts.is_old & facts.made_under(
-        under(facts.trace, r"torch/optim/optimizer\.py$", "wrapper$")
-    )
-    found: Mask = ((facts.phase == OPTIMIZER) & survives) | made_earlier
-    return found
-
-
-def only_stepped(facts: Facts) -> Mask:
-    return facts.is_lasting & facts.is_stepped & ~facts.is_run
-
-
-def _has_parameter(facts: Facts) -> Mask:
-    return facts.users_of(facts.labelled(Category.PARAMETER))

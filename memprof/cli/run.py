@@ -145,12 +145,12 @@ class _Job:
         self._complain(f"{self._problem}{kept}" if self._problem else f"saved {self._path}")
 
     def _summarize(self, trace: "Trace") -> None:
+        from memprof import ledger
         from memprof.analyses.summary import summarize
         from memprof.analyses.whole_run import with_run_notes
-        from memprof.categories import label
         from memprof.views import plain, wording
 
-        summary = summarize(with_run_notes(label(trace)))
+        summary = summarize(with_run_notes(ledger.build(trace)))
         with redirect_stdout(self._stdout):
             common.show(self._options, wording.summary(summary), plain.summary(summary))
 

@@ -4,20 +4,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from memprof.semantics.autograd import ACCUMULATE_GRAD, ENGINE
 from memprof.trace import NEVER, NONE, Ints, Mask, Ops, RecordScope, Trace, pick
-from memprof.trace.columns import marked
+from memprof.trace.columns import greatest, least, marked
 from memprof.trace.nesting import latest, nearest
-
-ENGINE = "autograd::engine::evaluate_function: "
 
 
 @dataclass(frozen=True, eq=False)
 class Autograd:
     """Columns over the operators."""
 
-    node: Ints  # the backward node that it is, or runs in
+    node: Ints  # the backward node that it is, or runs in: the engine's event, where there is one
+    function: Ints  # that node's own event, which is given the gradients
+    is_inside: Mask  # whether it is neither of the two, but runs in them
     forward: Ints  # the operator that made that node
     accumulates: Mask  # whether that node is an AccumulateGrad
+    feeder: Ints  # if so, the node that gave it its gradient
     makes_node: Mask  # whether it added to an autograd graph
 
 
@@ -25,29 +27,52 @@ def link(trace: Trace) -> Autograd:
     ops = trace.ops
     is_engine = trace.strings.where(ops.name, lambda name: name.startswith(ENGINE))
     is_function = ops.record_scope == RecordScope.BACKWARD_FUNCTION
-    # Since torch 1.10 an engine event wraps each node, and also covers the frees that follow it.
     is_node = is_engine | (is_function & ~pick(is_engine, ops.parent, False))
     node = nearest(ops.parent, is_node)
-    is_leaf = trace.strings.where(ops.name, lambda name: name.endswith("::AccumulateGrad"))
+    is_leaf = trace.strings.where(ops.name, lambda name: name.endswith(ACCUMULATE_GRAD))
+    functions = np.flatnonzero(is_function & (node >= 0))
+    function = pick(least(node[functions], functions, len(ops)), node)
 
     numbered = np.flatnonzero((ops.sequence >= 0) & ~is_engine & ~is_function)
     nodes = np.flatnonzero(is_node & ~is_leaf)
     forward = np.full(len(ops), NONE)
+    is_inside = (node >= 0) & ~is_node & ~is_function
     forward[nodes], advances = _makers(ops, numbered, nodes)
+    forward[nodes] = _apart_from_reruns(ops, node, is_inside, numbered, nodes, forward[nodes])
     # A pass that was not recorded must not be taken for one from before the gap.
     part = trace.gaps.part_at(ops.start)
     is_lost = (pick(part, forward) < part) & (pick(ops.sequence, forward) != ops.sequence)
     forward[is_lost] = NONE
     # AccumulateGrad has no number, but the engine runs it right after the node that feeds it.
     leaves = np.flatnonzero(is_node & is_leaf)
-    feeder = latest(ops.thread[nodes], nodes, ops.thread[leaves], leaves)
-    forward[leaves] = pick(forward[nodes], feeder)
+    feeder = np.full(len(ops), NONE)
+    feeder[leaves] = pick(nodes, latest(ops.thread[nodes], nodes, ops.thread[leaves], leaves))
+    forward[leaves] = pick(forward, feeder[leaves])
     return Autograd(
         node=node,
+        function=np.where(function >= 0, function, node),
+        is_inside=is_inside,
         forward=pick(forward, node),
         accumulates=pick(is_leaf, node, False),
+        feeder=pick(feeder, node),
         makes_node=advances | marked(forward, len(ops)),
     )
+
+
+def _apart_from_reruns(
+    ops: Ops, node: Ints, is_inside: Mask, numbered: Ints, nodes: Ints, makers: Ints
+) -> Ints:
+    """On a GPU, backward has a thread of its own, whose count runs beside that of forward. What
+    it recomputes makes only the nodes that a reentrant checkpoint runs inside its own."""
+    inner = np.flatnonzero(is_inside)
+    last_inner = pick(greatest(node[inner], inner, len(ops)), node)
+    is_rerun = is_inside & (pick(ops.sequence, last_inner) < 0)  # unlike a double backward's work
+    if not is_rerun[numbered].any():
+        return makers
+    outer, _ = _makers(ops, numbered[~is_rerun[numbered]], nodes)
+    nested, _ = _makers(ops, numbered[is_inside[numbered]], nodes)
+    found = np.where(pick(node, ops.parent[nodes]) >= 0, nested, outer)
+    return np.where(found >= 0, found, makers)
 
 
 def _makers(ops: Ops, numbered: Ints, nodes: Ints) -> tuple[Ints, Mask]:

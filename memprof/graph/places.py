@@ -1,38 +1,18 @@
 """Where in the user's program something happened: its line, module and scope."""
 
-import re
-
 import numpy as np
 
 from memprof.graph.autograd import Autograd
 from memprof.semantics.frames import is_users
-from memprof.trace import NONE, Ints, Mask, Spans, Strings, Trace, pick
+from memprof.semantics.marks import PROFILER_STEP
+from memprof.trace import NONE, Ints, Strings, Trace, pick
 from memprof.trace.columns import group_ids, least
 from memprof.trace.nesting import covered, innermost, levels, nearest
-
-STEP_MARK = re.compile(r"ProfilerStep#(\d{1,15})$")
-
-
-def under(trace: Trace, file: str, function: str) -> Mask:
-    """For each frame, whether its stack has a function that matches these patterns."""
-    frames, where = trace.frames, trace.strings.where
-    matches = where(frames.file, re.compile(file).search)
-    matches &= where(frames.function, re.compile(function).match)
-    return nearest(frames.parent, matches) >= 0
-
-
-def scopes_named(trace: Trace, pattern: str) -> Spans:
-    return trace.scopes.take(trace.strings.where(trace.scopes.name, re.compile(pattern).match))
-
-
-def in_scope(trace: Trace, pattern: str, time: Ints) -> Mask:
-    scopes = scopes_named(trace, pattern)
-    return covered(scopes.start, scopes.end, time)
 
 
 def scope_at(trace: Trace, time: Ints, thread: Ints) -> Ints:
     """The innermost scope. Backward threads on a GPU inherit the scope of the main thread."""
-    scopes = trace.scopes.take(~trace.strings.where(trace.scopes.name, STEP_MARK.match))
+    scopes = trace.scopes.take(~trace.strings.where(trace.scopes.name, PROFILER_STEP.match))
     found = innermost(scopes.start, scopes.end, scopes.thread, time, thread)
     if len(trace.ops):
         main = np.full(len(time), trace.ops.thread[0])

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from memprof.graph.matching import scopes_named
 from memprof.graph.phases import Phases
-from memprof.graph.places import STEP_MARK, scopes_named
+from memprof.semantics.marks import PROFILER_STEP
 from memprof.trace import NEVER, Ints, Spans, Trace
 from memprof.trace.columns import least
 
@@ -26,7 +27,7 @@ def find_steps(trace: Trace, phases: Phases) -> Steps:
     if len(trace.steps):
         spans = _tiled(trace, np.arange(len(trace.steps)), trace.steps.start[1:])
         return Steps(spans, trace.laps.time[trace.laps.loop == 0])
-    marks = scopes_named(trace, STEP_MARK.pattern)
+    marks = scopes_named(trace, PROFILER_STEP)
     marks = marks.take(np.argsort(marks.end, kind="stable"))
     # Only their ends are used: torch 2.5 moves the start of a mark to the next prof.step().
     if len(marks) > 1 and not (trace.ops.start >= marks.end[-2]).any():
@@ -47,12 +48,12 @@ def _tiled(trace: Trace, number: Ints, later_starts: Ints) -> Spans:
 
 def _last_updates(trace: Trace, phases: Phases) -> Ints:
     """With several optimizers, a step ends with the last one to run before any runs again."""
-    updates, uses, blocks = phases.updates, trace.uses, trace.allocations
+    updates, uses, allocations = phases.updates, trace.uses, trace.allocations
     if not len(updates):
         return updates.end
     time = trace.ops.start[uses.op]
     update = np.searchsorted(updates.start, time, "right") - 1
-    is_lasting = (blocks.start < updates.start[0]) & (blocks.end == NEVER)
+    is_lasting = (allocations.start < updates.start[0]) & (allocations.end == NEVER)
     own = (uses.writes > 0) & is_lasting[uses.allocation] & (time <= updates.end[update])
     optimizer = least(update[own], uses.allocation[own], len(updates))  # told by what it updates
     _, firsts = np.unique(optimizer, return_index=True)

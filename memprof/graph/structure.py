@@ -1,13 +1,19 @@
-"""Everything that is derived from a trace before any label is given."""
+"""Everything that is derived from a trace before any label is given. None of it changes later."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
+from memprof.graph.accumulation import Accumulation, Leaf, find_accumulations, find_leaves
 from memprof.graph.autograd import Autograd, link
-from memprof.graph.flow import DataFlow
+from memprof.graph.flow import FlowGraph, Saves
+from memprof.graph.lives import Lives, find_lives
+from memprof.graph.nested import Nested, find_nested
 from memprof.graph.phases import Phases, divide
 from memprof.graph.places import Places
 from memprof.graph.steps import Steps, find_steps
-from memprof.trace import Strings, Trace
+from memprof.graph.usage import Usage
+from memprof.graph.wiring import wire
+from memprof.trace import Evidence, Mask, Strings, Trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,13 +22,42 @@ class Structure:
     strings: Strings  # the trace's pool, and the texts made from it
     autograd: Autograd
     phases: Phases
+    nested: Nested
     steps: Steps
     places: Places
-    flow: DataFlow
+    lives: Lives
+    usage: Usage
+    flow: FlowGraph
 
     @classmethod
     def of(cls, trace: Trace) -> "Structure":
         strings, autograd = Strings(trace.strings.texts), link(trace)
         phases = divide(trace, autograd)
-        steps, places = find_steps(trace, phases), Places(trace, autograd, strings)
-        return cls(trace, strings, autograd, phases, steps, places, DataFlow(trace))
+        nested, lives = find_nested(trace, autograd, phases), find_lives(trace, autograd, phases)
+        return cls(
+            trace=trace,
+            strings=strings,
+            autograd=autograd,
+            phases=phases,
+            nested=nested,
+            steps=find_steps(trace, phases),
+            places=Places(trace, autograd, strings),
+            lives=lives,
+            usage=Usage(trace, phases),
+            flow=wire(trace, autograd, phases, nested, lives),
+        )
+
+    @property
+    def has_flow(self) -> bool:
+        return Evidence.TENSORS in self.trace.evidence
+
+    @cached_property
+    def saves(self) -> Saves:
+        return self.flow.saves()
+
+    @cached_property
+    def accumulations(self) -> list[Accumulation]:
+        return list(find_accumulations(self.trace, self.autograd, self.lives, self.flow))
+
+    def leaves(self, candidates: Mask) -> list[Leaf]:
+        return list(find_leaves(self.trace, self.flow, self.accumulations, candidates))

@@ -5,6 +5,7 @@ import re
 ATEN = "aten::"
 ADD_IN_PLACE = "aten::add_"
 BATCHED_PRODUCT = "aten::bmm"
+ADDMM = "aten::addmm"
 CONCATENATE = "aten::cat"
 WRAP_FOREIGN_MEMORY = "aten::lift_fresh"  # where `torch.from_numpy` shows
 
@@ -14,6 +15,7 @@ def aten(names: str) -> re.Pattern[str]:
     return re.compile(rf"{ATEN}({'|'.join(names.split())})$")
 
 
+ANY = re.compile(ATEN)
 LAYERS = aten(r"conv\w+ linear addmm embedding\w* (layer|batch|group|rms)_norm")
 EMBEDDINGS = aten(r"embedding(_bag)?")
 LOSSES = aten(r"\w+_loss")
@@ -28,15 +30,17 @@ CUTS = aten(
 )
 # These carry a weight's gradient along without summing over the batch.
 PASSES_ON = aten("add_? to _to_copy copy_ clone contiguous reshape cat stack")
+TAKES_SHAPE_ONLY = aten(r"\w+_like new_\w+")
 EXPANDS = aten("expand")
 FILLS = aten("randn? normal zeros")
 TRANSPOSES = aten("transpose conj")
 COMPILED = re.compile("CompiledFunction|Torch-Compiled Region")
 
 # Names of arguments, from the operators' schemas.
-INDICES = "indices"
+INDICES = re.compile("indices$")
 DATA_ARGUMENTS = re.compile("(input|indices|src)$")
 WEIGHT_ARGUMENTS = re.compile(r"(?!attn_)(\w+_)?(weight|bias|params)(_?\d)?$|[wb]_(ih|hh)$")
+TARGET_ARGUMENTS = re.compile("targets?$")
 STATISTICS_ARGUMENTS = re.compile(".*running_")
 # Batch norm updates these in training, although its schema does not say so.
 UNDECLARED_WRITES = ("running_mean", "running_var")
@@ -52,7 +56,6 @@ _WEIGHT_POSITIONS = (
     (aten("_transformer_encoder_layer_fwd"), (*range(3, 7), *range(10, 18))),
     (aten("_native_multi_head_attention"), (5, 6, 7, 8)),
 )
-ADDMM = aten("addmm")  # bias + data @ weight
 
 _CPP_CALL = re.compile(r"at::_ops::(\w+?)(?:_(?:[A-Z]\w*|out|dim\w*|dtype\w*))?::call\b")
 _INDEXING = {"index", "index_put", "select", "slice", "unsqueeze", "alias", "copy", "fill"}

@@ -1,7 +1,12 @@
 """The labels and keys that every layer shares."""
 
 from enum import StrEnum
+from itertools import repeat
 from typing import NamedTuple
+
+import numpy as np
+
+from memprof.trace.columns import NONE, Ints
 
 
 class Category(StrEnum):
@@ -38,6 +43,14 @@ class TensorKey(NamedTuple):
     storage: int | None
     allocation_id: int
     device: str
+
+
+def tensor_keys(tensor: Ints, address: Ints, ids: Ints, devices: list[str]) -> list[TensorKey]:
+    def optional(values: Ints) -> list[int | None]:
+        return np.where(values == NONE, np.array(None), values).tolist()  # type: ignore[no-any-return]
+
+    parts = zip(optional(tensor), optional(address), ids.tolist(), devices, strict=True)
+    return list(map(tuple.__new__, repeat(TensorKey), parts))  # with no Python call for each
 
 
 # The category columns of PyTorch's `export_memory_timeline` files, by index.

@@ -12,7 +12,7 @@ from memprof.analyses import dataframes
 from memprof.analyses.devices import choose, devices, rows_on
 from memprof.analyses.groups import Grouping, require_times
 from memprof.analyses.timeline import timeline
-from memprof.categories import Ledger
+from memprof.ledger import Ledger
 from memprof.trace import BEFORE, NEVER, Category, Gaps, Spans
 from memprof.trace.names import TIMELINE_FILE_CATEGORIES
 
@@ -106,7 +106,7 @@ def write_csv(stream: BinaryIO, table: pd.DataFrame) -> None:
 
 def allocations(ledger: Ledger, device: object) -> pd.DataFrame:
     rows = ledger.rows if device is None else rows_on(ledger, choose(ledger, device))
-    return dataframes.allocations(rows, ledger.strings)
+    return dataframes.allocations(rows, ledger.strings).drop(columns="key")
 
 
 def _write_json(stream: BinaryIO, value: Any, packed: bool) -> None:

@@ -13,11 +13,11 @@ import numpy as np
 from memprof.analyses.devices import choose, devices
 from memprof.analyses.digest import KIND_COLUMNS, Digest, digest
 from memprof.analyses.groups import MISSING, ROOT_MODULE, require_times
-from memprof.analyses.predict.suggest import suggest
 from memprof.analyses.squeezing import squeezed
 from memprof.analyses.summary import summarize
-from memprof.categories import Ledger
 from memprof.errors import EvidenceError, InputError
+from memprof.ledger import Ledger
+from memprof.predict.suggest import suggest
 from memprof.views import palette, wording
 from memprof.views.document import Paragraph, Part, as_html, printable, shortened
 

@@ -5,9 +5,9 @@ from typing import BinaryIO
 
 from memprof.analyses.groups import Grouping
 from memprof.analyses.timeline import stack
-from memprof.categories import Ledger
 from memprof.errors import InputError
 from memprof.files import StrPath
+from memprof.ledger import Ledger
 from memprof.views import exports, report
 
 PICTURES = (".png", ".svg", ".pdf")

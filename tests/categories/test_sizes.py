@@ -9,7 +9,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import memprof
-from memprof.categories.overlaps import once
+from memprof.ledger.overlaps import once
 from memprof.trace import Allocations
 from tests.support.runs import profiled
 

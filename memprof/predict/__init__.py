@@ -1,5 +1,5 @@
 """Replaying a recording with a change made. docs/predict.md has the method and its limits."""
 
-from memprof.analyses.predict.replay import Change, predict
+from memprof.predict.replay import Change, predict
 
 __all__ = ["Change", "predict"]

@@ -4,21 +4,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from memprof.categories.facts import Facts
-from memprof.categories.ledger import Rows, level_at
+from memprof.graph.structure import Structure
+from memprof.ledger.model import Rows, level_at
 from memprof.trace import Category, Evidence, Mask, Origin
 from memprof.units import format_size
 
 
-def notes_on(facts: Facts, rows: Rows, guessed_ends: Mask) -> Iterator[str]:
-    trace, strings = facts.trace, facts.strings
+def notes_on(run: Structure, rows: Rows, guessed_ends: Mask) -> Iterator[str]:
+    trace, strings = run.trace, run.strings
     if trace.source in ("chrome", "snapshot"):
-        signs = "shapes" if (facts.ops.shapes >= 0).any() else "sizes"
+        signs = "shapes" if (trace.ops.shapes >= 0).any() else "sizes"
         yield (
             f"This file has no tensor ids, so categories are inferred from lifetimes, scopes and "
             f"{signs}. memprof.record() gives exact ones."
         )
-    if trace.source == "snapshot" and not len(trace.frames) and len(facts.ops):
+    if trace.source == "snapshot" and not len(trace.frames) and len(trace.ops):
         yield "This snapshot has no stacks, so it cannot tell forward from backward."
     if trace.source in ("chrome", "profiler") and Evidence.CENSUS not in trace.evidence:
         counted = set(trace.totals.device[trace.totals.allocated >= 0].tolist())
@@ -27,9 +27,7 @@ def notes_on(facts: Facts, rows: Rows, guessed_ends: Mask) -> Iterator[str]:
             yield "There are no allocator totals, so memory from before the recording is missing."
         elif not accelerators:
             shown = (
-                "an operator, module or optimizer mentions it"
-                if facts.has_flow
-                else "shapes show it"
+                "an operator, module or optimizer mentions it" if run.has_flow else "shapes show it"
             )
             yield (
                 f"CPU memory from before the recording counts only where {shown}. "
@@ -37,8 +35,8 @@ def notes_on(facts: Facts, rows: Rows, guessed_ends: Mask) -> Iterator[str]:
             )
     if guessed_ends.any():
         yield (
-            f"The allocator did not report when {int(guessed_ends.sum())} block(s) were freed "
-            f"({format_size(int(facts.blocks.bytes[guessed_ends].sum()))} in all); "
+            f"The allocator did not report when {int(guessed_ends.sum())} allocation(s) were freed "
+            f"({format_size(int(trace.allocations.bytes[guessed_ends].sum()))} in all); "
             "those moments are inferred."
         )
     for device in np.unique(trace.totals.device).tolist():

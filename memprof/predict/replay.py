@@ -1,6 +1,5 @@
 """Applying changes to a ledger."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -11,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from memprof.analyses.operators import require_flow
-from memprof.analyses.predict.batch import Batch
-from memprof.analyses.predict.checkpoint import Checkpointing, Replay, require_eager
-from memprof.categories import Ledger, Rows
 from memprof.errors import EvidenceError, InputError
-from memprof.graph.phases import OPTIMIZER_STEP
-from memprof.graph.places import scopes_named
+from memprof.graph.matching import scopes_named
+from memprof.ledger import Ledger, Rows
+from memprof.predict.batch import Batch
+from memprof.predict.checkpoint import Checkpointing, Replay
+from memprof.predict.compiled import require_eager
+from memprof.semantics import optimizers
 from memprof.trace import Category, Mask, Ooms, Phase, Totals
 from memprof.trace.clock import retimed
 
-_FUSABLE = re.compile(r"Optimizer\.step#(Adam|AdamW|SGD|Adagrad)\.step$")
 _LARGEST_SCALE = 10**6
 
 
@@ -67,8 +66,7 @@ def predict(ledger: Ledger, change: Change) -> Ledger:
     require_flow(ledger, "A prediction")
     replay = Replay(ledger.rows, np.arange(len(ledger.rows)), lambda time: time, 0)
     if change.checkpoint:
-        checkpointing = Checkpointing(ledger)
-        replay = checkpointing.replay(checkpointing.matching(change.checkpoint))
+        replay = Checkpointing(ledger).replay(change.checkpoint)
     rows, warp = replay.rows, replay.warp
     if change.batch_scale != 1:
         require_eager(ledger)
@@ -110,16 +108,16 @@ def scaled(rows: Rows, scaling: Mask, scale: float) -> Rows:
 
 def optimizer_scratch(ledger: Ledger) -> Mask:
     """What a fused optimizer would not allocate."""
-    steps = scopes_named(ledger.trace, OPTIMIZER_STEP)
-    names = ledger.strings.decode(np.unique(steps.name))
+    steps = scopes_named(ledger.trace, optimizers.STEP)
+    names = list(map(optimizers.name_in, ledger.strings.decode(np.unique(steps.name))))
     if not names:
         raise EvidenceError(
             "fused_optimizer needs the step of a torch.optim optimizer, and this trace has none. "
             "Record a whole training step."
         )
-    if others := [name for name in names if not _FUSABLE.match(name) and "ZeroRed" not in name]:
+    if others := [name for name in names if name not in (*optimizers.FUSABLE, optimizers.SHARDING)]:
         raise EvidenceError(
-            f"{others[0].partition('#')[2].removesuffix('.step')} has no fused form to predict. "
+            f"{others[0]} has no fused form to predict. "
             "torch.optim fuses Adam, AdamW, SGD and Adagrad; record a step with one of those."
         )
     rows, find = ledger.rows, ledger.strings.find

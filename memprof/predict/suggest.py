@@ -13,13 +13,13 @@ from memprof.analyses.explain import is_idle
 from memprof.analyses.groups import folded
 from memprof.analyses.operators import require_flow
 from memprof.analyses.peak import find_peak
-from memprof.analyses.predict.batch import Batch
-from memprof.analyses.predict.checkpoint import Checkpointing, require_eager
-from memprof.analyses.predict.replay import optimizer_scratch, scaled
 from memprof.analyses.timeline import totals
-from memprof.categories import Ledger, Rows
-from memprof.categories.ledger import level_at
 from memprof.errors import EvidenceError
+from memprof.ledger import Ledger, Rows, level_at
+from memprof.predict.batch import Batch
+from memprof.predict.checkpoint import Checkpointing
+from memprof.predict.compiled import require_eager
+from memprof.predict.replay import optimizer_scratch, scaled
 from memprof.trace import Category, pick
 from memprof.trace.columns import greatest, group_ids, total
 from memprof.trace.nesting import levels
@@ -142,7 +142,7 @@ class _Trials:
         checkpointing = Checkpointing(self._ledger)
 
         def trial(change: str, names: list[str]) -> _Option:
-            replay = checkpointing.replay(checkpointing.matching(names))
+            replay = checkpointing.replay(names)
             peak = self._peak_of(replay.rows)
             code = self._wrapping(names)
             code = f"model.config.use_cache = False\n{code}" if replay.drops_cache else code
@@ -166,7 +166,7 @@ class _Trials:
             yield replace(best, change=f"the cheapest checkpointing that fits: {listed}")
 
     def _families(self, checkpointing: Checkpointing) -> list[tuple[str, list[str]]]:
-        """Repeated modules and single blocks, by how much they save for backward."""
+        """Repeated modules and single ones, by how much they save for backward."""
         ledger, calls = self._ledger, self._ledger.trace.calls
         rows = ledger.rows
         call = pick(ledger.trace.ops.call, rows.maker)
@@ -177,7 +177,7 @@ class _Trials:
         by_module = total(module, saved[:-1], len(ledger.strings.texts))
         is_inner = greatest(module, calls.parent >= 0, len(by_module), 0) > 0
         families = defaultdict(list)
-        for name in checkpointing.names():
+        for name in checkpointing.modules.names:
             code = ledger.strings.find(name)
             if by_module[code] and is_inner[code]:
                 families[folded(name)].append(name)

@@ -6,7 +6,7 @@ import numpy as np
 
 from memprof.categories.pairs import Pairs
 from memprof.graph.structure import Structure
-from memprof.trace import Gaps, Ints, Ooms, Spans, Strings, Table, Totals, Trace
+from memprof.trace import Category, Gaps, Ints, Mask, Ooms, Spans, Strings, Table, Totals, Trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +49,7 @@ class Ledger:
     """A window or a prediction has its own rows and times, and shares the structure."""
 
     structure: Structure
+    recorded: Rows  # of the whole run, with memprof's own labels
     rows: Rows
     pairs: Pairs
     start: int
@@ -71,6 +72,9 @@ class Ledger:
     @property
     def strings(self) -> Strings:
         return self.structure.strings
+
+    def labelled(self, *categories: Category) -> Mask:
+        return np.isin(self.rows.category, self.strings.codes(categories))
 
     @property
     def is_whole(self) -> bool:

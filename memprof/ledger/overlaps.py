@@ -11,22 +11,22 @@ from memprof.trace.columns import total
 _Range = tuple[int, int, int]  # its first address, the one past it, and since when it is counted
 
 
-def once(blocks: Allocations, is_wrapper: Mask, is_used: Mask) -> Allocations:
+def once(allocations: Allocations, is_wrapper: Mask, is_used: Mask) -> Allocations:
     """Wrappers of one array, such as sliding windows, each keep the bytes that no other counts
     for the whole of their life. The longest lived goes first, and then one that is used."""
-    rows = np.flatnonzero(is_wrapper & (blocks.address > 0) & (blocks.bytes > 0))
-    rows = rows[np.argsort(blocks.address[rows], kind="stable")]
-    first, stop = blocks.address[rows], (blocks.address + blocks.bytes)[rows]
+    rows = np.flatnonzero(is_wrapper & (allocations.address > 0) & (allocations.bytes > 0))
+    rows = rows[np.argsort(allocations.address[rows], kind="stable")]
+    first, stop = allocations.address[rows], (allocations.address + allocations.bytes)[rows]
     joins = first[1:] < np.maximum.accumulate(stop)[:-1]
     if not joins.any():
-        return blocks
+        return allocations
     rows = rows[np.append(joins, False) | np.append(False, joins)]
-    rows = rows[np.lexsort((~is_used[rows], blocks.start[rows], -blocks.end[rows]))]
-    own, size = blocks.take(rows), blocks.bytes.copy()
+    rows = rows[np.lexsort((~is_used[rows], allocations.start[rows], -allocations.end[rows]))]
+    own, size = allocations.take(rows), allocations.bytes.copy()
     counted: list[_Range] = []
     wanted = own.address.tolist(), (own.address + own.bytes).tolist(), own.start.tolist()
     size[rows] = [_claim(counted, *each) for each in zip(*wanted, strict=True)]
-    return blocks.replace(bytes=size)
+    return allocations.replace(bytes=size)
 
 
 def _claim(counted: list[_Range], first: int, stop: int, since: int) -> int:
@@ -46,12 +46,12 @@ def _claim(counted: list[_Range], first: int, stop: int, since: int) -> int:
     return stop - first - covered
 
 
-def carved(blocks: Allocations, host: Ints) -> Allocations:
-    """Each block with a `host` takes its bytes from it, and lives as long. That is how weights
-    lie in a mapped file, which the allocator reports as one block."""
-    taken = total(host, blocks.bytes, len(blocks))
-    return blocks.replace(
-        bytes=(blocks.bytes - taken).clip(0),
-        start=np.where(host >= 0, pick(blocks.start, host), blocks.start),
-        end=np.where(host >= 0, pick(blocks.end, host), blocks.end),
+def carved(allocations: Allocations, host: Ints) -> Allocations:
+    """Each allocation with a `host` takes its bytes from it, and lives as long. That is how weights
+    lie in a mapped file, which the allocator reports as one allocation."""
+    taken = total(host, allocations.bytes, len(allocations))
+    return allocations.replace(
+        bytes=(allocations.bytes - taken).clip(0),
+        start=np.where(host >= 0, pick(allocations.start, host), allocations.start),
+        end=np.where(host >= 0, pick(allocations.end, host), allocations.end),
     )

@@ -1,26 +1,18 @@
 """Which allocations grow with the batch."""
 
-import re
 from functools import cached_property
 from math import prod
 
 import numpy as np
 
-from memprof.categories import Ledger
 from memprof.errors import EvidenceError
-from memprof.graph.phases import BACKWARD, FORWARD, OPTIMIZER, OTHER
+from memprof.graph.matching import ops_named
+from memprof.graph.phases import BACKWARD, FORWARD, OPTIMIZER
+from memprof.ledger import Ledger
+from memprof.semantics import operators
 from memprof.trace import NEVER, Category, Ints, Mask, Phase, RecordScope, pick
 from memprof.trace.columns import group_ids, join, least, marked, rank_in_group, total
 from memprof.trace.shapes import LARGEST_NUMBER, item_size, parse_shape
-
-_SELECTS = re.compile(
-    r"aten::(select|slice|narrow|index|index_select|gather|split\w*|chunk|unbind)$"
-)
-# These carry a weight's gradient along without summing over the batch.
-_PASSES_ON = re.compile(r"aten::(add_?|to|_to_copy|copy_|clone|contiguous|reshape|cat|stack)$")
-_EXPANDS = re.compile(r"aten::expand$")
-_FILLS = re.compile(r"aten::(randn?|normal|zeros)$")
-_TRANSPOSES = re.compile(r"aten::(transpose|conj)$")
 
 
 class Batch:
@@ -28,6 +20,7 @@ class Batch:
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._rows, self._uses = ledger, ledger.rows, ledger.trace.uses
+        self._trace = ledger.trace
         self._phase = ledger.structure.phases.of_op
         self._elements = ledger.strings.map(self._uses.shape, lambda text: prod(parse_shape(text)))
         self._item_size = ledger.strings.map(self._uses.dtype, item_size, 0)
@@ -38,12 +31,14 @@ class Batch:
         """Of the batch: the input whose first dimension carries into the first trained layer."""
         uses, shape_of = self._uses, self._shapes_in
         trains = self._trained_ops[uses.op]
-        is_seen = self._is(Category.INPUT)[uses.allocation]
-        is_seen &= ~self._named(_SELECTS)[uses.op] | (self._ledger.trace.ops.call[uses.op] >= 0)
+        is_seen = self._ledger.labelled(Category.INPUT)[uses.allocation]
+        is_seen &= ~ops_named(self._trace, operators.SELECTS)[uses.op] | (
+            self._trace.ops.call[uses.op] >= 0
+        )
         is_read = is_seen & trains
         readers = marked(uses.op[is_read], len(self._phase))
         unmixed = self._ledger.structure.flow.downstream(readers & ~self._model, ~self._model)
-        is_data = self._is(Category.INPUT) | pick(unmixed, self._rows.maker, False)
+        is_data = self._ledger.labelled(Category.INPUT) | pick(unmixed, self._rows.maker, False)
         layers = shape_of(self._model[uses.op] & trains & is_data[uses.allocation])[:1]
         # An input's first shape is tried first, since attention transposes it before reading it.
         is_seen &= marked(uses.allocation[is_read], len(self._rows))[uses.allocation]
@@ -68,9 +63,9 @@ class Batch:
         where = self._ledger.strings.where
         is_input, is_shaped = self._inputs(), self._shaped()
         holds = self._has_batch
-        reads = holds & self._is(Category.INPUT)[uses.allocation]
+        reads = holds & self._ledger.labelled(Category.INPUT)[uses.allocation]
         # A weight or a table that is expanded over the batch stands for one too.
-        expands = self._named(_EXPANDS)[uses.op]
+        expands = ops_named(self._trace, operators.EXPANDS)[uses.op]
         spread = marked(uses.allocation[expands], len(rows))[uses.allocation] & ~expands
         reads |= spread & holds & where(uses.shape, lambda text: len(parse_shape(text)) > 1)
         reads = (reads | (is_input | is_shaped)[uses.allocation]) & (
@@ -81,7 +76,9 @@ class Batch:
         ops = structure.flow.downstream(marked(uses.op[reads], len(outside)) & outside, outside)
         forward = structure.autograd.forward
         ops = np.where((self._phase == BACKWARD) & (forward >= 0), pick(ops, forward, False), ops)
-        computed = self._is(Category.ACTIVATION, Category.AUTOGRAD_DETAIL, Category.TEMPORARY)
+        computed = self._ledger.labelled(
+            Category.ACTIVATION, Category.AUTOGRAD_DETAIL, Category.TEMPORARY
+        )
         computed &= pick(ops, rows.maker, False) & (rows.bytes > LARGEST_NUMBER)
         computed &= ~self.weight_copies() & ~self._weight_gradients(ops)
         return computed | is_shaped | is_input
@@ -96,12 +93,10 @@ class Batch:
         if self.shape[0] > 1 or scale <= 1:
             return rows.bytes
         in_backward = self._phase[uses.op] == BACKWARD
-        in_product = (self._ledger.trace.ops.name == self._ledger.strings.find("aten::bmm"))[
-            uses.op
-        ]
+        in_product = ops_named(self._trace, operators.BATCHED_PRODUCT)[uses.op]
         seen = self._view_bytes
         read = total(uses.allocation, seen * (in_backward & in_product), len(rows))
-        other = in_backward & ~in_product & ~self._named(_TRANSPOSES)[uses.op]
+        other = in_backward & ~in_product & ~ops_named(self._trace, operators.TRANSPOSES)[uses.op]
         is_sliced = (read > 0) & ~marked(uses.allocation[other], len(rows)) & (rows.saved > 0)
         return np.where(is_sliced, np.minimum(read, rows.bytes), rows.bytes)
 
@@ -110,9 +105,13 @@ class Batch:
         passed on. Where sizes coincide, each weight accounts for one of them."""
         rows, uses, autograd = self._rows, self._uses, self._ledger.structure.autograd
         in_forward = self._phase[uses.op] == FORWARD
-        weights = np.flatnonzero(self._is(Category.PARAMETER)[uses.allocation] & in_forward)
-        is_private = ~marked(uses.allocation[in_forward], len(rows)) & self._in(Phase.FORWARD)
-        is_scratch = self._is(Category.TEMPORARY)
+        weights = np.flatnonzero(
+            self._ledger.labelled(Category.PARAMETER)[uses.allocation] & in_forward
+        )
+        is_private = ~marked(uses.allocation[in_forward], len(rows)) & (
+            rows.phase == self._ledger.strings.find(Phase.FORWARD)
+        )
+        is_scratch = self._ledger.labelled(Category.TEMPORARY)
         made = np.flatnonzero((is_private | is_scratch) & (rows.maker >= 0))
         maker = rows.maker[made]
         layer = np.where(autograd.forward[maker] >= 0, autograd.forward[maker], maker)
@@ -120,16 +119,18 @@ class Batch:
         stored = rows.bytes[uses.allocation] // self._item_size.clip(1)  # a view may be expanded
         elements = np.minimum(self._elements, stored)[weights[two]]
         fits = (rows.bytes[made[one]] == 2 * elements) | (rows.bytes[made[one]] == 4 * elements)
-        block, weight = made[one[fits]], weights[two[fits]]
-        once = rank_in_group(group_ids(weight, rows.bytes[block])[0]) == 0
-        return marked(block[once | is_scratch[block]], len(rows))
+        copy, weight = made[one[fits]], weights[two[fits]]
+        once = rank_in_group(group_ids(weight, rows.bytes[copy])[0]) == 0
+        return marked(copy[once | is_scratch[copy]], len(rows))
 
     def _weight_gradients(self, batch_ops: Mask) -> Mask:
         """Gradients of weights, and of what is computed from weights alone."""
         rows, uses, autograd = self._rows, self._uses, self._ledger.structure.autograd
-        in_backward = self._in(Phase.BACKWARD)
+        in_backward = rows.phase == self._ledger.strings.find(Phase.BACKWARD)
         # Only a weight's AccumulateGrad counts: an input can be a leaf too.
-        sizes = np.unique(self._elements[self._is(Category.PARAMETER)[uses.allocation]])
+        sizes = np.unique(
+            self._elements[self._ledger.labelled(Category.PARAMETER)[uses.allocation]]
+        )
         arriving = autograd.accumulates[uses.op] & np.isin(self._elements, sizes)
         # With a batch of one, no sum stands between the batch's gradient and a table added to it.
         unsummed = self._ledger.strings.where(
@@ -139,10 +140,12 @@ class Batch:
             ((autograd.forward >= 0) & ~batch_ops)[uses.op]
             & ~unsummed
             & in_backward[uses.allocation]
-            & (self._ledger.trace.ops.record_scope[uses.op] == RecordScope.BACKWARD_FUNCTION)
+            & (self._trace.ops.record_scope[uses.op] == RecordScope.BACKWARD_FUNCTION)
         )
-        found = marked(uses.allocation[arriving], len(rows)) | self._is(Category.GRADIENT)
-        passes = self._named(_PASSES_ON) & (self._phase == BACKWARD)
+        found = marked(uses.allocation[arriving], len(rows)) | self._ledger.labelled(
+            Category.GRADIENT
+        )
+        passes = ops_named(self._trace, operators.PASSES_ON) & (self._phase == BACKWARD)
         while True:
             written = uses.op[(uses.writes > 0) & found[uses.allocation]]
             carriers = marked(np.append(rows.maker[found], written), len(passes)) & passes
@@ -153,9 +156,11 @@ class Batch:
 
     def _inputs(self) -> Mask:
         """The batch, but not a data set, nor a validation batch of another size."""
-        rows, uses, is_input = self._rows, self._uses, self._is(Category.INPUT)
+        rows, uses, is_input = self._rows, self._uses, self._ledger.labelled(Category.INPUT)
         seen = self._view_bytes
-        whole = ~self._named(_SELECTS)[uses.op] & (2 * seen > rows.bytes[uses.allocation])
+        whole = ~ops_named(self._trace, operators.SELECTS)[uses.op] & (
+            2 * seen > rows.bytes[uses.allocation]
+        )
         whole &= self._has_batch
         # What is made anew for each step and used up in micro-batches grows with them.
         is_renewed = np.isin(
@@ -176,8 +181,12 @@ class Batch:
         leads = where(rows.shape, lambda text: _leads(parse_shape(text), size))
         # A table can start with a 1, and a square mask with the batch's size, by chance.
         by_chance = (size == 1) | where(rows.shape, lambda text: parse_shape(text) == (size, size))
-        leads &= ~by_chance | where(rows.op, _FILLS.match)
-        return leads & self._is(Category.ACTIVATION) & ~pick(self._model, rows.maker, True)
+        leads &= ~by_chance | where(rows.op, operators.FILLS.match)
+        return (
+            leads
+            & self._ledger.labelled(Category.ACTIVATION)
+            & ~pick(self._model, rows.maker, True)
+        )
 
     @cached_property
     def _has_batch(self) -> Mask:
@@ -189,15 +198,14 @@ class Batch:
 
     @cached_property
     def _model(self) -> Mask:
-        """Operators that depend on a weight."""
-        return self._ledger.structure.flow.downstream(self._users(self._is(Category.PARAMETER)))
+        return self._ledger.structure.flow.dependents(self._ledger.labelled(Category.PARAMETER))
 
     @cached_property
     def _trained_ops(self) -> Mask:
         """What leads to a backward pass, or without one, every forward operator."""
         structure = self._ledger.structure
         undone = marked(structure.autograd.forward, len(self._phase))
-        in_forward: Mask = np.isin(self._phase, (FORWARD, OTHER))
+        in_forward: Mask = structure.phases.is_outside_training()
         return (
             structure.flow.upstream(undone, in_forward) & in_forward if undone.any() else in_forward
         )
@@ -207,19 +215,6 @@ class Batch:
         codes = dict.fromkeys(self._uses.shape[uses].tolist())
         shapes = (parse_shape(self._ledger.strings.text(code) or "[]") for code in codes)
         return [shape for shape in shapes if shape and shape[0]]
-
-    def _users(self, blocks: Mask) -> Mask:
-        return marked(self._uses.op[blocks[self._uses.allocation]], len(self._phase))
-
-    def _is(self, *categories: Category) -> Mask:
-        return np.isin(self._rows.category, self._ledger.strings.codes(categories))
-
-    def _in(self, phase: Phase) -> Mask:
-        made_in: Mask = self._rows.phase == self._ledger.strings.find(phase)
-        return made_in
-
-    def _named(self, pattern: re.Pattern[str]) -> Mask:
-        return self._ledger.strings.where(self._ledger.trace.ops.name, pattern.match)
 
 
 def _leads(shape: tuple[int, ...], size: int) -> bool:

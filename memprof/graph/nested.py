@@ -1,0 +1,36 @@
+"""Forward work inside a backward pass: recomputation, and the graph of a double backward."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from memprof.graph.autograd import Autograd
+from memprof.graph.phases import Phases
+from memprof.trace import BEFORE, Mask, Trace, pick
+from memprof.trace.columns import greatest, total
+
+
+@dataclass(frozen=True, eq=False)
+class Nested:
+    """Columns over the operators."""
+
+    keeps_graph: Mask  # of a backward pass that is itself recorded, as `create_graph=True` asks
+    recomputes: Mask  # forward operators that checkpointing runs again inside a backward node
+
+
+def find_nested(trace: Trace, autograd: Autograd, phases: Phases) -> Nested:
+    ops, keeps_graph = trace.ops, _keeps_graph(trace, autograd, phases)
+    calls_module = pick(trace.calls.start, ops.call, BEFORE) >= pick(ops.start, autograd.node)
+    has_gradients_on = (ops.sequence >= 0) & ~keeps_graph
+    return Nested(keeps_graph, autograd.is_inside & (calls_module | has_gradients_on))
+
+
+def _keeps_graph(trace: Trace, autograd: Autograd, phases: Phases) -> Mask:
+    """In such a pass most nodes end with gradients still enabled. Recomputation enables them too,
+    but only until the node's real work starts."""
+    ops, node, stretch = trace.ops, autograd.node, phases.stretch_of_op
+    inner = np.flatnonzero(autograd.is_inside)
+    last = greatest(node[inner], inner, len(ops))
+    last = last[last >= 0]
+    votes = total(stretch[last], np.where(ops.sequence[last] >= 0, 1, -1), len(phases.stretches))
+    return (votes[stretch] > 0) & (node >= 0)

@@ -1,0 +1,120 @@
+"""Telling which tensors autograd saved. The profiler does not say."""
+
+from functools import partial
+
+import numpy as np
+
+from memprof.graph.autograd import Autograd
+from memprof.graph.flow import MADE, READ, WRITTEN, FlowGraph, id_of
+from memprof.graph.lives import Lives
+from memprof.graph.matching import ops_named
+from memprof.graph.nested import Nested
+from memprof.graph.phases import Phases
+from memprof.semantics.autograd import SAVES_INDICES, SAVES_NO_VALUES, SAVES_RESULT, SCALES
+from memprof.trace import NONE, Ints, Mask, Trace, pick
+from memprof.trace.columns import greatest, marked, total
+from memprof.trace.shapes import LARGEST_NUMBER, is_floating
+
+
+def taken_by_backward(
+    trace: Trace, autograd: Autograd, phases: Phases, nested: Nested, lives: Lives
+) -> tuple[Ints, Ints]:
+    """Saved allocations, each with an operator of a backward node that read or released it.
+
+    A node can reach only what was saved for it, and the gradients that its own pass makes.
+    """
+    allocations, uses = trace.allocations, trace.uses
+    allocation = np.append(uses.allocation, np.arange(len(allocations)))
+    op = np.append(uses.op, allocations.free_op)
+    in_node = pick((autograd.node >= 0) & ~autograd.accumulates, op, False)
+    allocation, op = allocation[in_node], op[in_node]
+    is_earlier = lives.stretch[allocation] < phases.stretch_of_op[op]
+    # A node also frees what its recomputation is done with, and that was never saved.
+    last_taker = greatest(allocation, op, len(allocations))[allocation]
+    is_recomputed = pick(nested.recomputes, allocations.op[allocation], False)
+    is_recomputed &= ~nested.recomputes[op] & ~nested.recomputes[last_taker]
+    is_saved = (is_earlier | is_recomputed) & ~lives.is_scratch[allocation]
+    return allocation[is_saved], op[is_saved]
+
+
+def saved_by_unrun(
+    trace: Trace, autograd: Autograd, lives: Lives, flow: FlowGraph
+) -> tuple[Ints, Ints, Ints]:
+    """Allocations saved for nodes that never ran: each with the forward operator, and 1 if it
+    is that operator's result.
+
+    No node shows these, so two things must both hold. The operator's derivative may need the
+    tensor. And the tensor outlives all that was computed from that operator, as the graph does.
+    """
+    allocations, ops = trace.allocations, trace.ops
+    unrun = _unrun(trace, autograd, flow)
+    given, taker = _inputs_needed(trace, unrun)
+    result, maker = _results_needed(trace, unrun, lives)
+    allocation, forward = np.append(given, result), np.append(taker, maker)
+    is_result = np.arange(len(forward)) >= len(given)
+    lasts = allocations.end[allocation] > ops.end[_branch_ends(trace, unrun, flow)[forward]]
+    return allocation[lasts], forward[lasts], is_result[lasts].astype(np.int64)
+
+
+def _unrun(trace: Trace, autograd: Autograd, flow: FlowGraph) -> Mask:
+    """Forward operators that made a node which no backward pass ran."""
+    ops, outside = trace.ops, autograd.node < 0
+    unrun = autograd.makes_node & outside & ~marked(autograd.forward, len(ops))
+    # Only the next operator's number shows that one made a node. The last one goes by its inputs.
+    for last in np.flatnonzero((ops.sequence >= 0) & outside)[-1:].tolist():
+        makers = [
+            op for given in flow.before(last, READ) for op in flow.before(given, MADE, WRITTEN)
+        ]
+        unrun[last] |= unrun[makers].any() and last not in autograd.forward
+    return unrun
+
+
+def _inputs_needed(trace: Trace, unrun: Mask) -> tuple[Ints, Ints]:
+    uses, named = trace.uses.take(unrun[trace.uses.op]), partial(ops_named, trace)
+    is_tensor = trace.allocations.bytes[uses.allocation] > LARGEST_NUMBER
+    scales_by_number = named(SCALES) & (total(uses.op, is_tensor, len(unrun)) < 2)
+    is_needed = np.where(
+        trace.strings.where(uses.dtype, is_floating),
+        ~(named(SAVES_NO_VALUES)[uses.op] | (scales_by_number[uses.op] & is_tensor)),
+        (~named(SAVES_NO_VALUES) | named(SAVES_INDICES))[uses.op],
+    )
+    return uses.allocation[is_needed], uses.op[is_needed]
+
+
+def _results_needed(trace: Trace, unrun: Mask, lives: Lives) -> tuple[Ints, Ints]:
+    """The results of operators that save theirs, and what any makes on the side: a mask, say."""
+    allocations, uses = trace.allocations, trace.uses
+    made = np.flatnonzero(pick(unrun, allocations.op, False) & ~lives.is_scratch)
+    made = made[np.argsort(allocations.end[made], kind="stable")]
+    maker = allocations.op[made]
+    is_result = marked(uses.allocation, len(allocations))[made]
+    # Where nothing is passed on, the result is the last to go: a tensor drops its graph first.
+    last = greatest(maker, np.arange(len(made)), len(unrun))
+    is_result |= marked(last, len(made)) & ~marked(maker[is_result], len(unrun))[maker]
+    saves_result = unrun & ops_named(trace, SAVES_RESULT)
+    is_needed = ~is_result | saves_result[maker]
+    in_place = saves_result[uses.op] & (uses.writes > 0)
+    return (
+        np.append(made[is_needed], uses.allocation[in_place]),
+        np.append(maker[is_needed], uses.op[in_place]),
+    )
+
+
+def _branch_ends(trace: Trace, unrun: Mask, flow: FlowGraph) -> Ints:
+    """For each unrun operator, the last one that depends on it."""
+    is_unrun = unrun.tolist()
+    # Running statistics pass from one forward pass to the next, and carry no graph along.
+    carries_graph = pick(unrun, trace.allocations.op, False).tolist()
+    end = [NONE] * len(unrun)
+
+    def unclaimed_makers(op: int) -> list[int]:
+        given = (each for each in flow.before(op, READ) if carries_graph[id_of(each)])
+        makers = (maker for each in given for maker in flow.before(each, MADE, WRITTEN))
+        return [maker for maker in makers if is_unrun[maker] and end[maker] == NONE]
+
+    for last in reversed(np.flatnonzero(unrun).tolist()):
+        if end[last] == NONE:
+            end[last] = last
+            for _, op in flow.search(last, unclaimed_makers):
+                end[op] = last
+    return np.array(end, np.int64)

@@ -1,0 +1,89 @@
+"""Following the optimizer's step through the graph, one weight at a time.
+
+An update is element by element, so the tensors that meet in it serve one weight. A `_foreach_`
+or fused operator updates many weights at once, and keeps each at one index of all its lists.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from memprof.graph.flow import MADE, READ, Tensor, id_of
+from memprof.graph.phases import OPTIMIZER
+from memprof.graph.structure import Structure
+from memprof.trace import NONE, Mask
+from memprof.trace.shapes import parse_shape, view_bytes
+
+_LEAST_BLOCK = 512  # on an accelerator, any smaller tensor is given this much
+
+
+class Meeting(NamedTuple):
+    op: int
+    allocations: list[int]
+    bytes: int  # of the view through which the one that was asked about takes part
+
+
+class Updates:
+    """Every version of a tensor serves the same weight, so this goes by allocations."""
+
+    def __init__(self, run: Structure) -> None:
+        self._run, self._flow, uses = run, run.flow, run.trace.uses
+        is_update = run.phases.of_op == OPTIMIZER
+        self._is_update = is_update.tolist()
+        self._view_bytes = view_bytes(run.strings, uses.shape, uses.dtype)
+        self._meetings: dict[int, dict[int, list[Meeting]]] = {}
+        whole = run.trace.allocations.bytes[uses.allocation]
+        is_part = (2 * self._view_bytes <= whole) & (whole > _LEAST_BLOCK)
+        # Such as a flat gradient, whose slices serve different weights.
+        self.is_sliced = run.usage.used_in(is_update[uses.op] & is_part)
+
+    def search(self, start: int, stops: Mask) -> Iterator[tuple[int, int]]:
+        """Pairs of allocations that meet, outward from `start`, and no further than `stops`."""
+
+        def partners(tensor: Tensor) -> Iterator[Tensor]:
+            meetings = () if stops[id_of(tensor)] else self.meetings(id_of(tensor))
+            met = dict.fromkeys(each for meeting in meetings for each in meeting.allocations)
+            return (self._flow.versions(each)[0] for each in met)
+
+        edges = self._flow.search(self._flow.versions(start)[0], partners)
+        return ((id_of(near), id_of(far)) for near, far in edges)
+
+    def meetings(self, allocation: int) -> Iterator[Meeting]:
+        for tensor in self._flow.versions(allocation):
+            for op in (*self._flow.before(tensor, MADE), *self._flow.after(tensor, READ)):
+                if self._is_update[op]:
+                    if op not in self._meetings:
+                        self._meetings[op] = self._meetings_in(op)
+                    yield from self._meetings[op].get(allocation, ())
+
+    def _meetings_in(self, op: int) -> dict[int, list[Meeting]]:
+        # A lone number, such as a rate or a count of steps, may serve every weight. In a list, the
+        # shape tells it apart. Elsewhere shapes may differ, as those of factored moments do.
+        slots = self._slots(op)
+        has_lists = any(index for _, index in slots)
+        uses, text = self._run.trace.uses, self._run.strings.text
+        lanes: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
+        found = defaultdict(list)
+        for use, index in slots:
+            allocation, shape = int(uses.allocation[use]), int(uses.shape[use])
+            lane = lanes[index, shape if has_lists else not parse_shape(text(shape) or "[]")]
+            lane.append(allocation)
+            found[allocation].append(Meeting(op, lane, int(self._view_bytes[use])))
+        return found
+
+    def _slots(self, op: int) -> list[tuple[int, int]]:
+        """A use of each of an operator's tensors, and that tensor's index in its list."""
+        uses, listed, slots = self._run.trace.uses, Counter[int](), []
+        read = set(map(id_of, self._flow.before(op, READ)))
+        for use in range(*uses.op.searchsorted((op, op + 1))):
+            position = uses.position[use]
+            if uses.allocation[use] in read:
+                slots.append((use, listed[position]))
+            listed[position] += 1
+        # Results are allocated in the order of the lists. Scratch is never used, and so left out.
+        first_uses = (self._run.usage.first_use[id_of(each)] for each in self._flow.after(op, MADE))
+        results = [int(use) for use in first_uses if use != NONE]
+        length = max(listed.values(), default=0)
+        if length in (1, len(results)):
+            slots += [(use, index % length) for index, use in enumerate(results)]
+        return slots

@@ -1,0 +1,57 @@
+"""What was recorded about each allocation itself: who was given it, and what it was said to be.
+
+Whatever follows a tensor from one operator to another is a question for `FlowGraph`.
+"""
+
+import re
+
+import numpy as np
+
+from memprof.graph.matching import under
+from memprof.graph.phases import FORWARD, OPTIMIZER, Phases
+from memprof.semantics.frames import Code
+from memprof.trace import BEFORE, Mask, Trace, Witness, pick
+from memprof.trace.columns import greatest, least, marked
+
+
+class Usage:
+    """Columns over the allocations."""
+
+    def __init__(self, trace: Trace, phases: Phases) -> None:
+        self._trace, self._uses, self._count = trace, trace.uses, len(trace.allocations)
+        uses, ops, count = trace.uses, trace.ops, self._count
+        self.first_use = least(uses.allocation, np.arange(len(uses)), count)
+        self.first_user = pick(uses.op, self.first_use)
+        self.first_shape = pick(uses.shape, self.first_use)
+        self.last_user = greatest(uses.allocation, uses.op, count)
+        last_read = greatest(uses.allocation, ops.end[uses.op], count, BEFORE)
+        self.last_time = np.maximum(last_read, pick(ops.end, trace.allocations.op, BEFORE))
+        self.is_mentioned = (self.first_use >= 0) | marked(trace.roles.allocation, count)
+        self.in_forward = self.used_by(phases.of_op == FORWARD)
+        self.in_update = self.used_by(phases.of_op == OPTIMIZER)
+
+    def stated(self, role: str, *witnesses: Witness) -> Mask:
+        roles = self._trace.roles
+        said = roles.role == self._trace.strings.find(role)
+        if witnesses:
+            said &= np.isin(roles.witness, witnesses)
+        return marked(roles.allocation[said], self._count)
+
+    def used_in(self, uses: Mask) -> Mask:
+        return marked(self._uses.allocation[uses], self._count)
+
+    def used_by(self, ops: Mask) -> Mask:
+        return self.used_in(ops[self._uses.op])
+
+    def written_by(self, ops: Mask) -> Mask:
+        return self.used_in(ops[self._uses.op] & (self._uses.writes > 0))
+
+    def made_by(self, ops: Mask) -> Mask:
+        return pick(ops, self._trace.allocations.op, False)
+
+    def made_under(self, code: Code) -> Mask:
+        return pick(under(self._trace, code), self._trace.allocations.frame, False)
+
+    def as_argument(self, pattern: re.Pattern[str]) -> Mask:
+        """The uses whose argument has such a name."""
+        return self._trace.strings.where(self._uses.argument, pattern.match)

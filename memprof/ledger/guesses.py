@@ -1,0 +1,99 @@
+"""The tensors that must have been there before the window, going by operators' shapes."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from memprof.categories.inferred.shapes import Shaped, arguments, first_arguments
+from memprof.graph.matching import ops_named, scopes_named
+from memprof.graph.phases import BACKWARD, FORWARD, OPTIMIZER
+from memprof.graph.structure import Structure
+from memprof.ledger.model import Rows
+from memprof.ledger.weight_shapes import trained_shapes, weight_shapes
+from memprof.semantics import operators, optimizers
+from memprof.trace import NEVER, NONE, Category
+
+
+class Guess(NamedTuple):
+    category: Category
+    tensor: Shaped
+    module: int = NONE
+    end: int = NEVER
+
+
+def guesses(run: Structure, known: Rows) -> Iterator[Guess]:
+    """The surest first, since an accelerator's total may leave no room for the last."""
+    untaken = trained_shapes(run)
+    weights = weight_shapes(run, untaken)
+    if not weights:
+        return
+    yield from (Guess(Category.PARAMETER, tensor, module) for tensor, module in weights)
+
+    added_to = _gradients_added_to(run)
+    yield from (Guess(Category.GRADIENT, tensor) for tensor in added_to.elements())
+
+    state_count = _state_tensors(run)
+    is_state_new = (known.category == run.strings.find(Category.OPTIMIZER_STATE)).any()
+    has_stepped = state_count > 0 and not is_state_new
+    cleared = _late_clearing(run) if has_stepped and not added_to else None
+    for tensor, module in weights:
+        if untaken[tensor] > 0:  # a frozen weight has neither state nor a gradient
+            untaken[tensor] -= 1
+            yield from [Guess(Category.OPTIMIZER_STATE, tensor, module)] * state_count
+            if cleared is not None:
+                yield Guess(Category.GRADIENT, tensor, module, end=cleared)
+
+    yield from (Guess(Category.INPUT, tensor) for tensor in _batch(run))
+
+
+def _gradients_added_to(run: Structure) -> Counter[Shaped]:
+    """In the first backward pass, AccumulateGrad can add only to a gradient from before."""
+    phases = run.phases
+    first_pass = np.flatnonzero(phases.stretches.name == BACKWARD)[:1]
+    adds = run.autograd.accumulates & ops_named(run.trace, operators.ADD_IN_PLACE)
+    return first_arguments(run, np.flatnonzero(adds & np.isin(phases.stretch_of_op, first_pass)))
+
+
+def _late_clearing(run: Structure) -> int | None:
+    """When zero_grad first ran, if the loop clears only after forward. Then the gradients of the
+    step before the window were alive until that time."""
+    clears = scopes_named(run.trace, optimizers.ZERO_GRAD).end
+    updates, stretches = run.phases.updates, run.phases.stretches
+    forward, backward = (stretches.start[stretches.name == each] for each in (FORWARD, BACKWARD))
+    if not (len(clears) and len(updates) and len(forward) and len(backward)):
+        return None
+    follows_forward = forward[0] < clears.min() < backward[0]
+    also_follows_update = clears.max() >= updates.end[-1]
+    return int(clears.min()) if follows_forward and not also_follows_update else None
+
+
+def _state_tensors(run: Structure) -> int:
+    """For each trained weight. With several optimizers, the fewest that any keeps."""
+    decode = run.strings.decode
+    scopes = scopes_named(run.trace, optimizers.STEP)
+    names = set(map(optimizers.name_in, decode(np.unique(scopes.name))))
+    if optimizers.SHARDING in names:
+        return 0
+    codes = np.unique(run.trace.ops.name[run.phases.of_op == OPTIMIZER])
+    work = decode(codes[codes >= 0])
+    return min((optimizers.state_tensors(name, work) for name in names), default=0)
+
+
+def _batch(run: Structure) -> Iterator[Shaped]:
+    """The data of the first layer, and the target of the first loss."""
+    trace, ops, allocations = run.trace, run.trace.ops, run.trace.allocations
+    in_forward = (run.phases.of_op == FORWARD) & (ops.dtypes >= 0)
+    is_layer = trace.strings.where(ops.name, operators.weight_positions)
+    for layer in np.flatnonzero(in_forward & is_layer)[:1].tolist():
+        weights = operators.weight_positions(trace.strings.text(ops.name[layer]))
+        data = [tensor for at, tensor in arguments(run, layer).items() if at not in weights][:1]
+        # What the pass made just ahead of its first layer is in the trace already.
+        is_made = (run.lives.phase == FORWARD) & (allocations.start < ops.start[layer])
+        is_made &= run.usage.made_by(ops_named(trace, operators.ANY))
+        yield from (tensor for tensor in data if tensor.bytes not in allocations.bytes[is_made])
+    is_loss = ops_named(trace, operators.LOSSES) & (ops.call < 0)
+    for loss in np.flatnonzero(in_forward & is_loss)[:1].tolist():
+        if target := arguments(run, loss).get(1):
+            yield target

@@ -1,0 +1,104 @@
+"""Rows for memory from before the window that no event describes.
+
+Shapes show part of it. On an accelerator the allocator's total gives the rest, as `untraced`.
+Saved labels refer to these rows by their order: see docs/architecture.md before changing it.
+"""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from memprof.graph.phases import FORWARD
+from memprof.graph.structure import Structure
+from memprof.ledger.guesses import guesses
+from memprof.ledger.model import Rows, level_at
+from memprof.trace import BEFORE, NEVER, Category, Evidence, Ints, Origin
+from memprof.trace.columns import run_starts
+from memprof.trace.shapes import dtype_name
+
+_REASONS = {
+    Category.PARAMETER: "inferred: sized by the shapes of gradients and of layers' weights",
+    Category.GRADIENT: "inferred: an earlier gradient, which backward adds to or zero_grad frees",
+    Category.OPTIMIZER_STATE: "inferred: what this optimizer keeps for a weight of this shape",
+    Category.INPUT: "inferred: sized by the shape given to the first layer or the loss",
+}
+
+
+def with_older(run: Structure, rows: Rows) -> Rows:
+    """`rows`, and after them rows for what they leave unexplained."""
+    totals, cpu = run.trace.totals, run.strings.find("cpu")
+    totals = totals.take((totals.allocated >= 0) & (totals.device != cpu))
+    accelerators = np.unique(np.append(totals.device, rows.device[rows.device != cpu]))
+    # Shapes name no device. With several accelerators they cannot be placed, nor in a GPU run
+    # that has only CPU events.
+    if not len(accelerators) and Evidence.KERNELS not in run.trace.evidence:
+        return rows.concat(_from_shapes(run, rows, cpu, room=NEVER))
+    for device in np.unique(totals.device).tolist():
+        counted, known = totals.take(totals.device == device), rows.take(rows.device == device)
+        unexplained = counted.allocated - level_at(known, counted.time)
+        if len(accelerators) == 1:
+            guessed = _from_shapes(run, known, device, room=max(int(unexplained.min()), 0))
+            rows, unexplained = rows.concat(guessed), unexplained - guessed.bytes.sum()
+        rows = rows.concat(_untraced(run, device, counted.time, unexplained.clip(0)))
+    return rows
+
+
+def _untraced(run: Structure, device: int, time: Ints, level: Ints) -> Rows:
+    """One row for what is always there, and one for each stretch with more."""
+    floor, changes = level.min(), np.flatnonzero(run_starts(level))
+    later = time[changes[1:]]
+    rows = _inferred(
+        device=device,
+        bytes=np.append(floor, level[changes] - floor),
+        start=np.append([BEFORE, BEFORE], later),
+        end=np.concatenate([[NEVER], later, [NEVER]]),
+        category=run.strings.code(Category.UNTRACED),
+        reason=run.strings.code("in the allocator's total, but in no event"),
+    )
+    return rows.take(rows.bytes > 0)
+
+
+def _from_shapes(run: Structure, known: Rows, device: int, room: int) -> Rows:
+    """Guesses for as long as they fit in `room`, less those that `known` rows already cover."""
+    if not (run.trace.ops.dtypes >= 0).any():
+        return Rows.of()
+    code, kept = run.strings.code, []
+    covered = _covered(run, known)
+    for guess in guesses(run, known):
+        size = guess.tensor.bytes
+        if covered[guess.category] >= size:
+            covered[guess.category] -= size
+        elif size <= room:
+            kept.append(guess)
+            room -= size
+    return _inferred(
+        bytes=[guess.tensor.bytes for guess in kept],
+        device=device,
+        start=BEFORE,
+        end=[guess.end for guess in kept],
+        category=[code(guess.category) for guess in kept],
+        reason=[code(_REASONS[guess.category]) for guess in kept],
+        module=[guess.module for guess in kept],
+        shape=[code(str(list(guess.tensor.shape))) for guess in kept],
+        dtype=[code(dtype_name(guess.tensor.dtype)) for guess in kept],
+    )
+
+
+def _covered(run: Structure, known: Rows) -> dict[Category, int]:
+    """The bytes of known rows that a guess of each category would count a second time."""
+    stretches = run.phases.stretches
+    first_forward = stretches.start[stretches.name == FORWARD][:1, None]
+    is_fed = ((known.start <= first_forward) & (known.end > first_forward)).any(axis=0)
+    chosen = {
+        Category.PARAMETER: known.end == NEVER,
+        Category.OPTIMIZER_STATE: known.end == NEVER,
+        Category.GRADIENT: known.start == BEFORE,
+        Category.INPUT: is_fed,
+    }
+    return {
+        category: int(known.bytes[rows & (known.category == run.strings.find(category))].sum())
+        for category, rows in chosen.items()
+    }
+
+
+def _inferred(**columns: ArrayLike) -> Rows:
+    return Rows.of(origin=Origin.INFERRED, saved=0, made=0, last_use=BEFORE, **columns)

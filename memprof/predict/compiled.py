@@ -1,0 +1,21 @@
+"""Regions of `torch.compile`, inside which nothing can be predicted."""
+
+from memprof.errors import EvidenceError
+from memprof.graph.matching import ops_named
+from memprof.ledger import Ledger
+from memprof.semantics.operators import COMPILED
+from memprof.trace import Mask
+
+HIDDEN = (
+    "torch.compile hides the modules and the data flow inside a compiled region. Record a step "
+    "without it, for example under TORCH_COMPILE_DISABLE=1."
+)
+
+
+def is_compiled(ledger: Ledger, ops: Mask | bool = True) -> bool:
+    return bool((ops_named(ledger.trace, COMPILED) & ops).any())
+
+
+def require_eager(ledger: Ledger, ops: Mask | bool = True) -> None:
+    if is_compiled(ledger, ops):
+        raise EvidenceError(f"This cannot be predicted: {HIDDEN}")

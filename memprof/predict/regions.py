@@ -1,0 +1,65 @@
+"""The calls that are checkpointed: what autograd saved in each, and when each runs again."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from memprof.graph.phases import BACKWARD, FORWARD
+from memprof.ledger import Ledger
+from memprof.trace import BEFORE, NEVER, NONE, Ints, Mask, Table, pick
+from memprof.trace.columns import greatest, least
+from memprof.trace.nesting import outermost
+
+
+@dataclass(frozen=True, eq=False)
+class Holds(Table):
+    """A row for each tensor that a forward operator saved."""
+
+    allocation: Ints
+    forward: Ints  # the operator
+    node: Ints  # NONE if backward never came to it
+    until: Ints  # the end of that node, or else of its graph
+
+
+def find_holds(ledger: Ledger) -> Holds:
+    run = ledger.structure
+    saves = run.saves.take(run.lives.phase[run.saves.allocation] != BACKWARD)
+    node = pick(run.autograd.node, saves.node)
+    until = np.where(node >= 0, pick(run.trace.ops.end, node), ledger.rows.end[saves.allocation])
+    return Holds(saves.allocation, saves.forward, node, until)
+
+
+class Regions:
+    """Columns over the module calls. A region is a chosen call with no chosen call around it."""
+
+    def __init__(self, ledger: Ledger, holds: Holds, chosen: Mask) -> None:
+        ops, calls, count = ledger.trace.ops, ledger.trace.calls, len(chosen)
+        in_forward = ledger.structure.phases.of_op == FORWARD
+        self.of_op = np.where(in_forward, pick(outermost(calls.parent, chosen), ops.call), NONE)
+        self.of_hold = region = pick(self.of_op, holds.forward)
+        self.last_saver = greatest(region, holds.forward, count)
+        has_run = holds.node >= 0
+        self.first_node = least(region[has_run], holds.node[has_run], count)
+        # Of the tensors that an unrun branch saved, those that nothing else holds go with it.
+        branch_end = least(region[~has_run], holds.until[~has_run] - 1, count, BEFORE) + 1
+        last_node_end = greatest(region[has_run], holds.until[has_run], count, BEFORE)
+        self.needed_until = np.where(
+            self.last_saver >= 0, np.maximum(last_node_end, branch_end), BEFORE
+        )
+
+        rerun = np.flatnonzero(self.first_node >= 0)
+        rerun = rerun[np.argsort(self.first_node[rerun])]
+        self.pauses = ops.start[self.first_node[rerun]]
+        length = ops.end[self.last_saver[rerun]] - calls.start[rerun] + 2
+        self._delay = np.append(0, np.cumsum(length))
+        # From a time in a region's first run to the same point in its second.
+        self.shift = self.warp(pick(ops.start, self.first_node)) + 1 - calls.start
+
+    def warp(self, time: Ints) -> Ints:
+        """From recorded times to times with backward paused for each recomputation."""
+        shifted = time + self._delay[np.searchsorted(self.pauses, time)]
+        return np.where((time == BEFORE) | (time == NEVER), time, shifted)
+
+    def last_rerun_op(self, region: Ints) -> Ints:
+        """Recomputation stops at the last operator that saves. NONE if it never starts."""
+        return pick(np.where(self.first_node >= 0, self.last_saver, NONE), region)
