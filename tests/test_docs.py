@@ -8,7 +8,6 @@ import sys
 
 import pytest
 
-
 import memprof
 from memprof.cli import main
 from tests.readers.test_snapshot import training

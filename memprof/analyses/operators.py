@@ -1,16 +1,19 @@
 """The data-flow graph as users get it: with operators on its nodes and tensors on its edges."""
 
-from collections import defaultdict
+from itertools import pairwise
+from typing import Any
 
 import networkx as nx
 import numpy as np
 
 from memprof.errors import EvidenceError
-from memprof.graph.flow import READ, FlowGraph, Tensor
+from memprof.graph.bulk import Builder, each
+from memprof.graph.flow import FlowGraph
 from memprof.graph.phases import PHASES
 from memprof.ledger import Ledger
+from memprof.trace import Ints
 from memprof.trace.collector import collector_paused
-from memprof.trace.columns import marked
+from memprof.trace.columns import marked, run_starts
 
 
 def require_flow(ledger: Ledger, purpose: str) -> None:
@@ -25,43 +28,45 @@ def require_flow(ledger: Ledger, purpose: str) -> None:
 def operator_graph(ledger: Ledger) -> "nx.DiGraph[int]":
     """A new graph, which shares nothing that can change with the one that it is derived from."""
     require_flow(ledger, "The graph")
-    run, strings, trace, ops = ledger.structure, ledger.strings, ledger.trace, ledger.trace.ops
-    nodes = np.flatnonzero(marked(np.append(trace.uses.op, trace.allocations.op), len(ops)))
-    phases = [str(phase) for phase in PHASES]
-    columns = (
-        strings.decode(ops.name[nodes]),
-        *(column[nodes].tolist() for column in (ops.start, ops.end, ops.thread, ops.sequence)),
-        run.phases.of_op[nodes].tolist(),
-        strings.decode(run.places.op_module[nodes]),
-        strings.decode(run.places.op_source[nodes]),
-    )
-    graph: nx.DiGraph[int] = nx.DiGraph()
+    trace, ops = ledger.trace, ledger.trace.ops
+    is_node = marked(np.append(trace.uses.op, trace.allocations.op), len(ops))
+    nodes, position, builder = np.flatnonzero(is_node), np.cumsum(is_node) - 1, Builder()
     with collector_paused():
-        graph.add_nodes_from(nodes.tolist())
-        for attributes, name, start, end, thread, sequence, phase, module, source in zip(
-            graph.nodes.values(), *columns, strict=True
-        ):
-            attributes.update(
-                name=name,
-                start_ns=start,
-                end_ns=end,
-                thread=thread,
-                sequence_number=sequence,
-                phase=phases[phase],
-                module=module,
-                source=source,
-            )
-        carried = _carried(run.flow)
-        graph.add_edges_from((*edge, {"tensors": carried[edge]}) for edge in sorted(carried))
-    return graph
+        builder.add_nodes(nodes.tolist(), _attributes(ledger, nodes))
+        tails, heads, carried = _edges(ledger.structure.flow)
+        builder.add_edges(position[tails], position[heads], carried)
+    return builder.graph
 
 
-def _carried(flow: FlowGraph) -> dict[tuple[int, int], list[Tensor]]:
-    """Each tensor version becomes edges, from the operator that gave it to those that read it."""
-    carried = defaultdict(list)
-    for tensor in flow.tensors:
-        for producer in flow.predecessors[tensor]:
-            for reader, edge in flow.successors[tensor].items():
-                if READ in edge:
-                    carried[producer, reader].append(tensor)
-    return carried
+def _attributes(ledger: Ledger, nodes: Ints) -> list[dict[str, Any]]:
+    run, decode, ops = ledger.structure, ledger.strings.decode, ledger.trace.ops
+    columns = (
+        decode(ops.name[nodes]),
+        *(column[nodes].tolist() for column in (ops.start, ops.end, ops.thread, ops.sequence)),
+        each(list(map(str, PHASES)), run.phases.of_op[nodes]),
+        decode(run.places.op_module[nodes]),
+        decode(run.places.op_source[nodes]),
+    )
+    return [
+        {
+            "name": name,
+            "start_ns": start,
+            "end_ns": end,
+            "thread": thread,
+            "sequence_number": sequence,
+            "phase": phase,
+            "module": module,
+            "source": source,
+        }
+        for name, start, end, thread, sequence, phase, module, source in zip(*columns, strict=True)
+    ]
+
+
+def _edges(flow: FlowGraph) -> tuple[Ints, Ints, list[dict[str, Any]]]:
+    """One for each pair of operators, with all the tensors that pass between them."""
+    tail, head, tensor = flow.passings()
+    order = np.lexsort((tensor, head, tail))
+    tail, head, tensors = tail[order], head[order], each(flow.tensors, tensor[order])
+    first = np.flatnonzero(run_starts(tail, head))
+    bounds = pairwise([*first.tolist(), len(tensors)])
+    return tail[first], head[first], [{"tensors": tensors[start:stop]} for start, stop in bounds]

@@ -47,7 +47,7 @@ def find_accumulations(
             made = [each for op in own for each in flow.after(op, MADE)]
             copies = [each for each in made if not lives.is_scratch[id_of(each)]]
             (feeder,) = flow.before(node, FEEDS) or [NONE]
-            (forward,) = flow.before(feeder, UNDONE) or [NONE]
+            (forward,) = (feeder != NONE and flow.before(feeder, UNDONE)) or [NONE]
             kept = (added_to or copies or [incoming])[-1]
             yield Accumulation(node, feeder, forward, incoming, kept)
 

@@ -11,12 +11,13 @@ backward node of a forward operator that never ran (`Unrun`). Edges point forwar
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain, repeat
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 import networkx as nx
 import numpy as np
 
+from memprof.graph.bulk import Builder
 from memprof.trace import NONE, Ints, Mask, Table, TensorKey
 from memprof.trace.columns import marked
 
@@ -46,42 +47,33 @@ class Saves(Table):
 
 class FlowGraph:
     """Questions take and give masks over the trace's operators or its allocations. Without tensor
-    ids the graph is empty, and so is every answer."""
+    ids the graph is empty, and is not to be asked."""
 
-    def __init__(self, op_count: int, allocation_count: int, tensors: list[Tensor], ops: Ints):
-        self.graph: nx.DiGraph[Node] = nx.DiGraph()
-        self.tensors = tensors
-        self._op_count, self._allocation_count = op_count, allocation_count
-        self._allocation = np.array([key.allocation_id for key, _ in tensors], np.int64)
-        self._is_node = marked(ops, op_count)
-        self.backward_nodes: list[int | Unrun] = []
-        self.add_nodes(chain(np.flatnonzero(self._is_node).tolist(), tensors))
-
-    def connect(self, edges: Iterable[tuple[Node, Node]], *kinds: str) -> None:
-        """Edges of one kind share their attributes, which would otherwise be most of the graph."""
-        attributes = vars(self.graph)
-        attributes["edge_attr_dict_factory"] = repeat(dict.fromkeys(kinds, True)).__next__
-        self.graph.add_edges_from(edges)
-        del attributes["edge_attr_dict_factory"]
-
-    def add_nodes(self, nodes: Iterable[Node]) -> None:
-        attributes = vars(self.graph)
-        attributes["node_attr_dict_factory"] = repeat({}).__next__
-        self.graph.add_nodes_from(nodes)
-        del attributes["node_attr_dict_factory"]
+    def __init__(self, builder: Builder, tensors: list[Tensor], firsts: Ints, op_count: int):
+        """`tensors` are by allocation, and `firsts` says where each starts, and the last ends."""
+        self.graph, self.tensors = builder.graph, tensors
         # The graph's own dictionaries of neighbours. Its views take five times as long to read.
-        self.successors: Neighbours = dict(self.graph.adjacency())
-        self.predecessors: Neighbours = dict(self.graph.reverse(copy=False).adjacency())
+        self.successors: Neighbours = builder.successors
+        self.predecessors: Neighbours = builder.predecessors
+        self.backward_nodes: list[int | Unrun] = []
+        self._answers: dict[tuple[bytes, ...], Mask] = {}
+        self._firsts, self._op_count = firsts, op_count
+        self._allocation = np.repeat(np.arange(len(firsts) - 1), np.diff(firsts))
 
-    def after(self, node: Node, *kinds: str) -> list[Any]:
-        return _along(self.successors.get(node, {}), kinds)
+    def after(self, node: Node, kind: str) -> list[Any]:
+        return [other for other, edge in self.successors[node].items() if kind in edge]
 
-    def before(self, node: Node, *kinds: str) -> list[Any]:
-        return _along(self.predecessors.get(node, {}), kinds)
+    def before(self, node: Node, kind: str) -> list[Any]:
+        return [other for other, edge in self.predecessors[node].items() if kind in edge]
+
+    def producers_of(self, op: int, tensors: Callable[[Tensor], bool] = bool) -> list[int]:
+        """The operators that made or last wrote what `op` reads, or those of it that are chosen."""
+        before = self.predecessors
+        read = [each for each, edge in before[op].items() if READ in edge and tensors(each)]
+        return [producer for each in read for producer in before[each]]
 
     def versions(self, allocation: int) -> list[Tensor]:
-        first, stop = self._allocation.searchsorted((allocation, allocation + 1))
-        return self.tensors[first:stop]
+        return self.tensors[self._firsts[allocation] : self._firsts[allocation + 1]]
 
     def readers_of(self, allocations: Mask) -> Mask:
         after, tensors = self.successors, self.tensors
@@ -95,18 +87,33 @@ class FlowGraph:
     def results_of(self, ops: Mask) -> Mask:
         return self._tensors_beside(ops, self.successors, MADE)
 
-    def dependents(self, allocations: Mask, within: Mask | None = None) -> Mask:
+    def dependents(self, allocations: Mask, within: Mask | bool = True) -> Mask:
         """The operators that read these, or anything computed from them by those `within`."""
-        readers = self.readers_of(allocations)
-        return self.downstream(readers if within is None else readers & within, within)
+        question = tuple(np.packbits(mask).tobytes() for mask in (allocations, within))
+        if question not in self._answers:  # several passes ask what depends on the weights
+            self._answers[question] = self.downstream(self.readers_of(allocations) & within, within)
+            self._answers[question].setflags(write=False)
+        return self._answers[question]
 
-    def downstream(self, ops: Mask, within: Mask | None = None) -> Mask:
+    def downstream(self, ops: Mask, within: Mask | bool = True) -> Mask:
         """`ops`, and every operator that depends on one of them through those `within`."""
         return self._reach(ops, within, self._consumers)
 
-    def upstream(self, ops: Mask, within: Mask | None = None) -> Mask:
+    def upstream(self, ops: Mask, within: Mask | bool = True) -> Mask:
         """`ops`, and every operator that one of them depends on through those `within`."""
-        return self._reach(ops, within, self._producers)
+        return self._reach(ops, within, self.producers_of)
+
+    def passings(self) -> tuple[Ints, Ints, Ints]:
+        """Each time that a tensor goes from one operator to another: the first operator, the
+        second, and the tensor's position in `tensors`."""
+        after = list(map(self.successors.__getitem__, self.tensors))
+        producer = [next(iter(self.predecessors[tensor]), NONE) for tensor in self.tensors]
+        tensor = np.repeat(np.arange(len(after)), np.fromiter(map(len, after), np.int64))
+        is_read = [READ in edge for edges in after for edge in edges.values()]
+        reader = np.fromiter(compress(chain.from_iterable(after), is_read), np.int64)
+        tensor = tensor[np.array(is_read, bool)]
+        giver = np.array(producer, np.int64)[tensor]
+        return giver[giver >= 0], reader[giver >= 0], tensor[giver >= 0]
 
     def saves(self) -> Saves:
         """What backward will need."""
@@ -133,17 +140,11 @@ class FlowGraph:
             if READ in edge
         ]
 
-    def _producers(self, op: int) -> list[int]:
-        before = self.predecessors
-        return [
-            each for given, edge in before[op].items() if READ in edge for each in before[given]
-        ]
-
-    def _reach(self, ops: Mask, within: Mask | None, step: Callable[[int], list[int]]) -> Mask:
-        sources = np.flatnonzero(ops & self._is_node).tolist()
+    def _reach(self, ops: Mask, within: Mask | bool, step: Callable[[int], list[int]]) -> Mask:
+        sources = np.flatnonzero(ops).tolist()
         if not sources:
             return ops
-        is_open = (~ops if within is None else within & ~ops).tolist()
+        is_open = (within & ~ops).tolist()
 
         # networkx searches from one source, so the first is taken to lead to the others.
         def neighbours(op: int) -> Iterable[int]:
@@ -156,12 +157,8 @@ class FlowGraph:
     def _tensors_beside(self, ops: Mask, neighbours: Neighbours, kind: str) -> Mask:
         found = [
             tensor[0].allocation_id
-            for op in np.flatnonzero(ops & self._is_node).tolist()
+            for op in np.flatnonzero(ops).tolist()
             for tensor, edge in neighbours[op].items()
             if kind in edge
         ]
-        return marked(np.array(found, np.int64), self._allocation_count)
-
-
-def _along(edges: Mapping[Any, Mapping[str, bool]], kinds: tuple[str, ...]) -> list[Any]:
-    return [node for node, edge in edges.items() if not edge.keys().isdisjoint(kinds)]
+        return marked(np.array(found, np.int64), len(self._firsts) - 1)

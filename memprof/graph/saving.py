@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from memprof.graph.autograd import Autograd
-from memprof.graph.flow import MADE, READ, WRITTEN, FlowGraph, id_of
+from memprof.graph.flow import FlowGraph, id_of
 from memprof.graph.lives import Lives
 from memprof.graph.matching import ops_named
 from memprof.graph.nested import Nested
@@ -62,10 +62,7 @@ def _unrun(trace: Trace, autograd: Autograd, flow: FlowGraph) -> Mask:
     unrun = autograd.makes_node & outside & ~marked(autograd.forward, len(ops))
     # Only the next operator's number shows that one made a node. The last one goes by its inputs.
     for last in np.flatnonzero((ops.sequence >= 0) & outside)[-1:].tolist():
-        makers = [
-            op for given in flow.before(last, READ) for op in flow.before(given, MADE, WRITTEN)
-        ]
-        unrun[last] |= unrun[makers].any() and last not in autograd.forward
+        unrun[last] |= unrun[flow.producers_of(last)].any() and last not in autograd.forward
     return unrun
 
 
@@ -108,8 +105,7 @@ def _branch_ends(trace: Trace, unrun: Mask, flow: FlowGraph) -> Ints:
     end = [NONE] * len(unrun)
 
     def unclaimed_makers(op: int) -> list[int]:
-        given = (each for each in flow.before(op, READ) if carries_graph[id_of(each)])
-        makers = (maker for each in given for maker in flow.before(each, MADE, WRITTEN))
+        makers = flow.producers_of(op, lambda tensor: carries_graph[id_of(tensor)])
         return [maker for maker in makers if is_unrun[maker] and end[maker] == NONE]
 
     for last in reversed(np.flatnonzero(unrun).tolist()):

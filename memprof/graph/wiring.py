@@ -1,24 +1,13 @@
 """Building the data-flow graph from a trace."""
 
-from typing import TypeVar
+from itertools import repeat
 
 import networkx as nx
 import numpy as np
 
 from memprof.graph.autograd import Autograd
-from memprof.graph.flow import (
-    FEEDS,
-    MADE,
-    READ,
-    RUNS,
-    SAVED,
-    UNDONE,
-    WRITTEN,
-    FlowGraph,
-    Node,
-    Tensor,
-    Unrun,
-)
+from memprof.graph.bulk import Builder, each
+from memprof.graph.flow import FEEDS, MADE, READ, RUNS, SAVED, UNDONE, WRITTEN, FlowGraph, Unrun
 from memprof.graph.lives import Lives
 from memprof.graph.nested import Nested
 from memprof.graph.phases import Phases
@@ -28,82 +17,78 @@ from memprof.trace import Evidence, Ints, Trace, pick
 from memprof.trace.columns import marked
 from memprof.trace.names import tensor_keys
 
-T = TypeVar("T")
-
 
 def wire(
     trace: Trace, autograd: Autograd, phases: Phases, nested: Nested, lives: Lives
 ) -> FlowGraph:
-    allocations, uses, count = trace.allocations, trace.uses, len(trace.ops)
     if Evidence.TENSORS not in trace.evidence:
-        return FlowGraph(count, len(allocations), [], np.zeros(0, np.int64))
-    versions = Versions(trace)
-    devices = trace.strings.decode(allocations.device)
-    keys = tensor_keys(allocations.tensor, allocations.address, np.arange(len(devices)), devices)
-    tensors = list(zip(_each(keys, versions.allocation), versions.number.tolist(), strict=True))
-    nodes = np.flatnonzero(autograd.function == np.arange(count))
-    ops = np.concatenate([uses.op, allocations.op, nodes, autograd.forward[nodes]])
-    flow = FlowGraph(count, len(allocations), tensors, ops)
-    rows = list(range(count))  # edges share these, and make no integers of their own
-
-    for kind, chosen in ((MADE, versions.number == 0), (WRITTEN, versions.number > 0)):
-        own = np.flatnonzero(chosen & (versions.producer >= 0))
-        flow.connect(
-            zip(_each(rows, versions.producer[own]), _each(tensors, own), strict=True), kind
+        return FlowGraph(
+            Builder(), [], np.zeros(len(trace.allocations) + 1, np.int64), len(trace.ops)
         )
-
-    found = versions.before(uses.allocation, uses.op)
-    is_read = versions.producer[found] < uses.op  # and not made inside the operator that uses it
-    reads = np.unique(found[is_read] * count + uses.op[is_read])
-    allocation, taker = taken_by_backward(trace, autograd, phases, nested, lives)
-    saves = np.unique(versions.before(allocation, taker) * count + autograd.function[taker])
-    both = np.intersect1d(reads, saves, assume_unique=True)
-    for pairs, kinds in (
-        (np.setdiff1d(reads, both, assume_unique=True), [READ]),
-        (np.setdiff1d(saves, both, assume_unique=True), [SAVED]),
-        (both, [READ, SAVED]),
-    ):
-        tensor, op = np.divmod(pairs, max(count, 1))
-        flow.connect(zip(_each(tensors, tensor), _each(rows, op), strict=True), *kinds)
-
-    for kind, (tail, head) in _autograd_edges(autograd, nested, versions, nodes).items():
-        flow.connect(zip(_each(rows, tail), _each(rows, head), strict=True), kind)
-    unrun = _add_unrun(flow, versions, *saved_by_unrun(trace, autograd, lives, flow))
-    flow.backward_nodes = [*nodes.tolist(), *unrun]
-    nx.freeze(flow.graph)
-    return flow
+    wiring = _Wiring(trace)
+    wiring.add_results()
+    wiring.add_uses(*taken_by_backward(trace, autograd, phases, nested, lives), autograd)
+    wiring.add_backward(autograd, nested)
+    wiring.add_unrun(*saved_by_unrun(trace, autograd, lives, wiring.flow))
+    nx.freeze(wiring.flow.graph)
+    return wiring.flow
 
 
-def _autograd_edges(
-    autograd: Autograd, nested: Nested, versions: Versions, nodes: Ints
-) -> dict[str, tuple[Ints, Ints]]:
-    function, count = autograd.function, len(autograd.function)
-    undoing = nodes[(autograd.forward[nodes] >= 0) & ~autograd.accumulates[nodes]]
-    fed = nodes[autograd.feeder[nodes] >= 0]
-    # A hook that runs ahead of the node, or a recomputation, makes what the node is given.
-    is_work = (function >= 0) & (function < np.arange(count)) & ~nested.recomputes
-    inner = np.flatnonzero(is_work & marked(versions.producer, count))
-    return {
-        UNDONE: (autograd.forward[undoing], undoing),
-        FEEDS: (pick(function, autograd.feeder[fed]), fed),
-        RUNS: (function[inner], inner),
-    }
+def connect(builder: Builder, tails: Ints, heads: Ints, *kinds: str) -> None:
+    """Edges of one kind share their attributes, which would otherwise be most of the graph."""
+    builder.add_edges(tails, heads, [dict.fromkeys(kinds, True)] * len(tails))
 
 
-def _add_unrun(
-    flow: FlowGraph, versions: Versions, allocation: Ints, forward: Ints, is_result: Ints
-) -> list[Unrun]:
-    nodes = {op: Unrun(op) for op in np.unique(forward).tolist()}
-    if nodes:
-        flow.add_nodes(nodes.values())
-    flow.connect(nodes.items(), UNDONE)
-    saved: list[Tensor] = _each(flow.tensors, versions.before(allocation, forward + is_result))
-    edges: list[tuple[Node, Node]] = list(
-        zip(saved, map(nodes.__getitem__, forward.tolist()), strict=True)
-    )
-    flow.connect(edges, SAVED)
-    return list(nodes.values())
+class _Wiring:
+    """Operators come first among the nodes, so that an operator's position is its row."""
 
+    def __init__(self, trace: Trace) -> None:
+        self._trace, self._versions, self._builder = trace, Versions(trace), Builder()
+        allocations, versions = trace.allocations, self._versions
+        ids, devices = np.arange(len(allocations)), trace.strings.decode(allocations.device)
+        keys = tensor_keys(allocations.tensor, allocations.address, ids, devices)
+        tensors = list(zip(each(keys, versions.allocation), versions.number.tolist(), strict=True))
+        self._builder.add_nodes(list(range(len(trace.ops))), repeat({}))
+        self._first_tensor = self._builder.add_nodes(tensors, repeat({}))
+        firsts = versions.allocation.searchsorted(np.arange(len(allocations) + 1))
+        self.flow = FlowGraph(self._builder, tensors, firsts, len(trace.ops))
 
-def _each(items: list[T], rows: Ints) -> list[T]:
-    return list(map(items.__getitem__, rows.tolist()))
+    def add_results(self) -> None:
+        versions = self._versions
+        for kind, chosen in ((MADE, versions.number == 0), (WRITTEN, versions.number > 0)):
+            own = np.flatnonzero(chosen & (versions.producer >= 0))
+            connect(self._builder, versions.producer[own], self._first_tensor + own, kind)
+
+    def add_uses(self, saved: Ints, taker: Ints, autograd: Autograd) -> None:
+        """A backward node may be given a tensor that is saved for it too: one edge says both."""
+        uses, versions, count = self._trace.uses, self._versions, max(len(self._trace.ops), 1)
+        found = versions.before(uses.allocation, uses.op)
+        is_read = versions.producer[found] < uses.op  # not made inside the operator that uses it
+        reads = found[is_read] * count + uses.op[is_read]
+        saves = versions.before(saved, taker) * count + autograd.function[taker]
+        both = np.intersect1d(saves, reads[np.isin(reads, saves)])
+        for pairs, kinds in ((reads, [READ]), (saves, [SAVED]), (both, [READ, SAVED])):
+            version, op = np.divmod(pairs, count)
+            connect(self._builder, self._first_tensor + version, op, *kinds)
+
+    def add_backward(self, autograd: Autograd, nested: Nested) -> None:
+        function, rows = autograd.function, np.arange(len(autograd.function))
+        nodes = np.flatnonzero(function == rows)
+        self.flow.backward_nodes += nodes.tolist()
+        undoing = nodes[(autograd.forward[nodes] >= 0) & ~autograd.accumulates[nodes]]
+        connect(self._builder, autograd.forward[undoing], undoing, UNDONE)
+        fed = nodes[autograd.feeder[nodes] >= 0]
+        connect(self._builder, pick(function, autograd.feeder[fed]), fed, FEEDS)
+        # A hook that runs ahead of the node, or a recomputation, makes what the node is given.
+        is_work = (function >= 0) & (function < rows) & ~nested.recomputes
+        inner = np.flatnonzero(is_work & marked(self._versions.producer, len(rows)))
+        connect(self._builder, function[inner], inner, RUNS)
+
+    def add_unrun(self, saved: Ints, forward: Ints, is_result: Ints) -> None:
+        ops, node = np.unique(forward, return_inverse=True)
+        nodes = list(map(Unrun, ops.tolist()))
+        self.flow.backward_nodes += nodes
+        first = self._builder.add_nodes(nodes, repeat({}))
+        connect(self._builder, ops, first + np.arange(len(ops)), UNDONE)
+        version = self._versions.before(saved, forward + is_result)
+        connect(self._builder, self._first_tensor + version, first + node, SAVED)

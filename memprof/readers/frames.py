@@ -7,18 +7,18 @@ from memprof.trace import Frames, Strings
 class FrameTree:
     def __init__(self, strings: Strings) -> None:
         self._strings = strings
-        self._rows: dict[tuple[int, str, int, str], int] = {}
+        self.rows: dict[tuple[int, str, int, str], int] = {}
 
     def add(self, parent: int, file: str, line: int, function: str) -> int:
-        return self._rows.setdefault((parent, file, line, function), len(self._rows))
+        return self.rows.setdefault((parent, file, line, function), len(self.rows))
 
     def table(self, file_names: dict[str, str] | None = None) -> Frames:
         """`file_names` gives the names to show in place of some files' own."""
         code, shown = self._strings.code, file_names or {}
         files = {file: code(shown.get(file) or short_path(file)) for file in self.files()}
         return Frames.from_rows(
-            [(parent, files[file], line, code(name)) for parent, file, line, name in self._rows]
+            [(parent, files[file], line, code(name)) for parent, file, line, name in self.rows]
         )
 
     def files(self) -> list[str]:
-        return list(dict.fromkeys(row[1] for row in self._rows))
+        return list(dict.fromkeys(row[1] for row in self.rows))

@@ -14,6 +14,7 @@ from memprof.readers.live.names import text_of
 from memprof.readers.live.objects import Census
 from memprof.recording import bookends, census
 from memprof.recording.deaths import DeathWatch
+from memprof.semantics.marks import FAILURE_EVENT
 
 _FLAGS: dict[str, Any] = {"record_shapes": True, "profile_memory": True, "with_stack": True}
 
@@ -66,7 +67,7 @@ class Recording(torch.profiler.profile):
         # Older versions of torch give the size of a failed request only in the Chrome export,
         # which can be made just once, so it is kept for the user.
         if not hasattr(result, "trace_activities") and any(
-            text_of(event) == "[OutOfMemory]" for event in result.events()
+            text_of(event) == FAILURE_EVENT for event in result.events()
         ):
             folder = tempfile.TemporaryDirectory(prefix="memprof-")
             path = Path(folder.name, "trace.json")

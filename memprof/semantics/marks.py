@@ -4,6 +4,7 @@ import re
 
 from memprof.semantics.frames import Code
 
+MEMORY_EVENT, FAILURE_EVENT = "[memory]", "[OutOfMemory]"
 PROFILER_STEP = re.compile(r"ProfilerStep#(\d{1,15})$")
 DATA_LOADER = re.compile(r"enumerate\(DataLoader\)#")
 # Old Chrome traces file torch's own scopes among the operators.

@@ -12,7 +12,7 @@ import numpy as np
 from memprof.errors import FileError
 from memprof.readers.chrome.chunks import Args, Chunk
 from memprof.readers.events import MAX_TIME
-from memprof.semantics.marks import TORCH_SCOPES
+from memprof.semantics.marks import FAILURE_EVENT, MEMORY_EVENT, TORCH_SCOPES
 from memprof.trace import Ints, Mask, Table
 
 _EXACT_BELOW = 2**43  # microseconds; up to here a float keeps every nanosecond
@@ -151,8 +151,8 @@ class Columns:
 def _kind_by_name(name: object) -> int:
     if not isinstance(name, str) or name.startswith("<built-in"):
         return Kind.IGNORED
-    if name in ("[memory]", "[OutOfMemory]"):
-        return Kind.MEMORY if name == "[memory]" else Kind.OUT_OF_MEMORY
+    if name in (MEMORY_EVENT, FAILURE_EVENT):
+        return Kind.MEMORY if name == MEMORY_EVENT else Kind.OUT_OF_MEMORY
     return Kind.SCOPE if TORCH_SCOPES.match(name) else -1
 
 

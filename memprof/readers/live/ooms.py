@@ -12,6 +12,7 @@ from memprof.readers import chrome
 from memprof.readers.chrome.devices import device_name
 from memprof.readers.live.names import text_of
 from memprof.readers.live.objects import Failure
+from memprof.semantics.marks import FAILURE_EVENT
 from memprof.trace import Ooms, Strings
 
 
@@ -50,7 +51,7 @@ def from_activities(result: Any) -> list[Failure]:
     """Newer versions of torch give the fields as a fragment of JSON."""
     found = []
     with suppress(AttributeError, RuntimeError, ValueError, KeyError):
-        failed = [each for each in result.trace_activities() if text_of(each) == "[OutOfMemory]"]
+        failed = [each for each in result.trace_activities() if text_of(each) == FAILURE_EVENT]
         for activity in sorted(failed, key=lambda each: each.timestamp()):
             args = json.loads(f"{{{activity.metadata_json()}}}")
             device = device_name(args["Device Type"], args["Device Id"])

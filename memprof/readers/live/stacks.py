@@ -38,21 +38,26 @@ class Stacks:
 
     def of_call(self, call: PythonCall | None) -> int:
         """The frame from which `call` was made."""
-        if call is not None and call.frame != NONE:
+        if call is None:
+            return NONE
+        if call.frame != NONE:
             return call.frame
         unread = []
         while call is not None and call.frame == NONE:
             unread.append(call)
             call = call.above
-        above = NONE if call is None else call.frame
-        callers = (each.fields.caller for each in reversed(unread))
-        stack = [
-            (text_of(c, "file_name"), c.line_number, text_of(c, "function_name")) for c in callers
-        ]
-        frames = self._added(above, stack)
-        for each, frame in zip(reversed(unread), frames[1:], strict=True):
-            each.frame = frame
-        return frames[-1]
+        frame = NONE if call is None else call.frame
+        while unread:  # every step makes the same calls, so most are known
+            found = self._tree.rows.get((frame, *_site_of(unread[-1])))
+            if found is None:
+                break
+            frame = unread.pop().frame = found
+        if unread:
+            unread.reverse()
+            frames = self._added(frame, list(map(_site_of, unread)))
+            for each, frame in zip(unread, frames[1:], strict=True):
+                each.frame = frame
+        return frame
 
     def of_stack(self, stack: list[_Site]) -> int:
         return self._added(NONE, stack)[-1]
@@ -97,6 +102,14 @@ class Stacks:
 
     def table(self) -> Frames:
         return self._tree.table(_cell_names(self._tree.files()))
+
+
+def _site_of(call: PythonCall) -> _Site:
+    caller = call.fields.caller
+    try:
+        return caller.file_name, caller.line_number, caller.function_name
+    except UnicodeDecodeError:
+        return text_of(caller, "file_name"), caller.line_number, text_of(caller, "function_name")
 
 
 @cache

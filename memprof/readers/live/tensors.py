@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from struct import Struct
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ from memprof.readers.live.schemas import arguments
 from memprof.trace import NONE, Category, Ints, Strings, Table, Witness
 
 _LIST = "list"
-_REPORTED = (NONE, NONE, NONE)
+# The three parts of a row of `Mentions`. The last two repeat, and are kept packed.
+_pack_sighting, _pack_view, _pack_slot = (Struct(f"{count}q").pack for count in (5, 3, 4))
+_REPORTED = _pack_view(NONE, NONE, NONE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,9 +57,8 @@ class TensorLog:
         self.statements: list[tuple[int, int, int, int, int]] = []
         self._strings = strings
         self._rows = bytearray()
-        self._pack = Mentions.packer()
-        self._signatures: dict[tuple[object, ...], tuple[int, list[tuple[int, ...]]]] = {}
-        self._views: dict[tuple[int, int, int], tuple[int, int, int]] = {}
+        self._signatures: dict[tuple[object, ...], tuple[int, list[bytes]]] = {}
+        self._views: dict[tuple[int, int, bytes], bytes] = {}
         self._codes: dict[object, int] = {}
         self._first_id = self._next_id = 0
 
@@ -96,10 +98,7 @@ class TensorLog:
         signature = self._signatures.get(key)
         if signature is None:
             signature = self._signatures[key] = self._signature(name, parts[1:])
-        hollow = False
-        for tensor, slot in zip(tensors, signature[1], strict=True):
-            hollow |= not self._mention(tensor, time, op, slot)
-        return signature[0], hollow
+        return signature[0], not self._mention(tensors, signature[1], time, op)
 
     def module(self, parameters: list[Any], time: int, call: int) -> None:
         for name, weight, gradient in parameters:
@@ -126,48 +125,49 @@ class TensorLog:
         code, row = self._strings.code, len(self._rows) // (8 * len(Mentions.names()))
         if tensor is None:
             return NONE
-        if not self._mention(tensor, time, NONE, (code(str(tensor.sizes)), code(name), NONE, 0)):
+        slot = _pack_slot(code(str(tensor.sizes)), code(name), NONE, 0)
+        if not self._mention([tensor], [slot], time, NONE):
             return NONE
         self.statements.append((row, code(role), witness, call, owner))
         return row
 
-    def _signature(self, name: str, shapes: list[Any]) -> tuple[int, list[tuple[int, ...]]]:
+    def _signature(self, name: str, shapes: list[Any]) -> tuple[int, list[bytes]]:
         code = self._strings.code
         declared = arguments(name, tuple(shape is not None for shape in shapes))
-        slots: list[tuple[int, ...]] = []
+        slots: list[bytes] = []
         shown = []
         for position, (shape, argument) in enumerate(zip(shapes, declared, strict=True)):
             is_list = bool(shape) and shape[0] == _LIST
             members = [] if shape is None else list(map(list, shape[1:] if is_list else [shape]))
             slots += [
-                (code(str(sizes)), code(argument.name), position, argument.writes)
+                _pack_slot(code(str(sizes)), code(argument.name), position, argument.writes)
                 for sizes in members
             ]
             shown.append(members if is_list else list(shape or ()))
         return code(str(shown)), slots
 
-    def _mention(self, tensor: Any, time: int, op: int, slot: tuple[int, ...]) -> bool:
-        address = tensor.storage_data_ptr
-        if not address:  # empty, sparse or a subclass; torch gives all of these one id
-            return False
-        dtype = tensor.dtype
-        code = self._codes.get(dtype)
-        if code is None:
-            code = self._codes[dtype] = self._strings.code(dtype_name(dtype))
-        impl = tensor.impl_ptr or 0
-        unreported = _REPORTED
-        if address not in self.reported:
-            # Weights and optimizer state come back in every step, as the same views.
-            key = address, impl, slot[0]
-            if key not in self._views:
-                self._views[key] = self._describe(tensor)
-            unreported = self._views[key]
-        self._rows += self._pack(address, time, op, impl, code, *unreported, *slot)
-        return True
+    def _mention(self, tensors: list[Any], slots: list[bytes], time: int, op: int) -> bool:
+        """Whether all have a storage. An empty or sparse tensor or a subclass has none."""
+        rows, has_storage = self._rows, True
+        for at, tensor in enumerate(tensors):
+            if not (address := tensor.storage_data_ptr):
+                has_storage = False
+                continue
+            impl, slot = tensor.impl_ptr or 0, slots[at]
+            if (dtype := self._codes.get(tensor.dtype)) is None:
+                dtype = self._codes[tensor.dtype] = self._strings.code(dtype_name(tensor.dtype))
+            rows += _pack_sighting(address, time, op, impl, dtype)
+            if address in self.reported:
+                rows += _REPORTED
+            else:  # weights and optimizer state come back in every step, as the same views
+                key = address, impl, slot
+                rows += self._views.get(key) or self._views.setdefault(key, self._describe(tensor))
+            rows += slot
+        return has_storage
 
-    def _describe(self, tensor: Any) -> tuple[int, int, int]:
+    def _describe(self, tensor: Any) -> bytes:
         sizes = tensor.sizes
         steps = zip(sizes, tensor.strides, strict=False)
         elements = 0 if 0 in sizes else 1 + sum((size - 1) * stride for size, stride in steps)
         device = self._strings.code(device_name(tensor.device))
-        return elements * tensor.dtype.itemsize, device, self.numbered(tensor.id)
+        return _pack_view(elements * tensor.dtype.itemsize, device, self.numbered(tensor.id))

@@ -13,7 +13,7 @@ from memprof.readers.events import MemoryEvents
 from memprof.readers.live.names import text_of
 from memprof.readers.live.stacks import PythonCall, Stacks
 from memprof.readers.live.tensors import TensorLog, device_name, takes_meta
-from memprof.semantics.marks import MODULE_CALL
+from memprof.semantics.marks import FAILURE_EVENT, MEMORY_EVENT, MODULE_CALL
 from memprof.semantics.operators import ATEN
 from memprof.trace import NONE, Ops, RecordScope, Strings
 
@@ -23,8 +23,8 @@ _PYTHON_CALL = _profiler._ExtraFields_PyCall
 _BUILTIN_CALL = _profiler._ExtraFields_PyCCall
 _BACKEND = _profiler._ExtraFields_Backend
 _OUT_OF_MEMORY = _profiler._ExtraFields_OutOfMemory
+_KINETO = _profiler._ExtraFields_Kineto
 _USER_SCOPE = int(RecordScope.USER_SCOPE)
-_UNSET = (NONE,) * 4  # the columns of `Ops` that only files fill
 _pack_op, _pack_event = Ops.packer(), MemoryEvents.packer()
 DEATH_MARK, MARK = "memprof::died#", "memprof::mark#"
 
@@ -82,9 +82,13 @@ class Walk:
                         stack.append((iter(event.children), python, inner, call))
                         break
                 elif kind is _ALLOCATION:
-                    self._allocation(event, fields, thread, op, self.stacks.of_call(python), call)
+                    frame = self.stacks.of_call(python)
+                    self._allocation(event, fields, thread, op, frame, call)
                 elif kind is _OUT_OF_MEMORY:
                     self.ooms.append((event.start_time_ns, op, self.stacks.of_call(python)))
+                elif kind is _KINETO:  # a call of the CUDA runtime, which may seem to hold others
+                    stack.append((iter(event.children), python, op, call))
+                    break
             else:
                 stack.pop()
 
@@ -92,7 +96,11 @@ class Walk:
         self, event: Any, fields: Any, python: PythonCall | None, thread: int, op: int, call: int
     ) -> int | None:
         """Adds the event's row. Gives the operator for its children, or None if they are read."""
-        name, start = text_of(event), event.start_time_ns
+        try:
+            name = event.name
+        except UnicodeDecodeError:
+            name = text_of(event)
+        start = event.start_time_ns
         is_backend = type(fields) is _BACKEND
         known = self._kinds.get(name)
         if known is None:
@@ -105,7 +113,8 @@ class Walk:
             scope = RecordScope.FUNCTION if is_backend else int(fields.scope)
             known = self._kinds[name] = self.strings.code(name), scope, name.startswith(ATEN)
         code, scope, is_aten = known
-        end = max(event.end_time_ns, start)
+        if (end := event.end_time_ns) < start:
+            end = start
         if scope == _USER_SCOPE:
             self.scopes.append((code, start, end, thread))
             return op
@@ -114,29 +123,34 @@ class Walk:
         shapes, hollow = (NONE, False) if is_backend else self.tensors.use(row, name, fields, start)
         sequence = NONE if is_backend else fields.sequence_number
         self.ops += _pack_op(
-            code, scope, start, end, thread, sequence, op, frame, call, shapes, *_UNSET
-        )
+            code, scope, start, end, thread, sequence, op, frame, call, shapes,
+            NONE, NONE, NONE, NONE,  # only files fill these
+        )  # fmt: skip
         if hollow and takes_meta(fields):
             self.on_meta.add(start)
         if not is_aten:
             return row
-        pending = event.children[::-1]
+        # An event's name costs a third of its fields, and tells the two kinds that matter here.
+        pending = event.children
+        pending.reverse()
         while pending:
             event = pending.pop()
-            fields = event.extra_fields
-            kind = type(fields)
-            if kind is _ALLOCATION:
-                self._allocation(event, fields, thread, row, frame, call)
+            try:
+                name = event.name
+            except UnicodeDecodeError:
+                name = text_of(event)
+            if name == MEMORY_EVENT:
+                self._allocation(event, event.extra_fields, thread, row, frame, call)
                 continue
-            if kind is _OUT_OF_MEMORY:
+            if name == FAILURE_EVENT:
                 self.ooms.append((event.start_time_ns, row, frame))
-            elif hollow and kind is _OPERATOR:
+            elif hollow and type(fields := event.extra_fields) is _OPERATOR:
                 # A subclass or a sparse tensor shows its storages only to the inner operators.
-                self.tensors.use(row, text_of(event), fields, event.start_time_ns)
+                self.tensors.use(row, name, fields, event.start_time_ns)
                 if takes_meta(fields):  # as the inside of a fake tensor is
                     self.on_meta.add(start)
             if children := event.children:
-                pending += children[::-1]
+                pending += reversed(children)
         return None
 
     def _allocation(
