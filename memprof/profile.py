@@ -11,7 +11,6 @@ import pandas as pd
 from memprof import results
 from memprof.analyses import dataframes, fragmentation
 from memprof.analyses.devices import choose, devices
-from memprof.analyses.edits import apply_edits
 from memprof.analyses.explain import explain
 from memprof.analyses.groups import Grouping
 from memprof.analyses.leaks import leaks
@@ -21,15 +20,17 @@ from memprof.analyses.peak import find_peak
 from memprof.analyses.summary import summarize
 from memprof.analyses.timeline import stack, timeline
 from memprof.analyses.whole_run import with_run_notes
+from memprof.edits import apply_edits
 from memprof.errors import InputError
 from memprof.files import StrPath, atomic_write
 from memprof.ledger import Ledger
 from memprof.predict import Change
 from memprof.predict.suggest import suggest
 from memprof.readers import archive
+from memprof.saving.writers import WRITERS, Request
 from memprof.trace import Edit
 from memprof.units import parse_size
-from memprof.views import saving, wording
+from memprof.views import formats, wording
 from memprof.views.document import as_html, as_text
 
 if TYPE_CHECKING:
@@ -126,13 +127,13 @@ class MemoryProfile:
 
     def save(self, path: StrPath, *, device: Device = None) -> None:
         """Writes the format that the suffix names, whole or not at all."""
-        suffix = saving.suffix_of(path)
+        suffix = formats.suffix_of(path)
         choose(self._ledger, device)
         with atomic_write(path) as stream:
             if suffix == ".memprof":
                 archive.write(stream, self._whole.trace, self._edits)
             else:
-                saving.write(stream, suffix, self._ledger, device)
+                WRITERS[suffix](stream, Request(self._ledger, device))
 
     def window(
         self, step: int | Iterable[int] | None = None, scope: str | None = None

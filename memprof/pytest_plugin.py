@@ -7,7 +7,7 @@ from collections.abc import Generator
 import pytest
 
 import memprof
-from memprof.errors import EvidenceError, InputError, MemprofError, MemprofWarning
+from memprof.errors import EvidenceError, MemprofError, MemprofWarning
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -23,7 +23,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
     marker = item.get_closest_marker("memprof_budget")
     if marker is None:
         return (yield)
-    from memprof.analyses import budget
+    from memprof.tasks.checks import check_test
     from memprof.views import document, wording
 
     try:
@@ -36,8 +36,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
     with recording:
         outcome = yield
     try:
-        ledger = budget.without_bystanders(memprof.categorize(recording)._ledger)
-        checks = budget.check(ledger, limits, device)
+        checks = check_test(memprof.categorize(recording), limits, device)
     except EvidenceError:
         warnings.warn("memprof_budget: no tensor was used on the test's thread.", MemprofWarning, 1)
         return outcome
@@ -51,12 +50,6 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
 def _limits(
     peak: int | str | None = None, *, device: object = None, **categories: int | str
 ) -> tuple[dict[str, int], object]:
-    from memprof.analyses.budget import TOTAL, require_categories
-    from memprof.units import parse_size
+    from memprof.tasks.checks import limits_of_test
 
-    given = ({} if peak is None else {TOTAL: peak}) | categories
-    if not given:
-        raise InputError("give a limit, such as memprof_budget('200 MiB', activation='50 MiB').")
-    limits = {name: parse_size(size) for name, size in given.items()}
-    require_categories(limits, [])
-    return limits, device
+    return limits_of_test(peak, categories), device

@@ -1,12 +1,14 @@
 """The analyses' results as users get them: they print well, in a terminal and in a notebook."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from memprof.analyses import explain, fragmentation, oom, peak
-from memprof.analyses.groups import Grouping
+from memprof.analyses.groups import BY_CATEGORY
 from memprof.analyses.operators import require_flow
+from memprof.analyses.path import Step
 from memprof.analyses.timeline import stack
+from memprof.errors import EvidenceError
 from memprof.ledger import Ledger
 from memprof.views import wording
 from memprof.views.document import Part, as_html, as_text
@@ -19,16 +21,16 @@ def chart_tag(ledger: Ledger, device: object) -> str:
     from memprof.views import chart, figures
 
     figure = figures.new_figure()
-    chart.draw(stack(ledger, device, Grouping(("category",))), figure.subplots())
+    chart.draw(stack(ledger, device, BY_CATEGORY), figure.subplots())
     return figures.as_image_tag(figure)
 
 
-def axes_or_new(ax: "Axes | None", height: float = 4.4) -> "Axes":
+def axes_or_new(ax: "Axes | None", height: float = 4.4, width: float = 10) -> "Axes":
     from memprof.views import figures
 
     if ax is not None:
         return ax
-    figure = figures.new_figure(height=height)
+    figure = figures.new_figure(width, height)
     figures.show_in_notebook(figure)
     return figure.subplots()
 
@@ -68,8 +70,31 @@ class OutOfMemory(_Shown, oom.OutOfMemory):
         return chart_tag(self._ledger, self.device) + super()._repr_html_()
 
 
+class Path(_Shown, tuple[Step, ...]):
+    """The chain in the data-flow graph that justifies a category."""
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draws the chain from top to bottom, with its tensors coloured by category."""
+        from memprof.views import flow_chart
+
+        if not self:
+            raise EvidenceError(wording.NO_PATH)
+        ax = axes_or_new(ax, height=0.3 + 0.62 * min(len(self), flow_chart.MOST_STEPS), width=7)
+        flow_chart.draw_path(self, ax)
+        return ax
+
+    def _parts(self) -> list[Part]:
+        return wording.path(self)
+
+
 class Explanation(_Shown, explain.Explanation):
     """What made one allocation, and what kept it alive."""
+
+    path: Path
+
+    @classmethod
+    def _of(cls, result: Any) -> Self:
+        return super()._of(replace(result, path=Path(result.path)))
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draws the data-flow graph around the allocation, coloured by category."""

@@ -13,9 +13,8 @@ from memprof.analyses.whole_run import growths
 from memprof.errors import InputError
 from memprof.ledger import Ledger
 from memprof.trace import Category, Evidence
+from memprof.trace.names import TOTAL
 from memprof.units import format_size
-
-TOTAL = "peak"
 
 
 @dataclass(frozen=True, eq=False)

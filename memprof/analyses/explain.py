@@ -1,15 +1,17 @@
 """Why an allocation exists, and why it lived as long as it did."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 
 from memprof.analyses.groups import Grouping
+from memprof.analyses.path import Step, path_to
 from memprof.analyses.peak import Peak, breakdown
 from memprof.errors import InputError
 from memprof.ledger import Ledger, Rows
-from memprof.semantics.autograd import ENGINE
+from memprof.semantics.autograd import short_name
 from memprof.trace import BEFORE, NEVER, NONE, Category, Evidence, Mask, Phase
 from memprof.trace.shapes import parse_shape
 
@@ -37,6 +39,7 @@ class Explanation:
     last_use_ns: int | None
     waits_for: str | None  # the backward operator that it is saved for
     held_ns: int | None  # from its last use to its release, or to the end of the recording
+    path: Sequence[Step]
     _ledger: Ledger = field(compare=False)
 
 
@@ -74,8 +77,9 @@ def explain(ledger: Ledger, allocation_id: int) -> Explanation:
         last_use_op=text(ops.name[user]) if user >= 0 else None,
         last_use_source=text(structure.places.op_source[user]) if user >= 0 else None,
         last_use_ns=row["last_use"] if has_use else None,
-        waits_for=_short(text(ops.name[node])) if node >= 0 else None,
+        waits_for=short_name(text(ops.name[node]) or "") if node >= 0 else None,
         held_ns=max(min(row["end"], ledger.end) - row["last_use"], 0) if has_use else None,
+        path=path_to(ledger, row["id"]),
         _ledger=ledger,
     )
 
@@ -139,10 +143,12 @@ def neighbourhood(explanation: Explanation) -> tuple[list[Box], list[tuple[Box, 
     arrows = []
 
     def operator(row: int, column: int) -> Box:
-        name = _short(text(ledger.trace.ops.name[row]))
+        name = short_name(text(ledger.trace.ops.name[row]) or "")
         node = int(ledger.structure.autograd.node[row])
         place = ledger.trace.ops.name[node] if node >= 0 else ledger.structure.places.op_module[row]
-        return boxes.setdefault(("op", row), Box(("op", row), column, name, _short(text(place))))
+        return boxes.setdefault(
+            ("op", row), Box(("op", row), column, name, short_name(text(place) or ""))
+        )
 
     def tensors(chosen: Mask, column: int, most: int) -> list[Box]:
         at = np.flatnonzero(chosen)
@@ -175,7 +181,3 @@ def neighbourhood(explanation: Explanation) -> tuple[list[Box], list[tuple[Box, 
         results = (rows.maker == row) & (rows.category != ledger.strings.find(Category.TEMPORARY))
         arrows += [(user, box) for box in tensors(results, 4, 1)]
     return list(boxes.values()), arrows, len(users) - len(shown)
-
-
-def _short(name: str | None) -> str:
-    return (name or "").removeprefix(ENGINE)

@@ -13,9 +13,8 @@ from memprof.errors import EvidenceError, InputError
 from memprof.ledger import Ledger, Rows
 from memprof.trace import BEFORE, NEVER, NONE, Category, Evidence, Ints, Strings
 from memprof.trace.columns import group_ids
+from memprof.trace.names import MISSING, ROOT_MODULE
 
-MISSING = "(none)"
-ROOT_MODULE = "(model)"
 # Each public column, in order, with the column of `Rows` behind it.
 COLUMNS = {
     "device": "device",
@@ -95,6 +94,9 @@ class Grouping:
             return text
         path = ".".join(text.split(".")[: self.depth]) or ROOT_MODULE
         return folded(path) if self.fold else path
+
+
+BY_CATEGORY = Grouping(("category",))
 
 
 def folded(module: str) -> str:

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from memprof.analyses.devices import choose, rows_on
-from memprof.analyses.groups import MISSING, require_times
+from memprof.analyses.groups import require_times
 from memprof.analyses.timeline import levels
 from memprof.errors import EvidenceError
 from memprof.graph.phases import BACKWARD, OPTIMIZER
@@ -12,6 +12,7 @@ from memprof.ledger import Ledger, Rows
 from memprof.semantics.operators import CONCATENATE
 from memprof.trace import BEFORE, NONE, Category, Ints, Mask, Origin
 from memprof.trace.columns import greatest, group_ids, marked
+from memprof.trace.names import MISSING
 from memprof.trace.shapes import BLOCK_SLACK, view_bytes
 
 FEWEST_STEPS = 3  # the first step sets things up, and one gain after it is not yet a trend

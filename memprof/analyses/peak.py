@@ -25,6 +25,10 @@ class Peak:
     _rows: Rows = field(compare=False)
 
     @property
+    def is_predicted(self) -> bool:
+        return self._ledger.prediction is not None
+
+    @property
     def allocations(self) -> pd.DataFrame:
         """The allocations alive at the peak, largest first."""
         order = np.argsort(-self._rows.bytes, kind="stable")

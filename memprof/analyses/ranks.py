@@ -10,9 +10,10 @@ from typing import Any
 
 import pandas as pd
 
-from memprof.analyses.groups import MISSING, stacking_order
+from memprof.analyses.groups import stacking_order
 from memprof.analyses.peak import find_peak
 from memprof.ledger import Ledger
+from memprof.trace.names import MISSING
 
 _OUTLIER_PERCENT = 5  # of the median peak
 _MOST_GROUPS = 5000

@@ -12,8 +12,7 @@ from memprof.analyses.squeezing import squeezed
 from memprof.ledger import Ledger, Rows
 from memprof.trace import NEVER, Gaps, Ints, Spans
 from memprof.trace.columns import run_starts, total
-
-OTHERS = "(others)"
+from memprof.trace.names import OTHERS
 
 
 def totals(rows: Rows, start: int) -> tuple[Ints, Ints]:

@@ -39,8 +39,8 @@ def _from_data(run: Structure, labels: Labels, model: Mask) -> Mask:
     """The operators that descend from the data or a buffer, and in turn serve the model."""
     prepares = run.phases.is_outside_training() & ~model
     sources = labels.of(Category.INPUT, Category.BUFFER)
-    descends = run.flow.dependents(sources, prepares)
+    descends: Mask = run.flow.dependents(sources, prepares)
     is_ahead = descends & (run.phases.of_op != FORWARD)
     if is_ahead.any():
-        descends &= ~is_ahead | run.flow.upstream(model, descends)
+        descends = descends & (~is_ahead | run.flow.upstream(model, descends))
     return descends

@@ -5,7 +5,7 @@ import re
 from fractions import Fraction
 
 from memprof.cli import common
-from memprof.errors import EvidenceError, InputError
+from memprof.errors import InputError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     import memprof
-    from memprof.analyses import budget
+    from memprof.tasks.checks import check_run, run_peak
     from memprof.units import parse_size
     from memprof.views import plain, wording
 
@@ -32,19 +32,13 @@ def execute(options: argparse.Namespace) -> int:
     profile, changes = memprof.load(options.file), []
     if options.baseline is not None:
         baseline = memprof.load(options.baseline)
-        old = budget.run_peak(baseline.peak(options.device))
+        old = run_peak(baseline, options.device)
         limits.append(old + _growth(options.max_growth or "0%", old))
         changes = [
             wording.frame(memprof.diff(baseline, profile, device=options.device).reset_index())
         ]
-    checks = [
-        each
-        for limit in limits
-        for each in budget.check(profile._ledger, {budget.TOTAL: limit}, options.device)
-    ]
+    checks = check_run(profile, options.file, limits, options.device)
     passed = all(each.passed for each in checks)
-    if passed and (doubt := budget.doubt(profile._ledger, min(limits), options.device)):
-        raise EvidenceError(f"{options.file} cannot pass: {doubt}")
     parts = [
         *wording.checks(checks),
         *([] if passed else changes),

@@ -17,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    from memprof.views.saving import suffix_of
+    from memprof.views.formats import suffix_of
 
     suffix_of(options.output)  # fail before a long load
     common.require_other_file(options.output, options.file)

@@ -22,20 +22,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     from memprof.errors import InputError
-    from memprof.files import atomic_write
-    from memprof.views import figures, report, saving
+    from memprof.tasks.charts import save_chart
+    from memprof.views import formats
 
-    suffix = saving.suffix_of(options.output, (*saving.PICTURES, ".html"))
+    suffix = formats.suffix_of(options.output, (*formats.PICTURES, ".html"))
     common.require_other_file(options.output, options.file)
     if suffix == ".html" and (options.reserved or options.depth or len(options.by) > 1):
         raise InputError("--reserved, --depth and several columns need a picture, such as .png.")
     profile = common.load_window(options)
-    with atomic_write(options.output) as stream:
-        if suffix == ".html":
-            stream.write(report.page(profile._ledger, options.device, options.by[0]).encode())
-        else:
-            style = {"depth": options.depth, "fold": options.fold, "reserved": options.reserved}
-            ax = profile.plot(options.device, options.by, **style)
-            figures.save(figures.figure_of(ax), stream, suffix[1:])
+    style = options.by, options.depth, options.fold
+    save_chart(profile, options.output, options.device, style, options.reserved)
     for note in profile.notes:
         common.complain(f"note: {note}")

@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    from memprof.analyses.summary import summarize
+    from memprof.tasks.summary import summary_of
     from memprof.views import plain, wording
     from memprof.views.document import Paragraph
 
@@ -38,5 +38,5 @@ def execute(options: argparse.Namespace) -> None:
         table = profile.usage(by, device=options.device, depth=options.depth, fold=options.fold)
         common.show(options, [wording.frame(table.reset_index())], table)
     else:
-        summary = summarize(profile._ledger, options.device)
+        summary = summary_of(profile, options.device)
         common.show(options, wording.summary(summary), plain.summary(summary))

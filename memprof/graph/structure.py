@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from memprof.graph.accumulation import Accumulation, Leaf, find_accumulations, find_leaves
 from memprof.graph.autograd import Autograd, link
 from memprof.graph.flow import FlowGraph, Saves
@@ -28,6 +30,13 @@ class Structure:
     lives: Lives
     usage: Usage
     flow: FlowGraph
+
+    def __post_init__(self) -> None:
+        """A rule that changed a column in place would change every rule after it."""
+        for part in (self.autograd, self.phases, self.nested, self.places, self.lives, self.usage):
+            for column in vars(part).values():
+                if isinstance(column, np.ndarray):
+                    column.setflags(write=False)
 
     @classmethod
     def of(cls, trace: Trace) -> "Structure":

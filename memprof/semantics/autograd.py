@@ -35,3 +35,8 @@ SAVES_RESULT = aten(
 )
 # Each operand is saved only for the other's gradient, so that `x * 2` saves no `x`.
 SCALES = aten("mul_? div_?")
+
+
+def short_name(op: str) -> str:
+    """`AccumulateGrad` or `MulBackward0`, for a node or the engine's event around it."""
+    return op.removeprefix(ENGINE).removeprefix("torch::autograd::")

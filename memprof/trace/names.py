@@ -25,6 +25,11 @@ class Category(StrEnum):
     UNKNOWN = "unknown"
 
 
+# What stands in a table where there is no name.
+MISSING, ROOT_MODULE, OTHERS = "(none)", "(model)", "(others)"
+TOTAL = "peak"  # a limit on all categories together
+
+
 class Phase(StrEnum):
     FORWARD = "forward"
     BACKWARD = "backward"

@@ -1,7 +1,9 @@
 """The stacked-area chart."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -9,12 +11,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from memprof.analyses.timeline import Stack
 from memprof.trace import Ints, Phase
 from memprof.units import fitting_time_unit, fitting_unit, format_size
 from memprof.views.document import printable, shortened
 from memprof.views.figures import LITERAL, new_figure
 from memprof.views.palette import PHASE_COLOURS, colours
+
+if TYPE_CHECKING:
+    from memprof.analyses.timeline import Stack
 
 _HEADROOM = 1.2
 _STRIP = (0.965, 0.035)  # the bottom and height of the phase strip, as parts of the axes

@@ -1,57 +1,43 @@
-"""The data-flow graph around one allocation."""
+"""The data-flow graph around one allocation, and a path through it."""
+
+from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
+from matplotlib.text import Text
 
-from memprof.analyses.explain import Box
 from memprof.units import format_size
+from memprof.views import wording
 from memprof.views.document import printable, shortened
 from memprof.views.figures import LITERAL
 from memprof.views.palette import colours
 
+if TYPE_CHECKING:
+    from memprof.analyses.explain import Box
+    from memprof.analyses.path import Step
+
+MOST_STEPS = 15
+
 
 def draw(boxes: list[Box], arrows: list[tuple[Box, Box]], hidden: int, ax: Axes) -> None:
-    """Operators are white; tensors have the colour of their category."""
     height, placed = Counter(box.column for box in boxes), Counter[int]()
-    columns = sorted(height)
-    categories = list(dict.fromkeys(box.category for box in boxes if box.category))
-    colour = dict(zip(categories, colours(["category"], categories), strict=True))
+    columns, fill = sorted(height), _fills(box.category for box in boxes)
     drawn = {}
     for box in boxes:
         y = (height[box.column] - 1) / 2 - placed[box.column]
         placed[box.column] += 1
-        fill = colour.get(box.category or "", "white")
         lines = [box.title, box.detail]
         if box.category:
             lines = [f"{box.title} {box.category}", f"{format_size(box.bytes)} {box.detail}"]
-        frame = {
-            "boxstyle": "round,pad=0.5" if box.category else "square,pad=0.5",
-            "facecolor": fill,
-            "linewidth": 2.5 if box.column == 2 else 0.7,
-        }
-        drawn[box.key] = ax.text(
-            columns.index(box.column),
-            y,
-            "\n".join(printable(shortened(line, 28)) for line in lines if line),
-            ha="center",
-            va="center",
-            fontsize=8,
-            color="white" if sum(to_rgb(fill)) < 1.3 else "black",
-            bbox=frame,
-            **LITERAL,
-        )
+        text = "\n".join(printable(shortened(line, 28)) for line in lines if line)
+        place = columns.index(box.column), y
+        drawn[box.key] = _box(ax, place, text, fill[box.category], is_bold=box.column == 2)
     for tail, head in arrows:
-        start, stop = drawn[tail.key], drawn[head.key]
-        ax.annotate(
-            "",
-            (0, 0.5),
-            (1, 0.5),
-            xycoords=stop,
-            textcoords=start,
-            arrowprops={"arrowstyle": "-|>", "color": "#555555", "shrinkA": 5, "shrinkB": 5},
-        )
+        _arrow(ax, drawn[tail.key], (1, 0.5), drawn[head.key], (0, 0.5))
     reach = max(height.values()) / 2 + 0.1
     ax.set(xlim=(-0.5, len(columns) - 0.5), ylim=(-reach, reach))
     ax.set_axis_off()
@@ -59,3 +45,56 @@ def draw(boxes: list[Box], arrows: list[tuple[Box, Box]], hidden: int, ax: Axes)
         ax.text(
             1, 0, f"{hidden} more operators use it", transform=ax.transAxes, ha="right", fontsize=8
         )
+
+
+def draw_path(steps: Sequence[Step], ax: Axes) -> None:
+    """Of a long one, only the two ends."""
+    hidden, half = len(steps) - MOST_STEPS + 1, MOST_STEPS // 2
+    shown: Sequence[Step | None] = [*steps[:half], None, *steps[-half:]] if hidden > 1 else steps
+    fill, above = _fills(step.category for step in steps), None
+    aside: dict[str, Any] = {"va": "center", "fontsize": 8, "color": "#555555", **LITERAL}
+    for row, step in enumerate(shown):
+        name = printable(shortened(step.name, 60)) if step else f"{hidden} more steps"
+        box = _box(ax, (0, -row), name, fill[step.category if step else None], is_bold=False)
+        if step:
+            about = printable(shortened(wording.about(step), 52))
+            ax.annotate(about, (1, 0.5), (10, 0), box, "offset points", **aside)
+        if above:
+            _arrow(ax, above, (0.5, 0), box, (0.5, 1))
+            ax.annotate(
+                (step and step.link) or "",
+                (0, 0.5 - row),
+                (-6, 0),
+                "data",
+                "offset points",
+                ha="right",
+                **aside,
+            )
+        above = box
+    ax.set(xlim=(-1, 2), ylim=(0.6 - len(shown), 0.4))
+    ax.set_axis_off()
+
+
+def _fills(categories: Iterable[str | None]) -> dict[str | None, str | None]:
+    distinct = [each for each in dict.fromkeys(categories) if each]
+    return {None: None, **dict(zip(distinct, colours(["category"], distinct), strict=True))}
+
+
+def _box(ax: Axes, place: tuple[float, float], text: str, fill: str | None, is_bold: bool) -> Text:
+    """An operator is square and white. A tensor is round, and has the colour of its category."""
+    frame = {
+        "boxstyle": "round,pad=0.5" if fill else "square,pad=0.5",
+        "facecolor": fill or "white",
+        "linewidth": 2.5 if is_bold else 0.7,
+    }
+    ink = "white" if sum(to_rgb(fill or "white")) < 1.3 else "black"
+    return ax.text(
+        *place, text, ha="center", va="center", fontsize=8, color=ink, bbox=frame, **LITERAL
+    )
+
+
+def _arrow(
+    ax: Axes, tail: Text, start: tuple[float, float], head: Text, end: tuple[float, float]
+) -> None:
+    style = {"arrowstyle": "-|>", "color": "#555555", "shrinkA": 5, "shrinkB": 5}
+    ax.annotate("", end, start, xycoords=head, textcoords=tail, arrowprops=style)

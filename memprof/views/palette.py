@@ -4,9 +4,8 @@ differ in lightness too, so they stay apart for colour-blind readers and in prin
 from collections.abc import Sequence
 from itertools import cycle
 
-from memprof.analyses.groups import MISSING
-from memprof.analyses.timeline import OTHERS
 from memprof.trace import Category, Phase
+from memprof.trace.names import MISSING, OTHERS
 
 CATEGORY_COLOURS: dict[str, str] = {
     Category.UNTRACED: "#DDDDDD",

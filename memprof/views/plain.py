@@ -1,14 +1,17 @@
 """The results of analyses as plain data, for `--json`. Sizes and times are exact integers."""
 
+from __future__ import annotations
+
 from dataclasses import fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from memprof.analyses.budget import Check
-from memprof.analyses.peak import Peak
-from memprof.analyses.summary import Summary
+if TYPE_CHECKING:
+    from memprof.analyses.budget import Check
+    from memprof.analyses.peak import Peak
+    from memprof.analyses.summary import Summary
 
 
 def plain(value: Any) -> Any:

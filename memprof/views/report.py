@@ -1,50 +1,56 @@
 """The interactive report: one HTML file with its scripts, styles and data inside."""
 
+from __future__ import annotations
+
 import base64
 import hashlib
 import json
-from contextlib import suppress
+from dataclasses import dataclass
 from importlib.resources import files
 from string import Template
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
+import pandas as pd
 
-from memprof.analyses.devices import choose, devices
-from memprof.analyses.digest import KIND_COLUMNS, Digest, digest
-from memprof.analyses.groups import MISSING, ROOT_MODULE, require_times
-from memprof.analyses.squeezing import squeezed
-from memprof.analyses.summary import summarize
-from memprof.errors import EvidenceError, InputError
-from memprof.ledger import Ledger
-from memprof.predict.suggest import suggest
+from memprof.trace.names import MISSING, ROOT_MODULE
 from memprof.views import palette, wording
 from memprof.views.document import Paragraph, Part, as_html, printable, shortened
 
+if TYPE_CHECKING:
+    from memprof.analyses.digest import Digest
+    from memprof.analyses.summary import Summary
+
 GROUPINGS = ("category", "module", "phase")
-_MOST_ROWS, _MOST_KINDS = 120_000, 12_000  # over all devices; they keep the page under 10 MB
-_MOST_SPANS = 5_000
 
 
-def page(ledger: Ledger, device: object, by: str) -> str:
-    require_times(ledger)
-    if by not in GROUPINGS:
-        raise InputError(f"The report groups by one of: {', '.join(GROUPINGS)}; not by {by!r}.")
-    names = devices(ledger)
-    share = _MOST_ROWS // len(names), _MOST_KINDS // len(names)
-    drawn = squeezed(ledger)
-    phases, steps = drawn.phases, drawn.steps
-    has_steps = ledger.has_steps and len(steps) <= _MOST_SPANS
+@dataclass(frozen=True, eq=False)
+class DevicePage:
+    digest: Digest
+    summary: Summary
+    suggestions: pd.DataFrame | None
+    gaps: list[int]  # from each moment to the next
+    failures: list[int]
+    texts: list[str | None]
+    kinds: dict[str, list[int]]  # for each column of the digest's kinds, positions in `texts`
+
+
+@dataclass(frozen=True, eq=False)
+class Page:
+    """Times count from the start. A span is a name, a start and an end."""
+
+    first: int  # the device that it opens with
+    by: str
+    devices: list[DevicePage]
+    duration: int
+    phases: list[tuple[str, int, int]]
+    steps: list[tuple[int, int, int]]
+    unrecorded: list[tuple[int, int, int]]
+
+
+def as_page(page: Page) -> str:
     data = {
-        "first": names.index(choose(ledger, device)),
-        "by": by,
-        "devices": [_device(ledger, drawn, digest(drawn, name, *share)) for name in names],
-        "duration": drawn.end - drawn.start,
-        "phases": _spans(ledger, ledger.strings.decode(phases.name), phases)
-        if len(phases) <= _MOST_SPANS
-        else [],
-        "steps": _spans(ledger, steps.name.tolist(), steps) if has_steps else [],
-        "unrecorded": _spans(ledger, drawn.gaps.steps.tolist(), drawn.gaps),
+        **vars(page),
+        "devices": list(map(_device, page.devices)),
         "colours": {
             "category": palette.CATEGORY_COLOURS,
             "phase": palette.PHASE_COLOURS,
@@ -69,33 +75,21 @@ def _asset(name: str) -> str:
     return files("memprof.views").joinpath("page", *name.split("/")).read_text(encoding="utf-8")
 
 
-def _spans(ledger: Ledger, names: list[Any], spans: Any) -> list[tuple[Any, ...]]:
-    starts, ends = (spans.start - ledger.start).tolist(), (spans.end - ledger.start).tolist()
-    return list(zip(names, starts, ends, strict=True))
-
-
-def _device(ledger: Ledger, drawn: Ledger, found: Digest) -> dict[str, Any]:
-    codes, kinds = np.unique(found.kinds, return_inverse=True)
-    kinds = kinds.reshape(found.kinds.shape)
-    texts = [
-        MISSING if text is None else text or ROOT_MODULE for text in ledger.strings.decode(codes)
-    ]
-    summary = summarize(ledger, found.device)
-    own = (ledger.ooms.device == ledger.strings.find(found.device)) | (ledger.ooms.device < 0)
+def _device(device: DevicePage) -> dict[str, Any]:
+    found, summary = device.digest, device.summary
     advice: list[Part] = [*wording.higher_peak(summary), *wording.warnings(summary)]
-    if not ledger.is_edited:
-        with suppress(EvidenceError):
-            options = wording.suggestions(suggest(ledger, None, found.device))
-            advice += [Paragraph("Predicted fixes"), *options] if options else []
+    if device.suggestions is not None and len(device.suggestions):
+        advice += [Paragraph("Predicted fixes"), *wording.suggestions(device.suggestions)]
+    texts = (MISSING if text is None else text or ROOT_MODULE for text in device.texts)
     return {
         "name": found.device,
         "headline": as_html([wording.headline(summary.peak)] if summary.peak else []),
-        "findings": as_html([*advice, *wording.notes([*ledger.notes, *_merged(found)])]),
-        "gaps": np.diff(found.time, prepend=ledger.start).tolist(),
+        "findings": as_html([*advice, *wording.notes([*summary.notes, *_merged(found)])]),
+        "gaps": device.gaps,
         "peak": found.peak,
-        "failures": (drawn.ooms.time[own][-_MOST_SPANS:] - ledger.start).tolist(),
+        "failures": device.failures,
         "texts": [printable(shortened(text, 200)) for text in texts],
-        "kinds": {name: kinds[:, at].tolist() for at, name in enumerate(KIND_COLUMNS)},
+        "kinds": device.kinds,
         "rows": {
             name: getattr(found, name).tolist()
             for name in ("kind", "first", "stop", "bytes", "count", "id")

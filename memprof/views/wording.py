@@ -1,24 +1,33 @@
 """The results of analyses, in words and small tables."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from memprof.analyses.budget import TOTAL, Check
-from memprof.analyses.explain import Explanation
-from memprof.analyses.fragmentation import Fragmentation
-from memprof.analyses.groups import MISSING
-from memprof.analyses.oom import OutOfMemory
-from memprof.analyses.peak import Peak
-from memprof.analyses.summary import Summary
 from memprof.trace import Category
+from memprof.trace.names import MISSING, TOTAL
 from memprof.units import format_duration, format_size
 from memprof.views.document import Paragraph, Part, Table, shortened
+
+if TYPE_CHECKING:
+    from memprof.analyses.budget import Check
+    from memprof.analyses.explain import Explanation
+    from memprof.analyses.fragmentation import Fragmentation
+    from memprof.analyses.oom import OutOfMemory
+    from memprof.analyses.path import Step
+    from memprof.analyses.peak import Peak
+    from memprof.analyses.summary import Summary
 
 _SIZE_COLUMNS = ("bytes", "before", "after", "change", "bytes_per_step")
 _SIGNED_COLUMNS = ("change", "excess_bytes")
 _NAME_WIDTH = 58
+NO_PATH = (
+    "This allocation is not in the data-flow graph: it is inferred or predicted, or its trace has "
+    "no tensor ids. Record with memprof.record() or `memprof run`."
+)
 
 
 def summary(found: Summary) -> list[Part]:
@@ -69,7 +78,7 @@ def notes(sentences: Sequence[str]) -> list[Part]:
 
 
 def headline(found: Peak, others: dict[str, int] | None = None) -> Paragraph:
-    kind = "Predicted peak" if found._ledger.prediction else "Peak"
+    kind = "Predicted peak" if found.is_predicted else "Peak"
     when = [f"in the {found.phase} phase"] if found.phase not in (None, "other") else []
     when += [f"{'of' if when else 'in'} step {found.step}"] if found.step is not None else []
     rest = ", ".join(f"{device} {format_size(size)}" for device, size in (others or {}).items())
@@ -92,7 +101,7 @@ def peak(found: Peak, others: dict[str, int] | None = None) -> list[Part]:
     return parts
 
 
-def shares(title: str, sizes: "pd.Series[int]", whole: int) -> Table:
+def shares(title: str, sizes: pd.Series[int], whole: int) -> Table:
     rows = [
         (
             shortened(str(name).replace("_*", ""), _NAME_WIDTH),
@@ -136,7 +145,21 @@ def explanation(found: Explanation) -> list[Part]:
     return [
         Paragraph(lead, f"{format_size(found.bytes)} on {found.device}{tensor}"),
         Table(("", ""), [(name, text) for name, text in lines.items() if text], "ll"),
+        *(path(found.path) if len(found.path) > 1 else []),
     ]
+
+
+def path(steps: Sequence[Step]) -> list[Part]:
+    if not steps:
+        return [Paragraph("", NO_PATH)]
+    rows = [(step.link or "path", step.name, about(step)) for step in steps]
+    return [Table(("", "", ""), rows, "lll")]
+
+
+def about(step: Step) -> str:
+    if step.key is None:
+        return _place(None, step.module, step.source)
+    return f"{step.category}, version {step.version}" if step.version else str(step.category)
 
 
 def fragmentation(found: Fragmentation) -> list[Part]:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from memprof.views import report
+from memprof.saving import page as gathering
 from tests.support import made
 
 pytestmark = pytest.mark.xdist_group("browser")
@@ -92,8 +92,8 @@ def test_devices_verdicts_and_names_as_text(browser, tmp_path):
 
 
 def test_a_merged_page_keeps_the_exact_peak_and_says_so(browser, sample, tmp_path, monkeypatch):
-    monkeypatch.setattr(report, "_MOST_ROWS", 300)
-    monkeypatch.setattr(report, "_MOST_KINDS", 20)
+    monkeypatch.setattr(gathering, "_MOST_ROWS", 300)
+    monkeypatch.setattr(gathering, "_MOST_KINDS", 20)
     with opened(browser, sample, tmp_path) as page:
         assert f"({sample.peak().bytes:,} bytes)" in page.inner_text("#moment")
         assert f"merges {len(sample.allocations):,} allocations" in page.inner_text("#findings")

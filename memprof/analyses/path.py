@@ -1,0 +1,215 @@
+"""The chain in the data-flow graph that justifies an allocation's category."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from memprof.graph.accumulation import Accumulation
+from memprof.graph.flow import (
+    FEEDS,
+    MADE,
+    READ,
+    RUNS,
+    SAVED,
+    UNDONE,
+    WRITTEN,
+    Node,
+    Unrun,
+    id_of,
+)
+from memprof.graph.phases import OPTIMIZER
+from memprof.graph.updates import Updates
+from memprof.ledger import Ledger
+from memprof.semantics.autograd import short_name
+from memprof.trace import Category, Mask, TensorKey
+
+_ALONG = {
+    READ: "read by",
+    SAVED: "saved for",
+    MADE: "makes",
+    WRITTEN: "writes",
+    UNDONE: "undone by",
+    RUNS: "runs",
+    FEEDS: "feeds",
+}
+_AGAINST = {READ: "reads", MADE: "made by", WRITTEN: "written by"}
+
+
+@dataclass(frozen=True)
+class Step:
+    """A tensor, or without a `key` an operator or a backward node."""
+
+    link: str | None  # how the step before leads to it
+    name: str
+    key: TensorKey | None = None
+    version: int | None = None
+    category: str | None = None
+    module: str | None = None
+    source: str | None = None
+
+
+def path_to(ledger: Ledger, allocation: int) -> list[Step]:
+    """Empty for a row that is not in the graph. It goes by the whole run's own labels."""
+    if not ledger.structure.has_flow or allocation >= len(ledger.trace.allocations):
+        return []
+    nodes = _Chains(ledger).of(allocation)
+    links = [None, *(_link(ledger, *pair) for pair in pairwise(nodes))]
+    return [_step(ledger, link, node) for link, node in zip(links, nodes, strict=True)]
+
+
+class _Chains:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self._run, self._flow = ledger, ledger.structure, ledger.structure.flow
+        self._weights = self._labelled(Category.PARAMETER)
+
+    def of(self, allocation: int) -> list[Node]:
+        by_category: dict[str | None, list[Callable[[int], list[Node]]]] = {
+            Category.GRADIENT: [self._through_autograd, self._through_update, self._as_stated],
+            Category.OPTIMIZER_STATE: [self._through_update, self._as_stated],
+            Category.PARAMETER: [self._to_gradient],
+            Category.ACTIVATION: [self._from_source],
+            Category.INPUT: [self._to_model],
+            Category.BUFFER: [self._to_model],
+        }
+        category = self._ledger.strings.text(self._ledger.recorded.category[allocation])
+        chains = (find(allocation) for find in by_category.get(category, ()))
+        return next(filter(None, chains), None) or self._around(allocation)
+
+    def _through_autograd(self, gradient: int) -> list[Node]:
+        """From the weight, through the operator that used it, to where its gradient is stored."""
+        run, pairs = self._run, self._ledger.pairs
+        stored = [each for each in run.accumulations if id_of(each.gradient) == gradient]
+        for each in stored:
+            for owner in pairs.parameter[pairs.other == gradient].tolist():
+                for weight in self._flow.before(each.forward, READ) if each.forward >= 0 else ():
+                    if id_of(weight) == owner:
+                        return [weight, each.forward, *self._to_storing(each)]
+        return []
+
+    def _to_storing(self, stored: Accumulation) -> list[Node]:
+        """The node that computed the gradient says more than a view's, which only passes it on."""
+        flow = self._flow
+        chain: list[Node] = [stored.feeder]
+        for op in flow.predecessors[stored.incoming]:
+            for node in flow.before(op, RUNS):
+                if stored.forward in flow.before(node, UNDONE):
+                    chain = [node, op, stored.incoming]
+        chain.append(stored.node)
+        if stored.gradient != stored.incoming:
+            return [*chain, *flow.predecessors[stored.gradient], stored.gradient]
+        return chain if stored.incoming in chain else [*chain, stored.gradient]
+
+    def _to_gradient(self, weight: int) -> list[Node]:
+        pairs, gradients = self._ledger.pairs, self._labelled(Category.GRADIENT)
+        own = pairs.other[(pairs.parameter == weight) & gradients[pairs.other]]
+        made = own[~self._run.lives.is_old[own]]
+        return next(filter(None, map(self._through_autograd, [*made[:1], *own[:1]])), [])
+
+    def _through_update(self, allocation: int) -> list[Node]:
+        """From the weight, through the operators of the optimizer's step."""
+        pairs, flow, updates = self._ledger.pairs, self._flow, Updates(self._run)
+        owners = pairs.parameter[pairs.other == allocation]
+        met = _route(allocation, updates.search(allocation, self._weights), owners.__contains__)
+        is_update = self._run.phases.of_op == OPTIMIZER
+        first, *later = flow.versions(allocation)
+
+        def beside(node: Node) -> Iterable[Node]:
+            around = (*flow.predecessors[node], *flow.successors[node])
+            if isinstance(node, int):
+                return (each for each in around if type(each) is tuple and id_of(each) in met)
+            ops = [each for each in around if isinstance(each, int) and is_update[each]]
+            return [*later, *ops] if node == first else ops  # any version may be the nearest
+
+        chain = _route(first, flow.search(first, beside), self._is_among(self._weights))[::-1]
+        return chain[:-1] if chain[-2:-1] and chain[-2] in later else chain
+
+    def _as_stated(self, allocation: int) -> list[Node]:
+        """Nothing in the recording joins the two, but a live object listed them together."""
+        pairs, versions = self._ledger.pairs, self._flow.versions
+        owners = pairs.parameter[pairs.other == allocation].tolist()
+        return [versions(owners[0])[0], versions(allocation)[0]] if owners else []
+
+    def _from_source(self, activation: int) -> list[Node]:
+        """From the nearest data or weight, and on to the node that it is saved for."""
+        flow, versions = self._flow, self._flow.versions(activation)
+        saved = [[each, node] for each in versions for node in flow.after(each, SAVED)]
+        tensor, *node = saved[0] if saved else versions[:1]
+        sources = self._labelled(Category.INPUT, Category.BUFFER, Category.PARAMETER)
+
+        def earlier(node: Node) -> Iterable[Node]:
+            return flow.before(node, READ) if isinstance(node, int) else flow.predecessors[node]
+
+        chain = _route(tensor, flow.search(tensor, earlier), self._is_among(sources))[::-1]
+        return [*(chain or [*flow.predecessors[tensor], tensor]), *node] if chain or node else []
+
+    def _to_model(self, data: int) -> list[Node]:
+        """On to the first operator that depends on a weight."""
+        flow = self._flow
+        model = flow.dependents(self._weights, self._run.phases.is_outside_training())
+
+        def later(node: Node) -> Iterable[Node]:
+            if isinstance(node, int):
+                return (*flow.after(node, MADE), *flow.after(node, WRITTEN))
+            return flow.after(node, READ)
+
+        def is_model(node: Node) -> bool:
+            return isinstance(node, int) and bool(model[node])
+
+        start = flow.versions(data)[0]
+        return _route(start, flow.search(start, later), is_model)
+
+    def _around(self, allocation: int) -> list[Node]:
+        """Where it came from, and its first use."""
+        flow = self._flow
+        chain: list[Node] = [flow.versions(allocation)[0]]
+        chain += flow.after(chain[0], READ)[:1]
+        for kind in (MADE, RUNS, UNDONE):
+            chain = [*flow.before(chain[0], kind), *chain]
+        return chain
+
+    def _labelled(self, *categories: Category) -> Mask:
+        found = np.isin(self._ledger.recorded.category, self._ledger.strings.codes(categories))
+        return found[: len(self._ledger.trace.allocations)]
+
+    @staticmethod
+    def _is_among(allocations: Mask) -> Callable[[Any], bool]:
+        return lambda node: type(node) is tuple and bool(allocations[id_of(node)])
+
+
+def _route(
+    start: Any, search: Iterable[tuple[Any, Any]], is_goal: Callable[[Any], bool]
+) -> list[Any]:
+    """From `start` to the first goal that a search from it comes to, if any."""
+    parents = {}
+    for near, far in search:
+        parents[far] = near
+        if is_goal(far):
+            route = [far]
+            while route[-1] != start:
+                route.append(parents[route[-1]])
+            return route[::-1]
+    return []
+
+
+def _link(ledger: Ledger, before: Node, node: Node) -> str:
+    graph = ledger.structure.flow.graph
+    if graph.has_edge(before, node):
+        return _ALONG[next(reversed(graph.edges[before, node]))]
+    if graph.has_edge(node, before):
+        return _AGAINST[next(iter(graph.edges[node, before]))]
+    return "owns"
+
+
+def _step(ledger: Ledger, link: str | None, node: Node) -> Step:
+    text, places, names = ledger.strings.text, ledger.structure.places, ledger.trace.ops.name
+    if isinstance(node, Unrun):
+        return Step(link, f"the backward of {text(names[node.forward])}, which never ran")
+    if isinstance(node, int):
+        module, source = text(places.op_module[node]), text(places.op_source[node])
+        return Step(link, short_name(text(names[node]) or ""), module=module, source=source)
+    (key, version), rows = node, ledger.recorded
+    row = key.allocation_id
+    return Step(link, text(rows.name[row]) or f"#{row}", key, version, text(rows.category[row]))

@@ -1,0 +1,1 @@
+"""Writing a profile to a file: each format's analysis, and then its view."""

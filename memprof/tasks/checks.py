@@ -1,0 +1,39 @@
+"""Holding a run, or a test, to limits on its memory."""
+
+from collections.abc import Mapping, Sequence
+
+from memprof.analyses import budget
+from memprof.analyses.budget import Check
+from memprof.errors import EvidenceError, InputError
+from memprof.profile import Device, MemoryProfile
+from memprof.trace.names import TOTAL
+from memprof.units import parse_size
+
+
+def run_peak(profile: MemoryProfile, device: Device) -> int:
+    """Of the whole run, where the allocator counted it."""
+    return budget.run_peak(profile.peak(device))
+
+
+def check_run(
+    profile: MemoryProfile, name: str, limits: Sequence[int], device: Device
+) -> list[Check]:
+    """Raises where passing would prove nothing."""
+    ledger = profile._ledger
+    checks = [each for limit in limits for each in budget.check(ledger, {TOTAL: limit}, device)]
+    if all(each.passed for each in checks) and (doubt := budget.doubt(ledger, min(limits), device)):
+        raise EvidenceError(f"{name} cannot pass: {doubt}")
+    return checks
+
+
+def limits_of_test(peak: int | str | None, categories: Mapping[str, int | str]) -> dict[str, int]:
+    given = {**({} if peak is None else {TOTAL: peak}), **categories}
+    if not given:
+        raise InputError("give a limit, such as memprof_budget('200 MiB', activation='50 MiB').")
+    limits = {name: parse_size(size) for name, size in given.items()}
+    budget.require_categories(limits, [])
+    return limits
+
+
+def check_test(profile: MemoryProfile, limits: Mapping[str, int], device: Device) -> list[Check]:
+    return budget.check(budget.without_bystanders(profile._ledger), limits, device)

@@ -1,0 +1,8 @@
+"""What `repr(profile)` shows, for any device and as data."""
+
+from memprof.analyses.summary import Summary, summarize
+from memprof.profile import Device, MemoryProfile
+
+
+def summary_of(profile: MemoryProfile, device: Device = None) -> Summary:
+    return summarize(profile._ledger, device)
