@@ -3,14 +3,12 @@
 A loss may be a module, and then its target looks like that module's private state.
 """
 
-import numpy as np
-
 from memprof.graph.matching import ops_named
 from memprof.graph.phases import FORWARD
 from memprof.graph.structure import Structure
 from memprof.semantics import operators
 from memprof.trace import NONE, Mask, pick
-from memprof.trace.columns import marked
+from memprof.trace.columns import greatest, marked
 from memprof.trace.nesting import nearest
 from memprof.trace.shapes import parse_shape
 
@@ -28,9 +26,7 @@ def is_target(run: Structure, weights: Mask, model: Mask) -> Mask:
     in_loss = ops_named(trace, operators.WEIGHTED)[trace.uses.op]
     is_named = usage.used_in(usage.as_argument(operators.TARGET_ARGUMENTS) & in_loss)
     is_factor = usage.used_in(usage.as_argument(operators.WEIGHT_ARGUMENTS) & in_loss)
-    is_compared = usage.used_by(_in_criterion(run, layers)) | _has_their_rows(
-        run, after_layers, model
-    )
+    is_compared = usage.used_by(_in_criterion(run, layers)) | _row_by_row(run, after_layers, model)
     return is_named | (is_late & is_compared & ~is_factor)
 
 
@@ -41,16 +37,20 @@ def _in_criterion(run: Structure, layers: Mask) -> Mask:
     return pick(~marked(outermost[layers], len(calls)), outermost, False)
 
 
-def _has_their_rows(run: Structure, after_layers: Mask, model: Mask) -> Mask:
-    """Its first dimension is that of a result, or a factor of it where rows were flattened."""
-    uses, strings = run.trace.uses, run.strings
-    is_result = run.usage.made_by(model)[uses.allocation]
-    meets = after_layers & marked(uses.op[~is_result], len(model))
-    shapes = strings.decode(np.unique(uses.shape[meets[uses.op] & is_result]))
-    counts = {shape[0] for shape in map(parse_shape, shapes) if shape}
+def _row_by_row(run: Structure, after_layers: Mask, model: Mask) -> Mask:
+    """What has a row for each row of a result that it meets, and what that was cut from."""
+    uses, usage = run.trace.uses, run.usage
+    rows = run.strings.map(uses.shape, lambda text: next(iter(parse_shape(text)), 0))
+    is_result = usage.made_by(model)[uses.allocation]
+    result_rows = greatest(uses.op[is_result], rows[is_result], len(model))
+    matches = after_layers[uses.op] & ~is_result & (rows == result_rows[uses.op]) & (rows > 0)
+    compared, counts = usage.used_in(matches), set(rows[matches].tolist())
 
-    def has_rows(text: str) -> bool:
-        rows = next(iter(parse_shape(text)), 0)
-        return rows in counts or (rows > 1 and any(count % rows == 0 for count in counts))
+    def has_these_rows(text: str) -> bool:
+        first, *rest = parse_shape(text) or (0,)
+        is_flattened = bool(rest) and first > 1 and any(count % first == 0 for count in counts)
+        return first in counts or is_flattened
 
-    return strings.where(run.usage.first_shape, has_rows)
+    makers = marked(run.trace.allocations.op[compared], len(model))
+    sources = run.flow.inputs_of(run.flow.upstream(makers, ~model))
+    return compared | (sources & run.strings.where(usage.first_shape, has_these_rows))

@@ -38,7 +38,8 @@ def link(trace: Trace) -> Autograd:
     forward = np.full(len(ops), NONE)
     is_inside = (node >= 0) & ~is_node & ~is_function
     forward[nodes], advances = _makers(ops, numbered, nodes)
-    forward[nodes] = _apart_from_reruns(ops, node, is_inside, numbered, nodes, forward[nodes])
+    if trace.edition > 1:
+        forward[nodes] = _apart_from_reruns(ops, node, is_inside, numbered, nodes, forward[nodes])
     # A pass that was not recorded must not be taken for one from before the gap.
     part = trace.gaps.part_at(ops.start)
     is_lost = (pick(part, forward) < part) & (pick(ops.sequence, forward) != ops.sequence)

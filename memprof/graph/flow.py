@@ -1,7 +1,7 @@
 """The data-flow graph, and the questions that are put to it.
 
 A node is an operator (its row in the trace), a tensor version `(TensorKey, version)`, or the
-backward node of a forward operator that never ran (`Unrun`). Edges point forward in time:
+backward node of a forward operator that never ran (`Unrun`). The edges are:
 
     operator -made-> tensor -read-> operator -written-> the tensor's next version
     tensor -saved-> backward node

@@ -13,7 +13,8 @@ from memprof.graph.structure import Structure
 from memprof.ledger.model import Rows
 from memprof.ledger.weight_shapes import trained_shapes, weight_shapes
 from memprof.semantics import operators, optimizers
-from memprof.trace import NEVER, NONE, Category
+from memprof.trace import NEVER, NONE, Category, Ints, pick
+from memprof.trace.nesting import covered
 
 
 class Guess(NamedTuple):
@@ -71,14 +72,24 @@ def _late_clearing(run: Structure) -> int | None:
 
 def _state_tensors(run: Structure) -> int:
     """For each trained weight. With several optimizers, the fewest that any keeps."""
-    decode = run.strings.decode
-    scopes = scopes_named(run.trace, optimizers.STEP)
-    names = set(map(optimizers.name_in, decode(np.unique(scopes.name))))
+    trace = run.trace
+    scopes, in_update = scopes_named(trace, optimizers.STEP), run.phases.of_op == OPTIMIZER
+    names = set()
+    for code in np.unique(scopes.name).tolist():
+        name, own = optimizers.name_in(trace.strings.texts[code]), scopes.take(scopes.name == code)
+        if not optimizers.is_known(name) and trace.edition > 1:
+            ops = trace.ops.take(in_update & covered(own.start, own.end, trace.ops.start))
+            files = _texts(run, pick(trace.frames.file, ops.frame))
+            name = optimizers.by_its_work(files, _texts(run, ops.name)) or name
+        names.add(name)
     if optimizers.SHARDING in names:
         return 0
-    codes = np.unique(run.trace.ops.name[run.phases.of_op == OPTIMIZER])
-    work = decode(codes[codes >= 0])
+    work = _texts(run, trace.ops.name[in_update])
     return min((optimizers.state_tensors(name, work) for name in names), default=0)
+
+
+def _texts(run: Structure, codes: Ints) -> list[str]:
+    return run.strings.decode(np.unique(codes[codes >= 0]))
 
 
 def _batch(run: Structure) -> Iterator[Shaped]:

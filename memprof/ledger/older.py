@@ -1,7 +1,7 @@
 """Rows for memory from before the window that no event describes.
 
 Shapes show part of it. On an accelerator the allocator's total gives the rest, as `untraced`.
-Saved labels refer to these rows by their order: see docs/architecture.md before changing it.
+Saved labels refer to these rows by their order, so a change to it needs a new `EDITION`.
 """
 
 import numpy as np

@@ -24,6 +24,8 @@ class Holds(Table):
 def find_holds(ledger: Ledger) -> Holds:
     run = ledger.structure
     saves = run.saves.take(run.lives.phase[run.saves.allocation] != BACKWARD)
+    if ledger.trace.edition == 1:
+        saves = saves.take(saves.node >= 0)
     node = pick(run.autograd.node, saves.node)
     until = np.where(node >= 0, pick(run.trace.ops.end, node), ledger.rows.end[saves.allocation])
     return Holds(saves.allocation, saves.forward, node, until)

@@ -16,8 +16,9 @@ from memprof.errors import FileError
 from memprof.readers.events import MAX_TOTAL_BYTES
 from memprof.readers.streams import MAX_WHOLE_BYTES
 from memprof.trace import NONE, Edit, Evidence, Strings, Table, Trace
+from memprof.trace.model import EDITION
 
-VERSION = 2
+VERSION = 3
 _ADDED_IN = {"gaps": 2, "steps": 2, "laps": 2, "readings": 2}  # older files have them empty
 _MANIFEST = "manifest.json"
 _TIMES = ("start", "end", "time")
@@ -37,6 +38,7 @@ class _Manifest(_Version, kw_only=True):
     rank: int | None
     notes: list[str]
     doubt: str | None = None
+    edition: int = 1
     edits: list[tuple[str, dict[str, Any]]]
 
 
@@ -52,6 +54,7 @@ def write(stream: BinaryIO, trace: Trace, edits: Sequence[Edit]) -> None:
         rank=trace.rank,
         notes=list(trace.notes),
         doubt=trace.doubt,
+        edition=trace.edition,
         edits=list(edits),
     )
     tables = {name: getattr(trace, name).columns() for name in Trace.table_types()}
@@ -136,9 +139,17 @@ def _read(archive: zipfile.ZipFile) -> tuple[Trace, tuple[Edit, ...]]:
         rank=manifest.rank,
         notes=tuple(manifest.notes),
         doubt=manifest.doubt,
+        edition=_edition(manifest, len(tables["allocations"])),
         **tables,
     )
     return trace, tuple(manifest.edits)
+
+
+def _edition(manifest: _Manifest, recorded_rows: int) -> int:
+    """A file gains from later inference, unless that could move one of its labels."""
+    labelled = (each.get("ids", ()) for kind, each in manifest.edits if kind == "relabel")
+    names_added_rows = any(max(ids, default=NONE) >= recorded_rows for ids in labelled)
+    return manifest.edition if names_added_rows else EDITION
 
 
 def _table(archive: zipfile.ZipFile, name: str) -> Any:

@@ -26,6 +26,10 @@ from memprof.trace.schema import (
 # Something the user did to a profile: "relabel", "window" or "what_if", with its arguments.
 Edit = tuple[str, dict[str, Any]]
 
+# Inference and predictions add rows of their own, and saved labels name those by number. So a
+# change to which rows there are needs a new edition, and the earlier ones stay as they were.
+EDITION = 2
+
 
 class Evidence(StrEnum):
     TIMES = "times"  # allocations have lifetimes
@@ -63,6 +67,7 @@ class Trace:
     rank: int | None = None
     notes: tuple[str, ...] = ()
     doubt: str | None = None  # why a low peak here would prove nothing
+    edition: int = EDITION  # an earlier one, if saved labels need it
 
     @classmethod
     def table_types(cls) -> dict[str, type[Table]]:

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import memprof
-from tests.support import line_of
-from tests.support.runs import profiled
+from tests.support import FILES, line_of
+from tests.support.runs import Loop, profiled
+from tests.support.text import profile_of
 
 
 def test_a_saved_tensor_waits_for_its_node_and_a_kept_one_is_held():
@@ -37,3 +38,61 @@ def test_a_saved_tensor_waits_for_its_node_and_a_kept_one_is_held():
     assert "aten::tanh_backward\nTanhBackward0" in [text.get_text() for text in saved.plot().texts]
     with pytest.raises(memprof.MemprofError, match="no allocation 99999"):
         result.explain(99999)
+
+
+def told(path):
+    return [(step.link, step.category or step.name) for step in path]
+
+
+def test_a_gradients_path_leads_from_its_parameter_to_accumulate_grad():
+    loop = Loop()
+    result = memprof.categorize(profiled(loop.step), model=loop.model)
+    for row in result.parameters.itertuples():
+        path = result.explain(row.gradient_key.allocation_id).path
+        assert (path[0].name, path[0].key, path[-1].name) == (row.name, row.key, "AccumulateGrad")
+    path = result.explain(result.parameters.query("name == 'head.weight'").index[0]).path
+    assert told(path) == [
+        (None, "parameter"),
+        ("read by", "aten::linear"),
+        ("undone by", "AddmmBackward0"),
+        ("runs", "aten::mm"),
+        ("makes", "gradient"),
+        ("read by", "AccumulateGrad"),
+    ]
+    drawn = {text.get_text() for text in path.plot().texts}
+    for name in ("head.weight", "AddmmBackward0", "undone by"):
+        assert name in drawn and name in str(path) and name in path._repr_html_()
+
+
+def test_the_paths_of_other_categories():
+    result, ids = profile_of("""
+        old w:parameter m step:optimizer_state@w data
+        x = index(data); *h = linear(x, w); *a = gelu(h); *side = tanh(a); item(side)
+        node a():
+            t = gelu_backward(h)
+        node h(t):
+            del t
+        step:
+            sub_(w!, m)
+    """)
+    paths = {
+        name: " ".join(filter(None, sum(told(result.explain(at).path), ())))
+        for name, at in ids.items()
+    }
+    assert paths["data"] == "input read by aten::index makes input read by aten::linear"
+    assert paths["h"] == "input read by aten::linear makes activation saved for ABackward0"
+    assert paths["side"].endswith("saved for the backward of aten::tanh, which never ran")
+    assert paths["t"].startswith("aten::gelu undone by ABackward0 runs aten::gelu_backward makes")
+    assert paths["m"] == "parameter read by aten::sub_ reads optimizer_state"
+    assert paths["step"] == "parameter owns optimizer_state"
+
+
+def test_a_path_survives_edits_and_says_when_there_is_none(sample):
+    at = sample.parameters["gradient_key"].iloc[0].allocation_id
+    edited = sample.relabel(lambda rows: rows["bytes"] > 0, "mine").window(step=3)
+    assert edited.explain(at).path == sample.explain(at).path
+    chrome = memprof.load(FILES / "modules.json")
+    path = chrome.explain(chrome.allocations.index[0]).path
+    assert not path and "tensor ids" in str(path)
+    with pytest.raises(memprof.MemprofError, match="not in the data-flow graph"):
+        path.plot()

@@ -1,9 +1,12 @@
 """Predictions, against making each change for real: a quick part of benchmarks/what_if.py."""
 
 import functools
+import gc
 
 import pytest
 import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import memprof
 from benchmarks.what_if import CASES, error, measure
@@ -195,3 +198,27 @@ def test_the_batch_is_found_before_attention_transposes_it():
     assert recorded(4).what_if(batch_scale=4).peak().bytes == pytest.approx(
         recorded(16).peak().bytes, rel=0.02
     )
+
+
+@pytest.mark.usefixtures("alone")
+@pytest.mark.parametrize("visited", [1, 3])
+def test_checkpointing_frees_what_a_branch_saved_though_backward_never_visits_it(visited):
+    def recorded(checkpointed):
+        layers = nn.ModuleList(
+            nn.Sequential(nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 64)) for _ in range(4)
+        )
+        for layer in layers if checkpointed else ():
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+
+        def step():
+            states = [torch.ones(1000, 64)]
+            for layer in layers:
+                states.append(layer(states[-1]))
+            states[visited].sum().backward()
+            layers.zero_grad()
+
+        gc.collect()
+        return memprof.categorize(profiled(step, 2, memprof.record))
+
+    predicted = recorded(False).what_if("*").peak().bytes
+    assert predicted == pytest.approx(recorded(True).peak().bytes, rel=0.02)

@@ -130,3 +130,17 @@ def test_numpy_batches_do_not_pile_up():
 def test_what_no_rule_explains_stays_unknown():
     rows = memprof.categorize(profiled(lambda: torch.ones(1000).exp().sum())).allocations
     assert set(rows.query("bytes == 4000")["category"]) == {"unknown"}
+
+
+@pytest.mark.parametrize(
+    ("base", "with_stack"),
+    [(torch.optim.Adam, False), (torch.optim.AdamW, True), (torch.optim.RMSprop, True)],
+)
+def test_a_chrome_trace_knows_an_optimizer_under_any_class_name(base, with_stack, tmp_path):
+    loop = Loop(optimizer=type("Tuned", (base,), {}))
+    prof = profiled(loop.step, 1, lambda: profile(**FLAGS | {"with_stack": with_stack}))
+    prof.export_chrome_trace(str(tmp_path / "trace.json"))
+    state = [v for own in loop.optimizer.state.values() for k, v in own.items() if k != "step"]
+    assert memprof.load(tmp_path / "trace.json").timeline()["optimizer_state"].max() == nbytes(
+        state
+    )

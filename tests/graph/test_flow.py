@@ -1,8 +1,17 @@
 import networkx as nx
+import numpy as np
+import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import memprof
+from memprof.graph.bulk import Builder
+from memprof.graph.flow import Unrun
+from memprof.graph.structure import Structure
+from tests.support import FILES, SAMPLE
 from tests.support.runs import profiled
+from tests.support.text import Writer
 
 
 def test_a_small_graph_as_text():
@@ -48,3 +57,79 @@ def test_a_training_run_is_a_dag_whose_keys_index_the_allocations(sample):
             assert version or rows.at[key.allocation_id, "op"] == graph.nodes[tail]["name"]
     first = min(node for node, name in graph.nodes(data="name") if name == "aten::embedding")
     assert "optimizer" in {graph.nodes[node]["phase"] for node in nx.descendants(graph, first)}
+
+
+def test_the_graph_of_a_step_as_text():
+    writer = Writer("""
+        old w x
+        *h = linear(x, w); *side = gelu(h)
+        node h():
+            g = mm(x)
+        accumulate g:
+        sub_(w!, g)
+    """)
+    trace, names = writer.trace(), list(writer.ids)
+
+    def name(node):
+        if isinstance(node, int):
+            return trace.strings.text(trace.ops.name[node]).rpartition(":")[2]
+        return "unrun" if isinstance(node, Unrun) else f"{names[node[0].allocation_id]}{node[1]}"
+
+    graph = Structure.of(trace).flow.graph
+    assert {f"{name(a)} {'+'.join(kind)} {name(b)}" for a, b, kind in graph.edges(data=True)} == {
+        *("x0 read linear", "w0 read linear", "linear made h0", "h0 read gelu", "gelu made side0"),
+        *("gelu undone unrun", "h0 saved unrun", "linear undone HBackward0", "x0 saved HBackward0"),
+        *("HBackward0 runs mm", "x0 read mm", "mm made g0", "HBackward0 feeds AccumulateGrad"),
+        *("g0 read AccumulateGrad", "w0 read sub_", "g0 read sub_", "sub_ written w1"),
+    }
+
+
+@pytest.mark.parametrize("file", [SAMPLE, FILES / "gpu-trainer.memprof"], ids=lambda f: f.stem)
+def test_the_real_graph_has_no_cycle_and_holds_every_tensor(file):
+    profile = memprof.load(file)
+    graph, rows = profile._whole.structure.flow.graph, profile.allocations
+    # A node that recomputes a tensor is also what that tensor is saved for.
+    flows = nx.subgraph_view(graph, filter_edge=lambda *edge: list(graph.edges[edge]) != ["saved"])
+    assert nx.is_directed_acyclic_graph(flows)
+    assert all((key, 0) in graph for key in rows.query("category != 'untraced'")["key"])
+
+
+@given(st.lists(st.tuples(st.integers(0, 7), st.integers(0, 7)), max_size=20))
+def test_a_graph_from_columns_is_the_graph_that_networkx_makes(edges):
+    nodes, builder, expected = list("abcdefgh"), Builder(), nx.DiGraph()
+    builder.add_nodes(nodes, ({"own": node} for node in nodes))
+    tails, heads = np.array(edges, np.int64).reshape(-1, 2).T
+    builder.add_edges(tails, heads, [{"at": at} for at in range(len(edges))])
+    expected.add_nodes_from((node, {"own": node}) for node in nodes)
+    expected.add_edges_from((nodes[a], nodes[b], {"at": at}) for at, (a, b) in enumerate(edges))
+    for graph in (builder.graph, expected):
+        graph.remove_node("a")
+        graph.add_edge("b", "new")
+    assert nx.utils.graphs_equal(builder.graph, expected)
+    assert list(builder.graph.in_edges(data=True)) == list(expected.in_edges(data=True))
+
+
+@given(st.lists(st.lists(st.integers(0, 99), max_size=3), min_size=1, max_size=15), st.data())
+def test_a_search_finds_what_a_replay_of_the_program_finds(program, data):
+    """Each operator reads some tensors, writes to its third, and makes one more."""
+    source = data.draw(st.integers(0, len(program)))
+    lines, tainted, expected = ["old t0"], {0} if source == 0 else set(), []
+    for made, picks in enumerate(program, 1):
+        given = [pick % made for pick in picks]
+        arguments = [f"t{each}{'!' * (at == 2)}" for at, each in enumerate(given)]
+        lines.append(f"t{made} = f({', '.join(arguments)})")
+        expected.append(bool(tainted & set(given)))
+        tainted |= {made, *given[2:]} if expected[-1] else {made} & {source}
+    flow = Structure.of(Writer("\n".join(lines)).trace()).flow
+    assert flow.dependents(np.arange(len(program) + 1) == source).tolist() == expected
+
+
+def test_the_users_graph_is_their_own():
+    profile, untouched = memprof.load(SAMPLE), memprof.load(SAMPLE)
+    profile.graph.nodes[next(iter(profile.graph))]["name"] = "mine"
+    profile.graph.remove_edges_from(list(profile.graph.edges))
+    assert profile.graph.number_of_edges() == 0
+    assert nx.utils.graphs_equal(profile.window(step=1).graph, untouched.graph)
+    assert (
+        profile.what_if(batch_scale=4).peak().bytes == untouched.what_if(batch_scale=4).peak().bytes
+    )

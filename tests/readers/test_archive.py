@@ -43,8 +43,8 @@ def test_version_1_edits_are_replayed():
 
 
 def test_a_newer_version_asks_for_an_upgrade(tmp_path):
-    content = altered("manifest.json", lambda _: json.dumps({"format": "memprof", "version": 3}))
-    with pytest.raises(memprof.MemprofError, match=r"version 3.*Upgrade"):
+    content = altered("manifest.json", lambda _: json.dumps({"format": "memprof", "version": 99}))
+    with pytest.raises(memprof.MemprofError, match=r"version 99.*Upgrade"):
         made.load(tmp_path, content)
 
 
@@ -64,3 +64,14 @@ def test_version_2_opens_whole():
     assert profile.peak().by("category")["activation"] == 2 * 50 * 1024 * 256 * 4
     assert profile.peak().step == 3 and profile.leaks().empty
     assert "25 steps" in [text.get_text() for text in profile.plot().texts]
+
+
+@pytest.mark.parametrize("name", ["version1-inferred", "version1-inferred-gpu", "version3"])
+def test_labels_on_inferred_rows_stay_on_the_same_memory(name, tmp_path):
+    """Each label spells out the row that it was put on. Never record these again."""
+    memprof.load(FILES / f"{name}.memprof").save(tmp_path / "again.memprof")
+    for path in (FILES / f"{name}.memprof", tmp_path / "again.memprof"):
+        rows = memprof.load(path).allocations.query("reason == 'labelled by the user'")
+        assert len(rows) >= 6
+        for row in rows.itertuples():
+            assert row.category.startswith(f"own {row.bytes} {row.shape} {row.module} ")
