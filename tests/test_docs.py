@@ -10,6 +10,7 @@ import pytest
 
 import memprof
 from memprof.cli import main
+from tests.categories.test_rules import PIPELINES, rules_of
 from tests.readers.test_snapshot import training
 from tests.support import FILES, ROOT, SAMPLE
 from tests.support.runs import Loop, profiled
@@ -63,7 +64,11 @@ def test_the_reference_is_complete(sample, capsys):
 
     members = [name for name in dir(memprof.MemoryProfile) if not name.startswith("_")]
     columns = [*sample.allocations, *sample.parameters, *sample.suggest("1GiB"), *sample.leaks()]
-    assert not missing([*memprof.__all__, *members, *columns], "api.md")
+    explained = sample.explain(0)
+    columns += [name for each in (explained, explained.path[0]) for name in vars(each)]
+    assert missing([*memprof.__all__, *members, *columns], "api.md") == ["_ledger"]
+    rules = [rule for source, own in PIPELINES.items() for p in own for rule in rules_of(p, source)]
+    assert not missing([rule.reason for rule in rules], "categories.md")
     for command in (
         "summary",
         "plot",

@@ -1,11 +1,14 @@
+import ast
+import re
 import subprocess
 import sys
+from collections import defaultdict
 
 import pytest
 
 import memprof
 from memprof.files import atomic_write
-from tests.support import FILES, SAMPLE
+from tests.support import FILES, ROOT, SAMPLE
 
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; import memprof; "
 
@@ -44,3 +47,16 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
         stream.write(b"half")
         raise KeyboardInterrupt
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"
+
+
+def test_torchs_names_stand_only_in_semantics():
+    names = re.compile(
+        r"aten::|c10d::|autograd::|at::|Optimizer\\?\.|FSDP::|torch/|ProfilerStep|nn\.Module:"
+    )
+    found = defaultdict(list)
+    for file in (ROOT / "memprof").rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(file.read_text())))
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        texts = (n.value for n in nodes if isinstance(n, ast.Constant) and n not in docstrings)
+        found[file.parent.name] += filter(names.search, map(str, texts))
+    assert [folder for folder, own in found.items() if own] == ["semantics"]

@@ -5,8 +5,9 @@ import re
 from memprof.semantics.frames import Code
 from memprof.semantics.operators import aten
 
+ENGINE_NAMESPACE = "autograd::"
 # Since torch 1.10 an event of this name wraps each node, and also covers the frees that follow it.
-ENGINE = "autograd::engine::evaluate_function: "
+ENGINE = f"{ENGINE_NAMESPACE}engine::evaluate_function: "
 ACCUMULATE_GRAD = "torch::autograd::AccumulateGrad"
 
 CPP_ENGINE = Code("", "torch::autograd::Engine::")

@@ -8,6 +8,7 @@ from typing import Any
 
 from memprof.errors import EvidenceError
 from memprof.readers.live.profiler import flags_of, require_flags, still_running
+from memprof.semantics.autograd import ENGINE_NAMESPACE
 from memprof.trace import BEFORE, NEVER, NONE, Allocations, Ops, Origin, Strings, Trace
 
 _REMOTE = "#remote_op: "
@@ -75,7 +76,7 @@ def _name(event: Any) -> str:
 
 def _is_operator(event: Any) -> bool:
     name = _name(event)
-    return "::" in name and not _CALL.match(name) and not name.startswith("autograd::")
+    return "::" in name and not _CALL.match(name) and not name.startswith(ENGINE_NAMESPACE)
 
 
 def _is_outermost_operator(event: Any) -> bool:
