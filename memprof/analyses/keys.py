@@ -88,6 +88,10 @@ class KeyArray(ExtensionArray):
     def __arrow_array__(self, type: Any = None) -> Any:
         return pa.array(self._keys, _STRUCT)
 
+    def _values_for_argsort(self) -> NDArray[np.int64]:
+        """As tuples they cannot be ordered, since a part may be None."""
+        return np.array([key.allocation_id if key else -1 for key in self._keys], np.int64)
+
     def isna(self) -> NDArray[np.bool_]:
         return np.asarray(np.equal(self._keys, np.array(None)))
 

@@ -25,17 +25,17 @@ from memprof.graph.updates import Updates
 from memprof.ledger import Ledger
 from memprof.semantics.autograd import short_name
 from memprof.trace import Category, Mask, TensorKey
+from memprof.trace.columns import marked
 
-_ALONG = {
-    READ: "read by",
+_LINKS = {
     SAVED: "saved for",
+    READ: "read by",
     MADE: "makes",
     WRITTEN: "writes",
     UNDONE: "undone by",
     RUNS: "runs",
     FEEDS: "feeds",
 }
-_AGAINST = {READ: "reads", MADE: "made by", WRITTEN: "written by"}
 
 
 @dataclass(frozen=True)
@@ -109,22 +109,24 @@ class _Chains:
         return next(filter(None, map(self._through_autograd, [*made[:1], *own[:1]])), [])
 
     def _through_update(self, allocation: int) -> list[Node]:
-        """From the weight, through the operators of the optimizer's step."""
-        pairs, flow, updates = self._ledger.pairs, self._flow, Updates(self._run)
-        owners = pairs.parameter[pairs.other == allocation]
-        met = _route(allocation, updates.search(allocation, self._weights), owners.__contains__)
+        """Through the operators of the optimizer's step, to the weight that they write."""
+        pairs, flow = self._ledger.pairs, self._flow
+        owners = marked(pairs.parameter[pairs.other == allocation], len(self._weights))
+        if not owners.any():
+            return []
+        met = {far for _, far in Updates(self._run).search(allocation, self._weights)}
         is_update = self._run.phases.of_op == OPTIMIZER
         first, *later = flow.versions(allocation)
 
-        def beside(node: Node) -> Iterable[Node]:
-            around = (*flow.predecessors[node], *flow.successors[node])
+        def onward(node: Node) -> Iterable[Node]:
             if isinstance(node, int):
-                return (each for each in around if type(each) is tuple and id_of(each) in met)
-            ops = [each for each in around if isinstance(each, int) and is_update[each]]
+                results = (*flow.after(node, MADE), *flow.after(node, WRITTEN))
+                return (each for each in results if id_of(each) in met)
+            ops = [op for op in flow.after(node, READ) if is_update[op]]
             return [*later, *ops] if node == first else ops  # any version may be the nearest
 
-        chain = _route(first, flow.search(first, beside), self._is_among(self._weights))[::-1]
-        return chain[:-1] if chain[-2:-1] and chain[-2] in later else chain
+        chain = _route(first, flow.search(first, onward), self._is_among(owners))
+        return chain[1:] if chain and chain[1] in later else chain
 
     def _as_stated(self, allocation: int) -> list[Node]:
         """Nothing in the recording joins the two, but a live object listed them together."""
@@ -148,7 +150,7 @@ class _Chains:
     def _to_model(self, data: int) -> list[Node]:
         """On to the first operator that depends on a weight."""
         flow = self._flow
-        model = flow.dependents(self._weights, self._run.phases.is_outside_training())
+        model = flow.dependents(self._weights, self._run.phases.forward_or_other())
 
         def later(node: Node) -> Iterable[Node]:
             if isinstance(node, int):
@@ -197,10 +199,8 @@ def _route(
 def _link(ledger: Ledger, before: Node, node: Node) -> str:
     graph = ledger.structure.flow.graph
     if graph.has_edge(before, node):
-        return _ALONG[next(reversed(graph.edges[before, node]))]
-    if graph.has_edge(node, before):
-        return _AGAINST[next(iter(graph.edges[node, before]))]
-    return "owns"
+        return next(words for kind, words in _LINKS.items() if kind in graph.edges[before, node])
+    return "keeps" if graph.has_edge(node, before) else "owns"
 
 
 def _step(ledger: Ledger, link: str | None, node: Node) -> Step:

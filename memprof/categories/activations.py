@@ -12,7 +12,7 @@ from memprof.trace import Category, Mask, Origin
 def find_activations(run: Structure, labels: Labels) -> Labels:
     """Weights, data and scratch have their labels, so whatever else backward will need is an
     activation, and so is whatever descends from those in a forward pass. A mask descends from
-    nothing, and compiled kernels show no inputs, so the last rule asks only who made a tensor."""
+    nothing, and compiled kernels show no inputs, so one rule asks only who made a tensor."""
     flow, allocations, activation = run.flow, run.trace.allocations, Category.ACTIVATION
     in_forward, model = run.phases.of_op == FORWARD, model_ops(run, labels)
     descends = _from_data(run, labels, model) | (model & in_forward)
@@ -37,7 +37,7 @@ def find_activations(run: Structure, labels: Labels) -> Labels:
 
 def _from_data(run: Structure, labels: Labels, model: Mask) -> Mask:
     """The operators that descend from the data or a buffer, and in turn serve the model."""
-    prepares = run.phases.is_outside_training() & ~model
+    prepares = run.phases.forward_or_other() & ~model
     sources = labels.of(Category.INPUT, Category.BUFFER)
     descends: Mask = run.flow.dependents(sources, prepares)
     is_ahead = descends & (run.phases.of_op != FORWARD)

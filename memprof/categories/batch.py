@@ -39,7 +39,7 @@ def _feeding(run: Structure, weights: Mask, model: Mask) -> Ints:
     rows = np.flatnonzero(is_layer[uses.op] & is_data)
     rows = rows[rows == least(uses.op[rows], rows, len(is_layer))[uses.op[rows]]]
     # Positions that the model counts out for itself say nothing about the batch.
-    prepares = phases.is_outside_training() & ~model
+    prepares = phases.forward_or_other() & ~model
     outside = run.lives.is_given & ~weights
     outside |= flow.results_of(flow.dependents(outside & run.usage.used_by(prepares), prepares))
     rows = rows[outside[uses.allocation[rows]]]

@@ -36,9 +36,10 @@ def _module_state(run: Structure, labels: Labels, model: Mask) -> Mask:
     lasting &= lives.is_old | usage.made_under(marks.BUILDING)
     in_module = trace.ops.call >= 0
     is_building = pick(under(trace, marks.BUILDING), trace.ops.frame, False)
-    elsewhere = run.phases.is_outside_training() & ~in_module & ~is_building
+    elsewhere = run.phases.forward_or_other() & ~in_module & ~is_building
     private = lasting & usage.used_by(in_module) & ~usage.used_by(elsewhere)
-    is_statistic = lasting & usage.used_in(usage.as_argument(operators.STATISTICS_ARGUMENTS))
+    is_statistic = usage.used_in(usage.as_argument(operators.STATISTICS_ARGUMENTS))
+    is_statistic &= lasting | usage.made_under(marks.MATERIALIZING)
     state = is_statistic | (private & usage.written_by(in_module))
     constants = private & ~state
     weights = labels.of(Category.PARAMETER, Category.COMMUNICATION)  # FSDP runs gathered copies
@@ -52,7 +53,7 @@ def _fed_to_model(run: Structure, labels: Labels, model: Mask) -> Mask:
     """Old data, and what is made for the model or merely cut from that. What is computed from old
     data, or copied from a buffer, is an activation."""
     flow, lives = run.flow, run.lives
-    is_outside = run.phases.is_outside_training()
+    is_outside = run.phases.forward_or_other()
     computes = flow.readers_of(lives.is_old & run.usage.used_by(is_outside & ~model))
     computes &= ~ops_named(run.trace, operators.CUTS)
     computes |= flow.dependents(labels.of(Category.BUFFER), is_outside & ~model)

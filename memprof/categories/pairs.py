@@ -1,5 +1,6 @@
 """Pairing each parameter with its gradients and its optimizer state."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,8 @@ from memprof.graph.updates import Updates
 from memprof.trace import NONE, Category, Ints, Mask, Table, pick
 from memprof.trace.columns import group_ids, marked
 from memprof.trace.shapes import view_bytes
+
+Shares = dict[int, dict[int, int]]  # of each storage, the bytes of each parameter
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,9 +37,14 @@ def pair_up(run: Structure, labels: Labels) -> Pairs:
         return stated
 
     leaves, updates = run.leaves(weights), Updates(run)
+    stacked = _views_of_one_gradient(run, leaves, unpaired)
+    leaves = [leaf for leaf in leaves if id_of(leaf.accumulation.gradient) not in stacked]
     owner = _by_autograd(owner, [leaf for leaf in leaves if leaf.is_sure])
     owner = _by_optimizer(owner, updates, unpaired & run.usage.in_update)
-    shared = _shares(owner, updates, unpaired & updates.is_sliced & (owner == NONE))
+    shares = _slices(owner, updates, unpaired & updates.is_sliced & (owner == NONE)) | stacked
+    shared = Pairs.from_rows(
+        [(weight, each, size) for each, own in shares.items() for weight, size in own.items()]
+    )
     owner = _by_autograd(owner, leaves)
 
     other = np.flatnonzero(unpaired & (owner != NONE) & ~marked(shared.other, len(owner)))
@@ -76,13 +84,24 @@ def _by_optimizer(owner: Ints, updates: Updates, wanted: Mask) -> Ints:
     return found
 
 
-def _shares(owner: Ints, updates: Updates, sliced: Mask) -> Pairs:
-    """Of a storage that serves several parameters, each has the slice that its update takes."""
-    shares = {
-        (int(owner[partner]), allocation): meeting.bytes
-        for allocation in np.flatnonzero(sliced).tolist()
-        for meeting in updates.meetings(allocation)
-        for partner in meeting.allocations
-        if owner[partner] != NONE
+def _views_of_one_gradient(run: Structure, leaves: list[Leaf], wanted: Mask) -> Shares:
+    """Weights that were stacked or concatenated get views of one gradient."""
+    found: Shares = defaultdict(dict)
+    for weight, stored, _ in leaves:
+        if wanted[id_of(stored.gradient)]:
+            size = run.trace.allocations.bytes[id_of(weight)]
+            found[id_of(stored.gradient)][id_of(weight)] = int(size)
+    whole = run.trace.allocations.bytes
+    return {
+        each: own for each, own in found.items() if len(own) > 1 and max(own.values()) < whole[each]
     }
-    return Pairs.from_rows([(*pair, size) for pair, size in shares.items()])
+
+
+def _slices(owner: Ints, updates: Updates, sliced: Mask) -> Shares:
+    """Of a storage that serves several parameters, each has the slice that its update takes."""
+    found: Shares = defaultdict(dict)
+    for allocation in np.flatnonzero(sliced).tolist():
+        for meeting in updates.meetings(allocation):
+            for parameter in set(owner[meeting.allocations].tolist()) - {NONE}:
+                found[allocation][parameter] = meeting.bytes
+    return found

@@ -19,26 +19,15 @@ def match_sizes(run: Structure, labels: Labels) -> Labels:
     is_silent = run.lives.is_old & ~run.usage.is_mentioned
     # An optimizer that does not update in place frees what it replaces.
     lasts = (end == NEVER) | covered(updates.start, updates.end, end)
-    for category, reason, candidates, multiple in (
-        (
-            Category.GRADIENT,
-            "old, freed, and sized like a gradient",
-            ~lasts & (run.lives.freeing_node < 0),
-            1,
-        ),
-        (Category.PARAMETER, "old, lasting, and sized like a gradient", lasts, 1),
-        (
-            Category.OPTIMIZER_STATE,
-            "sized like a gradient, and more than its weight",
-            lasts & (len(updates) > 0),
-            MOST_STATE_TENSORS,
-        ),
-    ):
-        chosen = _up_to_quota(
-            run, labels, is_silent & labels.missing & candidates, category, multiple
-        )
-        labels = labels.give(category, reason, chosen)
-    return labels
+    is_freed = ~lasts & (run.lives.freeing_node < 0)
+
+    gradients = _up_to_quota(run, labels, is_silent & is_freed, Category.GRADIENT, 1)
+    labels = labels.give(Category.GRADIENT, "old, freed, and sized like a gradient", gradients)
+    weights = _up_to_quota(run, labels, is_silent & lasts, Category.PARAMETER, 1)
+    labels = labels.give(Category.PARAMETER, "old, lasting, and sized like a gradient", weights)
+    further, kind = is_silent & lasts & (len(updates) > 0), Category.OPTIMIZER_STATE
+    state = _up_to_quota(run, labels, further, kind, MOST_STATE_TENSORS)
+    return labels.give(kind, "sized like a gradient, and more than its weight", state)
 
 
 def _up_to_quota(
@@ -46,6 +35,7 @@ def _up_to_quota(
 ) -> Mask:
     """The longest lived candidates of each size, until old memory of that category and size is
     `multiple` times the gradients of one pass."""
+    candidates = candidates & labels.missing
     if not candidates.any():
         return candidates
     allocations, lives = run.trace.allocations, run.lives

@@ -7,14 +7,13 @@ from memprof.graph.matching import ops_named
 from memprof.graph.phases import FORWARD
 from memprof.graph.structure import Structure
 from memprof.semantics import operators
-from memprof.trace import NONE, Mask, pick
+from memprof.trace import Mask
 from memprof.trace.columns import greatest, marked
-from memprof.trace.nesting import nearest
 from memprof.trace.shapes import parse_shape
 
 
 def is_target(run: Structure, weights: Mask, model: Mask) -> Mask:
-    """A target meets the results after the last weight, and is not broadcast over them."""
+    """A target meets the results after the last weight."""
     trace, flow, usage = run.trace, run.flow, run.usage
     in_forward = run.phases.of_op == FORWARD
     layers = flow.readers_of(weights) & in_forward
@@ -26,25 +25,20 @@ def is_target(run: Structure, weights: Mask, model: Mask) -> Mask:
     in_loss = ops_named(trace, operators.WEIGHTED)[trace.uses.op]
     is_named = usage.used_in(usage.as_argument(operators.TARGET_ARGUMENTS) & in_loss)
     is_factor = usage.used_in(usage.as_argument(operators.WEIGHT_ARGUMENTS) & in_loss)
-    is_compared = usage.used_by(_in_criterion(run, layers)) | _row_by_row(run, after_layers, model)
-    return is_named | (is_late & is_compared & ~is_factor)
+    return is_named | (is_late & _compared(run, after_layers, model) & ~is_factor)
 
 
-def _in_criterion(run: Structure, layers: Mask) -> Mask:
-    """Operators of a module that has no weights, and is called apart from any that has."""
-    calls = run.trace.calls
-    outermost = pick(nearest(calls.parent, calls.parent == NONE), run.trace.ops.call)
-    return pick(~marked(outermost[layers], len(calls)), outermost, False)
-
-
-def _row_by_row(run: Structure, after_layers: Mask, model: Mask) -> Mask:
-    """What has a row for each row of a result that it meets, and what that was cut from."""
+def _compared(run: Structure, after_layers: Mask, model: Mask) -> Mask:
+    """What is compared with a result, or has a row for each of its rows; and what that was cut
+    from. A table is broadcast, and is added or multiplied."""
     uses, usage = run.trace.uses, run.usage
     rows = run.strings.map(uses.shape, lambda text: next(iter(parse_shape(text)), 0))
     is_result = usage.made_by(model)[uses.allocation]
     result_rows = greatest(uses.op[is_result], rows[is_result], len(model))
-    matches = after_layers[uses.op] & ~is_result & (rows == result_rows[uses.op]) & (rows > 0)
-    compared, counts = usage.used_in(matches), set(rows[matches].tolist())
+    is_compared = ops_named(run.trace, operators.COMPARES)[uses.op]
+    has_rows = (rows == result_rows[uses.op]) & (rows > 0)
+    matches = after_layers[uses.op] & ~is_result & (is_compared | has_rows)
+    compared, counts = usage.used_in(matches), set(rows[matches].tolist()) - {0}
 
     def has_these_rows(text: str) -> bool:
         first, *rest = parse_shape(text) or (0,)

@@ -38,7 +38,7 @@ def link(trace: Trace) -> Autograd:
     forward = np.full(len(ops), NONE)
     is_inside = (node >= 0) & ~is_node & ~is_function
     forward[nodes], advances = _makers(ops, numbered, nodes)
-    if trace.edition > 1:
+    if trace.edition > 1:  # it changes which rows a prediction adds
         forward[nodes] = _apart_from_reruns(ops, node, is_inside, numbered, nodes, forward[nodes])
     # A pass that was not recorded must not be taken for one from before the gap.
     part = trace.gaps.part_at(ops.start)

@@ -11,7 +11,7 @@ from memprof.graph.matching import ops_named
 from memprof.graph.nested import Nested
 from memprof.graph.phases import Phases
 from memprof.semantics.autograd import SAVES_INDICES, SAVES_NO_VALUES, SAVES_RESULT, SCALES
-from memprof.trace import NONE, Ints, Mask, Trace, pick
+from memprof.trace import BEFORE, NEVER, NONE, Ints, Mask, Trace, pick
 from memprof.trace.columns import greatest, marked, total
 from memprof.trace.shapes import LARGEST_NUMBER, is_floating
 
@@ -40,20 +40,20 @@ def taken_by_backward(
 def saved_by_unrun(
     trace: Trace, autograd: Autograd, lives: Lives, flow: FlowGraph
 ) -> tuple[Ints, Ints, Ints]:
-    """Allocations saved for nodes that never ran: each with the forward operator, and 1 if it
-    is that operator's result.
+    """Allocations saved for nodes that never ran. Each comes with the forward operator, and with
+    the operator that finds the saved version: the same one for an input, the next for a result.
 
     No node shows these, so two things must both hold. The operator's derivative may need the
     tensor. And the tensor outlives all that was computed from that operator, as the graph does.
     """
-    allocations, ops = trace.allocations, trace.ops
     unrun = _unrun(trace, autograd, flow)
     given, taker = _inputs_needed(trace, unrun)
     result, maker = _results_needed(trace, unrun, lives)
     allocation, forward = np.append(given, result), np.append(taker, maker)
-    is_result = np.arange(len(forward)) >= len(given)
-    lasts = allocations.end[allocation] > ops.end[_branch_ends(trace, unrun, flow)[forward]]
-    return allocation[lasts], forward[lasts], is_result[lasts].astype(np.int64)
+    finder = np.append(taker, maker + 1)
+    graph_lives = _last_sign_of_life(trace)[_branch_ends(trace, unrun, flow)[forward]]
+    lasts = trace.allocations.end[allocation] > graph_lives
+    return allocation[lasts], forward[lasts], finder[lasts]
 
 
 def _unrun(trace: Trace, autograd: Autograd, flow: FlowGraph) -> Mask:
@@ -75,6 +75,7 @@ def _inputs_needed(trace: Trace, unrun: Mask) -> tuple[Ints, Ints]:
         ~(named(SAVES_NO_VALUES)[uses.op] | (scales_by_number[uses.op] & is_tensor)),
         (~named(SAVES_NO_VALUES) | named(SAVES_INDICES))[uses.op],
     )
+    is_needed &= uses.writes == 0  # of what it overwrites, an operator saves a copy
     return uses.allocation[is_needed], uses.op[is_needed]
 
 
@@ -84,17 +85,27 @@ def _results_needed(trace: Trace, unrun: Mask, lives: Lives) -> tuple[Ints, Ints
     made = np.flatnonzero(pick(unrun, allocations.op, False) & ~lives.is_scratch)
     made = made[np.argsort(allocations.end[made], kind="stable")]
     maker = allocations.op[made]
-    is_result = marked(uses.allocation, len(allocations))[made]
+    is_passed_on = marked(uses.allocation, len(allocations))[made]
     # Where nothing is passed on, the result is the last to go: a tensor drops its graph first.
-    last = greatest(maker, np.arange(len(made)), len(unrun))
-    is_result |= marked(last, len(made)) & ~marked(maker[is_result], len(unrun))[maker]
+    has_result = marked(np.append(maker[is_passed_on], uses.op[uses.writes > 0]), len(unrun))
+    goes_last = marked(greatest(maker, np.arange(len(made)), len(unrun)), len(made))
+    is_on_the_side = ~is_passed_on & (has_result[maker] | ~goes_last)
     saves_result = unrun & ops_named(trace, SAVES_RESULT)
-    is_needed = ~is_result | saves_result[maker]
+    is_needed = is_on_the_side | saves_result[maker]
     in_place = saves_result[uses.op] & (uses.writes > 0)
     return (
         np.append(made[is_needed], uses.allocation[in_place]),
         np.append(maker[is_needed], uses.op[in_place]),
     )
+
+
+def _last_sign_of_life(trace: Trace) -> Ints:
+    """For each operator, when its graph was surely still there: as it ended, and as the next one
+    started if its result was alive then."""
+    ops, allocations = trace.ops, trace.allocations
+    next_start = np.append(ops.start[1:], NEVER)[: len(ops)]
+    results_end = greatest(allocations.op, allocations.end, len(ops), BEFORE)
+    return np.where(results_end > next_start, np.maximum(next_start, ops.end), ops.end)
 
 
 def _branch_ends(trace: Trace, unrun: Mask, flow: FlowGraph) -> Ints:

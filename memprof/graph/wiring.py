@@ -84,11 +84,11 @@ class _Wiring:
         inner = np.flatnonzero(is_work & marked(self._versions.producer, len(rows)))
         connect(self._builder, function[inner], inner, RUNS)
 
-    def add_unrun(self, saved: Ints, forward: Ints, is_result: Ints) -> None:
+    def add_unrun(self, saved: Ints, forward: Ints, finder: Ints) -> None:
         ops, node = np.unique(forward, return_inverse=True)
         nodes = list(map(Unrun, ops.tolist()))
         self.flow.backward_nodes += nodes
         first = self._builder.add_nodes(nodes, repeat({}))
         connect(self._builder, ops, first + np.arange(len(ops)), UNDONE)
-        version = self._versions.before(saved, forward + is_result)
+        version = self._versions.before(saved, finder)
         connect(self._builder, self._first_tensor + version, first + node, SAVED)

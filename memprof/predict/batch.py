@@ -205,7 +205,7 @@ class Batch:
         """What leads to a backward pass, or without one, every forward operator."""
         structure = self._ledger.structure
         undone = marked(structure.autograd.forward, len(self._phase))
-        in_forward: Mask = structure.phases.is_outside_training()
+        in_forward: Mask = structure.phases.forward_or_other()
         return (
             structure.flow.upstream(undone, in_forward) & in_forward if undone.any() else in_forward
         )

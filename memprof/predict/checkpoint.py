@@ -17,6 +17,7 @@ from memprof.predict.batch import Batch
 from memprof.predict.compiled import require_eager
 from memprof.predict.modules import Modules
 from memprof.predict.regions import Regions, find_holds
+from memprof.predict.unrun import UnrunBranches
 from memprof.semantics.marks import KEY_VALUE_CACHE
 from memprof.trace import BEFORE, NONE, Category, Ints, Mask, Phase, pick
 from memprof.trace.columns import greatest, marked
@@ -44,6 +45,7 @@ class Checkpointing:
                 "smaller batch and add batch_scale."
             )
         self._holds = find_holds(ledger)
+        self._unrun = UnrunBranches(ledger, self._holds)
         self._is_data = ledger.labelled(Category.ACTIVATION, Category.INPUT)
         self._reads = reads = trace.uses.take((run.phases.of_op == FORWARD)[trace.uses.op])
         last_read = greatest(reads.allocation, trace.ops.end[reads.op], len(rows), BEFORE)
@@ -62,7 +64,9 @@ class Checkpointing:
         regions = Regions(ledger, self._holds, self.modules.calls_of(patterns))
         require_eager(ledger, regions.of_op >= 0)
         made_in = pick(regions.of_op, ledger.rows.maker)
-        only_saved = self._only_saved(regions, made_in)
+        # These outlive their forward uses for no variable. A node that frees a tensor proves that.
+        only_saved = (ledger.rows.freeing_node >= 0) | self._unrun.only_saved(regions, made_in)
+        only_saved |= self._is_cache & (made_in >= 0)
         again, second = self._second_run(regions, made_in, only_saved)
         return Replay(
             rows=self._first_run(regions, made_in, only_saved).concat(second),
@@ -71,19 +75,6 @@ class Checkpointing:
             cost_ns=self._cost(regions),
             drops_cache=bool((self._is_cache & (made_in >= 0)).any()),
         )
-
-    def _only_saved(self, regions: Regions, made_in: Ints) -> Mask:
-        """What outlives its forward uses only for autograd or a cache, and for no variable.
-
-        A node that frees a tensor proves that. On a branch that never runs, it is taken to hold
-        for all that a region makes, except its last result.
-        """
-        rows, holds = self._ledger.rows, self._holds
-        last_maker = greatest(made_in, rows.maker, len(regions.shift))
-        is_inner = (made_in >= 0) & (rows.maker < pick(last_maker, made_in))
-        is_inner |= (made_in >= 0) & (rows.last_user < 0) & (rows.saved > 0)
-        is_unrun = marked(holds.allocation[holds.node < 0], len(rows))
-        return (rows.freeing_node >= 0) | (is_unrun & is_inner) | (self._is_cache & (made_in >= 0))
 
     def _first_run(self, regions: Regions, made_in: Ints, only_saved: Mask) -> Rows:
         """What a region saved now lives only for its forward uses, and for nodes outside any

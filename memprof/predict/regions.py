@@ -7,7 +7,7 @@ import numpy as np
 from memprof.graph.phases import BACKWARD, FORWARD
 from memprof.ledger import Ledger
 from memprof.trace import BEFORE, NEVER, NONE, Ints, Mask, Table, pick
-from memprof.trace.columns import greatest, least
+from memprof.trace.columns import greatest, least, marked
 from memprof.trace.nesting import outermost
 
 
@@ -24,7 +24,7 @@ class Holds(Table):
 def find_holds(ledger: Ledger) -> Holds:
     run = ledger.structure
     saves = run.saves.take(run.lives.phase[run.saves.allocation] != BACKWARD)
-    if ledger.trace.edition == 1:
+    if ledger.trace.edition == 1:  # there, a branch that never ran adds no recomputed rows
         saves = saves.take(saves.node >= 0)
     node = pick(run.autograd.node, saves.node)
     until = np.where(node >= 0, pick(run.trace.ops.end, node), ledger.rows.end[saves.allocation])
@@ -42,12 +42,14 @@ class Regions:
         self.last_saver = greatest(region, holds.forward, count)
         has_run = holds.node >= 0
         self.first_node = least(region[has_run], holds.node[has_run], count)
-        # Of the tensors that an unrun branch saved, those that nothing else holds go with it.
-        branch_end = least(region[~has_run], holds.until[~has_run] - 1, count, BEFORE) + 1
+        # An unrun branch dies when most of what it made and saved does, or failing that, of what
+        # it was given. A variable may hold some of those longer.
+        is_own = ~has_run & (pick(self.of_op, ledger.rows.maker[holds.allocation]) == region)
+        is_telling = is_own | (~has_run & ~pick(marked(region[is_own], count), region, True))
+        own, death = _lower_medians(region[is_telling], holds.until[is_telling])
+        self.branch_end = greatest(own, death, count, BEFORE)
         last_node_end = greatest(region[has_run], holds.until[has_run], count, BEFORE)
-        self.needed_until = np.where(
-            self.last_saver >= 0, np.maximum(last_node_end, branch_end), BEFORE
-        )
+        self.needed_until = np.maximum(last_node_end, self.branch_end)
 
         rerun = np.flatnonzero(self.first_node >= 0)
         rerun = rerun[np.argsort(self.first_node[rerun])]
@@ -65,3 +67,10 @@ class Regions:
     def last_rerun_op(self, region: Ints) -> Ints:
         """Recomputation stops at the last operator that saves. NONE if it never starts."""
         return pick(np.where(self.first_node >= 0, self.last_saver, NONE), region)
+
+
+def _lower_medians(groups: Ints, values: Ints) -> tuple[Ints, Ints]:
+    """Each group that occurs, and its median."""
+    distinct, count = np.unique(groups, return_counts=True)
+    middle = np.cumsum(count) - count + (count - 1) // 2
+    return distinct, values[np.lexsort((values, groups))][middle]

@@ -14,6 +14,7 @@ MODULE_CALL = "nn.Module: "  # and then the class and the instance's number
 MODULE_CODE = Code(r"torch/nn/modules/module\.py$", "_call_impl$")
 BUILDING = Code("", "(__init__|_apply)$")
 BUILDING_A_LAYER = Code("torch/nn/modules/", BUILDING.function)
+MATERIALIZING = Code(r"torch/nn/parameter\.py$", "materialize$")  # a lazy module's tensors
 LOADING_WEIGHTS = Code("", "(from_pretrained|load_state_dict)$")
 KEY_VALUE_CACHE = Code(r"transformers/cache_utils\.py$", "")
 

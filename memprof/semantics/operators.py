@@ -31,6 +31,8 @@ CUTS = aten(
 # These carry a weight's gradient along without summing over the batch.
 PASSES_ON = aten("add_? to _to_copy copy_ clone contiguous reshape cat stack")
 TAKES_SHAPE_ONLY = aten(r"\w+_like new_\w+")
+RANDOM = aten(r"randn?(_like)? normal_? uniform_")
+COMPARES = aten(r"r?sub c?dist pairwise_distance cosine_similarity eq kl_div \w+_loss")
 EXPANDS = aten("expand")
 FILLS = aten("randn? normal zeros")
 TRANSPOSES = aten("transpose conj")

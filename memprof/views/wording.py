@@ -25,8 +25,8 @@ _SIZE_COLUMNS = ("bytes", "before", "after", "change", "bytes_per_step")
 _SIGNED_COLUMNS = ("change", "excess_bytes")
 _NAME_WIDTH = 58
 NO_PATH = (
-    "This allocation is not in the data-flow graph: it is inferred or predicted, or its trace has "
-    "no tensor ids. Record with memprof.record() or `memprof run`."
+    "This allocation is not in the data-flow graph: it is inferred or predicted, or its source has "
+    "no tensor ids, as those of memprof.record() and `memprof run` do."
 )
 
 

@@ -83,7 +83,7 @@ def test_the_paths_of_other_categories():
     assert paths["h"] == "input read by aten::linear makes activation saved for ABackward0"
     assert paths["side"].endswith("saved for the backward of aten::tanh, which never ran")
     assert paths["t"].startswith("aten::gelu undone by ABackward0 runs aten::gelu_backward makes")
-    assert paths["m"] == "parameter read by aten::sub_ reads optimizer_state"
+    assert paths["m"] == "optimizer_state read by aten::sub_ writes parameter"
     assert paths["step"] == "parameter owns optimizer_state"
 
 

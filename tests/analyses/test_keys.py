@@ -46,6 +46,13 @@ def test_the_column_acts_as_one_of_objects(sample, work):
     assert found.to_json() == expected.to_json() and found.to_html()
 
 
+def test_keys_sort_by_allocation_though_some_have_no_tensor_id(sample):
+    rows = sample.allocations
+    assert rows["tensor_id"].isna().any()
+    assert rows[::-1].sort_values("key").index.tolist() == rows.index.tolist()
+    assert rows.groupby("key")["bytes"].sum().tolist() == rows["bytes"].tolist()
+
+
 def test_the_table_still_goes_through_arrow(sample):
     stream = io.BytesIO()
     sample.allocations.to_parquet(stream)

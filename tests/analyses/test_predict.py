@@ -200,20 +200,40 @@ def test_the_batch_is_found_before_attention_transposes_it():
     )
 
 
+class ReturnsItsMap(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(64, 512), nn.Linear(512, 64)
+
+    def forward(self, x):
+        weights = nn.functional.gelu(self.up(x)).softmax(-1)
+        return self.down(weights), weights
+
+
+LAYERS = {
+    "mlp": lambda: nn.Sequential(nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 64)),
+    "in_place": lambda: nn.Sequential(nn.Linear(64, 512), nn.SiLU(True), nn.Linear(512, 64)),
+    "attention": lambda: nn.TransformerEncoderLayer(64, 4, 512, batch_first=True),
+    "two_results": ReturnsItsMap,
+}
+
+
 @pytest.mark.usefixtures("alone")
 @pytest.mark.parametrize("visited", [1, 3])
-def test_checkpointing_frees_what_a_branch_saved_though_backward_never_visits_it(visited):
+@pytest.mark.parametrize("kind", LAYERS)
+def test_checkpointing_frees_what_a_branch_saved_though_backward_never_visits_it(kind, visited):
     def recorded(checkpointed):
-        layers = nn.ModuleList(
-            nn.Sequential(nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 64)) for _ in range(4)
-        )
+        layers = nn.ModuleList(LAYERS[kind]() for _ in range(4))
         for layer in layers if checkpointed else ():
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
 
         def step():
-            states = [torch.ones(1000, 64)]
+            states, maps = [torch.ones(10, 100, 64)], []
             for layer in layers:
-                states.append(layer(states[-1]))
+                result = layer(states[-1])
+                state, *others = result if isinstance(result, tuple) else [result]
+                states.append(state)
+                maps += others
             states[visited].sum().backward()
             layers.zero_grad()
 

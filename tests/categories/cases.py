@@ -224,7 +224,7 @@ case(
     """,
 )
 case(
-    "made in forward from no other tensor, and kept as a weight",
+    "made once in forward, and kept as a weight",
     "lazy:parameter bare:parameter",
     "cast:activation unpacked:activation cache:activation noise:activation",
     """
@@ -312,11 +312,11 @@ case(
 )
 case(
     "lasting, private to modules, and unlike the batch",
-    "table:buffer mean:buffer queue:buffer shift:buffer factors:buffer",
+    "table:buffer mean:buffer queue:buffer shift:buffer factors:buffer classes:buffer",
     "mask:input shown:input labels:input odd:input",
     """
     old w:parameter x[8,5,4] table[5,4] mean[8] queue[8] mask[8,5] shown[3] shift[4]
-    old labels[10,4] odd[7,2] factors[4]
+    old labels[10,4] odd[7,2] factors[4] classes[4]
     sum(shown)
     module Net:
         *h[8,5,4] = linear(input=x, weight=w)
@@ -324,8 +324,8 @@ case(
         batch_norm(c, running_mean=mean); copy_(queue!, c)
         *d[40,4] = linear(c, weight=w); *y[40,4] = add(d, shift)
         flat[40] = reshape(labels); *error[40] = sub(y, flat)
-    module Anything:
-        *distance = cdist(y, odd); *loss[] = nll_loss(distance, weight=factors)
+        *distance = cdist(y, odd); *scaled = mul(distance, classes)
+        *loss[] = nll_loss(scaled, weight=factors)
     """,
 )
 case(

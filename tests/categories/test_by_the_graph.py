@@ -54,7 +54,7 @@ def test_bare_weights_have_their_pairs_and_lose_them_with_the_edges(update, monk
     pairs = {(row.key.storage, row.gradient_key.storage) for row in whole.parameters.itertuples()}
     assert pairs == {(weight.data_ptr(), weight.grad.data_ptr()) for weight in run.weights}
     state = rows.index[rows["category"] == "optimizer_state"]
-    assert {(whole.explain(at).path[0].key.storage, address[at]) for at in state} == {
+    assert {(whole.explain(at).path[-1].key.storage, address[at]) for at in state} == {
         (weight.data_ptr(), moment.data_ptr())
         for moments in run.moments
         for weight, moment in zip(run.weights, moments, strict=True)
@@ -91,6 +91,16 @@ def test_a_flat_gradient_is_shared_out_by_the_slices_that_the_optimizer_takes():
     (at,) = result.allocations.query("bytes == @flat.nbytes").index
     pairs = result._whole.pairs
     assert sorted(pairs.bytes[pairs.other == at]) == [weight.nbytes for weight in weights]
+
+
+def test_stacked_weights_each_have_a_share_of_one_gradient():
+    weights = [torch.randn(16, 16, requires_grad=True) for _ in range(3)]
+    x = torch.randn(5, 16)
+    prof = profiled(lambda: F.linear(x, torch.cat(weights)).sum().backward())
+    table = memprof.categorize(prof).parameters
+    assert [(row.gradient_key.storage, row.gradient_bytes) for row in table.itertuples()] == [
+        (weight.grad.untyped_storage().data_ptr(), weight.nbytes) for weight in weights
+    ]
 
 
 def convolutions():
@@ -177,14 +187,21 @@ class Late(nn.Module):
     def forward(self, x):
         if self.scale is None:
             self.scale = nn.Parameter(torch.randn(11, 11) * 0.02)
-        return self.lazy(x) @ self.scale @ torch.randn(11, 13)
+            self.mask = torch.ones(11, 11).tril()
+        return self.lazy(x) @ self.scale @ self.mask @ torch.randn(11, 13)
 
 
-@pytest.mark.parametrize("trains", [True, False])
-def test_weights_made_in_forward_are_parameters_from_a_plain_profiler(trains):
-    model, x = Late(), torch.randn(5, 30)
-    work = (lambda: model(x).sum().backward()) if trains else torch.no_grad()(lambda: model(x))
-    table = memprof.categorize(profiled(work, 2)).parameters
+@RECORDERS
+@pytest.mark.usefixtures("alone")
+@pytest.mark.parametrize("mode", ["train", "infer", "leak"])
+def test_weights_made_in_forward_are_parameters_and_constants_and_noise_are_not(mode, recorder):
+    model, x, kept, trains = Late(), torch.randn(5, 30), [], mode == "train"
+    work = {
+        "train": lambda: model(x).sum().backward(),
+        "infer": torch.no_grad()(lambda: model(x)),
+        "leak": lambda: kept.append(model(x)),
+    }[mode]
+    table = memprof.categorize(profiled(work, 2, recorder)).parameters
     assert {row.key.storage: row.gradient_bytes for row in table.itertuples()} == {
         weight.data_ptr(): weight.nbytes * trains for weight in model.parameters()
     }
