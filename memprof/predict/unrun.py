@@ -10,7 +10,7 @@ from memprof.ledger import Ledger
 from memprof.predict.regions import Holds, Regions
 from memprof.semantics.autograd import SAVES_RESULT
 from memprof.trace import BEFORE, Ints, Mask, pick
-from memprof.trace.columns import greatest, group_ids, marked
+from memprof.trace.columns import greatest, group_ids, marked, rank_in_group
 
 
 class UnrunBranches:
@@ -45,5 +45,6 @@ def _like_held(ledger: Ledger, is_visited: Mask) -> Mask:
     """A variable holds what outlives its backward node, and so the same tensor of other layers."""
     rows, strings = ledger.rows, ledger.strings
     layer = strings.map(rows.module, lambda name: strings.code(folded(name)))
-    kind, kinds = group_ids(layer, rows.source, rows.op, rows.bytes)
+    in_call, _ = group_ids(pick(ledger.trace.ops.call, rows.maker), rows.op, rows.bytes)
+    kind, kinds = group_ids(layer, rows.source, rows.op, rows.bytes, rank_in_group(in_call))
     return marked(kind[is_visited & (rows.freeing_node < 0)], len(kinds))[kind]

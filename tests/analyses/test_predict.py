@@ -214,6 +214,7 @@ LAYERS = {
     "mlp": lambda: nn.Sequential(nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 64)),
     "in_place": lambda: nn.Sequential(nn.Linear(64, 512), nn.SiLU(True), nn.Linear(512, 64)),
     "attention": lambda: nn.TransformerEncoderLayer(64, 4, 512, batch_first=True),
+    "norm_first": lambda: nn.TransformerEncoderLayer(64, 4, 256, 0.0, norm_first=True),
     "two_results": ReturnsItsMap,
 }
 
