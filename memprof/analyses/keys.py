@@ -14,6 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pandas.api.extensions import ExtensionArray, ExtensionDtype, take
 from pandas.api.indexers import check_array_indexer
+from pandas.api.types import is_list_like
 
 from memprof.ledger import Rows
 from memprof.trace import Strings, TensorKey
@@ -99,12 +100,25 @@ class KeyArray(ExtensionArray):
         rows = take(np.arange(len(self)), indexer, allow_fill=allow_fill, fill_value=-1)
         return type(self)(np.append(self._keys, np.array(None))[np.asarray(rows)])
 
+    def astype(self, dtype: Any, copy: bool = True) -> Any:
+        if isinstance(dtype, KeyDtype):
+            return self.copy()
+        converted = self._as_objects().astype(dtype)
+        is_numpy = isinstance(converted.dtype, np.dtype)
+        return converted.to_numpy(copy=True) if is_numpy else converted.array
+
+    def value_counts(self, dropna: bool = True) -> "pd.Series[int]":
+        return self._as_objects().value_counts(dropna=dropna)
+
+    def _as_objects(self) -> "pd.Series[Any]":
+        return pd.Series(self._keys, dtype=object, copy=True)
+
     def copy(self) -> Self:
         return type(self)(self._keys.copy())
 
     @staticmethod
     def _operand(value: Any) -> Any:
         """One key is a tuple, which NumPy would take for four values."""
-        if isinstance(value, tuple) or not np.iterable(value):
-            return np.fromiter([value], object).reshape(())
+        if isinstance(value, tuple) or not is_list_like(value):
+            return np.fromiter([None if pd.isna(value) is True else value], object).reshape(())
         return np.fromiter(value, object)
