@@ -44,3 +44,12 @@ def test_a_failure_in_an_unrecorded_step():
     oom = memprof.load(DATA / "gpu-late-failure.memprof").oom()
     assert oom.requested_bytes == 8 * 256 * 8192 * 4 * 3000 and oom.cause == "too_large"
     assert oom.capacity_bytes // GIB == 139 and oom.alive.idxmax() == "activation"
+
+
+def test_recomputation_on_backwards_thread_does_not_move_a_gradients_line():
+    """That thread numbers its operators beside the main one, with the same numbers."""
+    profile = memprof.load(FILES / "gpu-trainer.memprof")
+    rows = profile.allocations.query("category == 'gradient' and phase == 'backward'")
+    assert rows["step"].nunique() == 4
+    lines = rows.groupby("step")[["module", "source"]].value_counts().unstack("step")
+    assert (lines.nunique(axis=1, dropna=False) == 1).all()
