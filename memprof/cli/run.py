@@ -11,7 +11,7 @@ from typing import Any
 from memprof.cli import common
 from memprof.cli.streams import RealStream
 from memprof.errors import InputError
-from memprof.tasks.script import Job, Order
+from memprof.tasks.script import Job, Order, find_program
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +47,8 @@ def execute(options: argparse.Namespace) -> Callable[[], None]:
     if find_spec("torch") is None:
         raise InputError("run needs PyTorch. Install memprof in the script's environment.")
     path = _output_path(options.output)
-    order = Order(command, options.is_module, path, options.skip, options.steps, options.seconds)
+    program = find_program(command, options.is_module)
+    order = Order(program, path, options.skip, options.steps, options.seconds)
     stdout: Any = RealStream("stdout")
     stderr: Any = RealStream("stderr")
 

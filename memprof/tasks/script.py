@@ -20,12 +20,15 @@ if TYPE_CHECKING:
 
 
 class Order(NamedTuple):
-    command: list[str]  # the script or module, and its arguments
-    is_module: bool
+    program: Program
     path: Path
     skip: int
     steps: int
     seconds: float | None
+
+
+def find_program(command: list[str], is_module: bool) -> Program:
+    return Program(command[0], command[1:], is_module)
 
 
 class Job:
@@ -35,7 +38,7 @@ class Job:
         self, order: Order, show: Callable[["Summary"], None], complain: Callable[[str], None]
     ) -> None:
         self._order, self._path, self._show, self._complain = order, order.path, show, complain
-        self._program = Program(order.command[0], order.command[1:], order.is_module)
+        self._program = order.program
         self._process = os.getpid()
         self._session: Session | None = None
         self._trace: Trace | None = None
