@@ -4,7 +4,6 @@ import base64
 import io
 from typing import Any, BinaryIO
 
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from memprof.views.progress import notebook_shell
@@ -16,12 +15,6 @@ _DPI = 160
 
 def new_figure(width: float = 10, height: float = 4.4) -> Figure:
     return Figure(figsize=(width, height), layout="constrained")
-
-
-def figure_of(ax: Axes) -> Figure:
-    figure: Any = ax.figure
-    root: Figure = figure.figure
-    return root
 
 
 def save(figure: Figure, stream: BinaryIO, kind: str) -> None:
