@@ -10,6 +10,7 @@ from memprof.analyses.groups import BY_CATEGORY, require_times
 from memprof.analyses.timeline import timeline
 from memprof.ledger import Ledger
 from memprof.trace import BEFORE, NEVER, Category, Gaps, Ints, Spans
+from memprof.trace.columns import strictly_rising
 from memprof.trace.names import TIMELINE_FILE_CATEGORIES
 
 _PREEXISTING, _CREATE, _DESTROY = 1, 2, 4
@@ -30,8 +31,7 @@ def coalesced_timeline(ledger: Ledger, device: object) -> tuple[Ints, Ints]:
     for label in table.columns:
         sizes[:, _file_category(label) + 1] += table[label].to_numpy()
     # Rows that share a microsecond are moved apart, since merging them could lose the peak.
-    offset = np.arange(len(table))
-    return np.maximum.accumulate(table.index.to_numpy() // 1000 - offset) + offset, sizes
+    return strictly_rising(table.index.to_numpy() // 1000), sizes
 
 
 def raw_timeline(ledger: Ledger, device: object) -> Ints:

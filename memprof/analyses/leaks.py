@@ -13,7 +13,7 @@ from memprof.semantics.operators import CONCATENATE
 from memprof.trace import BEFORE, NONE, Category, Ints, Mask, Origin
 from memprof.trace.columns import greatest, group_ids, marked
 from memprof.trace.names import MISSING
-from memprof.trace.shapes import BLOCK_SLACK, view_bytes
+from memprof.trace.shapes import BLOCK_SLACK, BLOCK_UNIT, view_bytes
 
 FEWEST_STEPS = 3  # the first step sets things up, and one gain after it is not yet a trend
 
@@ -85,7 +85,7 @@ def _requested(ledger: Ledger, rows: Rows) -> Ints:
     with the same block. The tensor's own size tells, where it is known and is not a view's."""
     size = view_bytes(ledger.strings, rows.shape, rows.dtype)
     is_whole = (size > 0) & (size <= rows.bytes) & (rows.bytes - size <= BLOCK_SLACK)
-    return np.where(is_whole & (rows.bytes <= 2 * size + 512), size, rows.bytes)
+    return np.where(is_whole & (rows.bytes <= 2 * size + BLOCK_UNIT), size, rows.bytes)
 
 
 def _keeps_gaining(change: Ints) -> Mask:

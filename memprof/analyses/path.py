@@ -1,11 +1,9 @@
 """The chain in the data-flow graph that justifies an allocation's category."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
-
-import numpy as np
 
 from memprof.graph.accumulation import Accumulation
 from memprof.graph.flow import (
@@ -55,6 +53,7 @@ def path_to(ledger: Ledger, allocation: int) -> list[Step]:
     """Empty for a row that is not in the graph. It goes by the whole run's own labels."""
     if not ledger.structure.has_flow or allocation >= len(ledger.trace.allocations):
         return []
+    ledger = replace(ledger, rows=ledger.recorded)
     nodes = _Chains(ledger).of(allocation)
     links = [None, *(_link(ledger, *pair) for pair in pairwise(nodes))]
     return [_step(ledger, link, node) for link, node in zip(links, nodes, strict=True)]
@@ -63,7 +62,7 @@ def path_to(ledger: Ledger, allocation: int) -> list[Step]:
 class _Chains:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._run, self._flow = ledger, ledger.structure, ledger.structure.flow
-        self._weights = self._labelled(Category.PARAMETER)
+        self._weights = self._ledger.labelled(Category.PARAMETER)
 
     def of(self, allocation: int) -> list[Node]:
         by_category: dict[str | None, list[Callable[[int], list[Node]]]] = {
@@ -74,7 +73,7 @@ class _Chains:
             Category.INPUT: [self._to_model],
             Category.BUFFER: [self._to_model],
         }
-        category = self._ledger.strings.text(self._ledger.recorded.category[allocation])
+        category = self._ledger.strings.text(self._ledger.rows.category[allocation])
         chains = (find(allocation) for find in by_category.get(category, ()))
         return next(filter(None, chains), None) or self._around(allocation)
 
@@ -103,7 +102,7 @@ class _Chains:
         return chain if stored.incoming in chain else [*chain, stored.gradient]
 
     def _to_gradient(self, weight: int) -> list[Node]:
-        pairs, gradients = self._ledger.pairs, self._labelled(Category.GRADIENT)
+        pairs, gradients = self._ledger.pairs, self._ledger.labelled(Category.GRADIENT)
         own = pairs.other[(pairs.parameter == weight) & gradients[pairs.other]]
         made = own[~self._run.lives.is_old[own]]
         return next(filter(None, map(self._through_autograd, [*made[:1], *own[:1]])), [])
@@ -114,7 +113,7 @@ class _Chains:
         owners = marked(pairs.parameter[pairs.other == allocation], len(self._weights))
         if not owners.any():
             return []
-        met = {far for _, far in Updates(self._run).search(allocation, self._weights)}
+        met = set(Updates(self._run).search(allocation, self._weights))
         is_update = self._run.phases.of_op == OPTIMIZER
         first, *later = flow.versions(allocation)
 
@@ -139,7 +138,7 @@ class _Chains:
         flow, versions = self._flow, self._flow.versions(activation)
         saved = [[each, node] for each in versions for node in flow.after(each, SAVED)]
         tensor, *node = saved[0] if saved else versions[:1]
-        sources = self._labelled(Category.INPUT, Category.BUFFER, Category.PARAMETER)
+        sources = self._ledger.labelled(Category.INPUT, Category.BUFFER, Category.PARAMETER)
 
         def earlier(node: Node) -> Iterable[Node]:
             return flow.before(node, READ) if isinstance(node, int) else flow.predecessors[node]
@@ -171,10 +170,6 @@ class _Chains:
         for kind in (MADE, RUNS, UNDONE):
             chain = [*flow.before(chain[0], kind), *chain]
         return chain
-
-    def _labelled(self, *categories: Category) -> Mask:
-        found = np.isin(self._ledger.recorded.category, self._ledger.strings.codes(categories))
-        return found[: len(self._ledger.trace.allocations)]
 
     @staticmethod
     def _is_among(allocations: Mask) -> Callable[[Any], bool]:
@@ -210,6 +205,6 @@ def _step(ledger: Ledger, link: str | None, node: Node) -> Step:
     if isinstance(node, int):
         module, source = text(places.op_module[node]), text(places.op_source[node])
         return Step(link, short_name(text(names[node]) or ""), module=module, source=source)
-    (key, version), rows = node, ledger.recorded
+    (key, version), rows = node, ledger.rows
     row = key.allocation_id
     return Step(link, text(rows.name[row]) or f"#{row}", key, version, text(rows.category[row]))

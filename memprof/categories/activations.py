@@ -2,7 +2,6 @@
 
 from memprof.categories.labels import Labels
 from memprof.categories.leftovers import between_passes
-from memprof.categories.saved import is_saved
 from memprof.categories.weights import model_ops
 from memprof.graph.phases import FORWARD
 from memprof.graph.structure import Structure
@@ -23,7 +22,7 @@ def find_activations(run: Structure, labels: Labels) -> Labels:
     is_result = flow.results_of(model & ~in_forward) & ~between_passes(run)
     return (
         labels.give(activation, "recomputed in backward", flow.results_of(run.nested.recomputes))
-        .give(activation, "saved for backward", is_saved(run))
+        .give(activation, "saved for backward", run.is_saved)
         .give(activation, "computed from the data, a buffer or a weight", flow.results_of(descends))
         .give(
             activation,

@@ -15,11 +15,13 @@ def find_communication(run: Structure, labels: Labels) -> Labels:
     parameter. What the optimizer reads is left alone: a reduced shard, or a bucket whose views
     are the gradients, is the only copy of them."""
     is_gradient = stated_gradients(run) | run.usage.in_update
-    is_reduced_shard = is_gradient if run.has_flow else left_like_a_weight(run)
+    is_staged = made_by_fsdp(run) & ~is_gradient
+    if is_staged.any() and not run.has_flow:  # nothing shows what the optimizer reads
+        is_staged &= ~left_like_a_weight(run)
     return labels.give(
         Category.COMMUNICATION,
         "made by FSDP to gather or reduce",
-        made_by_fsdp(run) & ~is_gradient & ~is_reduced_shard,
+        is_staged,
     ).give(
         Category.COMMUNICATION,
         "a bucket that backward reduces across ranks",

@@ -3,7 +3,6 @@
 import numpy as np
 
 from memprof.categories.labels import Labels
-from memprof.categories.saved import is_saved
 from memprof.graph.flow import id_of
 from memprof.graph.matching import in_scope
 from memprof.graph.phases import BACKWARD
@@ -38,7 +37,7 @@ def cleared(run: Structure) -> Mask:
 
 def left(run: Structure) -> Mask:
     """Made by backward and alive after it, and no part of a graph for a later pass."""
-    is_for_later = is_saved(run) | run.usage.made_by(run.nested.keeps_graph | run.nested.recomputes)
+    is_for_later = run.is_saved | run.usage.made_by(run.nested.keeps_graph | run.nested.recomputes)
     outlives = (run.lives.phase == BACKWARD) & run.lives.outlives_stretch
     found: Mask = outlives & ~is_for_later & ~is_seed(run)
     return found

@@ -77,7 +77,7 @@ def _by_optimizer(owner: Ints, updates: Updates, wanted: Mask) -> Ints:
     is_searched = stops.copy()
     for start in np.flatnonzero(wanted & ~stops).tolist():
         if not is_searched[start]:
-            met = np.array([start, *(far for _, far in updates.search(start, stops))])
+            met = np.array([start, *updates.search(start, stops)])
             is_searched[met] = True
             if len(parameters := set(owner[met].tolist()) - {NONE}) == 1:
                 found[met[~stops[met]]] = parameters.pop()

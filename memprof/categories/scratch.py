@@ -3,7 +3,6 @@
 import numpy as np
 
 from memprof.categories.labels import Labels
-from memprof.categories.saved import is_saved
 from memprof.graph.phases import OPTIMIZER
 from memprof.graph.structure import Structure
 from memprof.trace import NEVER, Category, Evidence, Mask
@@ -13,7 +12,7 @@ from memprof.trace.shapes import LARGEST_NUMBER
 def find_scratch(run: Structure, labels: Labels) -> Labels:
     """Scratch is told by its lifetime alone, since nothing else gets to see it. The optimizer's
     state has its label by now, so the rest of what an update makes is scratch too."""
-    is_unsaved = ~is_saved(run)
+    is_unsaved = ~run.is_saved
     in_update = (run.lives.phase == OPTIMIZER) & is_unsaved
     return (
         labels.give(

@@ -7,7 +7,6 @@ The event itself names only the gradient.
 
 from collections import defaultdict
 from collections.abc import Iterator
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from memprof.graph.autograd import Autograd
 from memprof.graph.flow import FEEDS, MADE, READ, RUNS, UNDONE, WRITTEN, FlowGraph, Tensor, id_of
 from memprof.graph.lives import Lives
 from memprof.trace import NONE, Mask, Trace
-from memprof.trace.shapes import parse_shape
+from memprof.trace.shapes import element_counts
 
 
 class Accumulation(NamedTuple):
@@ -62,7 +61,7 @@ def find_leaves(
     and bias, get gradients that were allocated in the order of the arguments.
     """
     uses = trace.uses
-    elements = trace.strings.map(uses.shape, lambda text: prod(parse_shape(text)))
+    elements = element_counts(trace.strings, uses.shape)
     first_use = uses.op.searchsorted(np.arange(len(trace.ops) + 1))
     arrivals = defaultdict(list)
     for each in sorted(accumulations, key=lambda each: id_of(each.incoming)):

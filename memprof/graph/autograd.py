@@ -17,6 +17,7 @@ class Autograd:
     node: Ints  # the backward node that it is, or runs in: the engine's event, where there is one
     function: Ints  # that node's own event, which is given the gradients
     is_inside: Mask  # whether it is neither of the two, but runs in them
+    last_inside: Ints  # the last operator that does, in the same node
     forward: Ints  # the operator that made that node
     accumulates: Mask  # whether that node is an AccumulateGrad
     feeder: Ints  # if so, the node that gave it its gradient
@@ -37,9 +38,13 @@ def link(trace: Trace) -> Autograd:
     nodes = np.flatnonzero(is_node & ~is_leaf)
     forward = np.full(len(ops), NONE)
     is_inside = (node >= 0) & ~is_node & ~is_function
+    inner = np.flatnonzero(is_inside)
+    last_inside = pick(greatest(node[inner], inner, len(ops)), node)
     forward[nodes], advances = _makers(ops, numbered, nodes)
     if trace.edition > 1:  # it changes which rows a prediction adds
-        forward[nodes] = _apart_from_reruns(ops, node, is_inside, numbered, nodes, forward[nodes])
+        forward[nodes] = _apart_from_reruns(
+            ops, node, is_inside, last_inside, numbered, nodes, forward[nodes]
+        )
     # A pass that was not recorded must not be taken for one from before the gap.
     part = trace.gaps.part_at(ops.start)
     is_lost = (pick(part, forward) < part) & (pick(ops.sequence, forward) != ops.sequence)
@@ -53,6 +58,7 @@ def link(trace: Trace) -> Autograd:
         node=node,
         function=np.where(function >= 0, function, node),
         is_inside=is_inside,
+        last_inside=last_inside,
         forward=pick(forward, node),
         accumulates=pick(is_leaf, node, False),
         feeder=pick(feeder, node),
@@ -61,13 +67,17 @@ def link(trace: Trace) -> Autograd:
 
 
 def _apart_from_reruns(
-    ops: Ops, node: Ints, is_inside: Mask, numbered: Ints, nodes: Ints, makers: Ints
+    ops: Ops,
+    node: Ints,
+    is_inside: Mask,
+    last_inside: Ints,
+    numbered: Ints,
+    nodes: Ints,
+    makers: Ints,
 ) -> Ints:
     """On a GPU, backward has a thread of its own, whose count runs beside that of forward. What
     it recomputes makes only the nodes that a reentrant checkpoint runs inside its own."""
-    inner = np.flatnonzero(is_inside)
-    last_inner = pick(greatest(node[inner], inner, len(ops)), node)
-    is_rerun = is_inside & (pick(ops.sequence, last_inner) < 0)  # unlike a double backward's work
+    is_rerun = is_inside & (pick(ops.sequence, last_inside) < 0)  # unlike a double backward's work
     if not is_rerun[numbered].any():
         return makers
     outer, _ = _makers(ops, numbered[~is_rerun[numbered]], nodes)

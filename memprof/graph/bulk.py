@@ -1,7 +1,7 @@
 """Making a networkx graph from columns.
 
-`add_edges_from` checks and hashes both ends of each edge several times, and took half of the time
-to label a run. A `DiGraph` is three dictionaries, which networkx lets its views and subclasses set.
+`add_edges_from` checks and hashes both ends of each edge several times, which is slow for a large
+run. A `DiGraph` is three dictionaries, which networkx lets its views and subclasses set.
 """
 
 from collections import deque

@@ -7,7 +7,7 @@ import numpy as np
 from memprof.graph.autograd import Autograd
 from memprof.graph.phases import Phases
 from memprof.trace import BEFORE, Mask, Trace, pick
-from memprof.trace.columns import greatest, total
+from memprof.trace.columns import total
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,8 +29,6 @@ def _keeps_graph(trace: Trace, autograd: Autograd, phases: Phases) -> Mask:
     """In such a pass most nodes end with gradients still enabled. Recomputation enables them too,
     but only until the node's real work starts."""
     ops, node, stretch = trace.ops, autograd.node, phases.stretch_of_op
-    inner = np.flatnonzero(autograd.is_inside)
-    last = greatest(node[inner], inner, len(ops))
-    last = last[last >= 0]
+    last = np.flatnonzero(autograd.last_inside == np.arange(len(ops)))
     votes = total(stretch[last], np.where(ops.sequence[last] >= 0, 1, -1), len(phases.stretches))
     return (votes[stretch] > 0) & (node >= 0)

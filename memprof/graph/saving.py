@@ -9,9 +9,9 @@ from memprof.graph.flow import FlowGraph, id_of
 from memprof.graph.lives import Lives
 from memprof.graph.matching import ops_named
 from memprof.graph.nested import Nested
-from memprof.graph.phases import Phases
+from memprof.graph.phases import BACKWARD, FORWARD, Phases
 from memprof.semantics.autograd import SAVES_INDICES, SAVES_NO_VALUES, SAVES_RESULT, SCALES
-from memprof.trace import BEFORE, NEVER, NONE, Ints, Mask, Trace, pick
+from memprof.trace import BEFORE, NEVER, NONE, Evidence, Ints, Mask, Trace, pick
 from memprof.trace.columns import greatest, marked, total
 from memprof.trace.shapes import LARGEST_NUMBER, is_floating
 
@@ -35,6 +35,23 @@ def taken_by_backward(
     is_recomputed &= ~nested.recomputes[op] & ~nested.recomputes[last_taker]
     is_saved = (is_earlier | is_recomputed) & ~lives.is_scratch[allocation]
     return allocation[is_saved], op[is_saved]
+
+
+def freed_by_backward(
+    trace: Trace, autograd: Autograd, phases: Phases, nested: Nested, lives: Lives
+) -> Mask:
+    """Without tensor ids, the one sign of a saved tensor is that a backward pass frees it."""
+    stretches = phases.stretches
+    if Evidence.OPERATORS in trace.evidence:
+        freed, _ = taken_by_backward(trace, autograd, phases, nested, lives)
+        return marked(freed, len(trace.allocations))
+    end = trace.allocations.end
+    freed_in = np.searchsorted(stretches.start, end, "right") - 1
+    in_backward = (pick(stretches.name, freed_in) == BACKWARD) & (
+        end <= pick(stretches.end, freed_in)
+    )
+    found: Mask = in_backward & (lives.phase == FORWARD)
+    return found
 
 
 def saved_by_unrun(

@@ -12,10 +12,12 @@ from memprof.graph.lives import Lives, find_lives
 from memprof.graph.nested import Nested, find_nested
 from memprof.graph.phases import Phases, divide
 from memprof.graph.places import Places
+from memprof.graph.saving import freed_by_backward
 from memprof.graph.steps import Steps, find_steps
 from memprof.graph.usage import Usage
 from memprof.graph.wiring import wire
 from memprof.trace import Evidence, Mask, Strings, Trace
+from memprof.trace.columns import marked
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +65,19 @@ class Structure:
     @cached_property
     def saves(self) -> Saves:
         return self.flow.saves()
+
+    @cached_property
+    def is_saved(self) -> Mask:
+        """By the graph's edges, and by a census, which reads the graphs that are alive."""
+        if self.has_flow:
+            saved = marked(self.saves.allocation, len(self.trace.allocations))
+        else:
+            saved = freed_by_backward(
+                self.trace, self.autograd, self.phases, self.nested, self.lives
+            )
+        saved |= self.usage.stated("saved") & ~self.lives.is_scratch
+        saved.setflags(write=False)
+        return saved
 
     @cached_property
     def accumulations(self) -> list[Accumulation]:

@@ -12,13 +12,10 @@ from memprof.graph.flow import MADE, READ, Tensor, id_of
 from memprof.graph.phases import OPTIMIZER
 from memprof.graph.structure import Structure
 from memprof.trace import NONE, Mask
-from memprof.trace.shapes import parse_shape, view_bytes
-
-_LEAST_BLOCK = 512  # on an accelerator, any smaller tensor is given this much
+from memprof.trace.shapes import BLOCK_UNIT, parse_shape, view_bytes
 
 
 class Meeting(NamedTuple):
-    op: int
     allocations: list[int]
     bytes: int  # of the view through which the one that was asked about takes part
 
@@ -33,12 +30,12 @@ class Updates:
         self._view_bytes = view_bytes(run.strings, uses.shape, uses.dtype)
         self._meetings: dict[int, dict[int, list[Meeting]]] = {}
         whole = run.trace.allocations.bytes[uses.allocation]
-        is_part = (2 * self._view_bytes <= whole) & (whole > _LEAST_BLOCK)
+        is_part = (2 * self._view_bytes <= whole) & (whole > BLOCK_UNIT)
         # Such as a flat gradient, whose slices serve different weights.
         self.is_sliced = run.usage.used_in(is_update[uses.op] & is_part)
 
-    def search(self, start: int, stops: Mask) -> Iterator[tuple[int, int]]:
-        """Pairs of allocations that meet, outward from `start`, and no further than `stops`."""
+    def search(self, start: int, stops: Mask) -> Iterator[int]:
+        """What `start` meets, and what that meets in turn, no further than `stops`."""
 
         def partners(tensor: Tensor) -> Iterator[Tensor]:
             meetings = () if stops[id_of(tensor)] else self.meetings(id_of(tensor))
@@ -46,7 +43,7 @@ class Updates:
             return (self._flow.versions(each)[0] for each in met)
 
         edges = self._flow.search(self._flow.versions(start)[0], partners)
-        return ((id_of(near), id_of(far)) for near, far in edges)
+        return (id_of(far) for _, far in edges)
 
     def meetings(self, allocation: int) -> Iterator[Meeting]:
         for tensor in self._flow.versions(allocation):
@@ -68,7 +65,7 @@ class Updates:
             allocation, shape = int(uses.allocation[use]), int(uses.shape[use])
             lane = lanes[index, shape if has_lists else not parse_shape(text(shape) or "[]")]
             lane.append(allocation)
-            found[allocation].append(Meeting(op, lane, int(self._view_bytes[use])))
+            found[allocation].append(Meeting(lane, int(self._view_bytes[use])))
         return found
 
     def _slots(self, op: int) -> list[tuple[int, int]]:

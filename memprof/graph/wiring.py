@@ -66,7 +66,7 @@ class _Wiring:
         is_read = versions.producer[found] < uses.op  # not made inside the operator that uses it
         reads = found[is_read] * count + uses.op[is_read]
         saves = versions.before(saved, taker) * count + autograd.function[taker]
-        both = np.intersect1d(saves, reads[np.isin(reads, saves)])
+        both = saves[np.isin(saves, reads)]
         for pairs, kinds in ((reads, [READ]), (saves, [SAVED]), (both, [READ, SAVED])):
             version, op = np.divmod(pairs, count)
             connect(self._builder, self._first_tensor + version, op, *kinds)

@@ -5,7 +5,6 @@ import numpy as np
 from memprof.categories.labels import Labels
 from memprof.categories.pairs import Pairs, pair_up
 from memprof.categories.passes import label
-from memprof.categories.saved import is_saved
 from memprof.graph.phases import PHASES
 from memprof.graph.places import scope_at
 from memprof.graph.structure import Structure
@@ -81,7 +80,7 @@ def _rows(run: Structure, labels: Labels, allocations: Allocations, pairs: Pairs
         step=np.where(made & has_steps, run.steps.at(allocations.start), NONE),
         shape=np.where(is_stated, pick(roles.shape, role), usage.first_shape),
         dtype=np.where(is_stated, pick(roles.dtype, role), pick(trace.uses.dtype, usage.first_use)),
-        saved=is_saved(run) & labels.of(Category.ACTIVATION, Category.INPUT),
+        saved=run.is_saved & labels.of(Category.ACTIVATION, Category.INPUT),
         input_shapes=pick(ops.shapes, op),
         backend=pick(ops.backend, op),
         node=pick(ops.node, op),

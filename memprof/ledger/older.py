@@ -86,17 +86,13 @@ def _from_shapes(run: Structure, known: Rows, device: int, room: int) -> Rows:
 def _covered(run: Structure, known: Rows) -> dict[Category, int]:
     """The bytes of known rows that a guess of each category would count a second time."""
     stretches = run.phases.stretches
-    first_forward = stretches.start[stretches.name == FORWARD][:1, None]
-    is_fed = ((known.start <= first_forward) & (known.end > first_forward)).any(axis=0)
-    chosen = {
-        Category.PARAMETER: known.end == NEVER,
-        Category.OPTIMIZER_STATE: known.end == NEVER,
-        Category.GRADIENT: known.start == BEFORE,
-        Category.INPUT: is_fed,
-    }
+    first_forward = stretches.start[stretches.name == FORWARD][:1]
+    own = {each: known.take(known.category == run.strings.find(each)) for each in _REASONS}
+    gradients = own[Category.GRADIENT]
     return {
-        category: int(known.bytes[rows & (known.category == run.strings.find(category))].sum())
-        for category, rows in chosen.items()
+        **{each: int(rows.bytes[rows.end == NEVER].sum()) for each, rows in own.items()},
+        Category.GRADIENT: int(gradients.bytes[gradients.start == BEFORE].sum()),
+        Category.INPUT: int(level_at(own[Category.INPUT], first_forward).sum()),
     }
 
 

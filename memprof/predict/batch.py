@@ -1,7 +1,6 @@
 """Which allocations grow with the batch."""
 
 from functools import cached_property
-from math import prod
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from memprof.ledger import Ledger
 from memprof.semantics import operators
 from memprof.trace import NEVER, Category, Ints, Mask, Phase, RecordScope, pick
 from memprof.trace.columns import group_ids, join, least, marked, rank_in_group, total
-from memprof.trace.shapes import LARGEST_NUMBER, item_size, parse_shape
+from memprof.trace.shapes import LARGEST_NUMBER, element_counts, item_size, parse_shape
 
 
 class Batch:
@@ -22,7 +21,7 @@ class Batch:
         self._ledger, self._rows, self._uses = ledger, ledger.rows, ledger.trace.uses
         self._trace = ledger.trace
         self._phase = ledger.structure.phases.of_op
-        self._elements = ledger.strings.map(self._uses.shape, lambda text: prod(parse_shape(text)))
+        self._elements = element_counts(ledger.strings, self._uses.shape)
         self._item_size = ledger.strings.map(self._uses.dtype, item_size, 0)
         self._view_bytes = self._elements * self._item_size
 

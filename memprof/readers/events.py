@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from memprof.trace import BEFORE, NEVER, NONE, Allocations, Ints, Origin, Table, Totals, pick
-from memprof.trace.columns import group_ids, marked, run_starts
+from memprof.trace.columns import group_ids, marked, run_starts, strictly_rising
 
 MAX_TOTAL_BYTES = 1 << 61  # sums of sizes must fit in int64
 MAX_TIME = NEVER - (1 << 40)
@@ -16,11 +16,6 @@ def check_range(time: Ints, size: Ints) -> None:
         raise OverflowError("its sizes are beyond any real memory")
     if ((time > MAX_TIME) | (time < -MAX_TIME)).any():
         raise OverflowError("its times are beyond any real clock")
-
-
-def strictly_rising(time: Ints) -> Ints:
-    offset = np.arange(len(time))
-    return np.maximum.accumulate(time - offset) + offset
 
 
 @dataclass(frozen=True, eq=False)

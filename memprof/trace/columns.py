@@ -60,6 +60,11 @@ def run_starts(*keys: NDArray[Any]) -> Mask:
     return starts
 
 
+def strictly_rising(time: Ints) -> Ints:
+    offset = np.arange(len(time))
+    return np.maximum.accumulate(time - offset) + offset
+
+
 def group_ids(*keys: NDArray[Any]) -> tuple[Ints, Ints]:
     """Number the distinct rows of `keys` in sorted order: each row's id, each id's first row."""
     order = np.lexsort(keys[::-1])

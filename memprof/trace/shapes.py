@@ -9,7 +9,8 @@ from typing import Any
 from memprof.trace.columns import Ints, Strings
 
 LARGEST_NUMBER = 16  # bytes, of a complex128
-BLOCK_SLACK = (1 << 20) + 512  # the CUDA allocator does not split off less than a MiB
+BLOCK_UNIT = 512  # the CUDA allocator rounds every request up to this
+BLOCK_SLACK = (1 << 20) + BLOCK_UNIT  # and it does not split off less than a MiB
 
 # Chrome traces spell element types as the C++ compiler does.
 _PYTHON_NAMES = {
@@ -62,7 +63,11 @@ def parse_shape(text: str) -> tuple[int, ...]:
     return tuple(size for size in parse_list(text) if isinstance(size, int))
 
 
+def element_counts(strings: Strings, shape: Ints) -> Ints:
+    """0 where the shape is unknown."""
+    return strings.map(shape, lambda text: prod(parse_shape(text)), 0)
+
+
 def view_bytes(strings: Strings, shape: Ints, dtype: Ints) -> Ints:
     """The bytes of tensors with these shapes and dtypes, or 0 where either is unknown."""
-    elements = strings.map(shape, lambda text: prod(parse_shape(text)), 0)
-    return elements * strings.map(dtype, item_size, 0)
+    return element_counts(strings, shape) * strings.map(dtype, item_size, 0)

@@ -4,7 +4,6 @@ import numpy as np
 
 from memprof.categories.data import loaded
 from memprof.categories.labels import Labels
-from memprof.categories.saved import is_saved
 from memprof.graph.phases import BACKWARD, FORWARD, OTHER
 from memprof.graph.structure import Structure
 from memprof.trace import NEVER, Category, Evidence, Mask, pick
@@ -32,7 +31,7 @@ def infer_activations(run: Structure, labels: Labels) -> Labels:
     is_kept = made_by(run.nested.keeps_graph) & run.lives.outlives_stretch
     return (
         labels.give(activation, "recomputed in backward", made_by(run.nested.recomputes))
-        .give(activation, "saved for backward", is_saved(run))
+        .give(activation, "saved for backward", run.is_saved)
         .give(activation, "made by a forward pass", _made_by_forward(run))
         .give(activation, "kept by the graph of a double backward", is_kept)
     )

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from memprof.errors import EvidenceError, FileError
-from memprof.readers.events import MemoryEvents, check_range, pair, strictly_rising
+from memprof.readers.events import MemoryEvents, check_range, pair
 from memprof.readers.snapshot.columns import (
     ALLOC,
     FREE,
@@ -38,6 +38,7 @@ from memprof.trace import (
     Trace,
     pick,
 )
+from memprof.trace.columns import strictly_rising
 from memprof.trace.nesting import latest
 
 _REQUESTED = "Sizes are requested bytes. The allocator's blocks are rounded up and can be larger."
