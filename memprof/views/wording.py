@@ -26,7 +26,7 @@ _SIGNED_COLUMNS = ("change", "excess_bytes")
 _NAME_WIDTH = 58
 NO_PATH = (
     "This allocation is not in the data-flow graph: it is inferred or predicted, or its source has "
-    "no tensor ids, as those of memprof.record() and `memprof run` do."
+    "no tensor ids. memprof.record() and `memprof run` record them."
 )
 
 
