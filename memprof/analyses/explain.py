@@ -10,6 +10,7 @@ from memprof.analyses.groups import Grouping
 from memprof.analyses.path import Step, path_to
 from memprof.analyses.peak import Peak, breakdown
 from memprof.errors import InputError
+from memprof.graph.places import stack_of
 from memprof.ledger import Ledger, Rows
 from memprof.semantics.autograd import short_name
 from memprof.trace import BEFORE, NEVER, NONE, Category, Evidence, Mask, Phase
@@ -40,6 +41,9 @@ class Explanation:
     waits_for: str | None  # the backward operator that it is saved for
     held_ns: int | None  # from its last use to its release, or to the end of the recording
     path: Sequence[Step]
+    holder: str | None
+    caller: str | None
+    stack: tuple[str, ...]  # outermost first
     _ledger: Ledger = field(compare=False)
 
 
@@ -80,8 +84,17 @@ def explain(ledger: Ledger, allocation_id: int) -> Explanation:
         waits_for=short_name(text(ops.name[node]) or "") if node >= 0 else None,
         held_ns=max(min(row["end"], ledger.end) - row["last_use"], 0) if has_use else None,
         path=path_to(ledger, row["id"]),
+        holder=text(row["holder"]),
+        caller=text(row["caller"]),
+        stack=_stack(ledger, row["frame"]),
         _ledger=ledger,
     )
+
+
+def _stack(ledger: Ledger, innermost: int) -> tuple[str, ...]:
+    frames = ledger.trace.frames.take(np.array(stack_of(ledger.trace, innermost), np.int64))
+    files, functions = map(ledger.strings.decode, (frames.file, frames.function))
+    return tuple(map("{}:{} in {}".format, files, frames.line.tolist(), functions))
 
 
 def is_idle(ledger: Ledger, rows: Rows, time: int) -> Mask:

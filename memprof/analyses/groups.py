@@ -38,6 +38,8 @@ COLUMNS = {
     "backend": "backend",
     "node": "node",
     "key": "id",
+    "holder": "holder",
+    "caller": "caller",
 }
 NUMBERS = {"bytes", "start_ns", "end_ns", "tensor_id", "allocation_id", "step", "node"}
 _INDEX = re.compile(r"(?<![^._])\d+(?![^.])")

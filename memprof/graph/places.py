@@ -3,9 +3,9 @@
 import numpy as np
 
 from memprof.graph.autograd import Autograd
-from memprof.semantics.frames import is_users
+from memprof.semantics.frames import is_users, seems_installed
 from memprof.semantics.marks import PROFILER_STEP
-from memprof.trace import NONE, Ints, Strings, Trace, pick
+from memprof.trace import NONE, Ints, Mask, Strings, Trace, pick
 from memprof.trace.columns import group_ids, least
 from memprof.trace.nesting import covered, innermost, levels, nearest
 
@@ -21,12 +21,26 @@ def scope_at(trace: Trace, time: Ints, thread: Ints) -> Ints:
     return pick(scopes.name, found)
 
 
+def stack_of(trace: Trace, frame: int) -> list[int]:
+    """Outermost first."""
+    stack = []
+    while frame >= 0:
+        stack.append(frame)
+        frame = int(trace.frames.parent[frame])
+    return stack[::-1]
+
+
 class Places:
     """Text codes in `strings`, which extends the trace's own pool."""
 
     def __init__(self, trace: Trace, autograd: Autograd, strings: Strings) -> None:
         ops = trace.ops
-        self.frame_source = _sources(trace, strings)
+        frames = trace.frames
+        is_source = strings.where(frames.file, is_users)
+        seems_so = strings.where(frames.file, seems_installed)
+        self.is_own = is_source & ~np.where(frames.installed >= 0, frames.installed > 0, seems_so)
+        self.frame_source = _lines(trace, is_source, strings)
+        self.frame_caller = _lines(trace, self.is_own, strings)
         self.call_module = _module_paths(trace, autograd, strings)
         module = np.where(ops.hierarchy >= 0, ops.hierarchy, pick(self.call_module, ops.call))
         source = pick(self.frame_source, ops.frame)
@@ -34,13 +48,16 @@ class Places:
         recomputes = pick(trace.calls.start, ops.call) >= pick(ops.start, autograd.node)
         forward = np.where((ops.call >= 0) & recomputes, NONE, autograd.forward)
         self.op_module = np.where(forward >= 0, pick(module, forward), module)
-        made_at = pick(source, forward)
-        self.op_source = np.where(made_at >= 0, made_at, source)
+        self.op_frame = np.where(pick(source, forward) >= 0, pick(ops.frame, forward), ops.frame)
+        self.op_source = pick(self.frame_source, self.op_frame)
+        op, frame = trace.allocations.op, trace.allocations.frame
+        self.made_at = np.where(op >= 0, pick(self.op_frame, op), frame)  # each allocation's frame
 
 
-def _sources(trace: Trace, strings: Strings) -> Ints:
+def _lines(trace: Trace, wanted: Mask, strings: Strings) -> Ints:
+    """For each frame, the innermost line of its stack that is in a wanted frame."""
     frames = trace.frames
-    own = nearest(frames.parent, strings.where(frames.file, is_users))
+    own = nearest(frames.parent, wanted)
     rows = np.unique(own[own >= 0])
     places = zip(strings.decode(frames.file[rows]), frames.line[rows].tolist(), strict=True)
     source = np.full(len(frames), NONE)

@@ -8,6 +8,7 @@ from memprof.categories.passes import label
 from memprof.graph.phases import PHASES
 from memprof.graph.places import scope_at
 from memprof.graph.structure import Structure
+from memprof.ledger.holders import telling_holds
 from memprof.ledger.lifetimes import settle
 from memprof.ledger.model import Ledger, Rows
 from memprof.ledger.notes import notes_on
@@ -55,9 +56,7 @@ def _rows(run: Structure, labels: Labels, allocations: Allocations, pairs: Pairs
     module = np.where(
         op >= 0, pick(places.op_module, op), pick(places.call_module, allocations.call)
     )
-    source = np.where(
-        op >= 0, pick(places.op_source, op), pick(places.frame_source, allocations.frame)
-    )
+    hold = telling_holds(run)
     role = least(roles.allocation, np.arange(len(roles)), len(allocations))
     is_stated = pick(roles.shape, role) >= 0
     has_steps = Evidence.TIMES in trace.evidence and len(ops) > 0
@@ -75,7 +74,11 @@ def _rows(run: Structure, labels: Labels, allocations: Allocations, pairs: Pairs
         op=pick(ops.name, op),
         module=np.where(home >= 0, home, module),
         scope=scope_at(trace, allocations.start, allocations.thread),
-        source=source,
+        source=pick(places.frame_source, places.made_at),
+        caller=pick(places.frame_caller, places.made_at),
+        holder=pick(trace.holds.name, hold),
+        hold=hold,
+        frame=places.made_at,
         phase=pick(run.strings.codes(PHASES), run.lives.phase),
         step=np.where(made & has_steps, run.steps.at(allocations.start), NONE),
         shape=np.where(is_stated, pick(roles.shape, role), usage.first_shape),

@@ -9,8 +9,8 @@ from memprof.graph.matching import ops_named, scopes_named
 from memprof.graph.structure import Structure
 from memprof.semantics.distributed import ALL_REDUCE, COLLECTIVES
 from memprof.semantics.optimizers import ZERO_GRAD
-from memprof.trace import BEFORE, NEVER, Category, Ints, Mask, pick
-from memprof.trace.columns import group_ids, join, least, run_starts
+from memprof.trace import BEFORE, NEVER, Category, Evidence, Ints, Mask, Origin, pick
+from memprof.trace.columns import group_ids, join, least, marked, run_starts
 from memprof.trace.nesting import covered
 
 
@@ -65,6 +65,15 @@ def of_foreign_batches(run: Structure, is_foreign: Mask, start: Ints, last_seen:
     end = np.full(len(is_foreign), NEVER)
     end[earlier] = np.maximum(start[later], last_seen[earlier] + 1)
     return end
+
+
+def of_unheld(run: Structure, last_seen: Ints) -> Ints:
+    """Foreign memory that no search for holders met was gone by the next one."""
+    trace = run.trace
+    is_unheld = ~marked(trace.holds.allocation, len(last_seen)) & (
+        Evidence.HOLDERS in trace.evidence
+    )
+    return np.where(is_unheld & (trace.allocations.origin == Origin.FOREIGN), last_seen + 1, NEVER)
 
 
 def _next(moments: Ints, time: Ints) -> Ints:

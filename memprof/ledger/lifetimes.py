@@ -49,7 +49,7 @@ def settle(run: Structure, labels: Labels, pairs: Pairs) -> tuple[Allocations, M
     end = np.minimum(
         np.where(is_guessed & lives.on_cpu, replaced, NEVER),
         ends.of_foreign_batches(run, is_foreign, start, last_seen),
-    )
+    ).clip(max=ends.of_unheld(run, last_seen))
     is_overwritten = (neighbours.reused_at < known.end) & (neighbours.reused_at <= end)
     end = np.where(is_overwritten, last_seen + 1, end)
     has_ended = is_silent & (end < known.end) & (last_seen < known.end.clip(max=run.trace.end))
@@ -59,12 +59,14 @@ def settle(run: Structure, labels: Labels, pairs: Pairs) -> tuple[Allocations, M
 
 
 def _sightings(run: Structure) -> tuple[Ints, Ints]:
-    """When each was first and last mentioned, by an operator or in a statement."""
-    trace, roles, count = run.trace, run.trace.roles, len(run.trace.allocations)
+    """When each was first and last mentioned, by an operator, a statement or a search."""
+    trace, count = run.trace, len(run.trace.allocations)
+    seen = np.append(trace.roles.allocation, trace.holds.allocation)
+    time = np.append(trace.roles.time, trace.holds.time)
     first_used = pick(trace.ops.start, run.usage.first_user, NEVER)
     return (
-        np.minimum(first_used, least(roles.allocation, roles.time, count, NEVER)),
-        np.maximum(run.usage.last_time, greatest(roles.allocation, roles.time, count, trace.start)),
+        np.minimum(first_used, least(seen, time, count, NEVER)),
+        np.maximum(run.usage.last_time, greatest(seen, time, count, trace.start)),
     )
 
 

@@ -28,6 +28,8 @@ class Rows(Table):
     module: Ints
     scope: Ints
     source: Ints
+    caller: Ints
+    holder: Ints
     phase: Ints
     step: Ints
     shape: Ints
@@ -38,6 +40,8 @@ class Rows(Table):
     node: Ints
     name: Ints  # of a parameter or a buffer
     last_use: Ints  # a time, or BEFORE
+    hold: Ints  # the row of the trace's holds behind `holder`
+    frame: Ints  # the row of its frames behind `source`
     # Rows of the trace's operators.
     maker: Ints
     last_user: Ints

@@ -18,8 +18,9 @@ from memprof.readers.streams import MAX_WHOLE_BYTES
 from memprof.trace import NONE, Edit, Evidence, Strings, Table, Trace
 from memprof.trace.model import EDITION
 
-VERSION = 3
-_ADDED_IN = {"gaps": 2, "steps": 2, "laps": 2, "readings": 2}  # older files have them empty
+VERSION = 4
+# Older files have these tables empty, and these columns missing.
+_ADDED_IN = {"gaps": 2, "steps": 2, "laps": 2, "readings": 2, "holds": 4, "frames.installed": 4}
 _MANIFEST = "manifest.json"
 _TIMES = ("start", "end", "time")
 
@@ -127,7 +128,8 @@ def _read(archive: zipfile.ZipFile) -> tuple[Trace, tuple[Edit, ...]]:
             tables[name] = kind.of()
             continue
         stored = _table(archive, name)
-        tables[name] = kind(*(_integers(stored[column]) for column in kind.names()))
+        columns = [c for c in kind.names() if stamp.version >= _ADDED_IN.get(f"{name}.{c}", 0)]
+        tables[name] = kind.of(**{column: _integers(stored[column]) for column in columns})
     _check(tables, len(texts))
     trace = Trace(
         source=manifest.source,

@@ -1,7 +1,9 @@
 """Building the tree of distinct call stacks."""
 
-from memprof.semantics.frames import short_path
-from memprof.trace import Frames, Strings
+from collections.abc import Callable
+
+from memprof.semantics.frames import is_in_package_folder, short_path
+from memprof.trace import NONE, Frames, Strings
 
 
 class FrameTree:
@@ -12,12 +14,23 @@ class FrameTree:
     def add(self, parent: int, file: str, line: int, function: str) -> int:
         return self.rows.setdefault((parent, file, line, function), len(self.rows))
 
-    def table(self, file_names: dict[str, str] | None = None) -> Frames:
+    def table(
+        self,
+        file_names: dict[str, str] | None = None,
+        is_installed: Callable[[str], bool] | None = None,
+    ) -> Frames:
         """`file_names` gives the names to show in place of some files' own."""
         code, shown = self._strings.code, file_names or {}
         files = {file: code(shown.get(file) or short_path(file)) for file in self.files()}
+        installed = {
+            file: is_installed(file) if is_installed else is_in_package_folder(file) or NONE
+            for file in files
+        }
         return Frames.from_rows(
-            [(parent, files[file], line, code(name)) for parent, file, line, name in self.rows]
+            [
+                (parent, files[file], line, code(name), installed[file])
+                for parent, file, line, name in self.rows
+            ]
         )
 
     def files(self) -> list[str]:

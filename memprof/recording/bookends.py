@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from torch import nn
+from torch.optim import Optimizer
+
 from memprof.readers.live import machine
 from memprof.readers.live.objects import Census
-from memprof.recording import census
+from memprof.recording import census, graphs
 
 _HIDDEN_GRAPHS = (
     "This version of torch does not show what earlier autograd graphs have saved, so tensors "
@@ -16,13 +19,13 @@ def opening(objects: list[Any]) -> tuple[Census, census.Storages]:
     found = census.count(objects)
     opened = Census(found.sightings, models=found.models, totals=machine.allocator_totals())
     opened.rank = machine.rank()
-    opened.notes += [_HIDDEN_GRAPHS] * (found.has_graphs and not census.CAN_READ_GRAPHS)
+    opened.notes += [_HIDDEN_GRAPHS] * (found.has_graphs and not graphs.CAN_READ_GRAPHS)
     return opened, found.storages
 
 
-def close(opened: Census, owners: list[Any]) -> census.Storages:
-    """Adds what the modules and optimizers in `owners` now say, and gives their storages."""
-    found = census.count(owners)
+def close(opened: Census, objects: list[Any]) -> census.Storages:
+    """Adds what the modules and optimizers among `objects` now say, and gives their storages."""
+    found = census.count([e for e in objects if issubclass(type(e), nn.Module | Optimizer)])
     opened.closing = found.sightings
     opened.models |= found.models
     opened.rank = machine.rank() if opened.rank is None else opened.rank

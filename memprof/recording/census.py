@@ -1,11 +1,8 @@
 """Listing the tensors that are alive, with their roles."""
 
 import gc
-import sys
-import weakref
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -23,11 +20,9 @@ from memprof.readers.live.objects import (
     sight,
     sighting,
 )
+from memprof.recording import graphs
 from memprof.trace import Category
 
-_SAVED_TENSOR = torch._C._autograd.SavedTensor
-# Without `.data`, a saved tensor can be had only by unpacking it, which may run the user's hooks.
-CAN_READ_GRAPHS = hasattr(_SAVED_TENSOR, "data")
 Storages = list[tuple[Place, torch.UntypedStorage]]  # whoever gets them must not keep them
 
 
@@ -36,27 +31,6 @@ class Count(NamedTuple):
     models: dict[int, Model]
     storages: Storages
     has_graphs: bool
-
-
-class Owners:
-    """The modules and optimizers among `objects`, held weakly."""
-
-    def __init__(self, objects: list[Any]) -> None:
-        own = [each for each in objects if issubclass(type(each), nn.Module | Optimizer)]
-        self._references = list(map(weakref.ref, own))
-        self._population = _population()
-
-    def now(self) -> list[Any]:
-        """Searching the heap again is most of what recording costs, and is rarely needed."""
-        known = [reference() for reference in self._references]
-        if all(each is not None for each in known) and _population() == self._population:
-            return known
-        return instances(nn.Module, Optimizer)
-
-
-def _population() -> list[int]:
-    """Changes when a module or an optimizer is made, since each instance refers to its class."""
-    return list(map(sys.getrefcount, _subclasses(nn.Module, Optimizer)))
 
 
 def instances(*kinds: type) -> list[Any]:
@@ -100,7 +74,7 @@ def count(found: list[Any]) -> Count:
                 elif tensor.grad is not None:
                     gradients.append(tensor.grad)
                     sightings += sight(tensor.grad, role=Category.GRADIENT, owner=_place(tensor))
-        saved = list(_saved(results)) if CAN_READ_GRAPHS else []
+        saved = list(_saved(results)) if graphs.CAN_READ_GRAPHS else []
         known = {each.place for each in sightings}
         everything = [(place_of(each), each) for each in dense_parts([tensors, gradients, saved])]
         unknown = [(place, each) for place, each in everything if place not in known]
@@ -147,25 +121,11 @@ def _optimizer(optimizer: Optimizer) -> Iterator[Sighting]:
 
 
 def _saved(results: list[Tensor]) -> Iterator[object]:
-    """What the graphs behind `results` keep for backward. Python may not refer to it at all."""
-    pending: list[Any] = []
-    for result in results:
-        with suppress(RuntimeError):
-            pending.append(result.grad_fn)
-    visited = {None}
+    """What the graphs behind `results` keep for backward."""
+    pending, visited = list(map(graphs.node_behind, results)), {None}
     while pending:
         node = pending.pop()
-        if node in visited:
-            continue
-        visited.add(node)
-        pending += [parent for parent, _ in node.next_functions]
-        for name in _saved_names(node.__class__):
-            with suppress(RuntimeError):  # backward has released it
-                value = getattr(node, name)
-                for each in value if isinstance(value, tuple | list) else [value]:
-                    yield getattr(each, "data", None)
-
-
-@cache
-def _saved_names(node: type) -> list[str]:
-    return [name for name in dir(node) if name.startswith("_raw_saved_")]
+        if node not in visited:
+            visited.add(node)
+            pending += graphs.nodes_behind(node)
+            yield from graphs.saved_by(node)

@@ -2,11 +2,14 @@
 
 import gzip
 import shutil
+import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from memprof.errors import InputError
 from memprof.readers.live import ooms
@@ -14,9 +17,23 @@ from memprof.readers.live.names import text_of
 from memprof.readers.live.objects import Census
 from memprof.recording import bookends, census
 from memprof.recording.deaths import DeathWatch
+from memprof.recording.holders.lookout import Lookout, Occasion
+from memprof.recording.holders.tripwire import Tripwire
 from memprof.semantics.marks import FAILURE_EVENT
+from memprof.trace.collector import collector_paused
 
 _FLAGS: dict[str, Any] = {"record_shapes": True, "profile_memory": True, "with_stack": True}
+_DEBUGGED = (
+    "A debugger or a coverage tool was active, so holders were searched for only at step() and at "
+    "the end. The variables of a function that had returned by then are not named."
+)
+
+
+class _Open(NamedTuple):
+    census: Census
+    watch: DeathWatch
+    lookout: Lookout
+    tripwire: Tripwire
 
 
 class Recording(torch.profiler.profile):
@@ -27,30 +44,38 @@ class Recording(torch.profiler.profile):
         self._memprof_census: Census | None = None  # of the last finished window
         self._is_scheduled = self.record_steps
         self.record_steps = True  # so that step() marks steps without a schedule too
-        self._open: tuple[Census, DeathWatch] | None = None
-        self._owners = census.Owners([])
+        self._open: _Open | None = None
         self._export: tempfile.TemporaryDirectory[str] | None = None
 
     def start_trace(self) -> None:
-        objects = census.instances(torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
-        opened, storages = bookends.opening(objects)
+        opened, storages = bookends.opening(census.instances(Tensor, nn.Module, Optimizer))
         watch = DeathWatch(opened, storages)
-        self._owners = census.Owners(objects)
-        del storages, objects
+        del storages
         try:
             super().start_trace()
         except BaseException:
             watch.close()
             raise
-        self._open, self._export = (opened, watch), None
+        lookout = Lookout(opened, watch)
+        self._open, self._export = _Open(opened, watch, lookout, Tripwire(lookout)), None
+        opened.notes += [_DEBUGGED] * (not self._open.tripwire.is_set)
+
+    def step(self) -> None:
+        if self._open:
+            self._open.lookout.look(Occasion.STEP, sys._getframe())
+        super().step()
 
     def stop_trace(self) -> None:
         opened, self._open = self._open, None
-        if opened:
-            opened[1].close()
-        super().stop_trace()
-        if opened:
-            self._memprof_census = self._close(opened[0])
+        with collector_paused():  # or garbage would go unseen, between the profiler and the search
+            if opened:
+                opened.tripwire.remove()
+                opened.watch.close()
+            super().stop_trace()
+            if opened:
+                objects = census.instances(Tensor, nn.Module, Optimizer)
+                opened.lookout.finish(objects)
+                self._memprof_census = self._close(opened.census, objects)
 
     def export_chrome_trace(self, path: str, *args: Any, **kwargs: Any) -> Any:
         if self._export is None:
@@ -60,8 +85,8 @@ class Recording(torch.profiler.profile):
             shutil.copyfileobj(source, copy)
         return None
 
-    def _close(self, opened: Census) -> Census:
-        bookends.close(opened, self._owners.now())
+    def _close(self, opened: Census, objects: list[Any]) -> Census:
+        bookends.close(opened, objects)
         opened.stepped = self._is_scheduled or self.step_num > 0
         result: Any = self.profiler and self.profiler.kineto_results
         # Older versions of torch give the size of a failed request only in the Chrome export,

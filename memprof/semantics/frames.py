@@ -1,6 +1,7 @@
 """Telling the user's frames from those of PyTorch and Python."""
 
 import re
+import sys
 from typing import NamedTuple
 
 # The profiler cuts `sys.path` off file names, and `short_path` does the same for snapshots.
@@ -13,6 +14,12 @@ _MACHINERY = re.compile(
     r"|^<(frozen |eval_with_key|built-in|invalid)"
 )
 _PACKAGE_ROOT = re.compile(r"^.*/(site|dist)-packages/")
+_STANDARD_FOLDER = re.compile(r"/(lib(64)?/python[\d.]+t?|Lib)/")
+_COMMON_LIBRARIES = re.compile(
+    r"(transformers|accelerate|peft|trl|diffusers|timm|torch(vision|audio|ao|metrics|tune)|numpy"
+    r"|(pytorch_)?lightning\w*|deepspeed|bitsandbytes|triton|flash_attn|xformers|einops|vllm|tqdm"
+    r"|datasets|IPython|ipykernel|traitlets|tornado|_?pytest|pluggy|click|hydra|fire)/"
+)
 _NATIVE = re.compile(r"^(\?\?)?$|\.(c|cc|cpp|cu|cuh|h|hpp|hip|S|so|dll|pyd|tcc|inc)$")
 
 
@@ -35,3 +42,14 @@ def is_native(file: str) -> bool:
 def is_users(file: str) -> bool:
     """Libraries other than torch count: the line in `transformers` is the useful one."""
     return not is_native(file) and not _MACHINERY.search(short_path(file))
+
+
+def is_in_package_folder(path: str) -> bool:
+    return bool(_PACKAGE_ROOT.match(path.replace("\\", "/")))
+
+
+def seems_installed(file: str) -> bool:
+    """For a source that has cut the folder from the name, and does not say what it was."""
+    package, slash, _ = file.partition("/")
+    is_standard = bool(slash) and package in sys.stdlib_module_names - {"code", "test"}
+    return is_standard or bool(_COMMON_LIBRARIES.match(file) or _STANDARD_FOLDER.search(file))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from memprof.errors import InputError, MemprofError
 from memprof.files import atomic_write
-from memprof.recording.script import guard
+from memprof.recording import guard
 from memprof.recording.script.imports import when_imported
 from memprof.recording.script.program import Program
 

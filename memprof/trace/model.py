@@ -12,6 +12,7 @@ from memprof.trace.schema import (
     Calls,
     Frames,
     Gaps,
+    Holds,
     Laps,
     Ooms,
     Ops,
@@ -37,6 +38,7 @@ class Evidence(StrEnum):
     TENSORS = "tensors"  # operators name the storages they were given
     KERNELS = "kernels"  # work ran on an accelerator, whether or not its memory is here
     CENSUS = "census"  # live tensors were listed when the window opened and closed
+    HOLDERS = "holders"  # Python's objects were searched for what holds each tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +54,7 @@ class Trace:
     ops: Ops = field(default_factory=Ops.of)
     uses: Uses = field(default_factory=Uses.of)
     roles: Roles = field(default_factory=Roles.of)
+    holds: Holds = field(default_factory=Holds.of)
     calls: Calls = field(default_factory=Calls.of)
     frames: Frames = field(default_factory=Frames.of)
     scopes: Spans = field(default_factory=Spans.of)

@@ -27,6 +27,7 @@ class Category(StrEnum):
 
 # What stands in a table where there is no name.
 MISSING, ROOT_MODULE, OTHERS = "(none)", "(model)", "(others)"
+ANY_ITEM = "[*]"  # in a holder's name
 TOTAL = "peak"  # a limit on all categories together
 
 

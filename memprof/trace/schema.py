@@ -45,6 +45,15 @@ class Witness(IntEnum):
     FILE = 3  # a timeline file
 
 
+class Grip(IntEnum):
+    """How a holder keeps an allocation alive."""
+
+    TENSOR = 0
+    TENSOR_WITH_GRAPH = 1  # and that tensor holds an autograd graph
+    GRAPH = 2  # it is in the graph behind what the holder has
+    CYCLE = 3  # nothing else is left, and the garbage collector has not come yet
+
+
 @dataclass(frozen=True, eq=False)
 class Ops(Table):
     """Operators by start time. What runs inside an `aten::` operator is folded into it."""
@@ -112,6 +121,25 @@ class Roles(Table):
 
 
 @dataclass(frozen=True, eq=False)
+class Holds(Table):
+    """What a search of Python's objects found to keep each allocation alive. Of the rows of one
+    allocation and one search, the shortest path is first."""
+
+    allocation: AllocationRow
+    time: Ints  # of the search
+    grip: Ints
+    name: Text  # the whole path, in words
+    expression: Text  # as much of it as the script could spell: `saved['model'][*]`
+    variable: Text  # that the path starts from
+    function: Text  # whose local that is
+    is_users: Ints  # whether it is a variable of the user's own code
+    detail: Text  # `self.outputs of Net`, or the references that form a cycle
+    shape: Text  # of the tensor that is held, which may be a view
+    dtype: Text
+    viewed: Ints  # the bytes that all the tensors which were found show of the allocation
+
+
+@dataclass(frozen=True, eq=False)
 class Calls(Table):
     """Calls of modules."""
 
@@ -130,6 +158,7 @@ class Frames(Table):
     file: Text
     line: Ints
     function: Text
+    installed: Ints  # whether the file is in an installed package; NONE if the source cannot say
 
 
 @dataclass(frozen=True, eq=False)

@@ -27,7 +27,7 @@ def add_opening(
     strings: Strings,
 ) -> Allocations:
     """Adds what was alive when the window opened, each allocation with the moment it died."""
-    deaths = (census.deaths | marks).items()
+    deaths = [each for each in (census.deaths | marks).items() if each[0] < len(census.watched)]
     died = {census.watched[at]: min(max(time, window[0] + 1), window[1] - 1) for at, time in deaths}
     sizes = _sizes(census.opening)
     counted = _counted(sizes, strings)

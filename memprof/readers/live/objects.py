@@ -39,12 +39,37 @@ class Model(NamedTuple):
     names: dict[int, str]  # by the id() of each module in it
 
 
+class Hold(NamedTuple):
+    """A row of `Holds`, in words."""
+
+    place: Place
+    grip: int
+    name: str
+    expression: str
+    variable: str
+    function: str | None
+    is_users: bool
+    detail: str | None
+    shape: str | None
+    dtype: str
+    viewed: int
+
+
+class Look(NamedTuple):
+    """One search for holders."""
+
+    number: int | None  # of its mark; None for the one at the end
+    holds: list[Hold]
+    watched: dict[int, Place]  # foreign memory that it was first to see, by its death mark's number
+
+
 @dataclass
 class Census:
     """What `record()` adds to one window of the profiler."""
 
     opening: list[Sighting] = field(default_factory=list)
     closing: list[Sighting] = field(default_factory=list)
+    looks: list[Look] = field(default_factory=list)
     watched: list[Place] = field(default_factory=list)  # a death mark gives an index in this
     deaths: dict[int, int] = field(default_factory=dict)  # by the wall clock, for other threads
     models: dict[int, Model] = field(default_factory=dict)

@@ -9,7 +9,7 @@ from torch import nn
 from memprof.errors import EvidenceError, InputError
 from memprof.readers.events import MemoryEvents, pair
 from memprof.readers.live import census as merge
-from memprof.readers.live import machine, ooms, profiler, storages
+from memprof.readers.live import holds, machine, ooms, profiler, storages
 from memprof.readers.live.objects import (
     Census,
     Failure,
@@ -27,6 +27,7 @@ from memprof.trace import (
     BEFORE,
     Calls,
     Evidence,
+    Holds,
     Ints,
     Ops,
     Origin,
@@ -96,6 +97,7 @@ def _finished(
     evidence = {Evidence.TIMES, Evidence.OPERATORS}
     evidence |= {Evidence.TENSORS} if has_tensors else set()
     evidence |= {Evidence.CENSUS} if census else set()
+    evidence |= {Evidence.HOLDERS} if census and census.looks else set()
     if _ran_on_meta(walk, trace):
         trace, notes = replace(trace, doubt=_ON_META), [_ON_META, *notes]
     notes += [*trace.notes, *(census.notes if census else ())]
@@ -124,6 +126,7 @@ def _tables(
     mentions = walk.tensors.mentions()
     mentions = mentions.replace(op=pick(op_row, mentions.op))
     marks = np.array([*walk.deaths.values(), *walk.marks.values()], np.int64)
+    marks = np.append(marks, np.array(list(walk.looks.values()), np.int64))
     times = [events.time, ops.start, ops.end, scopes.start, scopes.end, mentions.time]
     moments = np.concatenate([*times, failures.time, marks])
     start, end = int(moments.min()) - 1, int(moments.max()) + 1
@@ -133,6 +136,8 @@ def _tables(
         allocations = merge.add_opening(allocations, census, walk.deaths, (start, end), strings)
     wraps = pick(ops.name, mentions.op) == strings.find(WRAP_FOREIGN_MEMORY)
     allocations, found = storages.resolve(allocations, mentions, wraps, strings.find("cpu"))
+    if census:
+        allocations = holds.with_foreign_ends(allocations, census, walk, mentions, found, end)
 
     called = {call[4] for call in walk.calls}
     models = dict(census.models) if census else {}
@@ -171,6 +176,7 @@ def _tables(
         ops=ops,
         uses=_uses(mentions, found),
         roles=roles,
+        holds=holds.holds(allocations, census, walk, end) if census else Holds.of(),
         calls=_calls(walk, models, prefix),
         frames=walk.stacks.table(),
         scopes=scopes,

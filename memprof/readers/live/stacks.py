@@ -8,6 +8,7 @@ from typing import Any
 from torch._C import _profiler
 
 from memprof.readers.frames import FrameTree
+from memprof.readers.live.installed import is_installed
 from memprof.readers.live.lines import Sources
 from memprof.readers.live.names import text_of
 from memprof.semantics.frames import is_users
@@ -101,7 +102,7 @@ class Stacks:
         return dict(zip(operators, frames, strict=True))
 
     def table(self) -> Frames:
-        return self._tree.table(_cell_names(self._tree.files()))
+        return self._tree.table(_cell_names(self._tree.files()), is_installed)
 
 
 def _site_of(call: PythonCall) -> _Site:

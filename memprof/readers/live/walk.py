@@ -27,6 +27,8 @@ _KINETO = _profiler._ExtraFields_Kineto
 _USER_SCOPE = int(RecordScope.USER_SCOPE)
 _pack_op, _pack_event = Ops.packer(), MemoryEvents.packer()
 DEATH_MARK, MARK = "memprof::died#", "memprof::mark#"
+LOOK_MARK, COLLECTOR_MARK = "memprof::look#", "memprof::collector#"
+_OWN_MARK = "memprof::"
 
 
 class Walk:
@@ -43,6 +45,8 @@ class Walk:
         self.ooms: list[tuple[int, int, int]] = []  # time, op, frame
         self.deaths: dict[int, int] = {}
         self.marks: dict[int, int] = {}  # the times of a recorder's own, by number
+        self.looks: dict[int, tuple[int, int]] = {}  # when each search began and ended
+        self.collections: list[tuple[int, bool, int]] = []  # time, is a start, generation
         self.on_meta: set[int] = set()  # the starts of operators on meta or fake tensors
         self.op_count = 0
         self._kinds: dict[str, tuple[int, int, bool]] = {}
@@ -104,12 +108,8 @@ class Walk:
         is_backend = type(fields) is _BACKEND
         known = self._kinds.get(name)
         if known is None:
-            if name.startswith(DEATH_MARK):
-                self.deaths[int(name.removeprefix(DEATH_MARK))] = start
-                return op
-            if name.startswith(MARK):
-                self.marks[int(name.removeprefix(MARK))] = start
-                return op
+            if name.startswith(_OWN_MARK) and self._mark(name, start, event):
+                return None if name.startswith(LOOK_MARK) else op
             scope = RecordScope.FUNCTION if is_backend else int(fields.scope)
             known = self._kinds[name] = self.strings.code(name), scope, name.startswith(ATEN)
         code, scope, is_aten = known
@@ -152,6 +152,20 @@ class Walk:
             if children := event.children:
                 pending += reversed(children)
         return None
+
+    def _mark(self, name: str, start: int, event: Any) -> bool:
+        kind, sign, number = name.rpartition("#")
+        if kind + sign == DEATH_MARK:
+            self.deaths[int(number)] = start
+        elif kind + sign == MARK:
+            self.marks[int(number)] = start
+        elif kind + sign == LOOK_MARK:
+            self.looks[int(number)] = start, max(event.end_time_ns, start + 1)
+        elif name.startswith(COLLECTOR_MARK):
+            self.collections.append((start, kind.endswith("start"), int(number)))
+        else:
+            return False
+        return True
 
     def _allocation(
         self, event: Any, fields: Any, thread: int, op: int, frame: int, call: int

@@ -1,10 +1,9 @@
-"""What a script is about to do, and whether the profiler may be switched there."""
+"""What a script is about to do."""
 
 import os
 import weakref
 from collections.abc import Iterable
 from enum import Enum
-from functools import cache
 from itertools import islice
 from types import FrameType
 from typing import Any, NamedTuple
@@ -13,9 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from memprof.readers.live.packed import packed_in
-from memprof.semantics.compilers import ENTRANCES, TRACING_FILES
+from memprof.recording.safety import TORCH_FOLDER
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
 _OWN = os.path.dirname(__file__) + os.sep
 _MOST_ARGUMENTS, _DEEPEST = 64, 2
 
@@ -45,7 +43,7 @@ class Activity(NamedTuple):
 def describe(work: Work, subject: Any, arguments: list[Any], frame: FrameType) -> Activity:
     if work is Work.UPDATE:
         return Activity(Kind(work, id(subject)), optimizer=weakref.ref(subject))
-    while frame.f_back and frame.f_code.co_filename.startswith((_TORCH, _OWN)):
+    while frame.f_back and frame.f_code.co_filename.startswith((TORCH_FOLDER, _OWN)):
         frame = frame.f_back
     site = frame.f_code.co_filename, frame.f_lineno
     if work is Work.BACKWARD:
@@ -86,26 +84,3 @@ def is_model(module: nn.Module) -> bool:
             return True
         pending += [c for c in own.get("_modules", {}).values() if c is not None and c is not each]
     return False
-
-
-def is_safe_point(frame: FrameType | None) -> bool:
-    """The profiler's state belongs to one thread, and backward and tracers run on copies of it.
-    The census, for its part, must not be seen by a mode or a transform."""
-    if (
-        torch._C._current_graph_task_id() != -1
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._functorch.peek_interpreter_stack() is not None
-        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-    ):
-        return False
-    while frame:
-        if _is_unsafe(frame.f_code.co_filename) and frame.f_code.co_qualname not in ENTRANCES:
-            return False
-        frame = frame.f_back
-    return True
-
-
-@cache
-def _is_unsafe(file: str) -> bool:
-    inside = file.removeprefix(_TORCH).replace(os.sep, "/")
-    return file.startswith(_TORCH) and inside.startswith(TRACING_FILES)

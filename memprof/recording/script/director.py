@@ -5,14 +5,16 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from types import FrameType
 
 from memprof.readers.live import machine
 from memprof.recording.census import plain_bytes
-from memprof.recording.script import muting, profiler, story, threads
+from memprof.recording.guard import Signals
+from memprof.recording.holders.lookout import Occasion
+from memprof.recording.script import muting, probes, profiler, story, threads
 from memprof.recording.script.activity import Activity, Kind, Work
 from memprof.recording.script.counters import Counters
 from memprof.recording.script.failures import failure_in
-from memprof.recording.script.guard import Signals
 from memprof.recording.script.notice import Notice
 from memprof.recording.script.pace import Pace, Update
 from memprof.recording.script.plan import Plan, Reason, Request
@@ -25,6 +27,11 @@ from memprof.trace.collector import collector_paused
 _CENSUS_IN_OPERATORS = 2500  # what opening and closing a window costs, about
 _MOST_CAUGHT_FAILURES = 4
 _MOST_PEEKS = 3  # in a turn
+_OCCASIONS = {
+    Work.CALL: Occasion.CALL,
+    Work.BACKWARD: Occasion.BACKWARD,
+    Work.UPDATE: Occasion.STEP,
+}
 
 
 class Director:
@@ -75,6 +82,15 @@ class Director:
             self._open()
         else:
             self._close()
+
+    def look(self, work: Work, frame: FrameType, arguments: list[object]) -> None:
+        if self._window and self._window.profiler and not self._is_overrun:
+            passed = () if work is Work.UPDATE else arguments
+            self._window.lookout.look(_OCCASIONS[work], frame, passed)
+
+    def glance(self, frame: FrameType) -> None:
+        if self._window and self._window.profiler and self.is_open_here() and not self._is_overrun:
+            self._window.lookout.look(Occasion.INNER_CALL, frame)
 
     def end(self, activity: Activity, error: BaseException | None) -> None:
         if self._peeks < _MOST_PEEKS and activity.kind.work is not Work.UPDATE:
@@ -153,6 +169,7 @@ class Director:
             return
         self._tether.untie()
         muting.stop()
+        probes.thread.is_recorded = False
         if self._is_overrun and self._has_rival:  # Kineto has one trace, which is now the script's
             if self._window.profiler and not self._window.profiler.is_displaced():
                 sys.setprofile(None)
@@ -168,6 +185,7 @@ class Director:
             muting.stop()
             sys.setprofile(None)
             self._window.profiler.restore()
+            self._window.unwatch()
         self._window = None
 
     def _end_turn(self, turn: set[Kind]) -> None:
@@ -236,6 +254,7 @@ class Director:
             self.notice.has_threads |= threads.others_at_work()
             self._window = Window(self._serials, self._prefixes)
             muting.start()
+            probes.thread.is_recorded = True
             self._window.start()
 
     def _read(self, window: Window) -> None:
@@ -254,6 +273,7 @@ class Director:
             with self._standing_still():
                 self._tether.untie()
                 muting.stop()
+                probes.thread.is_recorded = False
                 self._plan.charge(window.stop(for_good=True))
                 self._window = None
                 self.notice.has_threads |= threads.others_at_work()

@@ -1,20 +1,16 @@
 """Hiding imports and compilation from the Python tracer, which would store millions of calls."""
 
-import ctypes
 import sys
 import threading
 from typing import Any
 
 import torch
 
+from memprof.recording import tracing
 from memprof.recording.script import probes
 from memprof.recording.script.tether import is_debugged
 from memprof.recording.uncompiled import uncompiled
 
-_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
-_switch = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
-_suspend = _switch(("PyThreadState_EnterTracing", ctypes.pythonapi))
-_resume = _switch(("PyThreadState_LeaveTracing", ctypes.pythonapi))
 _bootstrap: Any = sys.modules["_frozen_importlib"]
 _ImportLock: Any = _bootstrap._ModuleLockManager
 
@@ -47,12 +43,12 @@ class _MutedImport(_ImportLock):  # type: ignore[misc]
         super().__enter__()
         self._is_muted = probes.thread.is_inside and not is_debugged()
         if self._is_muted:
-            _suspend(_state())
+            tracing.suspend(tracing.state())
 
     @uncompiled
     def __exit__(self, *details: object) -> None:
         if self._is_muted:
-            _resume(_state())
+            tracing.resume(tracing.state())
         super().__exit__(*details)
         if self._name == "torch._dynamo" and _bootstrap._ModuleLockManager is _MutedImport:
             _mute_compiler()
@@ -74,11 +70,11 @@ def _compile_starts(*_: object) -> None:
     if not _compiling.is_muted and not is_debugged():
         _compiling.is_muted = True
         torch._C._autograd._enable_record_function(False)  # its operators are on fake tensors
-        _suspend(_state())
+        tracing.suspend(tracing.state())
 
 
 def _compile_ends(*_: object) -> None:
     if _compiling.is_muted:
         _compiling.is_muted = False
-        _resume(_state())
+        tracing.resume(tracing.state())
         torch._C._autograd._enable_record_function(True)

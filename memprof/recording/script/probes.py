@@ -19,6 +19,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
+from memprof.recording.holders.program import is_own_file
 from memprof.recording.script.activity import Work, is_model
 from memprof.recording.script.imports import when_imported
 from memprof.recording.uncompiled import in_compiled_region, uncompiled
@@ -37,6 +38,9 @@ class Listener(Protocol):
 
     def leave(self, error: BaseException | None) -> None: ...
 
+    def glance(self, frame: FrameType) -> None:
+        """In a recorded step, the user's own code calls a module that is no outermost work."""
+
     def make_way(self) -> None:
         """What comes next cannot run beside the profiler."""
 
@@ -54,6 +58,7 @@ class Listener(Protocol):
 
 class _Thread(threading.local):
     is_inside = False  # of outermost work
+    is_recorded = False
 
 
 thread = _Thread()
@@ -169,6 +174,13 @@ def _probe(
                 thread.is_inside = True
                 subject = self if takes_subject else function
                 is_heard = listener.enter(work, subject, [*args, *kwargs.values()], sys._getframe())
+            elif (
+                is_module_call
+                and thread.is_recorded
+                and not in_compiled_region()
+                and is_own_file(sys._getframe(1).f_code.co_filename)
+            ):
+                listener.glance(sys._getframe(1))
             return function(*args, **kwargs)
         except BaseException as error:
             # A bare `raise` adds no frame, so the script's traceback is as it would have been.

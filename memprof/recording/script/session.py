@@ -9,8 +9,10 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 
-from memprof.recording.script import guard, probes
-from memprof.recording.script.activity import Activity, Work, describe, is_safe_point
+from memprof.recording import guard
+from memprof.recording.safety import is_safe_point
+from memprof.recording.script import probes
+from memprof.recording.script.activity import Activity, Work, describe
 from memprof.recording.script.director import Director
 from memprof.recording.script.plan import Request
 from memprof.trace import Trace
@@ -96,7 +98,13 @@ class Session:
         self._director.untie()
         self._activity = describe(work, subject, arguments, frame)
         self._director.begin(self._activity)
+        self._director.look(work, frame, arguments)
         return True
+
+    @_guarded
+    def glance(self, frame: FrameType) -> None:
+        if not self._is_over:
+            self._director.glance(frame)
 
     def leave(self, error: BaseException | None) -> None:
         try:

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 from typing import Any
 
-from memprof.recording.script.activity import is_safe_point
+from memprof.recording.safety import is_safe_point
 from memprof.recording.uncompiled import in_compiled_region, uncompiled
 
 MOST_LINES = 50_000

@@ -22,6 +22,7 @@ from memprof.readers.live.walk import MARK, Walk
 from memprof.recording import bookends
 from memprof.recording.census import instances
 from memprof.recording.deaths import DeathWatch
+from memprof.recording.holders.lookout import Lookout
 from memprof.recording.script.activity import Kind
 from memprof.recording.script.failures import Failure
 from memprof.recording.script.plan import Reason
@@ -30,6 +31,7 @@ from memprof.recording.script.serials import Serials, numbered
 from memprof.trace import BEFORE, NEVER, NONE, Ooms, Trace
 from memprof.trace.clock import cutting, retimed_trace
 from memprof.trace.joining import Part
+from memprof.trace.nesting import union
 
 _numbers = count()
 
@@ -60,6 +62,7 @@ class Window:
         self._census, storages = bookends.opening(instances(Tensor, nn.Module, Optimizer))
         self._census.prefixes = prefixes
         self._watch = DeathWatch(self._census, storages)
+        self.lookout = Lookout(self._census, self._watch)
         self._opening = self._closing = serials.living(storages)
         self._marks = count()
         self._edges: list[int] = []  # the marks at which the profiler started and stopped
@@ -91,20 +94,24 @@ class Window:
             _end_scopes(objects)
         finally:
             if for_good:
-                self._watch.close()
+                self.unwatch()
             raw = profiler.stop()
         operators, failures = self._walk.op_count, self.failures
         self._walk.add(raw)
         if self.failures > failures:
             self._census.failures += ooms.details(raw)
-        owners = [each for each in objects if issubclass(type(each), nn.Module | Optimizer)]
-        owned = bookends.close(self._census, owners)
+        if for_good:
+            self.lookout.finish(objects)
+        owned = bookends.close(self._census, objects)
         if for_good:
             self._closing = self._serials.living(owned + self._serials.unknown(objects))
         return self._walk.op_count - operators
 
-    def discard(self, is_overrun: bool) -> None:
+    def unwatch(self) -> None:
         self._watch.close()
+
+    def discard(self, is_overrun: bool) -> None:
+        self.unwatch()
         profiler, self.profiler = self.profiler, None
         if profiler:
             _end_scopes(instances(record_function))
@@ -112,7 +119,8 @@ class Window:
 
     def fail(self, failure: Failure | None) -> int:
         """For a window that is never started: its census is all that it shows."""
-        self._watch.close()
+        self.unwatch()
+        self.lookout.finish(instances(Tensor))
         self._failure, number = failure, next(self._marks)
         self._walk.marks[number] = time.time_ns()
         return number
@@ -124,7 +132,9 @@ class Window:
         if self._failure:
             trace = replace(trace, ooms=self._ooms(trace, self._failure, frame))
         edges = np.array([marks[number] for number in self._edges], np.int64)
-        warp = cutting(edges[1:-1:2] + 1, edges[2::2])
+        looks = np.array(list(self._walk.looks.values()), np.int64).reshape(-1, 2)
+        pauses = np.append(edges[1:-1:2], looks[:, 0]) + 1, np.append(edges[2::2], looks[:, 1])
+        warp = cutting(*union(*pauses))
         trace = retimed_trace(trace, warp)
         entries = [each for each in self.entries if each.time in marks]
         times = warp(np.array([marks[each.time] for each in entries], np.int64)).tolist()

@@ -1,0 +1,24 @@
+"""Choosing one holder for each allocation, among all that the searches found."""
+
+import numpy as np
+
+from memprof.graph.structure import Structure
+from memprof.trace import NONE, Category, Grip, Ints
+from memprof.trace.columns import group_ids, least
+
+
+def telling_holds(run: Structure) -> Ints:
+    """The holder that kept it longest is in the last search that saw it. Of several there, a list
+    of many of its kind says more than a variable with the newest. Else the shortest path wins."""
+    holds, count = run.trace.holds, len(run.trace.allocations)
+    if not len(holds):
+        return np.full(count, NONE)
+    is_state = run.usage.stated(Category.PARAMETER) | run.usage.stated(Category.BUFFER)
+    is_borrowed = (holds.grip == Grip.GRAPH) & is_state[holds.allocation]
+    kind, _ = group_ids(holds.time, holds.name, run.places.made_at[holds.allocation])
+    # The collector's own word names no object, so any search that does is better.
+    order = np.lexsort(
+        (-np.bincount(kind)[kind], -holds.time, holds.expression == NONE, is_borrowed)
+    )
+    best = least(holds.allocation[order], np.arange(len(order)), count)
+    return np.where(best >= 0, order[best], NONE)

@@ -1,0 +1,29 @@
+"""Telling the user's own files from installed ones, in the process that ran them."""
+
+import os
+import re
+import sys
+import sysconfig
+from pathlib import Path
+
+import torch
+
+from memprof.semantics.frames import is_in_package_folder
+
+_PACKAGES = Path(__file__).parents[2], Path(torch.__file__).parent
+MEMPROF_FOLDER = os.path.join(_PACKAGES[0], "")
+_SYSTEM_FOLDERS = tuple(
+    f"{each}{os.sep}" for each in (*_PACKAGES, *map(sysconfig.get_path, ("stdlib", "scripts")))
+)
+_TYPED = re.compile(r"<(ipython-input|stdin|python-input|console|doctest|string)")
+
+
+def is_installed(file: str) -> bool:
+    """An editable install is the user's own, since they can change it."""
+    if file.startswith("<"):
+        return not _TYPED.match(file)
+    if not os.path.isabs(file):  # the profiler has cut off its folder on `sys.path`
+        folders = [*sys.path, *(each.parent for each in _PACKAGES)]
+        places = (os.path.abspath(os.path.join(str(each), file)) for each in folders)
+        file = next(filter(os.path.exists, places), file)
+    return is_in_package_folder(file) or file.startswith(_SYSTEM_FOLDERS)

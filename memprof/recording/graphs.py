@@ -1,0 +1,41 @@
+"""What a live autograd graph keeps."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import torch
+
+# Without `.data`, a saved tensor can be had only by unpacking it, which may run the user's hooks.
+CAN_READ_GRAPHS = hasattr(torch._C._autograd.SavedTensor, "data")
+_grad_fn = vars(torch._C.TensorBase)["grad_fn"].__get__
+
+
+def node_behind(tensor: torch.Tensor) -> Any:
+    try:
+        return _grad_fn(tensor)
+    except RuntimeError:  # a view whose base has been written to
+        return None
+
+
+def nodes_behind(node: Any) -> list[Any]:
+    try:
+        return [parent for parent, _ in node.next_functions if parent is not None]
+    except RuntimeError:  # a custom function's ctx has outlived its node
+        return []
+
+
+def saved_by(node: Any) -> Iterator[object]:
+    """Tensors, or what a hook has packed them into. Python may not refer to them at all."""
+    for name in _saved_names(type(node)) if CAN_READ_GRAPHS else ():  # type: ignore[arg-type]
+        with suppress(RuntimeError):  # backward has released it
+            value = getattr(node, name)
+            for each in value if isinstance(value, tuple | list) else [value]:
+                if (saved := getattr(each, "data", None)) is not None:
+                    yield saved
+
+
+@cache
+def _saved_names(node: type) -> list[str]:
+    return [name for name in dir(node) if name.startswith("_raw_saved_")]

@@ -1,0 +1,1 @@
+"""Finding what keeps each tensor alive, without running the user's code or keeping anything."""

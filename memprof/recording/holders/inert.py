@@ -1,0 +1,53 @@
+"""Looking at classes and instances through the interpreter's own descriptors.
+
+`getattr`, `vars`, `isinstance` and even `hash` of a class can all run the user's code.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from types import GetSetDescriptorType, MemberDescriptorType
+from typing import Any
+
+_OF_TYPE: Mapping[str, Any] = vars(type)
+bases, members, flags, class_name = (
+    _OF_TYPE[name].__get__ for name in ("__mro__", "__dict__", "__flags__", "__name__")
+)
+_HEAP_TYPE, _HAS_REFERENCES = 1 << 9, 1 << 14
+# Other computed attributes may make what they return.
+_STORED = {
+    *("__defaults__", "__kwdefaults__", "__traceback__", "__cause__", "__context__"),
+    *("args", "tb_next", "_backward_hooks"),
+}
+
+
+def is_made_in_c(kind: type) -> bool:
+    return not flags(kind) & _HEAP_TYPE
+
+
+def has_references(kind: type) -> bool:
+    return bool(flags(kind) & _HAS_REFERENCES)
+
+
+def module_of(kind: type) -> str:
+    name = members(kind).get("__module__")
+    return name if type(name) is str else "builtins"
+
+
+def namespace(instance: object) -> dict[Any, Any] | None:
+    for base in bases(type(instance)):
+        descriptor = members(base).get("__dict__")
+        if type(descriptor) is GetSetDescriptorType or type(descriptor) is MemberDescriptorType:
+            with suppress(AttributeError, TypeError):
+                found = descriptor.__get__(instance)
+                return found if issubclass(type(found), dict) else None
+    return None
+
+
+def slots(instance: object) -> Iterator[tuple[str, object]]:
+    """What `__slots__` declares, and the fields of built-in classes."""
+    for base in bases(type(instance)):
+        for name, descriptor in list(members(base).items()):
+            kind = type(descriptor)
+            if kind is MemberDescriptorType or (kind is GetSetDescriptorType and name in _STORED):
+                with suppress(AttributeError, TypeError):
+                    yield name, descriptor.__get__(instance)

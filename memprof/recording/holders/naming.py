@@ -1,0 +1,203 @@
+"""Spelling a chain of references as the script would. Only names are kept, never a value."""
+
+import sys
+from contextlib import suppress
+from functools import _lru_cache_wrapper
+from types import CellType, CodeType, FrameType, FunctionType, GeneratorType, TracebackType
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+from memprof.recording.holders import inert
+from memprof.recording.holders.program import Modules
+from memprof.recording.holders.search import closure_of, is_context, is_node
+from memprof.recording.holders.variables import variables
+from memprof.trace import Grip
+from memprof.trace.names import ANY_ITEM
+
+_GRAPH = "the graph"
+_MOST_NAMED_ITEMS = 8  # the keys of a larger dictionary are data
+_REGISTRIES = ("_modules", "_parameters", "_buffers")  # a module shows their items as attributes
+_unspelled: set[int] = set()
+
+
+class Path(NamedTuple):
+    """`text + setting` is its name. The script can spell `expression`, from `variable` on."""
+
+    text: str
+    setting: str = ""
+    expression: str = ""
+    variable: str = ""
+    function: str | None = None
+    is_users: bool = True
+    grip: Grip = Grip.TENSOR
+    detail: str | None = None
+    is_spelled: bool = True  # whether `text` is still `expression`
+    is_final: bool = False  # what lies further in has no name of its own
+    is_namespace: bool = False  # a dictionary whose keys are attributes
+    owner: str | None = None  # the user's class that it is the namespace of
+
+    @classmethod
+    def root(cls, variable: str, function: str | None = None, **facts: Any) -> "Path":
+        setting = f" in {function}" if function else ""
+        return cls(variable, setting, variable, variable, function)._replace(**facts)
+
+    @property
+    def name(self) -> str:
+        return self.text + self.setting
+
+    def then(self, step: str) -> "Path":
+        expression = self.expression + step * self.is_spelled
+        return self._replace(text=self.text + step, expression=expression, is_namespace=False)
+
+    def inside(self, text: str, relation: str, **facts: Any) -> "Path":
+        """From here on the names are those of another scope."""
+        setting = f" {relation} {self.name}"
+        changes = {"is_spelled": False, "is_final": False, "is_namespace": False} | facts
+        return self._replace(text=text, setting=setting, **changes)  # type: ignore[arg-type]
+
+
+def function_name(code: CodeType) -> str:
+    return code.co_qualname.rpartition("<locals>.")[2]
+
+
+def context_name(context: object) -> str:
+    return str(inert.class_name(type(context))).removesuffix("Backward")
+
+
+class Namer:
+    def __init__(self, modules: Modules, parents: dict[int, Any]) -> None:
+        self._modules, self._parents = modules, parents
+        self._paths: dict[int, Path] = {}
+        self._keys: dict[int, dict[int, Any]] = {}
+
+    def path(self, item: object, parent: Any) -> Path:
+        """Of `item`, by way of `parent`."""
+        chain = [item]
+        while type(parent) is not Path and id(parent) not in self._paths:
+            chain.append(parent)
+            parent = self._parents[id(parent)]
+        if type(parent) is Path:
+            path, parent = parent, chain.pop()
+            path = self._of_class(path, parent) or path
+        else:
+            path = self._paths[id(parent)]
+        for child in reversed(chain):
+            self._paths[id(parent)] = path
+            path, parent = self.step(path, parent, child), child
+        return path
+
+    def step(self, path: Path, parent: Any, child: Any) -> Path:
+        kind = type(parent)
+        if is_node(type(child)):
+            grip = Grip.CYCLE if path.grip is Grip.CYCLE else Grip.GRAPH
+            is_inside = path.is_final and path.text == _GRAPH
+            return path if is_inside else path.inside(_GRAPH, "behind", grip=grip, is_final=True)
+        if is_context(kind) and (attribute := self._attribute(parent, child)):
+            path = path.inside("ctx", f"of {context_name(parent)}, in") if path.is_final else path
+            return self._by_attribute(path, None, attribute)
+        if path.is_final or kind is CellType or issubclass(kind, np.ndarray):
+            return path
+        named = self._of_class(path, child) or self._in_scope(path, parent, child)
+        return named or self._plain(path, parent, child)
+
+    def _of_class(self, path: Path, item: Any) -> Path | None:
+        """However it was reached, a class of the user's goes by its own name."""
+        is_own = issubclass(type(item), type) and self._modules.has_own_class(item)
+        return Path.root(inert.class_name(item)) if is_own and path.grip is Grip.TENSOR else None
+
+    def _in_scope(self, path: Path, parent: Any, child: Any) -> Path | None:
+        kind = type(parent)
+        if kind is TracebackType or (kind is FrameType and type(child) is FrameType):
+            return path
+        if issubclass(type(parent), BaseException) and type(child) is TracebackType:
+            return path
+        if kind is _lru_cache_wrapper and not self._attribute(parent, child):
+            return path.inside(
+                "the cache", "of", is_final=True, detail=f"{path.text}.cache_clear()"
+            )
+        frame = parent.gi_frame if kind is GeneratorType else parent
+        if type(frame) is FrameType:
+            what = "generator" if kind is GeneratorType else "traceback of"
+            scope, relation = variables(frame), f"in {function_name(frame.f_code)}, in the {what}"
+        elif kind is FunctionType:
+            scope, relation = closure_of(parent), "in the closure of"
+        else:
+            return None
+        with suppress(ValueError):  # an empty cell
+            child = child.cell_contents if type(child) is CellType else child
+        name = next((name for name, value in scope.items() if value is child), None)
+        if name is None and kind is FunctionType:
+            return None
+        return path.inside(name or "a value", relation)
+
+    def _plain(self, path: Path, parent: Any, child: Any) -> Path:
+        kind = type(parent)
+        if issubclass(kind, type):
+            return path._replace(is_namespace=type(child) is dict, owner=None)
+        if path.is_namespace:
+            return self._by_attribute(path, None, self._key(parent, child))
+        is_builtin = kind is dict or kind is list or kind is tuple
+        if not is_builtin and (attribute := self._attribute(parent, child)):
+            return self._by_attribute(path, parent, attribute)
+        if issubclass(kind, Tensor):
+            return path.then(".grad") if issubclass(type(child), Tensor) else path
+        if issubclass(kind, dict) and dict.__len__(parent) <= _MOST_NAMED_ITEMS:
+            key = self._key(parent, child)
+            return path.then(f"[{key!r}]" if _is_name(key) else ANY_ITEM)
+        if issubclass(kind, tuple) and (field := _field(parent, child)):
+            return path.then(field)
+        return path.then(ANY_ITEM)
+
+    def _by_attribute(self, path: Path, instance: object, name: object) -> Path:
+        if instance is not None:
+            is_own = self._modules.has_own_class(type(instance))
+            path = path._replace(owner=inert.class_name(type(instance)) if is_own else None)
+        if type(name) is not str:
+            return path.then(ANY_ITEM)
+        if name == "__dict__" or name in _REGISTRIES:
+            return path._replace(is_namespace=True)
+        if not name.isidentifier():
+            return path.then(f"[{name}]" if name.isdigit() else ANY_ITEM)
+        if path.owner and path.grip is not Grip.CYCLE:
+            path = path._replace(detail=f"self.{name} of {path.owner}")
+        return path.then(f".{name}")
+
+    def _attribute(self, instance: object, child: object) -> object:
+        own = inert.namespace(instance)
+        if own is child:
+            return "__dict__"
+        name = self._key(own, child) if own is not None else None
+        if name is None and not issubclass(type(instance), nn.Module):
+            return next((name for name, value in inert.slots(instance) if value is child), None)
+        return name if type(name) is str else None
+
+    def _key(self, mapping: Any, value: object) -> object:
+        if id(mapping) not in self._keys:
+            items = list(dict.items(mapping))
+            self._keys[id(mapping)] = {id(each): key for key, each in reversed(items)}
+        return self._keys[id(mapping)].get(id(value))
+
+
+def _field(items: Any, child: object) -> str | None:
+    if tuple.__len__(items) > _MOST_NAMED_ITEMS:
+        return None
+    at = next((i for i, each in enumerate(tuple.__iter__(items)) if each is child), None)
+    declared = (inert.members(base).get("_fields") for base in inert.bases(type(items)))
+    fields = next((each for each in declared if type(each) is tuple), ())
+    if at is None:
+        return None
+    return f".{fields[at]}" if at < len(fields) and type(fields[at]) is str else f"[{at}]"
+
+
+def _is_name(key: object) -> bool:
+    """Whether some code spells it. Python interns those texts, and not the ones that a program
+    reads or builds, such as a prompt or a user's id."""
+    if type(key) is not str or not key.isidentifier() or hash(key) in _unspelled:
+        return False
+    copy = key.encode().decode()
+    if sys.intern(copy) is copy and len(key) > 1:  # and Python 3.12 will now keep that copy
+        _unspelled.add(hash(key))
+        return False
+    return True

@@ -1,0 +1,71 @@
+"""Which modules, classes and frames are the user's own."""
+
+import os
+import sys
+from functools import cache, lru_cache
+from types import FrameType, ModuleType
+from typing import Any, NamedTuple
+
+from memprof.readers.live.installed import MEMPROF_FOLDER, is_installed
+from memprof.recording.holders import inert
+from memprof.semantics.frames import is_users
+
+_namespace = vars(ModuleType)["__dict__"].__get__
+_NO_GLOBALS: dict[Any, Any] = {}
+
+
+class Modules(NamedTuple):
+    own: tuple[str, ...]
+    installed: frozenset[str]
+    namespaces: frozenset[int]  # the id() of each one's globals
+
+    def has_own_class(self, kind: type) -> bool:
+        """Code that is run without a module says that it is from `builtins`."""
+        name = inert.module_of(kind)
+        if name == "builtins":
+            return "__module__" in inert.members(kind) and not inert.is_made_in_c(kind)
+        return name.partition(".")[0] not in self.installed
+
+
+def modules() -> Modules:
+    return _modules(len(sys.modules), id(sys.modules.get("__main__")))
+
+
+@lru_cache(maxsize=1)
+def _modules(*_changes: int) -> Modules:
+    spaces = {name: globals_of(name) for name in list(sys.modules) if type(name) is str}
+    own = tuple(name for name, space in spaces.items() if _is_own(name, space.get("__file__")))
+    packages = {name.partition(".")[0] for name in own}
+    return Modules(own, frozenset(spaces.keys() - packages), frozenset(map(id, spaces.values())))
+
+
+def _is_own(name: str, file: object) -> bool:
+    if type(file) is not str:
+        return name == "__main__"
+    # torch.ops and its like are modules with a made-up, bare file name.
+    return is_own_file(file) and (name == "__main__" or bool(os.path.dirname(file)))
+
+
+def globals_of(name: str) -> dict[Any, Any]:
+    module = sys.modules.get(name)
+    return _namespace(module) if issubclass(type(module), ModuleType) else _NO_GLOBALS
+
+
+@cache
+def is_own_file(file: str) -> bool:
+    return not is_installed(file) and is_users(file)
+
+
+@cache
+def is_library_file(file: str) -> bool:
+    """Of a package other than torch, whose variables may still tell the user something."""
+    return is_installed(file) and is_users(file) and not file.startswith(MEMPROF_FOLDER)
+
+
+def stack(frame: FrameType | None) -> list[FrameType]:
+    """Outermost first."""
+    found = []
+    while frame:
+        found.append(frame)
+        frame = frame.f_back
+    return found[::-1]

@@ -1,0 +1,70 @@
+"""Where a search starts: the names that a program has, the user's own first."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from memprof.recording.holders import program
+from memprof.recording.holders.naming import Path, function_name
+from memprof.recording.holders.search import Search
+from memprof.recording.holders.variables import variables
+
+Root = tuple[object, Path]
+_LAST_ERROR = ("last_exc", "last_value", "last_traceback")  # a notebook's, after a failed cell
+
+
+def of_frame(frame: FrameType, is_users: bool = True) -> Iterator[Root]:
+    function = function_name(frame.f_code)
+    for name, value in variables(frame).items():
+        yield value, Path.root(name, function, is_users=is_users)
+
+
+def of_user(search: Search, frames: list[FrameType]) -> Iterator[Root]:
+    """Longer-lived names come first, so that an object has the same one in every search."""
+    own = [frame for frame in frames if program.is_own_file(frame.f_code.co_filename)]
+    spaces = [frame.f_globals for frame in own]
+    spaces += map(program.globals_of, program.modules().own)
+    for space in {id(each): each for each in spaces}.values():
+        search.fence_off(space)
+        yield from _of_globals(space, is_users=True)
+    for frame in own:
+        yield from of_frame(frame)
+    yield from ((vars(sys).get(name), Path.root(f"sys.{name}")) for name in _LAST_ERROR)
+
+
+def of_callees(frames: list[FrameType]) -> Iterator[Root]:
+    """Of the libraries that the user's code has called, and not of those that launched it."""
+    is_own = [program.is_own_file(frame.f_code.co_filename) for frame in frames]
+    for frame in frames[is_own.index(True) if any(is_own) else 0 :]:
+        if program.is_library_file(frame.f_code.co_filename):
+            yield from of_frame(frame, is_users=False)
+
+
+def of_threads() -> Iterator[Root]:
+    running = sys._current_frames()
+    del running[threading.get_ident()]  # a frame that refers to itself would keep all its callers
+    for innermost in running.values():
+        for frame in program.stack(innermost):
+            file = frame.f_code.co_filename
+            if program.is_own_file(file) or program.is_library_file(file):
+                yield from of_frame(frame, program.is_own_file(file))
+
+
+def of_libraries() -> Iterator[Root]:
+    own = set(program.modules().own)
+    for name in list(sys.modules):
+        if type(name) is str and name not in own and not name.startswith("memprof."):
+            yield from _of_globals(program.globals_of(name), is_users=False)
+
+
+def _of_globals(space: dict[Any, Any], is_users: bool) -> Iterator[Root]:
+    module = dict.get(space, "__name__")
+    is_imported = type(module) is str and module != "__main__" and module in sys.modules
+    prefix = f"{module.rpartition('.')[2] if is_users else module}." if is_imported else ""  # type: ignore[union-attr]
+    named = [(name, value) for name, value in list(dict.items(space)) if type(name) is str]
+    # A notebook's `_` and `_3` are second names for what the user calls something else.
+    for name, value in sorted(named, key=lambda item: item[0].startswith("_")):
+        if name.isidentifier() and not (name.startswith("__") and name[2:].endswith("__")):
+            yield value, Path(prefix + name, "", prefix + name, prefix + name, None, is_users)

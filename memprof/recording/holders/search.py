@@ -1,0 +1,205 @@
+"""A bounded, breadth-first search of Python's objects and autograd's nodes, for tensors."""
+
+import gc
+from collections import deque
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from enum import Enum, auto
+from itertools import compress, islice
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from memprof.recording import graphs
+from memprof.recording.holders import inert
+from memprof.recording.holders.program import Modules
+
+_SEQUENCES, _COLLECTIONS = (list, tuple, deque), (dict, set, frozenset)
+_WIDE = 64  # the items of a wider container wait, so that a dataset cannot crowd out a model
+_SAMPLE = 500  # at each end of a long container
+_NODE_COST = 8  # in plain objects
+_array_base = vars(np.ndarray)["base"].__get__
+_gradient, _is_leaf = (vars(torch._C.TensorBase)[name].__get__ for name in ("grad", "is_leaf"))
+
+
+class Role(Enum):
+    """What the search does with the instances of a class."""
+
+    IGNORED = auto()
+    PLAIN = auto()
+    OPTIMIZER = auto()
+    CONTAINER = auto()
+    CLASS = auto()
+    FUNCTION = auto()
+    ARRAY = auto()
+    TENSOR = auto()
+    NODE = auto()
+
+
+def is_node(kind: type) -> bool:
+    is_builtin = inert.is_made_in_c(kind) and "next_functions" in inert.members(kind)
+    return is_builtin or is_context(kind)
+
+
+def is_context(kind: type) -> bool:
+    """Of a custom function, whose `ctx` is its node."""
+    return issubclass(kind, torch._C._FunctionBase)
+
+
+def closure_of(function: FunctionType) -> dict[str, object]:
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # an empty cell
+            found[name] = cell.cell_contents
+    return found
+
+
+class Search:
+    """It holds what it finds, so it must be dropped before the script goes on.
+
+    No module's globals are entered but as roots. Any function leads to some, and they to all.
+    """
+
+    def __init__(
+        self, modules: Modules, ignored: tuple[type, ...] = (), follows_graphs: bool = True
+    ) -> None:
+        self.parents: dict[int, Any] = {}  # by the id() of each object met; a root's is its path
+        self.found: list[tuple[Tensor, Any]] = []  # once for each object that refers to a tensor
+        self.cost = 0
+        self.is_cut_short = False
+        self.enters_libraries = False  # their classes, that is
+        self._modules, self._ignored, self._follows_graphs = modules, ignored, follows_graphs
+        self._roles: dict[int, Role] = {}
+        self._narrow: deque[tuple[Role, Any]] = deque()
+        self._later: deque[tuple[Role, Any]] = deque()
+        self._sampled: list[Any] = []
+        self._nodes: list[Any] = []  # Python's wrapper of one would go, and its id() be reused
+
+    def fence_off(self, namespace: object) -> None:
+        """Its items are given as roots."""
+        self.parents.setdefault(id(namespace), None)
+
+    def follow(self, roots: Iterable[tuple[object, object]], limit: int) -> None:
+        """Takes objects with their paths, and stops once `cost` has reached `limit`."""
+        for value, path in roots:
+            self._meet((value,), path, self._narrow)
+        while (self._narrow or self._later) and self.cost < limit:
+            role, item = (self._narrow or self._later).popleft()
+            children = self._children(role, item)
+            self.cost += 1 + len(children) // 8
+            self._meet(children, item, self._later if len(children) > _WIDE else self._narrow)
+        self.is_cut_short |= bool(self._narrow or self._later)
+
+    def abandon(self) -> None:
+        """Gives up what is still waiting, so that new roots need not queue behind it."""
+        self._narrow.clear()
+        self._later.clear()
+
+    def skim_containers(self) -> None:
+        """Of those that were read only at their ends, takes the items that are tensors."""
+        tensors = {kind for kind, role in self._roles.items() if role is Role.TENSOR} | {id(Tensor)}
+        for container in self._sampled:
+            items = gc.get_referents(container)
+            is_tensor = map(tensors.__contains__, map(id, map(type, items)))
+            self._meet(list(compress(items, is_tensor)), container, self._later)
+
+    def finish_containers(self, limit: int) -> None:
+        while self._sampled and self.cost < limit:
+            container = self._sampled.pop()
+            items, room = gc.get_referents(container), limit - self.cost
+            self._meet(items[:room], container, self._later)
+            self.cost += len(items) // 8
+            self.is_cut_short |= len(items) > room
+            self.follow((), limit)
+        self.is_cut_short |= bool(self._sampled)
+
+    def _meet(self, children: Iterable[Any], parent: Any, queue: deque[tuple[Role, Any]]) -> None:
+        roles, parents, fences = self._roles, self.parents, self._modules.namespaces
+        ignored, tensor, node = Role.IGNORED, Role.TENSOR, Role.NODE
+        for child in children:
+            role = roles.get(id(type(child))) or self._role(type(child))
+            if role is ignored:
+                continue
+            if role is tensor:
+                self.found.append((child, parent))
+            if (key := id(child)) in parents or key in fences:
+                continue
+            if role is Role.CLASS and not (
+                self.enters_libraries or self._modules.has_own_class(child)
+            ):
+                continue
+            parents[key] = parent
+            if role is node:
+                self._nodes.append(child)
+            # What these two lead to has better names elsewhere, if it has any.
+            waits = role is node or role is Role.OPTIMIZER
+            (self._later if waits else queue).append((role, child))
+
+    def _children(self, role: Role, item: Any) -> Sequence[Any]:
+        if role is Role.CONTAINER:
+            return self._items(item)
+        if role is Role.FUNCTION:
+            return [*closure_of(item).values(), *gc.get_referents(item)]
+        if role is Role.ARRAY:
+            return [_array_base(item)]
+        if role is Role.NODE:
+            return self._kept_by_node(item)
+        children = gc.get_referents(item)
+        if role is Role.TENSOR and self._follows_graphs:
+            children.append(_gradient(item) if _is_leaf(item) else graphs.node_behind(item))
+        return children
+
+    def _items(self, container: Any) -> Sequence[Any]:
+        base: Any = next(b for b in _SEQUENCES + _COLLECTIONS if issubclass(type(container), b))
+        if base.__len__(container) <= 2 * _SAMPLE:
+            return gc.get_referents(container)
+        self._sampled.append(container)
+        items: Any = dict.values(container) if base is dict else container
+        base = type(items) if base is dict else base
+        if base is tuple:  # it has no __reversed__
+            return [base.__getitem__(items, at) for at in range(-_SAMPLE, _SAMPLE)]
+        ends = [getattr(base, end, None) for end in ("__iter__", "__reversed__")]
+        with suppress(RuntimeError):  # another thread has changed it
+            return [each for end in ends if end for each in list(islice(end(items), _SAMPLE))]
+        return ()
+
+    def _kept_by_node(self, node: Any) -> list[Any]:
+        """A saved tensor leads only to nodes of the same graph, and is not searched."""
+        self.cost += _NODE_COST
+        children = graphs.nodes_behind(node)
+        saved: list[Any] = list(graphs.saved_by(node))
+        if is_context(type(node)):
+            children += gc.get_referents(node)
+        elif "variable" in inert.members(type(node)):  # the leaf of an AccumulateGrad
+            saved.append(node.variable)
+        for each in saved:
+            if not issubclass(type(each), Tensor):
+                children.append(each)
+            elif not issubclass(type(each), nn.Parameter):
+                self.found.append((each, node))
+        return children
+
+    def _role(self, kind: type) -> Role:
+        role = self._roles[id(kind)] = self._classified(kind)
+        return role
+
+    def _classified(self, kind: type) -> Role:
+        is_memprofs = inert.module_of(kind).startswith("memprof.")
+        if is_memprofs or issubclass(kind, (ModuleType, *self._ignored)):
+            return Role.IGNORED
+        if is_node(kind):
+            return Role.NODE if self._follows_graphs else Role.IGNORED
+        special: tuple[tuple[Any, Role], ...] = (
+            (Tensor, Role.TENSOR),
+            (Optimizer, Role.OPTIMIZER),
+            (np.ndarray, Role.ARRAY),
+            (type, Role.CLASS),
+            (FunctionType, Role.FUNCTION),
+            (_SEQUENCES + _COLLECTIONS, Role.CONTAINER),
+        )
+        plain = Role.PLAIN if inert.has_references(kind) else Role.IGNORED
+        return next((role for base, role in special if issubclass(kind, base)), plain)
