@@ -12,6 +12,7 @@ from memprof import results
 from memprof.analyses import dataframes, fragmentation
 from memprof.analyses.devices import choose, devices
 from memprof.analyses.explain import explain
+from memprof.analyses.findings import findings
 from memprof.analyses.groups import Grouping
 from memprof.analyses.leaks import leaks
 from memprof.analyses.oom import out_of_memory
@@ -30,8 +31,9 @@ from memprof.readers import archive
 from memprof.saving.writers import WRITERS, Request
 from memprof.trace import Edit
 from memprof.units import parse_size
-from memprof.views import formats, wording
+from memprof.views import formats
 from memprof.views.document import as_html, as_text
+from memprof.views.summary import summary
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -161,6 +163,10 @@ class MemoryProfile:
         """What made an allocation, why it has its category, and what kept it alive."""
         return results.Explanation._of(explain(self._ledger, allocation_id))
 
+    def findings(self, device: Device = None) -> pd.DataFrame:
+        """What to change, most bytes first, each with its line, its holder and a fix."""
+        return findings(self._ledger, device)
+
     def leaks(self, *, device: Device = None) -> pd.DataFrame:
         """Bytes gained in each step, by source line and category. Empty if nothing leaks."""
         return leaks(self._ledger, device)
@@ -193,9 +199,9 @@ class MemoryProfile:
         return MemoryProfile(self._whole, (*self._edits, (kind, arguments)))
 
     def __repr__(self) -> str:
-        return as_text(wording.summary(summarize(self._ledger)))
+        return as_text(summary(summarize(self._ledger)))
 
     def _repr_html_(self) -> str:
-        summary = summarize(self._ledger)
-        picture = results.chart_tag(self._ledger, None) if summary.peak else ""
-        return picture + as_html(wording.summary(summary))
+        found = summarize(self._ledger)
+        picture = results.chart_tag(self._ledger, None) if found.peak else ""
+        return picture + as_html(summary(found))

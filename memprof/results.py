@@ -54,7 +54,8 @@ class Peak(_Shown, peak.Peak):
     """The moment of greatest memory on one device."""
 
     def _parts(self) -> list[Part]:
-        return [*wording.peak(self), *wording.notes(self._ledger.notes)]
+        classes = peak.module_classes(self._ledger)
+        return [*wording.peak(self, classes), *wording.notes(self._ledger.notes)]
 
     def _repr_html_(self) -> str:
         return chart_tag(self._ledger, self.device) + super()._repr_html_()

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import memprof
+from memprof.analyses.findings import KINDS
 from memprof.cli import main
 from tests.categories.test_rules import PIPELINES, rules_of
 from tests.readers.test_snapshot import training
@@ -64,6 +65,8 @@ def test_the_reference_is_complete(sample, capsys):
 
     members = [name for name in dir(memprof.MemoryProfile) if not name.startswith("_")]
     columns = [*sample.allocations, *sample.parameters, *sample.suggest("1GiB"), *sample.leaks()]
+    columns += list(sample.findings())
+    assert not missing(KINDS, "find-the-cause.md")
     explained = sample.explain(0)
     columns += [name for each in (explained, explained.path[0]) for name in vars(each)]
     assert missing([*memprof.__all__, *members, *columns], "api.md") == ["_ledger"]

@@ -4,16 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import pandas as pd
 
-from memprof.analyses.groups import Grouping
 from memprof.analyses.path import Step, path_to
-from memprof.analyses.peak import Peak, breakdown
 from memprof.errors import InputError
 from memprof.graph.places import stack_of
-from memprof.ledger import Ledger, Rows
+from memprof.ledger import Ledger
 from memprof.semantics.autograd import short_name
-from memprof.trace import BEFORE, NEVER, NONE, Category, Evidence, Mask, Phase
+from memprof.trace import BEFORE, NEVER, NONE, Category, Evidence, Mask
 from memprof.trace.shapes import parse_shape
 
 _MOST_NEIGHBOURS = 5
@@ -95,45 +92,6 @@ def _stack(ledger: Ledger, innermost: int) -> tuple[str, ...]:
     frames = ledger.trace.frames.take(np.array(stack_of(ledger.trace, innermost), np.int64))
     files, functions = map(ledger.strings.decode, (frames.file, frames.function))
     return tuple(map("{}:{} in {}".format, files, frames.line.tolist(), functions))
-
-
-def is_idle(ledger: Ledger, rows: Rows, time: int) -> Mask:
-    """Alive at `time` and never used again, although the program could let go of it."""
-    if Evidence.TENSORS not in ledger.trace.evidence:
-        return np.zeros(len(rows), bool)
-    find = ledger.strings.find
-    is_gradient = rows.category == find(Category.GRADIENT)
-    is_result = rows.category == find(Category.ACTIVATION)
-    # What outlives the recording may be used after it, unless its own pass is already over.
-    backward = ledger.phases.start[ledger.phases.name == find(Phase.BACKWARD)]
-    closing = np.append(backward, ledger.step_ends)
-    is_over = rows.start < closing.max(initial=BEFORE)
-    forward = ledger.phases.start[ledger.phases.name == find(Phase.FORWARD)]
-    is_freed = ~ledger.gaps.hides_end(rows.end)
-    is_stale = is_freed & (rows.last_use < forward[forward <= time].max(initial=BEFORE))
-    idle = (is_result & (is_freed | is_over)) | (is_gradient & is_stale)
-    found: Mask = (
-        idle
-        & (rows.freeing_node < 0)
-        & (rows.last_use < time)
-        & (rows.end > time)
-        & (rows.start <= time)
-    )
-    return found
-
-
-def idle_at_peak(peak: Peak) -> "pd.Series[int]":
-    """The bytes held at the peak and never used again, by category, line and operator."""
-    ledger, rows = peak._ledger, peak._rows
-    idle = rows.take(is_idle(ledger, rows, peak.time_ns))
-    is_gradient = idle.category == ledger.strings.find(Category.GRADIENT)  # one call frees them all
-    idle = idle.replace(
-        **{
-            name: np.where(is_gradient, NONE, getattr(idle, name))
-            for name in ("source", "op", "module")
-        }
-    )
-    return breakdown(ledger, idle, Grouping(("category", "source", "op")))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from memprof.errors import EvidenceError
 from memprof.graph.phases import BACKWARD, OPTIMIZER
 from memprof.ledger import Ledger, Rows
 from memprof.semantics.operators import CONCATENATE
-from memprof.trace import BEFORE, NONE, Category, Ints, Mask, Origin
+from memprof.trace import BEFORE, NONE, Category, Ints, Mask, Origin, pick
 from memprof.trace.columns import greatest, group_ids, marked
 from memprof.trace.names import MISSING
 from memprof.trace.shapes import BLOCK_SLACK, BLOCK_UNIT, view_bytes
@@ -43,28 +43,13 @@ def turn_ends(ledger: Ledger) -> Ints:
 
 
 def gains(ledger: Ledger, device: str, ends: Ints) -> pd.DataFrame:
-    """Compares what each line has alive at `ends`, the same point in each turn of a loop.
-
-    More bytes alone prove nothing, since batches change in length. A line leaks if it gains
-    allocations, or if each of them is built from the one before, as a cache is by `torch.cat`.
-    """
+    """Compares what each line has alive at `ends`, the same point in each turn of a loop."""
     rows = rows_on(ledger, device)
-    crosses = np.searchsorted(ends, rows.start) < np.searchsorted(ends, rows.end)
+    crosses = turns_outlived(rows, ends) > 0
     rows = rows.take(crosses & (rows.start > BEFORE) & (rows.origin != Origin.INFERRED))
-    if device != "cpu":
-        rows = rows.replace(bytes=_requested(ledger, rows))
     group, first = group_ids(rows.source, rows.category)
-    size = np.diff(levels(rows, group, len(first), ends))
-    count = np.diff(levels(rows.replace(bytes=1), group, len(first), ends))
-    piles_up = _keeps_gaining(count)
-    # A gradient's line is inferred, and may differ between steps. So their number must grow too.
-    is_gradient = rows.category[first] == ledger.strings.find(Category.GRADIENT)
-    piles_up &= ~is_gradient | (count[is_gradient].sum() > 0)
-    swells = (size > 0).all(axis=1) & _feeds_itself(ledger, rows, group, len(first))
-    # The median is exact for a steady leak, even if the last step was cut short.
-    steady = np.sort(size, axis=1)[:, (size.shape[1] - 1) // 2]
-    per_step = np.where((size > 0).all(axis=1), steady, size.sum(axis=1) // size.shape[1])
-    found = np.flatnonzero((piles_up | swells) & (per_step > 0))
+    per_step = gain_per_step(ledger, rows, group, ends)
+    found = np.flatnonzero(per_step)
     found = found[np.argsort(-per_step[found], kind="stable")]
 
     def names(column: Ints) -> list[str]:
@@ -78,6 +63,32 @@ def gains(ledger: Ledger, device: str, ends: Ints) -> pd.DataFrame:
             "op": pd.array(names(rows.op), "str"),
         }
     )
+
+
+def turns_outlived(rows: Rows, ends: Ints) -> Ints:
+    return np.searchsorted(ends, rows.end) - np.searchsorted(ends, rows.start)
+
+
+def gain_per_step(ledger: Ledger, rows: Rows, group: Ints, ends: Ints) -> Ints:
+    """For each group of one device's rows, or 0 if it does not leak.
+
+    More bytes alone prove nothing, and nor do more tensors, since batches change in length. A group
+    leaks if it adds to what it keeps, or builds each tensor from the last, as `torch.cat` does.
+    """
+    groups = int(group.max(initial=NONE)) + 1
+    if (rows.device != ledger.strings.find("cpu")).any():
+        rows = rows.replace(bytes=_requested(ledger, rows))
+    size = np.diff(levels(rows, group, groups, ends))
+    count = np.diff(levels(rows.replace(bytes=1), group, groups, ends))
+    piles_up = _keeps_gaining(count) & marked(group[turns_outlived(rows, ends) > 1], groups)
+    # A gradient's line is inferred, and may differ between steps. So their number must grow too.
+    is_gradient = ~marked(group[rows.category != ledger.strings.find(Category.GRADIENT)], groups)
+    piles_up &= ~is_gradient | (count[is_gradient].sum() > 0)
+    swells = (size > 0).all(axis=1) & _feeds_itself(ledger, rows, group, groups, ends)
+    # The median is exact for a steady leak, even if the last step was cut short.
+    steady = np.sort(size, axis=1)[:, (size.shape[1] - 1) // 2]
+    per_step = np.where((size > 0).all(axis=1), steady, size.sum(axis=1) // size.shape[1])
+    return np.where(piles_up | swells, per_step.clip(0), 0)
 
 
 def _requested(ledger: Ledger, rows: Rows) -> Ints:
@@ -99,13 +110,13 @@ def _keeps_gaining(change: Ints) -> Mask:
     return keeps
 
 
-def _feeds_itself(ledger: Ledger, rows: Rows, group: Ints, count: int) -> Mask:
-    uses = ledger.trace.uses
+def _feeds_itself(ledger: Ledger, rows: Rows, group: Ints, count: int, ends: Ints) -> Mask:
+    """From one turn to the next, and not within a line that makes two tensors."""
+    uses, ops = ledger.trace.uses, ledger.trace.ops
     if not len(uses):  # without data flow, the operator's name is the only sign
         return marked(group[rows.op == ledger.strings.find(CONCATENATE)], count)
-    group_of_allocation = greatest(
-        rows.id, group, int(np.append(rows.id, uses.allocation).max()) + 1
-    )
-    group_of_op = greatest(rows.maker, group, len(ledger.trace.ops))
-    given = group_of_allocation[uses.allocation]
-    return marked(given[given == group_of_op[uses.op]], count)
+    most = int(np.append(rows.id, uses.allocation).max()) + 1
+    row = greatest(rows.id, np.arange(len(rows)), most)[uses.allocation]
+    given, made = pick(group, row), greatest(rows.maker, group, len(ops))[uses.op]
+    is_earlier = ends.searchsorted(pick(rows.start, row)) < ends.searchsorted(ops.start[uses.op])
+    return marked(given[(given == made) & is_earlier], count)

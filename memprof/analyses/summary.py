@@ -1,4 +1,4 @@
-"""The findings that fit on one screen."""
+"""The answers that fit on one screen."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,12 @@ import pandas as pd
 from memprof.analyses import dataframes
 from memprof.analyses.counted import counted_peak
 from memprof.analyses.devices import choose, devices
-from memprof.analyses.explain import idle_at_peak
+from memprof.analyses.findings import findings
 from memprof.analyses.groups import Grouping
+from memprof.analyses.idle import idle_at_peak
 from memprof.analyses.leaks import FEWEST_STEPS, leaks, turn_ends
 from memprof.analyses.oom import OutOfMemory, out_of_memory
-from memprof.analyses.peak import Peak, find_peak
+from memprof.analyses.peak import Peak, find_peak, module_classes
 from memprof.ledger import Ledger
 from memprof.trace import Evidence
 
@@ -26,6 +27,8 @@ class Summary:
     other_peaks: dict[str, int] | None = None
     idle: "pd.Series[int] | None" = None
     leaks: pd.DataFrame | None = None  # None with too few steps
+    findings: pd.DataFrame | None = None  # None for a prediction
+    classes: dict[str, str] | None = None
     oom: OutOfMemory | None = None
     usage: pd.DataFrame | None = None
 
@@ -45,5 +48,7 @@ def summarize(ledger: Ledger, device: object = None) -> Summary:
         },
         idle=idle_at_peak(peak),
         leaks=leaks(ledger, name) if len(turn_ends(ledger)) >= FEWEST_STEPS else None,
+        findings=findings(ledger, name) if ledger.prediction is None else None,
+        classes=module_classes(ledger),
         oom=out_of_memory(ledger),
     )

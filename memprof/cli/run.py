@@ -52,11 +52,12 @@ def execute(options: argparse.Namespace) -> Callable[[], None]:
     stdout: Any = RealStream("stdout")
     stderr: Any = RealStream("stderr")
 
-    def show(summary: Any) -> None:
-        from memprof.views import plain, wording
+    def show(found: Any) -> None:
+        from memprof.views import plain
+        from memprof.views.summary import summary
 
         with redirect_stdout(stdout):
-            common.show(options, wording.summary(summary), plain.summary(summary))
+            common.show(options, summary(found), plain.summary(found))
 
     return Job(order, show, lambda message: common.complain(message, stderr))
 

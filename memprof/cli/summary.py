@@ -1,4 +1,4 @@
-"""the peak, what makes it up, and any leak or out-of-memory event"""
+"""the peak, what to change, and what makes it up"""
 
 import argparse
 
@@ -21,6 +21,7 @@ def execute(options: argparse.Namespace) -> None:
     from memprof.tasks.summary import summary_of
     from memprof.views import plain, wording
     from memprof.views.document import Paragraph
+    from memprof.views.summary import summary
 
     profile = common.load_window(options)
     if options.explain is not None:
@@ -38,5 +39,5 @@ def execute(options: argparse.Namespace) -> None:
         table = profile.usage(by, device=options.device, depth=options.depth, fold=options.fold)
         common.show(options, [wording.frame(table.reset_index())], table)
     else:
-        summary = summary_of(profile, options.device)
-        common.show(options, wording.summary(summary), plain.summary(summary))
+        found = summary_of(profile, options.device)
+        common.show(options, summary(found), plain.summary(found))

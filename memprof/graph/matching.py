@@ -26,7 +26,10 @@ def in_scope(trace: Trace, pattern: re.Pattern[str], time: Ints) -> Mask:
 
 def under(trace: Trace, code: Code) -> Mask:
     """For each frame, whether its stack passes through `code`."""
+    return nearest(trace.frames.parent, is_in(trace, code)) >= 0
+
+
+def is_in(trace: Trace, code: Code) -> Mask:
     frames, where = trace.frames, trace.strings.where
     matches = where(frames.file, re.compile(code.file).search)
-    matches &= where(frames.function, re.compile(code.function).match)
-    return nearest(frames.parent, matches) >= 0
+    return matches & where(frames.function, re.compile(code.function).match)

@@ -15,10 +15,9 @@ def telling_holds(run: Structure) -> Ints:
         return np.full(count, NONE)
     is_state = run.usage.stated(Category.PARAMETER) | run.usage.stated(Category.BUFFER)
     is_borrowed = (holds.grip == Grip.GRAPH) & is_state[holds.allocation]
+    # The collector's own word names no object, so a search that has named the cycle is better.
+    is_named_cycle = (holds.grip == Grip.CYCLE) & (holds.expression != NONE)
     kind, _ = group_ids(holds.time, holds.name, run.places.made_at[holds.allocation])
-    # The collector's own word names no object, so any search that does is better.
-    order = np.lexsort(
-        (-np.bincount(kind)[kind], -holds.time, holds.expression == NONE, is_borrowed)
-    )
+    order = np.lexsort((-np.bincount(kind)[kind], -holds.time, ~is_named_cycle, is_borrowed))
     best = least(holds.allocation[order], np.arange(len(order)), count)
     return np.where(best >= 0, order[best], NONE)

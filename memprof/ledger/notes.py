@@ -9,6 +9,12 @@ from memprof.ledger.model import Rows, level_at
 from memprof.trace import Category, Evidence, Mask, Origin
 from memprof.units import format_size
 
+_WITHOUT_HOLDERS = (
+    "This recording does not say who holds each tensor, so findings leave out views, cycles and "
+    "unused memory. memprof.record() and `memprof run` find holders."
+)
+_FEW_KINDS = "Findings can only be leaks, old gradients and key-value caches, with no holders."
+
 
 def notes_on(run: Structure, rows: Rows, guessed_ends: Mask) -> Iterator[str]:
     trace, strings = run.trace, run.strings
@@ -16,8 +22,10 @@ def notes_on(run: Structure, rows: Rows, guessed_ends: Mask) -> Iterator[str]:
         signs = "shapes" if (trace.ops.shapes >= 0).any() else "sizes"
         yield (
             f"This file has no tensor ids, so categories are inferred from lifetimes, scopes and "
-            f"{signs}. memprof.record() gives exact ones."
+            f"{signs}. {_FEW_KINDS} memprof.record() gives exact categories, and every finding."
         )
+    elif Evidence.TIMES in trace.evidence and Evidence.HOLDERS not in trace.evidence:
+        yield _WITHOUT_HOLDERS if run.has_flow else f"{_FEW_KINDS} memprof.record() gives the rest."
     if trace.source == "snapshot" and not len(trace.frames) and len(trace.ops):
         yield "This snapshot has no stacks, so it cannot tell forward from backward."
     if trace.source in ("chrome", "profiler") and Evidence.CENSUS not in trace.evidence:

@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 import pandas as pd
 
-from memprof.analyses.explain import is_idle
 from memprof.analyses.groups import folded
+from memprof.analyses.idle import is_idle
 from memprof.analyses.operators import require_flow
 from memprof.analyses.peak import find_peak
 from memprof.analyses.timeline import totals

@@ -16,6 +16,7 @@ BUILDING = Code("", "(__init__|_apply)$")
 BUILDING_A_LAYER = Code("torch/nn/modules/", BUILDING.function)
 MATERIALIZING = Code(r"torch/nn/parameter\.py$", "materialize$")  # a lazy module's tensors
 LOADING_WEIGHTS = Code("", "(from_pretrained|load_state_dict)$")
+MULTI_HEAD_ATTENTION = Code(r"torch/nn/functional\.py$", "multi_head_attention_forward$")
 KEY_VALUE_CACHE = Code(r"transformers/cache_utils\.py$", "")
 
 WORKSPACE = Code("", "at::cuda::")

@@ -36,6 +36,16 @@ COMPARES = aten(r"r?sub c?dist pairwise_distance cosine_similarity eq kl_div \w+
 EXPANDS = aten("expand")
 FILLS = aten("randn? normal zeros")
 TRANSPOSES = aten("transpose conj")
+CASTS = aten("to _to_copy type_as")
+JOINS = aten("cat concat(enate)? [hvd]?stack")
+MOVES = re.compile(f"{CUTS.pattern}|{JOINS.pattern}|{ATEN}repeat")
+ZEROES = aten("(_foreach_)?zero_")
+PICKS = aten("index index_select gather take_along_dim masked_select")
+RANKS = aten("arg(max|min) topk max min")
+ANY_PRODUCT = aten("matmul b?mm (add|baddb)mm einsum linear")
+SOFTMAX = aten("_?softmax")
+FUSED_ATTENTION = aten(r"\w*scaled_dot_product\w*")
+OVER_CLASSES = aten("cross_entropy_loss _?log_softmax logsumexp")  # where logits become a loss
 COMPILED = re.compile("CompiledFunction|Torch-Compiled Region")
 
 # Names of arguments, from the operators' schemas.

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from rich.console import Console
+from rich.console import Console, Group
 from rich.table import Table as RichTable
 from rich.text import Text
 
 # Control codes, and the marks that reverse the direction of text.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_GUTTER = 5
 _TABLE = "display:inline-table;vertical-align:top;margin:4px 24px 8px 0;table-layout:auto"
 _CELL = "padding:1px 12px 1px 0;border:0;background:none;text-align:"
 
@@ -31,7 +32,15 @@ class Table:
     align: str  # "l" or "r" for each column
 
 
-Part = Paragraph | Table
+@dataclass(frozen=True)
+class Beside:
+    """Tables with others to their right, if there is room."""
+
+    left: Table
+    right: Sequence[Table]
+
+
+Part = Paragraph | Table | Beside
 
 
 def printable(text: str) -> str:
@@ -46,17 +55,28 @@ def shortened(text: str, width: int) -> str:
 def write(parts: Sequence[Part], console: Console) -> None:
     previous = None
     for part in parts:
-        if isinstance(previous, Table) or (
-            previous and isinstance(part, Table) and any(part.header)
-        ):
+        is_titled = isinstance(part, Beside) or (isinstance(part, Table) and any(part.header))
+        if isinstance(previous, Table | Beside) or (previous and is_titled):
             console.print()
         if isinstance(part, Paragraph):
             gap = "   " if part.is_code else " " if part.lead and part.text else ""
             line = Text.assemble((printable(part.lead), "bold"), gap, printable(part.text))
             console.print(line, soft_wrap=True)
-        else:
+        elif isinstance(part, Table):
             console.print(_rich_table(part))
+        else:
+            _write_beside(part, console)
         previous = part
+
+
+def _write_beside(part: Beside, console: Console) -> None:
+    grid = RichTable.grid(padding=(0, _GUTTER))
+    grid.add_row(_rich_table(part.left), Group(*map(_rich_table, part.right)))
+    unlimited = console.options.update(max_width=2 * console.width)
+    if console.measure(grid, options=unlimited).maximum <= console.width:
+        console.print(grid)
+    else:
+        write([part.left, *part.right], console)
 
 
 def as_text(parts: Sequence[Part]) -> str:
@@ -66,7 +86,8 @@ def as_text(parts: Sequence[Part]) -> str:
 
 
 def as_html(parts: Sequence[Part]) -> str:
-    tags = [_html_table(p) if isinstance(p, Table) else _html_paragraph(p) for p in parts]
+    flat = [each for p in parts for each in ([p.left, *p.right] if isinstance(p, Beside) else [p])]
+    tags = [_html_table(p) if isinstance(p, Table) else _html_paragraph(p) for p in flat]
     # These classes keep MathJax away from dollar signs in names.
     return f'<div class="memprof tex2jax_ignore mathjax_ignore">{"".join(tags)}</div>'
 

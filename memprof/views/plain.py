@@ -51,9 +51,10 @@ def peak(found: Peak) -> dict[str, Any]:
 
 def summary(found: Summary) -> dict[str, Any]:
     if found.peak is None:
-        return {"usage": plain(found.usage), "notes": list(found.notes)}
+        return {"usage": plain(found.usage), "findings": None, "notes": list(found.notes)}
     return {
         **peak(found.peak),
+        "findings": plain(found.findings),
         "run_peak_bytes": found.run_peak,
         "other_devices": found.other_peaks,
         "never_used_again": plain(found.idle),

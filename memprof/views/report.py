@@ -15,6 +15,7 @@ import pandas as pd
 from memprof.trace.names import MISSING, ROOT_MODULE
 from memprof.views import palette, wording
 from memprof.views.document import Paragraph, Part, as_html, printable, shortened
+from memprof.views.summary import verdicts
 
 if TYPE_CHECKING:
     from memprof.analyses.digest import Digest
@@ -77,7 +78,7 @@ def _asset(name: str) -> str:
 
 def _device(device: DevicePage) -> dict[str, Any]:
     found, summary = device.digest, device.summary
-    advice: list[Part] = [*wording.higher_peak(summary), *wording.warnings(summary)]
+    advice: list[Part] = verdicts(summary)
     if device.suggestions is not None and len(device.suggestions):
         advice += [Paragraph("Predicted fixes"), *wording.suggestions(device.suggestions)]
     texts = (MISSING if text is None else text or ROOT_MODULE for text in device.texts)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from memprof.trace import Category
 from memprof.trace.names import MISSING, TOTAL
 from memprof.units import format_duration, format_size
-from memprof.views.document import Paragraph, Part, Table, shortened
+from memprof.views.document import Beside, Paragraph, Part, Table, shortened
 
 if TYPE_CHECKING:
     from memprof.analyses.budget import Check
@@ -19,58 +20,15 @@ if TYPE_CHECKING:
     from memprof.analyses.oom import OutOfMemory
     from memprof.analyses.path import Step
     from memprof.analyses.peak import Peak
-    from memprof.analyses.summary import Summary
 
 _SIZE_COLUMNS = ("bytes", "before", "after", "change", "bytes_per_step")
 _SIGNED_COLUMNS = ("change", "excess_bytes")
 _NAME_WIDTH = 58
+_MOST_ROWS, _MOST_TENSORS = 3, 10_000
 NO_PATH = (
     "This allocation is not in the data-flow graph: it is inferred or predicted, or its source has "
     "no tensor ids. memprof.record() and `memprof run` record them."
 )
-
-
-def summary(found: Summary) -> list[Part]:
-    if found.peak is None:
-        usage = found.usage if found.usage is not None else pd.DataFrame()
-        return [
-            frame(usage[["allocated_bytes", "count"]].head(20).reset_index()),
-            *notes(found.notes),
-        ]
-    lead, *parts = peak(found.peak, found.other_peaks)
-    return [lead, *higher_peak(found), *parts, *warnings(found), *notes(found.notes)]
-
-
-def higher_peak(found: Summary) -> list[Part]:
-    if found.peak is None or found.run_peak is None:
-        return []
-    whole, recorded = format_size(found.run_peak), format_size(found.peak.bytes)
-    if found.run_peak <= found.peak.bytes or whole == recorded:
-        return []
-    return [Paragraph(f"The whole run reached {whole},", "outside what was recorded.")]
-
-
-def warnings(found: Summary) -> list[Part]:
-    parts: list[Part] = list(out_of_memory(found.oom)[:2]) if found.oom else []
-    if found.leaks is not None:
-        for row in found.leaks.head(2).to_dict("records"):
-            gain = format_size(row["bytes_per_step"])
-            parts.append(
-                Paragraph("Leak:", f"{gain} a step of {row['category']} from {row['source']}")
-            )
-        if len(found.leaks) > 2:
-            total = format_size(int(found.leaks["bytes_per_step"].sum()))
-            parts.append(
-                Paragraph("Leaks in all:", f"{total} a step, from {len(found.leaks)} places")
-            )
-    if found.idle is not None and found.peak and (found.idle * 1000 >= found.peak.bytes).any():
-        (category, source, op), size = found.idle.index[0], int(found.idle.iloc[0])
-        made = "from before the recording" if source == MISSING else f"made by {op} at {source}"
-        what = "last step's gradients" if category == Category.GRADIENT else f"{category} {made}"
-        parts.append(
-            Paragraph("Held at the peak, never used again:", f"{format_size(size)} of {what}")
-        )
-    return parts
 
 
 def notes(sentences: Sequence[str]) -> list[Part]:
@@ -86,19 +44,49 @@ def headline(found: Peak, others: dict[str, int] | None = None) -> Paragraph:
     return Paragraph(lead, " ".join([*when, *([f"(also {rest})"] if rest else [])]))
 
 
-def peak(found: Peak, others: dict[str, int] | None = None) -> list[Part]:
-    parts: list[Part] = [
-        headline(found, others),
-        shares("category", found.by("category"), found.bytes),
-    ]
+def peak(
+    found: Peak, classes: dict[str, str] | None, others: dict[str, int] | None = None
+) -> list[Part]:
+    """`classes` are for the modules whose names do not say what they are."""
     modules = found.by("module", fold=True)
     if not all(name.strip("*.") for name in modules.index[:4]):  # a bare Sequential folds to `*`
         modules = found.by("module")
-    for title, sizes in (("module", modules), ("line", found.by("source"))):
-        named = sizes.drop(MISSING, errors="ignore").head(3)
-        if len(named):
-            parts.append(shares(f"top {title}s", named, found.bytes))
-    return parts
+    modules = modules.drop(MISSING, errors="ignore").head(_MOST_ROWS)
+    modules = modules.rename({name: f"{name} ({each})" for name, each in (classes or {}).items()})
+    beside = [
+        each for each in (_largest(found), shares("top modules", modules, found.bytes)) if each.rows
+    ]
+    categories, lines = shares("category", found.by("category"), found.bytes), _top_lines(found)
+    return [headline(found, others), Beside(categories, beside), *([lines] if lines.rows else [])]
+
+
+def _largest(found: Peak) -> Table:
+    """Tensors that differ only in their layer share a row."""
+    rows = found.allocations.head(_MOST_TENSORS).dropna(subset="shape")
+    alike = Counter(
+        zip(*(rows[name] for name in ("bytes", "dtype", "shape", "category")), strict=True)
+    )
+    listed = [
+        (f"{dtype} {list(shape)}", category, f"{count} x " * (count > 1) + format_size(size))
+        for (size, dtype, shape, category), count in islice(alike.items(), _MOST_ROWS)
+    ]
+    return Table(("largest tensors", "", "size"), listed, "llr")
+
+
+def _top_lines(found: Peak) -> Table:
+    """Beside a library's line stands the user's own that led to most of its memory."""
+    lines = found.by("source").drop(MISSING, errors="ignore").head(_MOST_ROWS)
+    table, pairs = shares("top lines", lines, found.bytes), found.by("source", "caller")
+    callers = [next(iter(pairs[line].index)) for line in lines.index]
+    beside = [
+        "" if c in (MISSING, line) else c for line, c in zip(lines.index, callers, strict=True)
+    ]
+    if not any(beside):
+        return table
+    rows = [
+        (*row, shortened(c, _NAME_WIDTH // 2)) for row, c in zip(table.rows, beside, strict=True)
+    ]
+    return Table((*table.header, "called from"), rows, table.align + "l")
 
 
 def shares(title: str, sizes: pd.Series[int], whole: int) -> Table:
@@ -136,8 +124,10 @@ def explanation(found: Explanation) -> list[Part]:
     lines = {
         "category": f"{found.category}: {found.reason}",
         "made": made if found.op is None else f"by {made}" if found.start_ns else made,
+        "called from": found.caller != found.source and found.caller,
         "last use": used or ("none" if found.last_use_ns else "not in this trace"),
         "waits for": found.waits_for,
+        "holder": found.holder,
         "held": found.held_ns is not None
         and f"{freed} {format_duration(found.held_ns)} after its last use",
     }

@@ -34,7 +34,7 @@ def test_a_saved_tensor_waits_for_its_node_and_a_kept_one_is_held():
     assert kept.waits_for is None and kept.held_ns >= 50_000_000
     assert kept.last_use_source.endswith(line_of("read"))
     (line,) = [line for line in repr(result).splitlines() if "never used again" in line]
-    assert "117.2 KiB" in line and line.endswith(line_of("kept"))
+    assert "117.2 KiB" in line and line_of("kept") in line
     assert "aten::tanh_backward\nTanhBackward0" in [text.get_text() for text in saved.plot().texts]
     with pytest.raises(memprof.MemprofError, match="no allocation 99999"):
         result.explain(99999)

@@ -52,9 +52,14 @@ class Path(NamedTuple):
         return self._replace(text=self.text + step, expression=expression, is_namespace=False)
 
     def inside(self, text: str, relation: str, **facts: Any) -> "Path":
-        """From here on the names are those of another scope."""
+        """From here on the names are those of another scope. A chain of closures is cut short."""
         setting = f" {relation} {self.name}"
+        if self.setting.startswith(f" {relation} "):
+            start = f"{self.expression} in {self.function}" if self.function else self.expression
+            setting = f" {relation} {self.text}, by way of {start}"
         changes = {"is_spelled": False, "is_final": False, "is_namespace": False} | facts
+        if self.grip is not Grip.CYCLE and text != _GRAPH:
+            changes = {"detail": None, "owner": None} | changes
         return self._replace(text=text, setting=setting, **changes)  # type: ignore[arg-type]
 
 

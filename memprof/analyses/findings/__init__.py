@@ -1,0 +1,59 @@
+"""What to change. Each kind is a file, with a function from a `Scene` to its findings."""
+
+import numpy as np
+import pandas as pd
+
+from memprof.analyses.findings import (
+    attention,
+    gathered,
+    held,
+    kv_cache,
+    leak,
+    logits,
+    no_grad,
+    old_gradients,
+    recast,
+    upcast,
+    view,
+)
+from memprof.analyses.findings.scene import Finding, Scene
+from memprof.errors import InputError
+from memprof.ledger import Ledger
+
+# Memory goes to the first kind that explains it, so the more particular ones come first.
+KINDS = {
+    "kv_cache": kv_cache.find,
+    "view": view.find,
+    "gathered": gathered.find,
+    "leak": leak.find,
+    "no_grad": no_grad.find,
+    "old_gradients": old_gradients.find,
+    "recast": recast.find,
+    "upcast": upcast.find,
+    "attention": attention.find,
+    "held": held.find,
+    "logits": logits.find,
+}
+WITHOUT_TENSOR_IDS = ("kv_cache", "leak", "old_gradients")
+_TEXTS = ("kind", "source", "holder", "message", "fix")
+
+
+def findings(ledger: Ledger, device: object = None) -> pd.DataFrame:
+    if ledger.prediction is not None:
+        raise InputError("Findings need a measurement. Ask the profile that was recorded.")
+    scene = Scene(ledger, device)
+    unexplained = scene.rows.bytes > 0
+    found: list[tuple[str, Finding]] = []
+    for kind in KINDS if ledger.structure.has_flow else WITHOUT_TENSOR_IDS:
+        for each in list(KINDS[kind](scene, unexplained.copy())):
+            if kind == "leak" or scene.matters(each.bytes):
+                found.append((kind, each))
+                unexplained[each.rows] = False
+    table = pd.DataFrame(
+        [
+            (kind, each.bytes, each.source, each.holder, each.message, each.fix)
+            for kind, each in found
+        ],
+        columns=["kind", "bytes", "source", "holder", "message", "fix"],
+    ).astype({"bytes": np.int64} | dict.fromkeys(_TEXTS, "str"))
+    return table.sort_values("bytes", ascending=False, kind="stable", ignore_index=True)

@@ -1,0 +1,117 @@
+"""The holders of a finding's allocations."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from memprof.analyses.findings.scene import Scene
+from memprof.trace import NONE, Grip, Ints, Mask, pick
+from memprof.trace.columns import greatest, group_ids, total
+from memprof.trace.names import ANY_ITEM
+
+_GRAPH_BEHIND = "the graph behind "
+_LAST_ITEMS = re.compile(r"(\[\*\])+`")
+_INDEX = re.compile(r"\[\d+\]")
+
+
+class Holder(NamedTuple):
+    name: str
+    expression: str
+    variable: str
+    function: str | None
+    detail: str | None
+    grip: Grip
+
+    @property
+    def subject(self) -> str:
+        """For a sentence: without any graph behind it, and with its code marked."""
+        name = self.name.removeprefix(_GRAPH_BEHIND)
+        code = (
+            self.expression
+            if name.startswith(("the ", "a "))
+            else name.partition(" ")[0].rstrip(",")
+        )
+        return name.replace(code, f"`{code}`", 1) if code and " " not in code else name
+
+    @property
+    def container(self) -> str:
+        """What to change: `history` in train, or `self.outputs` of Net."""
+        if self.is_attribute:
+            attribute, _, owner = str(self.detail).partition(" of ")
+            return f"`{attribute}` of {owner}"
+        return _LAST_ITEMS.sub("`", self.subject, 1)
+
+    @property
+    def place(self) -> str:
+        return f" in {self.function}" if self.function else ""
+
+    @property
+    def is_attribute(self) -> bool:
+        """Of an instance of the user's own class."""
+        return (self.detail or "").startswith("self.") and self.grip is not Grip.CYCLE
+
+    @property
+    def is_cache(self) -> bool:
+        return (self.detail or "").endswith(".cache_clear()")
+
+
+def without_items(expression: str) -> str:
+    return _LAST_ITEMS.sub("", expression + "`").removesuffix("`")
+
+
+def holder_of(scene: Scene, rows: Ints, hold: Ints | None = None) -> Holder | None:
+    """The one with the most bytes. `hold` stands in for the rows' own column."""
+    holds, text = scene.trace.holds, scene.strings.text
+    hold = (scene.rows.hold if hold is None else hold)[rows]
+    size, hold = scene.rows.bytes[rows][hold >= 0], hold[hold >= 0]
+    if not len(hold):
+        return None
+    group, first = group_ids(holds.name[hold])
+    is_named = holds.expression[hold[first]] >= 0
+    best = hold[first[np.lexsort((total(group, size, len(first)), is_named))[-1]]]
+    names = set(scene.strings.decode(holds.name[hold[first]]))
+    name, expression = text(holds.name[best]) or "", text(holds.expression[best]) or ""
+    if sum(_folded(each) == _folded(name) for each in names) > 1:  # one in each layer
+        name, expression = _folded(name), _folded(expression)
+    variable, function = text(holds.variable[best]) or "", text(holds.function[best])
+    return Holder(
+        name, expression, variable, function, text(holds.detail[best]), Grip(holds.grip[best])
+    )
+
+
+def name_of(scene: Scene, rows: Ints) -> str | None:
+    holder = holder_of(scene, rows)
+    return holder.name if holder else None
+
+
+def holder_keys(scene: Scene, hold: Ints) -> Ints:
+    """Equal for a container and the graphs behind it, and for its like in every layer."""
+    holds, strings = scene.trace.holds, scene.strings
+    codes: dict[str, int] = {}
+    folded = strings.map(holds.expression, lambda text: codes.setdefault(_folded(text), len(codes)))
+    detail = np.where(holds.grip == Grip.CYCLE, NONE, holds.detail)
+    return pick(group_ids(folded, holds.function, detail)[0], hold)
+
+
+def with_siblings(scene: Scene, is_telling: Mask) -> Ints:
+    """Each row's hold if it is telling, and else that of the latest telling row from the same
+    site. In a long loop, only some turns are searched."""
+    rows, site = scene.rows, scene.site
+    telling = np.flatnonzero(is_telling & (rows.hold >= 0) & (rows.frame >= 0))
+    sibling = pick(rows.hold, greatest(site[telling], telling, len(site))[site])
+    return np.where((is_telling & (rows.hold >= 0)) | (sibling == NONE), rows.hold, sibling)
+
+
+def has_grip(scene: Scene, hold: Ints, *grips: Grip) -> Mask:
+    return np.isin(pick(scene.trace.holds.grip, hold), grips)
+
+
+def is_in_users_hands(scene: Scene, hold: Ints) -> Mask:
+    """A tensor that the user's own code can let go of."""
+    is_direct = has_grip(scene, hold, Grip.TENSOR, Grip.TENSOR_WITH_GRAPH)
+    return is_direct & (pick(scene.trace.holds.is_users, hold) > 0)
+
+
+def _folded(name: str) -> str:
+    return _INDEX.sub(ANY_ITEM, name)

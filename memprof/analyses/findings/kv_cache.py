@@ -1,0 +1,91 @@
+"""A key-value cache. It is no mistake, but it looks like a leak, and its cost can be planned."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from memprof.analyses.findings import words
+from memprof.analyses.findings.holding import name_of
+from memprof.analyses.findings.scene import Finding, Scene
+from memprof.analyses.peak import alive_at
+from memprof.graph.matching import ops_named
+from memprof.ledger import level_at
+from memprof.semantics.marks import KEY_VALUE_CACHE
+from memprof.semantics.operators import ANY_PRODUCT, FUSED_ATTENTION, JOINS, MOVES
+from memprof.trace import Ints, Mask
+from memprof.trace.columns import marked
+from memprof.trace.shapes import parse_shape, view_bytes
+from memprof.units import format_size
+
+_FEWEST_DIMENSIONS = 3  # sequences, tokens and features
+
+
+def find(scene: Scene, free: Mask) -> Iterator[Finding]:
+    """In training, backward needs much of it anyway, and only the rest is at stake."""
+    run = scene.run
+    is_cache = _by_flow(scene) if run.has_flow else run.usage.made_under(KEY_VALUE_CACHE)
+    is_cache &= free & ~run.lives.is_scratch
+    spare = np.flatnonzero(is_cache & ~run.is_saved)
+    is_needless = run.has_flow and not (scene.is_reused & ~run.is_saved)[spare].any()
+    if not len(spare) or (is_needless and not scene.at_peak[spare].any()):
+        return
+    size, time = scene.highest(spare)
+    # What the first pass hands on may be views of something larger.
+    is_joined = is_cache & run.usage.made_by(ops_named(scene.trace, JOINS))
+    rows = np.flatnonzero(is_joined if is_joined.any() else is_cache)
+    # In the middle of a pass, one layer has both its old and its new cache.
+    rests = scene.passes.end if len(scene.passes) else np.array([time])
+    rest = int(rests[level_at(scene.rows.take(rows), rests).argmax()])
+    whole = rows[alive_at(scene.rows.take(rows), rest)]
+    if not len(whole):
+        return
+    shown = scene.largest(whole)
+    message = f"A key-value cache of {words.several(scene, whole, shown)}"
+    message += _per_token(scene, whole, shown) if run.has_flow else "."
+    fix = "Generate fewer tokens or sequences at once, or quantize the cache."
+    if is_needless:
+        fix = "No later pass reads it. If you do not generate, turn it off: `use_cache=False`."
+    yield Finding(spare, size, words.source(scene, shown), name_of(scene, whole), message, fix)
+
+
+def _by_flow(scene: Scene) -> Mask:
+    """What attention reads, and one pass hands to the next by joining or by writing into it."""
+    flow, usage, named = scene.run.flow, scene.run.usage, partial(ops_named, scene.trace)
+    is_forward = scene.run.phases.forward_or_other()
+    attends = named(FUSED_ATTENTION) | (named(ANY_PRODUCT) & ~scene.reads_weight)
+    moves = named(MOVES) & is_forward
+    dimensions = scene.strings.map(scene.rows.shape, lambda text: len(parse_shape(text)))
+    is_read = flow.inputs_of(flow.upstream(attends & is_forward, moves))
+    is_read &= (dimensions >= _FEWEST_DIMENSIONS) & ~scene.is_weight
+    is_carried = is_read & scene.is_reused & ~scene.run.is_saved
+    grown = flow.results_of(flow.readers_of(is_carried) & named(JOINS)) & is_read
+    grown &= np.isin(scene.site, scene.site[grown & is_carried])  # unlike a prefix, joined anew
+    first = flow.inputs_of(marked(scene.rows.maker[grown], len(moves))) & is_carried
+    is_filled = is_carried & usage.written_by(scene.run.phases.runs_model)
+    return grown | first | is_filled | (is_read & usage.made_under(KEY_VALUE_CACHE))
+
+
+def _per_token(scene: Scene, whole: Ints, shown: int) -> str:
+    rows, strings = scene.rows.take(whole), scene.strings
+    shape, axis = parse_shape(strings.texts[scene.rows.shape[shown]]), _token_axis(scene, shown)
+    tokens = strings.map(rows.shape, lambda text: parse_shape(text)[axis - len(shape)]).clip(1)
+    step = int((view_bytes(strings, rows.shape, rows.dtype) // tokens).sum())
+    sequences = max(shape[0 if axis else 1], 1)
+    each = f", or {format_size(step)} for the batch of {sequences}" if sequences > 1 else ""
+    return f": {format_size(step // sequences)} for each token{each}."
+
+
+def _token_axis(scene: Scene, row: int) -> int:
+    """Where a new piece is shorter than the cache, or else where attention expects tokens."""
+    uses, strings = scene.trace.uses, scene.strings
+    shape = parse_shape(strings.texts[scene.rows.shape[row]])
+    writers = uses.op[(uses.allocation == row) & (uses.writes > 0)]
+    pieces = uses.shape[np.isin(uses.op, np.append(writers, scene.rows.maker[row]))]
+    for piece in map(parse_shape, strings.decode(np.unique(pieces[pieces >= 0]))):
+        differs = [
+            at for at, pair in enumerate(zip(piece, shape, strict=False)) if pair[0] != pair[1]
+        ]
+        if len(piece) == len(shape) and len(differs) == 1:
+            return differs[0]
+    return len(shape) - 2

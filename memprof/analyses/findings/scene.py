@@ -1,0 +1,146 @@
+"""What every kind of finding is given, and the questions that several of them ask."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from memprof.analyses.devices import rows_on
+from memprof.analyses.leaks import turn_ends, turns_outlived
+from memprof.analyses.peak import alive_at, find_peak
+from memprof.analyses.timeline import totals
+from memprof.graph.phases import BACKWARD, OPTIMIZER
+from memprof.ledger import Ledger
+from memprof.trace import NONE, Calls, Category, Ints, Mask, pick
+from memprof.trace.columns import greatest, group_ids, marked, total
+from memprof.trace.nesting import nearest
+from memprof.trace.shapes import element_counts
+
+_NEGLIGIBLE = 100  # a hundredth of the peak
+_MOST_OF_A_KIND = 20
+
+
+class Finding(NamedTuple):
+    rows: Ints  # the allocations that it explains
+    bytes: int
+    source: str | None
+    holder: str | None
+    message: str
+    fix: str
+
+
+class Scene:
+    """`rows` has each allocation of the trace at its id, with memprof's own labels. Those on
+    another device, or outside the profile's window, have no bytes."""
+
+    def __init__(self, ledger: Ledger, device: object) -> None:
+        self.ledger, self.run, self.trace = ledger, ledger.structure, ledger.trace
+        self.strings, self.peak = ledger.strings, find_peak(ledger, device)
+        self._shown = rows_on(ledger, self.peak.device)
+        count = len(self.trace.allocations)
+        own = self._shown.take(self._shown.id < count)
+        rows, at = (
+            ledger.recorded.take(np.arange(count)),
+            greatest(own.id, np.arange(len(own)), count),
+        )
+        # A tensor that no operator was given has a shape only where a search has seen it.
+        holds, has_shape = self.trace.holds, rows.shape >= 0
+        self.rows = rows.replace(
+            bytes=pick(own.bytes, at, 0),
+            start=pick(own.start, at, 0),
+            end=pick(own.end, at, 0),
+            shape=np.where(has_shape, rows.shape, pick(holds.shape, rows.hold)),
+            dtype=np.where(has_shape, rows.dtype, pick(holds.dtype, rows.hold)),
+        )
+        self.at_peak = alive_at(self.rows, self.peak.time_ns)
+        self.turn_ends = turn_ends(ledger)
+        self.trains = bool(np.isin(self.run.phases.stretches.name, (BACKWARD, OPTIMIZER)).any())
+
+    def matters(self, size: int) -> bool:
+        return size > 0 and size * _NEGLIGIBLE >= self.peak.bytes
+
+    def turn_of(self, time: Any) -> Any:
+        return self.turn_ends.searchsorted(time)
+
+    def labelled(self, *categories: Category) -> Mask:
+        return np.isin(self.rows.category, self.strings.codes(categories))
+
+    @cached_property
+    def elements(self) -> Ints:
+        """0 where the shape is unknown."""
+        return element_counts(self.strings, self.rows.shape)
+
+    @cached_property
+    def site(self) -> Ints:
+        """Equal for what one operator of one module makes in each turn."""
+        return group_ids(self.rows.frame, self.rows.op, self.rows.module)[0]
+
+    @cached_property
+    def is_weight(self) -> Mask:
+        """Under FSDP, weights are gathered copies."""
+        return self.labelled(Category.PARAMETER, Category.COMMUNICATION)
+
+    @cached_property
+    def reads_weight(self) -> Mask:
+        """For each operator."""
+        is_weight = self.is_weight
+        return marked(
+            self.trace.uses.op[is_weight[self.trace.uses.allocation]], len(self.trace.ops)
+        )
+
+    @cached_property
+    def passes(self) -> Calls:
+        """The calls of outermost modules, in order, less those that backward repeats."""
+        calls, stretches = self.trace.calls, self.run.phases.stretches
+        stretch = np.searchsorted(stretches.start, calls.start, "right") - 1
+        in_backward = pick(stretches.name, stretch) == BACKWARD
+        in_backward &= calls.start < pick(stretches.end, stretch)
+        calls = calls.take((calls.parent == NONE) & ~in_backward)
+        return calls.take(np.argsort(calls.start, kind="stable"))
+
+    @cached_property
+    def passes_outlived(self) -> Ints:
+        """How many begin in each one's life."""
+        return turns_outlived(self.rows, self.passes.start)
+
+    @cached_property
+    def is_reused(self) -> Mask:
+        """Read once a later pass has begun."""
+        starts = self.passes.start
+        found: Mask = starts.searchsorted(self.rows.start) < starts.searchsorted(self.rows.last_use)
+        return found
+
+    @cached_property
+    def outlives_its_pass(self) -> Mask:
+        """Or was made in none."""
+        calls = self.trace.calls
+        outermost = pick(nearest(calls.parent, calls.parent == NONE), self.trace.allocations.call)
+        found: Mask = self.rows.end > pick(calls.end, outermost)
+        return found
+
+    def highest(self, rows: Ints) -> tuple[int, int]:
+        """The most of them that is alive at once, and when."""
+        time, level = totals(self.rows.take(rows), self.ledger.start)
+        return int(level.max()), int(time[level.argmax()])
+
+    def groups(self, chosen: Mask, *keys: Ints) -> Iterator[Ints]:
+        """The chosen rows by these columns, for the groups that could matter."""
+        rows = np.flatnonzero(chosen)
+        group, first = group_ids(*(key[rows] for key in keys))
+        size = total(group, self.rows.bytes[rows], len(first))
+        for each in np.argsort(-size, kind="stable")[:_MOST_OF_A_KIND].tolist():
+            if self.matters(int(size[each])):
+                yield rows[group == each]
+
+    def largest(self, rows: Ints) -> int:
+        """The one to show: the latest of the largest, with a line and a shape if any has."""
+        own = self.rows.take(rows)
+        return int(rows[np.lexsort((own.start, own.bytes, own.shape >= 0, own.source >= 0))[-1]])
+
+    def drop(self, rows: Ints, end: Ints) -> int:
+        """How much lower the peak would be if these went by then."""
+        shown = self._shown
+        ends = greatest(rows, end, max(len(self.rows), int(shown.id.max()) + 1), NONE)[shown.id]
+        sooner = np.where(np.isin(shown.id, rows), ends.clip(shown.start, shown.end), shown.end)
+        return self.peak.bytes - int(totals(shown.replace(end=sooner), self.ledger.start)[1].max())

@@ -1,0 +1,59 @@
+"""The phrases that findings share."""
+
+from memprof.analyses.findings.scene import Scene
+from memprof.trace import Ints
+from memprof.units import format_size
+
+
+def tensor(scene: Scene, row: int) -> str:
+    dtype, shape = (
+        scene.strings.text(scene.rows.dtype[row]),
+        scene.strings.text(scene.rows.shape[row]),
+    )
+    return f"{dtype} {shape}" if shape else format_size(int(scene.rows.bytes[row]))
+
+
+def source(scene: Scene, row: int) -> str | None:
+    return scene.strings.text(scene.rows.source[row])
+
+
+def source_at(scene: Scene, frame: int) -> str | None:
+    return scene.strings.text(scene.run.places.frame_source[frame]) if frame >= 0 else None
+
+
+def is_in_library(scene: Scene, frame: int) -> bool:
+    places = scene.run.places
+    return frame >= 0 and places.frame_source[frame] != places.frame_caller[frame]
+
+
+def line(scene: Scene, frame: int) -> str | None:
+    """With the user's own line beside a library's."""
+    places = scene.run.places
+    if frame < 0 or places.frame_source[frame] < 0:
+        return None
+    inner, own = (scene.strings.text(c[frame]) for c in (places.frame_source, places.frame_caller))
+    return inner if own in (None, inner) else f"{inner} (called from {own})"
+
+
+def origin(scene: Scene, row: int) -> str:
+    """Such as `float32 [8, 4] from train.py:12`."""
+    place = line(scene, int(scene.rows.frame[row]))
+    return f"{tensor(scene, row)} from {place}" if place else tensor(scene, row)
+
+
+def several(scene: Scene, rows: Ints, shown: int) -> str:
+    like = f"{len(rows):,} tensors like " if len(rows) > 1 else ""
+    return like + origin(scene, shown)
+
+
+def effect(drop: int) -> str:
+    if drop <= 0:
+        return "That alone would not lower the peak."
+    return f"That lowers the peak by {format_size(drop)}."
+
+
+def bound(scene: Scene, rows: Ints, size: int) -> str:
+    """For a change whose effect on the other tensors is not known."""
+    if not scene.at_peak[rows].any():
+        return f"That saves at most {format_size(size)}, but not at the peak."
+    return f"That saves at most {format_size(size)}."

@@ -1,0 +1,72 @@
+"""Memory that is alive and that nothing will use."""
+
+import numpy as np
+import pandas as pd
+
+from memprof.analyses.groups import Grouping
+from memprof.analyses.leaks import turn_ends
+from memprof.analyses.peak import Peak, alive_at, breakdown
+from memprof.ledger import Ledger, Rows
+from memprof.trace import BEFORE, NONE, Category, Evidence, Grip, Mask, Phase, pick
+from memprof.trace.columns import greatest, marked
+
+_PASSING = (Category.ACTIVATION, Category.INPUT, Category.UNKNOWN)
+
+
+def is_idle(ledger: Ledger, rows: Rows, time: int) -> Mask:
+    """Alive at `time` and never used again, although the program could let go of it."""
+    if Evidence.TENSORS not in ledger.trace.evidence:
+        return np.zeros(len(rows), bool)
+    find = ledger.strings.find
+    is_gradient = rows.category == find(Category.GRADIENT)
+    is_result = rows.category == find(Category.ACTIVATION)
+    # What outlives the recording may be used after it, unless its own pass is already over.
+    backward = ledger.phases.start[ledger.phases.name == find(Phase.BACKWARD)]
+    closing = np.append(backward, turn_ends(ledger))
+    is_over = rows.start < closing.max(initial=BEFORE)
+    forward = ledger.phases.start[ledger.phases.name == find(Phase.FORWARD)]
+    is_freed = ~ledger.gaps.hides_end(rows.end)
+    is_stale = is_freed & (rows.last_use < forward[forward <= time].max(initial=BEFORE))
+    is_spent = is_freed & np.isin(rows.category, ledger.strings.codes(_PASSING))
+    idle = (is_result & is_over) | is_spent | (is_gradient & is_stale)
+    idle &= ~pick(_in_a_graph(ledger, time), rows.id.clip(max=len(ledger.trace.allocations)), False)
+    found: Mask = idle & (rows.freeing_node < 0) & (rows.last_use < time) & alive_at(rows, time)
+    return found
+
+
+def _in_a_graph(ledger: Ledger, time: int) -> Mask:
+    """For each allocation and one more, whether a node that has not run by then keeps it."""
+    saves, holds, count = ledger.structure.saves, ledger.trace.holds, len(ledger.trace.allocations)
+    waits = (saves.node == NONE) | (pick(ledger.trace.ops.end, saves.node) > time)
+    last_seen = greatest(holds.allocation, holds.time, count)[holds.allocation]
+    is_kept = (holds.grip == Grip.GRAPH) & (holds.time == last_seen) & (holds.time > time)
+    return marked(np.append(saves.allocation[waits], holds.allocation[is_kept]), count + 1)
+
+
+def is_unused(ledger: Ledger, rows: Rows) -> Mask:
+    """Lasting, and no part of the work: it is never used, or not in the last two whole turns."""
+    ends, run = turn_ends(ledger), ledger.structure
+    works = (ledger.trace.ops.call >= 0) | run.autograd.makes_node | ~run.phases.forward_or_other()
+    if not works.any():
+        return np.zeros(len(rows), bool)
+    is_left = np.searchsorted(ends, np.maximum(rows.last_use, rows.start)) <= len(ends) - 2
+    is_left &= ~run.usage.used_by(works)[rows.id]
+    is_untouched = (rows.last_user == NONE) & (rows.start < ledger.trace.ops.start[works].max())
+    found: Mask = run.lives.is_open[rows.id] & (
+        is_left | (is_untouched & run.lives.is_given[rows.id])
+    )
+    return found
+
+
+def idle_at_peak(peak: Peak) -> "pd.Series[int]":
+    """The bytes held at the peak and never used again, by category, line and operator."""
+    ledger, rows = peak._ledger, peak._rows
+    idle = rows.take(is_idle(ledger, rows, peak.time_ns))
+    is_gradient = idle.category == ledger.strings.find(Category.GRADIENT)  # one call frees them all
+    idle = idle.replace(
+        **{
+            name: np.where(is_gradient, NONE, getattr(idle, name))
+            for name in ("source", "op", "module")
+        }
+    )
+    return breakdown(ledger, idle, Grouping(("category", "source", "op")))
