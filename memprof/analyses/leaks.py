@@ -7,11 +7,13 @@ from memprof.analyses.devices import choose, rows_on
 from memprof.analyses.groups import require_times
 from memprof.analyses.timeline import levels
 from memprof.errors import EvidenceError
+from memprof.graph.matching import under
 from memprof.graph.phases import BACKWARD, OPTIMIZER
 from memprof.ledger import Ledger, Rows
+from memprof.semantics.marks import TRANSFORMED
 from memprof.semantics.operators import CONCATENATE
 from memprof.trace import BEFORE, NONE, Category, Ints, Mask, Origin, pick
-from memprof.trace.columns import greatest, group_ids, marked
+from memprof.trace.columns import greatest, group_ids, marked, total
 from memprof.trace.names import MISSING
 from memprof.trace.shapes import BLOCK_SLACK, BLOCK_UNIT, view_bytes
 
@@ -69,18 +71,26 @@ def turns_outlived(rows: Rows, ends: Ints) -> Ints:
     return np.searchsorted(ends, rows.end) - np.searchsorted(ends, rows.start)
 
 
-def gain_per_step(ledger: Ledger, rows: Rows, group: Ints, ends: Ints) -> Ints:
+def gain_per_step(
+    ledger: Ledger, rows: Rows, group: Ints, ends: Ints, is_refilled: Mask | bool = False
+) -> Ints:
     """For each group of one device's rows, or 0 if it does not leak.
 
     More bytes alone prove nothing, and nor do more tensors, since batches change in length. A group
     leaks if it adds to what it keeps, or builds each tensor from the last, as `torch.cat` does.
+    Rows that are `is_refilled` lie in places that pile up, such as hooks, and need not last.
     """
     groups = int(group.max(initial=NONE)) + 1
     if (rows.device != ledger.strings.find("cpu")).any():
         rows = rows.replace(bytes=_requested(ledger, rows))
+    is_real = (rows.hold >= 0) | ~pick(under(ledger.trace, TRANSFORMED), rows.frame, False)
+    rows = rows.replace(bytes=rows.bytes * is_real)
     size = np.diff(levels(rows, group, groups, ends))
     count = np.diff(levels(rows.replace(bytes=1), group, groups, ends))
-    piles_up = _keeps_gaining(count) & marked(group[turns_outlived(rows, ends) > 1], groups)
+    # A loader's batches last a step or two as well, but then they go.
+    lasts, stays = turns_outlived(rows, ends) > 1, rows.end > ends[-1]
+    keeps = total(group, lasts & stays, groups) > total(group, lasts & ~stays, groups)
+    piles_up = _keeps_gaining(count) & (keeps | (total(group, is_refilled, groups) > 0))
     # A gradient's line is inferred, and may differ between steps. So their number must grow too.
     is_gradient = ~marked(group[rows.category != ledger.strings.find(Category.GRADIENT)], groups)
     piles_up &= ~is_gradient | (count[is_gradient].sum() > 0)

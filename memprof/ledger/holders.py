@@ -4,7 +4,7 @@ import numpy as np
 
 from memprof.graph.structure import Structure
 from memprof.trace import NONE, Category, Grip, Ints
-from memprof.trace.columns import group_ids, least
+from memprof.trace.columns import group_ids, least, marked
 
 
 def telling_holds(run: Structure) -> Ints:
@@ -14,10 +14,18 @@ def telling_holds(run: Structure) -> Ints:
     if not len(holds):
         return np.full(count, NONE)
     is_state = run.usage.stated(Category.PARAMETER) | run.usage.stated(Category.BUFFER)
-    is_borrowed = (holds.grip == Grip.GRAPH) & is_state[holds.allocation]
+    is_beside_the_point = (holds.grip == Grip.GRAPH) & is_state[holds.allocation]
     # The collector's own word names no object, so a search that has named the cycle is better.
     is_named_cycle = (holds.grip == Grip.CYCLE) & (holds.expression != NONE)
+    # What a name kept from step to step is that name's, though it became garbage in the end.
+    is_cycle, step = holds.grip == Grip.CYCLE, run.steps.at(holds.time)
+    is_later = step > run.steps.at(run.trace.allocations.start)[holds.allocation]
+    is_beside_the_point |= (
+        is_cycle & marked(holds.allocation[is_later & ~is_cycle], count)[holds.allocation]
+    )
     kind, _ = group_ids(holds.time, holds.name, run.places.made_at[holds.allocation])
-    order = np.lexsort((-np.bincount(kind)[kind], -holds.time, ~is_named_cycle, is_borrowed))
+    order = np.lexsort(
+        (-np.bincount(kind)[kind], -holds.time, ~is_named_cycle, is_beside_the_point)
+    )
     best = least(holds.allocation[order], np.arange(len(order)), count)
     return np.where(best >= 0, order[best], NONE)

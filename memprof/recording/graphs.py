@@ -19,6 +19,14 @@ def node_behind(tensor: torch.Tensor) -> Any:
         return None
 
 
+def number_of(node: Any) -> int:
+    """A later node has a higher one."""
+    try:
+        return int(node._sequence_nr())
+    except RuntimeError:  # a custom function's ctx has outlived its node
+        return 0
+
+
 def nodes_behind(node: Any) -> list[Any]:
     try:
         return [parent for parent, _ in node.next_functions if parent is not None]

@@ -17,6 +17,9 @@ BUILDING_A_LAYER = Code("torch/nn/modules/", BUILDING.function)
 MATERIALIZING = Code(r"torch/nn/parameter\.py$", "materialize$")  # a lazy module's tensors
 LOADING_WEIGHTS = Code("", "(from_pretrained|load_state_dict)$")
 MULTI_HEAD_ATTENTION = Code(r"torch/nn/functional\.py$", "multi_head_attention_forward$")
+TRAINER_EVALUATION = Code(r"transformers/trainer\.py$", "evaluation_loop$")
+# The profiler keeps the wrappers that `torch.func` makes there, and with them their memory.
+TRANSFORMED = Code(r"torch/_functorch/(eager_transforms|vmap)\.py$", "")
 KEY_VALUE_CACHE = Code(r"transformers/cache_utils\.py$", "")
 
 WORKSPACE = Code("", "at::cuda::")

@@ -22,6 +22,7 @@ from memprof.trace.schema import (
     Spans,
     Totals,
     Uses,
+    Via,
     Witness,
 )
 
@@ -57,6 +58,7 @@ __all__ = [
     "Totals",
     "Trace",
     "Uses",
+    "Via",
     "Witness",
     "pick",
 ]

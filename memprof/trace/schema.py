@@ -54,6 +54,15 @@ class Grip(IntEnum):
     CYCLE = 3  # nothing else is left, and the garbage collector has not come yet
 
 
+class Via(IntEnum):
+    """What a holder's path passes through, where that bears on the advice."""
+
+    DATASET = 0  # which worker processes may read
+    BOUNDED_QUEUE = 1
+    ARRAY = 2  # NumPy's
+    HOOK = 3
+
+
 @dataclass(frozen=True, eq=False)
 class Ops(Table):
     """Operators by start time. What runs inside an `aten::` operator is folded into it."""
@@ -128,6 +137,7 @@ class Holds(Table):
     allocation: AllocationRow
     time: Ints  # of the search
     grip: Ints
+    via: Ints  # or NONE
     name: Text  # the whole path, in words
     expression: Text  # as much of it as the script could spell: `saved['model'][*]`
     variable: Text  # that the path starts from

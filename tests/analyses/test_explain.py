@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import memprof
+from benchmarks.common import gpt2
 from tests.support import FILES, line_of
 from tests.support.runs import Loop, profiled
 from tests.support.text import profile_of
@@ -96,3 +97,31 @@ def test_a_path_survives_edits_and_says_when_there_is_none(sample):
     assert not path and "tensor ids" in str(path)
     with pytest.raises(memprof.MemprofError, match="not in the data-flow graph"):
         path.plot()
+
+
+def test_the_callers_line_stands_beside_the_librarys(tmp_path):
+    model, ids = gpt2(1), torch.ones(2, 8, dtype=torch.long)
+
+    def work():
+        model(ids, labels=ids).loss.backward()  # called
+
+    prof = profiled(work)
+    prof.export_chrome_trace(str(tmp_path / "trace.json"))
+    live, own = memprof.categorize(prof), f"tests/analyses/{line_of('called')}"
+    rows = live.allocations[live.allocations["source"].str.startswith("transformers/")]
+    assert set(rows["phase"]) == {"forward", "backward"} and set(rows["caller"]) == {own}
+    for at in (rows.index[0], rows.index[-1]):
+        stack = live.explain(at).stack
+        assert stack.index(f"{own} in work") < max(
+            n for n, frame in enumerate(stack) if frame.startswith(f"{rows['source'][at]} in ")
+        )
+    assert "called from" in repr(live) and own in repr(live.explain(rows.index[0]))
+    chrome = memprof.load(tmp_path / "trace.json").allocations.dropna(subset="source")
+    assert {each.partition(":")[0] for each in chrome["caller"]} == {own.partition(":")[0]}
+
+
+def test_the_summary_gives_shapes_and_the_classes_of_numbered_modules():
+    model = torch.nn.Sequential(torch.nn.Linear(7, 300), torch.nn.Tanh())
+    prof = profiled(lambda: model(torch.ones(50, 7)).sum().backward())
+    text = repr(memprof.categorize(prof, model=model))
+    assert "float32 [50, 300]" in text and "1 (Tanh)" in text and "0 (Linear)" in text

@@ -8,7 +8,7 @@ import signal
 import pytest
 
 import memprof
-from tests.support.scripts import LOOP_WEIGHTS, python, run, script
+from tests.support.scripts import LOOP_WEIGHTS, line_in, python, run, script
 
 # torch's log lines start with the time and the process, and Kineto's own depend on who started it.
 STAMP = re.compile(r"^(\w\d{4} [\d:.]+ \d+ |(USDT|ERROR):\d{4}-.*\n|memprof: .*\n)", re.MULTILINE)
@@ -129,4 +129,10 @@ def test_a_trainer_learns_the_same_and_its_evaluation_is_the_peak(tmp_path):
     assert len(live["losses"]) > 9 and peak.step == 3 and profile.leaks().empty
     for category in ("parameter", "optimizer_state"):
         assert set(profile.timeline()[category]) == {live[category]}
+    first, *_ = findings = list(profile.findings().itertuples())
+    assert first.kind == "gathered" and "preprocess_logits_for_metrics" in first.fix
+    assert not {each.kind for each in findings} & {"leak", "no_grad"}
+    in_library = peak.allocations[peak.allocations["source"].str.startswith("transformers/")]
+    assert set(in_library["caller"]) == {line_in("trainer.py", "trains")}
+    assert f"(called from {line_in('trainer.py', 'trains')})" in done.stdout
     assert live["logits"] < peak.by("category")["activation"] < 2.1 * live["logits"]

@@ -38,9 +38,13 @@ def advice(scene: Scene, own: Ints, hold: Ints, holder: Holder | None) -> str | 
     is_running = is_same_turn and (line[between] == used_in).all()
     if used_in != NONE and (is_running or (holder.function and is_lent.all())):
         return None
-    if len(onward) and line[onward[0]] > used_in:
+    # Ahead of the line that binds the name, a loop's first turn would fail.
+    made_in = pick(scene.trace.frames.line, pick(frame, rows.frame[own])).max()
+    if max(used_in, made_in) == NONE:  # unrecorded, so it is sure to be bound only at the peak
+        onward = between[line[between] != NONE][-1:]
+    if len(onward) and line[onward[0]] > max(used_in, made_in):
         when = f" before line {line[onward[0]]}"
-    elif used_in != NONE:  # the next line is the head of its loop, or in its caller
+    elif used_in >= max(made_in, 0):  # the next line is the head of its loop, or in its caller
         when = f" after line {used_in}"
     since = int(ops.start[onward[0]]) if len(onward) else scene.peak.time_ns
     best = int(hold[scene.largest(own)])

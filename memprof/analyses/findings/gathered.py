@@ -10,6 +10,7 @@ from memprof.analyses.findings.scene import Finding, Scene
 from memprof.analyses.leaks import FEWEST_STEPS, turns_outlived
 from memprof.analyses.peak import alive_at
 from memprof.graph.matching import ops_named
+from memprof.semantics.marks import TRAINER_EVALUATION
 from memprof.semantics.operators import JOINS, MOVES, RANKS
 from memprof.trace import Category, Ints, Mask
 from memprof.trace.columns import marked
@@ -65,10 +66,10 @@ def _finding(scene: Scene, pieces: Ints, members: Ints) -> Iterator[Finding]:
     )
     where = holder.container if holder else "the collection"
     elsewhere = ", or move it with `.cpu()`" if scene.peak.device != "cpu" else ""
-    fix = (
-        f"Reduce each batch's result before it goes into {where}, as with `argmax`{elsewhere}. "
-        f"{words.bound(scene, members, size)}"
-    )
+    fix = f"Reduce each batch to its `argmax` or a metric before it goes into {where}{elsewhere}."
+    if scene.run.usage.made_under(TRAINER_EVALUATION)[shown]:
+        fix = "Give `Trainer` a `preprocess_logits_for_metrics` that returns the `argmax`."
+    fix += f" {words.bound(scene, members, size)}"
     yield Finding(members, size, words.source(scene, shown), holder and holder.name, message, fix)
 
 

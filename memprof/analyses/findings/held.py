@@ -9,18 +9,21 @@ import numpy as np
 from memprof.analyses.findings import deletion, words
 from memprof.analyses.findings.holding import (
     Holder,
+    goes_via,
     has_grip,
     holder_keys,
     holder_of,
     is_in_users_hands,
+    last_seen_alive,
     with_siblings,
     without_items,
 )
 from memprof.analyses.findings.scene import Finding, Scene
 from memprof.analyses.idle import is_idle, is_unused
-from memprof.trace import Category, Evidence, Grip, Ints, Mask, pick
+from memprof.trace import Category, Evidence, Grip, Ints, Mask, Via, pick
 from memprof.trace.columns import group_ids, marked
 
+_STATE = (Category.PARAMETER, Category.BUFFER, Category.GRADIENT, Category.OPTIMIZER_STATE)
 _STEP = re.compile(r"\.?\w+|\[[^]]*\]")  # of an expression
 
 
@@ -28,13 +31,19 @@ def find(scene: Scene, free: Mask) -> Iterator[Finding]:
     rows, time = scene.rows, scene.peak.time_ns
     hold = with_siblings(scene, rows.hold >= 0)
     idle = free & is_idle(scene.ledger, rows, time) & ~scene.labelled(Category.GRADIENT)
-    idle &= ~_may_be_used_later(scene)
+    # What no operator and no search ever saw, and never goes, is a library's workspace.
+    is_seen = (rows.last_user >= 0) | (rows.hold >= 0) | ~scene.run.lives.is_open
+    idle &= is_seen & ~_may_be_used_later(scene)
     if Evidence.HOLDERS not in scene.trace.evidence:
-        for own in scene.groups(idle & scene.outlives_its_pass, rows.frame, rows.op):
+        for own in scene.groups(
+            idle & scene.outlives_its_pass & (rows.maker >= 0), rows.frame, rows.op
+        ):
             yield from _used_up(scene, own, hold)
         return
     is_garbage = has_grip(scene, rows.hold, Grip.CYCLE) & free & scene.at_peak
-    is_garbage &= rows.last_use < time
+    searches = scene.trace.holds.time
+    is_garbage &= last_seen_alive(scene) < searches[searches <= time].max(initial=time)
+    is_garbage &= is_unused(scene.ledger, rows) | ~scene.labelled(*_STATE)
     for own in scene.groups(is_garbage, pick(scene.trace.holds.variable, rows.hold)):
         yield from _garbage(scene, own)
     unused = free & scene.at_peak & is_unused(scene.ledger, rows) & ~idle
@@ -42,14 +51,14 @@ def find(scene: Scene, free: Mask) -> Iterator[Finding]:
     for own in scene.groups(idle & is_held, holder_keys(scene, hold)):
         yield from _used_up(scene, own, hold)
     is_held |= has_grip(scene, hold, Grip.GRAPH) & (pick(scene.trace.holds.is_users, hold) > 0)
-    yield from _never_used(scene, unused & is_held)
+    yield from _never_used(scene, unused & is_held & ~goes_via(scene, hold, Via.DATASET))
 
 
 def _may_be_used_later(scene: Scene) -> Mask:
-    """It outlives the recording, and its like from an earlier step was used in a later one."""
+    """Its like from another step was used in a later one, as the best checkpoint so far is."""
     rows, site = scene.rows, scene.site
     is_carried = scene.turn_of(rows.start) < scene.turn_of(rows.last_use)
-    return scene.run.lives.is_open & marked(site[is_carried & (rows.maker >= 0)], len(site))[site]
+    return marked(site[is_carried & (rows.maker >= 0)], len(site))[site]
 
 
 def _used_up(scene: Scene, own: Ints, hold: Ints) -> Iterator[Finding]:

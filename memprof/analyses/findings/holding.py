@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from memprof.analyses.findings.scene import Scene
-from memprof.trace import NONE, Grip, Ints, Mask, pick
+from memprof.trace import BEFORE, NONE, Grip, Ints, Mask, Via, pick
 from memprof.trace.columns import greatest, group_ids, total
 from memprof.trace.names import ANY_ITEM
 
@@ -22,6 +22,7 @@ class Holder(NamedTuple):
     function: str | None
     detail: str | None
     grip: Grip
+    via: int
 
     @property
     def subject(self) -> str:
@@ -76,7 +77,13 @@ def holder_of(scene: Scene, rows: Ints, hold: Ints | None = None) -> Holder | No
         name, expression = _folded(name), _folded(expression)
     variable, function = text(holds.variable[best]) or "", text(holds.function[best])
     return Holder(
-        name, expression, variable, function, text(holds.detail[best]), Grip(holds.grip[best])
+        name,
+        expression,
+        variable,
+        function,
+        text(holds.detail[best]),
+        Grip(holds.grip[best]),
+        int(holds.via[best]),
     )
 
 
@@ -105,6 +112,18 @@ def with_siblings(scene: Scene, is_telling: Mask) -> Ints:
 
 def has_grip(scene: Scene, hold: Ints, *grips: Grip) -> Mask:
     return np.isin(pick(scene.trace.holds.grip, hold), grips)
+
+
+def goes_via(scene: Scene, hold: Ints, via: Via) -> Mask:
+    found: Mask = pick(scene.trace.holds.via, hold) == via
+    return found
+
+
+def last_seen_alive(scene: Scene) -> Ints:
+    """When each was last used, or had a holder other than a cycle."""
+    holds, rows = scene.trace.holds.take(scene.trace.holds.grip != Grip.CYCLE), scene.rows
+    seen = greatest(holds.allocation, holds.time, len(rows), BEFORE)
+    return np.maximum(seen, np.maximum(rows.start, rows.last_use))
 
 
 def is_in_users_hands(scene: Scene, hold: Ints) -> Mask:

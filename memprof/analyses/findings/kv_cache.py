@@ -8,13 +8,14 @@ import numpy as np
 from memprof.analyses.findings import words
 from memprof.analyses.findings.holding import name_of
 from memprof.analyses.findings.scene import Finding, Scene
+from memprof.analyses.leaks import turns_outlived
 from memprof.analyses.peak import alive_at
 from memprof.graph.matching import ops_named
 from memprof.ledger import level_at
 from memprof.semantics.marks import KEY_VALUE_CACHE
 from memprof.semantics.operators import ANY_PRODUCT, FUSED_ATTENTION, JOINS, MOVES
 from memprof.trace import Ints, Mask
-from memprof.trace.columns import marked
+from memprof.trace.columns import marked, total
 from memprof.trace.shapes import parse_shape, view_bytes
 from memprof.units import format_size
 
@@ -26,18 +27,15 @@ def find(scene: Scene, free: Mask) -> Iterator[Finding]:
     run = scene.run
     is_cache = _by_flow(scene) if run.has_flow else run.usage.made_under(KEY_VALUE_CACHE)
     is_cache &= free & ~run.lives.is_scratch
+    if run.has_flow:  # one that is kept after its generation is a holder's fault
+        left = scene.rows.replace(start=np.maximum(scene.rows.start, scene.rows.last_use))
+        is_cache &= turns_outlived(left, scene.passes.start) < 2
     spare = np.flatnonzero(is_cache & ~run.is_saved)
     is_needless = run.has_flow and not (scene.is_reused & ~run.is_saved)[spare].any()
     if not len(spare) or (is_needless and not scene.at_peak[spare].any()):
         return
     size, time = scene.highest(spare)
-    # What the first pass hands on may be views of something larger.
-    is_joined = is_cache & run.usage.made_by(ops_named(scene.trace, JOINS))
-    rows = np.flatnonzero(is_joined if is_joined.any() else is_cache)
-    # In the middle of a pass, one layer has both its old and its new cache.
-    rests = scene.passes.end if len(scene.passes) else np.array([time])
-    rest = int(rests[level_at(scene.rows.take(rows), rests).argmax()])
-    whole = rows[alive_at(scene.rows.take(rows), rest)]
+    whole = _one_cache(scene, is_cache, time)
     if not len(whole):
         return
     shown = scene.largest(whole)
@@ -47,6 +45,22 @@ def find(scene: Scene, free: Mask) -> Iterator[Finding]:
     if is_needless:
         fix = "No later pass reads it. If you do not generate, turn it off: `use_cache=False`."
     yield Finding(spare, size, words.source(scene, shown), name_of(scene, whole), message, fix)
+
+
+def _one_cache(scene: Scene, is_cache: Mask, time: int) -> Ints:
+    """The largest that any pass leaves. In the middle of one, a layer has its old and its new."""
+    rows, passes = scene.rows, scene.passes
+    if not (scene.run.has_flow and len(passes)):
+        rests, own = passes.end if len(passes) else np.array([time]), np.flatnonzero(is_cache)
+        rest = int(rests[level_at(rows.take(own), rests).argmax()])
+        return own[alive_at(rows.take(own), rest)]
+    # What the first pass hands on may be views of something larger.
+    is_joined = is_cache & scene.run.usage.made_by(ops_named(scene.trace, JOINS))
+    own = np.flatnonzero(is_joined if is_joined.any() else is_cache)
+    moment = rows.start if is_joined.any() else rows.last_use
+    number = passes.start.searchsorted(moment[own], "right")
+    largest: Ints = own[number == total(number, rows.bytes[own], len(passes) + 1).argmax()]
+    return largest
 
 
 def _by_flow(scene: Scene) -> Mask:

@@ -1,5 +1,6 @@
 """Memory that each step adds to a holder, or leaves in a reference cycle."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -7,17 +8,20 @@ import numpy as np
 from memprof.analyses.findings import words
 from memprof.analyses.findings.holding import (
     Holder,
+    goes_via,
     has_grip,
     holder_keys,
     holder_of,
+    last_seen_alive,
     with_siblings,
 )
 from memprof.analyses.findings.scene import Finding, Scene
 from memprof.analyses.leaks import FEWEST_STEPS, gain_per_step, turns_outlived
-from memprof.trace import BEFORE, NONE, Category, Grip, Ints, Mask, pick
-from memprof.trace.columns import group_ids
+from memprof.trace import BEFORE, NONE, Category, Grip, Ints, Mask, Via, pick
+from memprof.trace.columns import group_ids, total
 from memprof.units import format_size
 
+_ONE_PLACE = re.compile(r"[\w.]+(\[\d+\])?( in [\w.]+)?")
 _FEWEST_CYCLES = 2  # one may come of an import, or of setting up
 
 
@@ -33,24 +37,59 @@ def _growth(scene: Scene, free: Mask) -> Iterator[Finding]:
     """The newest tensor may still be in the loop's own variable. It goes with the older ones."""
     rows, ends = scene.rows, scene.turn_ends
     outlived = turns_outlived(rows, ends)
-    hold = with_siblings(scene, outlived > 1)
+    hold = with_siblings(scene, (outlived > 1) & ~_is_in_one_place(scene, rows.hold))
+    hold = _by_carrier(scene, np.where(_is_in_one_place(scene, hold) & (outlived > 1), NONE, hold))
     holder = holder_keys(scene, hold)
     key, _ = group_ids(holder, np.where(holder == NONE, rows.source, NONE))
-    is_sure = (outlived > 0) | (rows.hold >= 0) & scene.run.lives.is_open
-    lasting = np.flatnonzero(free & (outlived > 0) & (rows.start > BEFORE))
+    is_sure = (outlived > 0) | ((rows.hold >= 0) & scene.run.lives.is_open)
+    # Where a holder's tensors are mostly explained already, the rest would give a wrong rate.
+    explained, left = (total(key, rows.bytes * is_sure * m, len(key)) for m in (~free, free))
+    free = (
+        free
+        & ((explained < left)[key] | (holder == NONE))
+        & ~goes_via(scene, hold, Via.BOUNDED_QUEUE)
+    )
+    lasting = np.flatnonzero(free & (outlived > 0) & ((rows.start > BEFORE) | (holder != NONE)))
     group, first = group_ids(key[lasting])
-    gain = gain_per_step(scene.ledger, rows.take(lasting), group, ends)
+    in_hook = goes_via(scene, hold[lasting], Via.HOOK)
+    gain = gain_per_step(scene.ledger, rows.take(lasting), group, ends, in_hook)
     for each in np.flatnonzero(gain).tolist():
         made = lasting[group == each]
-        is_held = free & (key == key[lasting[first[each]]]) & (holder != NONE) & is_sure
+        is_held = free & is_sure & (key == key[lasting[first[each]]]) & (holder != NONE)
         members = np.union1d(made, np.flatnonzero(is_held))
         size, _ = scene.highest(members)
         if scene.trains or not _is_the_loops_result(scene, made, size):
-            yield _gaining(scene, members, size, int(gain[each]), holder_of(scene, members, hold))
+            yield _gaining(scene, members, size, int(gain[each]), hold)
+
+
+def _is_in_one_place(scene: Scene, hold: Ints) -> Mask:
+    """A plain variable has room for one tensor, and is not where they pile up."""
+    is_direct = has_grip(scene, hold, Grip.TENSOR)
+    return is_direct & scene.strings.where(pick(scene.trace.holds.name, hold), _ONE_PLACE.fullmatch)
+
+
+def _by_carrier(scene: Scene, hold: Ints) -> Ints:
+    """Many variables may lead to one long graph. The one at fault hands it to the next step."""
+    trace, holds, usage = scene.trace, scene.trace.holds, scene.run.usage
+    is_later = (
+        scene.turn_of(trace.ops.start[trace.uses.op])
+        > scene.turn_of(scene.rows.start)[trace.uses.allocation]
+    )
+    is_fed = usage.used_in(is_later & scene.run.autograd.makes_node[trace.uses.op])
+    carries = (
+        (holds.grip == Grip.TENSOR_WITH_GRAPH) & is_fed[holds.allocation] & (holds.is_users > 0)
+    )
+    if not carries.any():
+        return hold
+    is_blamed = np.isin(pick(holds.variable, hold), holds.variable[carries])
+    is_plain = scene.strings.where(pick(holds.expression, hold), _ONE_PLACE.fullmatch)
+    is_innocent = has_grip(scene, hold, Grip.GRAPH) & is_plain & ~is_blamed
+    return np.where(is_innocent, np.flatnonzero(carries)[-1], hold)
 
 
 def _is_the_loops_result(scene: Scene, made: Ints, size: int) -> bool:
-    """Inference collects its answers: more than a join reads them, or they are small and let go."""
+    """Inference collects its answers: more than a join reads them, or they are let go and
+    are small or a library's own."""
     uses, own = scene.trace.uses, scene.rows.take(made)
     makes_next = np.isin(uses.op, own.maker)
     is_later = (
@@ -60,39 +99,41 @@ def _is_the_loops_result(scene: Scene, made: Ints, size: int) -> bool:
     is_later |= scene.trace.ops.call[uses.op] >= 0
     is_read = scene.run.usage.used_in(is_later & ~makes_next)[made]
     is_read &= scene.is_reused[made] & ~scene.run.is_saved[made]
-    is_let_go = not scene.run.lives.is_open[made].any() and not scene.matters(size)
+    is_librarys = (pick(scene.trace.holds.is_users, own.hold) == 0).any()
+    is_let_go = not scene.run.lives.is_open[made].any() and (is_librarys or not scene.matters(size))
     return is_let_go or bool(own.bytes[is_read].sum() * 2 > own.bytes.sum())
 
 
-def _gaining(scene: Scene, rows: Ints, size: int, gain: int, holder: Holder | None) -> Finding:
+def _gaining(scene: Scene, rows: Ints, size: int, gain: int, hold: Ints) -> Finding:
     """Where graphs are kept, the line to change is the one that makes the tensor in front."""
-    shown, hold = scene.largest(rows), scene.rows.hold[rows]
-    fronts = rows[has_grip(scene, hold, Grip.TENSOR_WITH_GRAPH)]
-    has_graphs = bool(len(fronts) or has_grip(scene, hold, Grip.GRAPH).any())
-    has_graphs |= holder is None and scene.run.has_flow and bool(scene.run.is_saved[shown])
-    source = words.source(scene, scene.largest(fronts)) if len(fronts) else None
+    shown, holder, own = scene.largest(rows), holder_of(scene, rows, hold), scene.rows.take(rows)
+    in_graph = has_grip(scene, own.hold, Grip.GRAPH) if holder else scene.run.is_saved[rows]
+    is_mostly_graph = scene.run.has_flow and bool(own.bytes[in_graph].sum() * 2 > own.bytes.sum())
+    fronts = rows[has_grip(scene, hold[rows], Grip.TENSOR_WITH_GRAPH) & ~in_graph]
+    front = scene.largest(fronts) if len(fronts) and is_mostly_graph else shown
+    what = "tensors with their autograd graphs" if is_mostly_graph or len(fronts) else "tensors"
     message = (
-        f"{holder.subject if holder else 'Something'} keeps "
-        f"{'tensors with their autograd graphs' if has_graphs else 'tensors'}, "
-        f"{format_size(gain)} more each step: {words.origin(scene, shown)}."
+        f"{holder.subject if holder else 'Something'} keeps {what}, {format_size(gain)} more each "
+        f"step: {words.origin(scene, shown)}."
     )
-    fix = _fix(holder, has_graphs, source)
-    return Finding(
-        rows, size, source or words.source(scene, shown), holder and holder.name, message, fix
-    )
+    made_at = scene.strings.text(scene.rows.caller[front]) if len(fronts) else None
+    fix = _fix(holder, is_mostly_graph, made_at)
+    return Finding(rows, size, words.source(scene, front), holder and holder.name, message, fix)
 
 
-def _fix(holder: Holder | None, has_graphs: bool, source: str | None) -> str:
+def _fix(holder: Holder | None, is_mostly_graph: bool, made_at: str | None) -> str:
     where = holder.container if holder else "the list or the variable that keeps them"
     if holder and "in the traceback of" in holder.name:
         return f"Keep `str(error)` in `{holder.variable}`, and not the exception with its frames."
     if holder and holder.is_cache:
         return f"Call `{holder.detail}`, or give that cache a small `maxsize`."
-    if has_graphs:
-        made = f", made at {source}" if source else ""
-        return f"Call `.detach()` or `.item()` on what goes into {where}{made}."
+    if is_mostly_graph:
+        place = f", made at {made_at}" if made_at else ""
+        return f"Call `.detach()` or `.item()` on what goes into {where}{place}."
+    if holder and holder.via == Via.HOOK:
+        return f"Clear {where} after use. Register the hook once, or `remove()` its handle."
     return (
-        f"Keep less in {where}: a number from `.item()`, or only the latest. Or clear it each step."
+        f"Keep only the latest in {where}, or clear it each step. For a scalar, keep its `.item()`."
     )
 
 
@@ -102,11 +143,11 @@ def _cycles(scene: Scene, free: Mask) -> Iterator[Finding]:
     in_cycle = free & has_grip(scene, rows.hold, Grip.CYCLE)
     hold = with_siblings(scene, in_cycle & (pick(holds.expression, rows.hold) >= 0))
     name = pick(holds.variable, hold)
-    chosen = np.flatnonzero(in_cycle)
+    chosen, dropped = np.flatnonzero(in_cycle), last_seen_alive(scene)
     group, first = group_ids(name[chosen], np.where(name == NONE, rows.source, NONE)[chosen])
     for own in (chosen[group == each] for each in range(len(first))):
         made = rows.take(own[rows.maker[own] >= 0])
-        turns = len(np.unique(scene.turn_of(made.start)))
+        turns = len(np.unique(scene.turn_of(dropped[made.id])))
         if turns >= _FEWEST_CYCLES and (holder := holder_of(scene, own, hold)):
             lingers = np.isin(scene.site, scene.site[own[rows.maker[own] >= 0]])
             lingers &= free & (turns_outlived(rows, scene.turn_ends) > 0)

@@ -6,9 +6,10 @@ import numpy as np
 
 from memprof.analyses.findings import words
 from memprof.analyses.findings.scene import Finding, Scene
-from memprof.graph.matching import ops_named
+from memprof.graph.matching import ops_named, scopes_named
 from memprof.graph.phases import BACKWARD, FORWARD, OPTIMIZER
 from memprof.semantics.operators import ZEROES
+from memprof.semantics.optimizers import STEP
 from memprof.trace import BEFORE, Category, Mask, pick
 from memprof.trace.columns import total
 
@@ -39,7 +40,9 @@ def _dropped_late(scene: Scene, is_gradient: Mask) -> Iterator[Finding]:
     since, until = pick(forward.start, last_forward, BEFORE), pick(forward.end, last_forward)
     is_spent = is_gradient & (pick(busy.start, last_busy, BEFORE) < since)
     is_spent &= np.maximum(rows.start, rows.last_use) < since
+    # One that is never freed must have had its update, and not have outlived the rest of its pass.
     had_update = (pick(busy.name, last_busy) == OPTIMIZER) & (lives.phase == BACKWARD)
+    had_update &= ~np.isin(lives.stretch, lives.stretch[is_gradient & ~scene.at_peak])
     is_at_peak = scene.at_peak & (since <= scene.peak.time_ns)
     is_kept = np.where(lives.is_open, had_update & is_at_peak, is_at_peak | (rows.end >= until))
     own = np.flatnonzero(is_spent & is_kept)
@@ -47,6 +50,8 @@ def _dropped_late(scene: Scene, is_gradient: Mask) -> Iterator[Finding]:
         size = int(total(last_forward[own], rows.bytes[own], len(forward)).max())
         effect = words.effect(scene.drop(own, since[own]))
         fix = f"Call `optimizer.zero_grad()` right after `optimizer.step()`. {effect}"
+        if not len(scopes_named(scene.trace, STEP)) and scene.trace.source != "snapshot":
+            fix = f"Drop them once they have served, with `model.zero_grad()` or `del`. {effect}"
         yield Finding(own, size, _line(scene, int(until[own].max())), None, f"{_MESSAGE}.", fix)
 
 

@@ -12,7 +12,7 @@ from memprof.analyses.peak import alive_at, find_peak
 from memprof.analyses.timeline import totals
 from memprof.graph.phases import BACKWARD, OPTIMIZER
 from memprof.ledger import Ledger
-from memprof.trace import NONE, Calls, Category, Ints, Mask, pick
+from memprof.trace import BEFORE, NONE, Calls, Category, Ints, Mask, pick
 from memprof.trace.columns import greatest, group_ids, marked, total
 from memprof.trace.nesting import nearest
 from memprof.trace.shapes import element_counts
@@ -44,12 +44,14 @@ class Scene:
             ledger.recorded.take(np.arange(count)),
             greatest(own.id, np.arange(len(own)), count),
         )
-        # A tensor that no operator was given has a shape only where a search has seen it.
-        holds, has_shape = self.trace.holds, rows.shape >= 0
+        # Only a search knows the shape of what operators were never given, or only as bytes.
+        holds = self.trace.holds
+        is_copied_raw = (rows.dtype == self.strings.find("uint8")) & (rows.hold >= 0)
+        has_shape = (rows.shape >= 0) & ~is_copied_raw
         self.rows = rows.replace(
             bytes=pick(own.bytes, at, 0),
-            start=pick(own.start, at, 0),
-            end=pick(own.end, at, 0),
+            start=np.maximum(rows.start, pick(own.start, at, BEFORE)),
+            end=np.maximum(rows.start, pick(own.end, at, BEFORE)),
             shape=np.where(has_shape, rows.shape, pick(holds.shape, rows.hold)),
             dtype=np.where(has_shape, rows.dtype, pick(holds.dtype, rows.hold)),
         )

@@ -8,7 +8,7 @@ from memprof.analyses.findings import words
 from memprof.analyses.findings.holding import holder_keys, holder_of, is_in_users_hands
 from memprof.analyses.findings.scene import Finding, Scene
 from memprof.analyses.timeline import totals
-from memprof.trace import BEFORE, NONE, Category, Grip, Ints, Mask, pick
+from memprof.trace import BEFORE, NONE, Category, Grip, Ints, Mask, Via, pick
 from memprof.trace.columns import greatest, group_ids, marked
 from memprof.trace.names import ANY_ITEM
 from memprof.trace.nesting import covered
@@ -68,6 +68,7 @@ def _finding(scene: Scene, own: Ints, size: int, cut_by: Ints) -> Iterator[Findi
         f"{holder.subject} is a {shape} view{f' from {place}' if place else ''}, which keeps all "
         f"of its {whole} alive."
     )
-    fix = f"Call `.clone()` on the view that goes into {holder.container}."
+    copy = "copy" if holder.via == Via.ARRAY else "clone"
+    fix = f"Call `.{copy}()` on the view that goes into {holder.container}."
     source = words.source_at(scene, frame)
     yield Finding(own, size, source, holder.name, message, f"{fix} {words.bound(scene, own, size)}")

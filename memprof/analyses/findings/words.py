@@ -1,16 +1,22 @@
 """The phrases that findings share."""
 
+import numpy as np
+
 from memprof.analyses.findings.scene import Scene
 from memprof.trace import Ints
+from memprof.trace.shapes import BLOCK_UNIT, view_bytes
 from memprof.units import format_size
 
 
 def tensor(scene: Scene, row: int) -> str:
-    dtype, shape = (
-        scene.strings.text(scene.rows.dtype[row]),
-        scene.strings.text(scene.rows.shape[row]),
-    )
-    return f"{dtype} {shape}" if shape else format_size(int(scene.rows.bytes[row]))
+    """With its size, where the shape that was seen is that of a small part."""
+    own = scene.rows.take(np.array([row]))
+    dtype, shape = scene.strings.text(own.dtype[0]), scene.strings.text(own.shape[0])
+    size = format_size(int(own.bytes[0]))
+    is_part = 2 * view_bytes(scene.strings, own.shape, own.dtype)[0] + BLOCK_UNIT < own.bytes[0]
+    if shape is None:
+        return f"a tensor of {size}"
+    return f"{dtype} {shape} in a storage of {size}" if is_part else f"{dtype} {shape}"
 
 
 def source(scene: Scene, row: int) -> str | None:

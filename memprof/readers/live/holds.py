@@ -40,6 +40,7 @@ def holds(allocations: Allocations, census: Census, walk: Walk, end: int) -> Hol
         allocation=allocation_at(allocations, address, time),
         time=time,
         grip=[hold.grip for hold in listed],
+        via=[hold.via for hold in listed],
         is_users=[hold.is_users for hold in listed],
         viewed=[hold.viewed for hold in listed],
         **{name: walk.strings.codes(getattr(hold, name) for hold in listed) for name in _TEXTS},

@@ -44,6 +44,7 @@ class Hold(NamedTuple):
 
     place: Place
     grip: int
+    via: int
     name: str
     expression: str
     variable: str

@@ -37,7 +37,7 @@ def unnamed_roots(search: Search, modules: Modules, listed: list[Any]) -> list[R
         holding = references.subgraph(_reached(references.reverse(copy=False), tensors))
         entrances = [at for at in holding if outside[at] > 0]
         garbage = nx.DiGraph(holding.subgraph(set(holding) - _reached(holding, entrances)))
-        native = [] if search.is_cut_short else [objects[at] for at in entrances]
+        native = [] if search.is_cut_short else [objects[at] for at in holding if at not in garbage]
         return [*_native(modules, native), *_cycles(garbage, objects, modules)]
     finally:
         objects.clear()  # it lists this function's own cells, and would be in a cycle with them
@@ -74,13 +74,14 @@ def _reached(graph: "nx.DiGraph[int]", sources: list[int]) -> set[int]:
     return {node for layer in nx.bfs_layers(graph, sources) for node in layer}
 
 
-def _native(modules: Modules, entrances: list[Any]) -> Iterator[Root]:
-    for each in entrances:
+def _native(modules: Modules, alive: list[Any]) -> Iterator[Root]:
+    """C++ holds these, or a running expression does, as `for` holds its loader."""
+    for each in alive:
         if is_context(type(each)):
             yield each, Path.root("ctx", is_users=False, setting=f" of {context_name(each)}")
         elif modules.has_own_class(type(each)):
             name = inert.class_name(type(each))
-            yield each, Path.root(name, is_users=False, setting=", which no variable reaches")
+            yield each, Path.root(name, setting=" of an unnamed instance")
 
 
 def _cycles(garbage: "nx.DiGraph[int]", objects: list[Any], modules: Modules) -> Iterator[Root]:

@@ -47,6 +47,7 @@ def holds_of(search: Search, namer: Namer, storages: dict[Place, list[Any]]) -> 
         Hold(
             place=place,
             grip=grip,
+            via=path.via,
             name=name,
             expression=path.expression,
             variable=path.variable,

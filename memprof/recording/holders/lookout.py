@@ -29,7 +29,7 @@ from memprof.trace.collector import collector_paused
 # Limits in objects searched, so that they are the same on any machine.
 _MOST_IN_A_GLANCE, _MOST_IN_A_LOOK, _MOST_IN_ALL = 200, 40_000, 1_000_000
 _ALLOWANCE = 100_000  # each time that an occasion has cost this much, it is taken half as often
-_FIXED_COST = 50
+_FIXED_COST, _NAMING_COST = 50, 30
 _NEGLIGIBLE = 100  # a hundredth of all tensors, if older than the window, is not worth the heap
 _CUT_SHORT = (
     "The search for holders stopped at its limit of a million objects, so some tensors have none."
@@ -54,7 +54,7 @@ class Lookout:
         self._numbers = count()
         self._chances: Counter[Occasion] = Counter()
         self._costs: Counter[Occasion] = Counter()
-        self._handled = id(sys.exception())
+        self._handled: int | None = None  # the id() of the exception at the last look
         self._has_failed = False
 
     def look(self, occasion: Occasion, frame: FrameType, passed: Iterable[object] = ()) -> None:
@@ -102,13 +102,15 @@ class Lookout:
             path = Path.root(str(occasion), is_users=False, is_final=True)
             given = [(each, path) for each in passed if not issubclass(type(each), nn.Module)]
             search.follow(given, search.cost + _MOST_IN_A_LOOK // 2)
-        self._costs[occasion] += search.cost + _FIXED_COST
+        self._costs[occasion] += search.cost + _FIXED_COST + _NAMING_COST * len(search.found)
         return search
 
     def _follow_names(self, search: Search, frames: list[FrameType]) -> None:
         search.follow(roots.of_user(search, frames), _MOST_IN_A_LOOK)
-        handled = sys.exception(), Path.root("the exception being handled")
-        search.follow([*roots.of_callees(frames), handled], search.cost + _MOST_IN_A_LOOK // 2)
+        others = list(roots.of_callees(frames))
+        if id(sys.exception()) == self._handled:
+            others.append((sys.exception(), Path.root("the exception being handled")))
+        search.follow(others, search.cost + _MOST_IN_A_LOOK // 2)
 
     def _far(self, objects: list[Any]) -> Search:
         modules, frames = program.modules(), program.stack(sys._getframe(1))

@@ -1,6 +1,7 @@
 """Spelling a chain of references as the script would. Only names are kept, never a value."""
 
 import sys
+from collections import deque
 from contextlib import suppress
 from functools import _lru_cache_wrapper
 from types import CellType, CodeType, FrameType, FunctionType, GeneratorType, TracebackType
@@ -8,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 from memprof.recording.holders import inert
 from memprof.recording.holders.program import Modules
 from memprof.recording.holders.search import closure_of, is_context, is_node
 from memprof.recording.holders.variables import variables
-from memprof.trace import Grip
+from memprof.trace import NONE, Grip, Via
 from memprof.trace.names import ANY_ITEM
 
 _GRAPH = "the graph"
@@ -32,6 +34,7 @@ class Path(NamedTuple):
     function: str | None = None
     is_users: bool = True
     grip: Grip = Grip.TENSOR
+    via: int = NONE
     detail: str | None = None
     is_spelled: bool = True  # whether `text` is still `expression`
     is_final: bool = False  # what lies further in has no name of its own
@@ -95,6 +98,8 @@ class Namer:
 
     def step(self, path: Path, parent: Any, child: Any) -> Path:
         kind = type(parent)
+        if (via := _via(path, parent)) is not None:
+            path = path._replace(via=via)
         if is_node(type(child)):
             grip = Grip.CYCLE if path.grip is Grip.CYCLE else Grip.GRAPH
             is_inside = path.is_final and path.text == _GRAPH
@@ -183,6 +188,17 @@ class Namer:
             items = list(dict.items(mapping))
             self._keys[id(mapping)] = {id(each): key for key, each in reversed(items)}
         return self._keys[id(mapping)].get(id(value))
+
+
+def _via(path: Path, item: Any) -> Via | None:
+    kind = type(item)
+    if issubclass(kind, np.ndarray):
+        return Via.ARRAY
+    if issubclass(kind, deque) and vars(deque)["maxlen"].__get__(item) is not None:
+        return Via.BOUNDED_QUEUE
+    if issubclass(kind, dict) and path.text.endswith("_hooks"):
+        return Via.HOOK
+    return Via.DATASET if any(base is Dataset for base in inert.bases(kind)) else None
 
 
 def _field(items: Any, child: object) -> str | None:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from enum import Enum, auto
+from heapq import heappop, heappush
 from itertools import compress, islice
 from types import FunctionType, ModuleType
 from typing import Any
@@ -76,6 +77,7 @@ class Search:
         self._roles: dict[int, Role] = {}
         self._narrow: deque[tuple[Role, Any]] = deque()
         self._later: deque[tuple[Role, Any]] = deque()
+        self._graphs: list[tuple[int, int, Any, Any]] = []  # a heap of their first nodes
         self._sampled: list[Any] = []
         self._nodes: list[Any] = []  # Python's wrapper of one would go, and its id() be reused
 
@@ -87,17 +89,21 @@ class Search:
         """Takes objects with their paths, and stops once `cost` has reached `limit`."""
         for value, path in roots:
             self._meet((value,), path, self._narrow)
-        while (self._narrow or self._later) and self.cost < limit:
+        while self._is_waiting() and self.cost < limit:
+            if self._graphs and not self._narrow:
+                self._enter_latest_graph()
+                continue
             role, item = (self._narrow or self._later).popleft()
             children = self._children(role, item)
             self.cost += 1 + len(children) // 8
             self._meet(children, item, self._later if len(children) > _WIDE else self._narrow)
-        self.is_cut_short |= bool(self._narrow or self._later)
+        self.is_cut_short |= self._is_waiting()
 
     def abandon(self) -> None:
         """Gives up what is still waiting, so that new roots need not queue behind it."""
         self._narrow.clear()
         self._later.clear()
+        self._graphs.clear()
 
     def skim_containers(self) -> None:
         """Of those that were read only at their ends, takes the items that are tensors."""
@@ -117,6 +123,16 @@ class Search:
             self.follow((), limit)
         self.is_cut_short |= bool(self._sampled)
 
+    def _is_waiting(self) -> bool:
+        return bool(self._narrow or self._graphs or self._later)
+
+    def _enter_latest_graph(self) -> None:
+        """Then the graph behind a loss is named after it, and not after the logits on its way."""
+        *_, node, parent = heappop(self._graphs)
+        if id(node) not in self.parents:
+            self.parents[id(node)] = parent
+            self._narrow.append((Role.NODE, node))
+
     def _meet(self, children: Iterable[Any], parent: Any, queue: deque[tuple[Role, Any]]) -> None:
         roles, parents, fences = self._roles, self.parents, self._modules.namespaces
         ignored, tensor, node = Role.IGNORED, Role.TENSOR, Role.NODE
@@ -132,12 +148,16 @@ class Search:
                 self.enters_libraries or self._modules.has_own_class(child)
             ):
                 continue
-            parents[key] = parent
             if role is node:
                 self._nodes.append(child)
-            # What these two lead to has better names elsewhere, if it has any.
-            waits = role is node or role is Role.OPTIMIZER
-            (self._later if waits else queue).append((role, child))
+                if roles.get(id(type(parent))) is not node:
+                    heappush(
+                        self._graphs, (-graphs.number_of(child), len(self._nodes), child, parent)
+                    )
+                    continue
+            parents[key] = parent
+            # An optimizer's weights have better names in their model.
+            (self._later if role is Role.OPTIMIZER else queue).append((role, child))
 
     def _children(self, role: Role, item: Any) -> Sequence[Any]:
         if role is Role.CONTAINER:
@@ -175,7 +195,8 @@ class Search:
         if is_context(type(node)):
             children += gc.get_referents(node)
         elif "variable" in inert.members(type(node)):  # the leaf of an AccumulateGrad
-            saved.append(node.variable)
+            saved.append(leaf := node.variable)
+            saved += [] if issubclass(type(leaf), nn.Parameter) else [_gradient(leaf)]
         for each in saved:
             if not issubclass(type(each), Tensor):
                 children.append(each)

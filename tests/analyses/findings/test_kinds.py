@@ -3,6 +3,7 @@
 Where a finding promises a saving, the change is made and the peak is measured again.
 """
 
+import collections
 import functools
 import gc
 import re
@@ -152,6 +153,64 @@ def test_longer_and_longer_sequences_of_states_are_no_leak():
     assert profile.leaks().empty and not of_kind(profile, "leak", "no_grad")
 
 
+@reads_graphs
+def test_a_recurrent_state_is_blamed_and_not_the_output_behind_it():
+    def main():
+        cell, head, hidden, out = nn.GRUCell(64, 64), nn.Linear(64, 1), torch.zeros(32, 64), None
+        with memprof.record() as recording:
+            for _ in range(4):
+                hidden = cell(torch.ones(32, 64), hidden)
+                out = head(hidden)
+                out.sum().backward(retain_graph=True)
+                recording.step()
+        return memprof.categorize(recording)
+
+    (leak,) = of_kind(main(), "leak")
+    assert "`.detach()`" in leak.fix and "`hidden` in main" in leak.fix
+
+
+def test_a_hook_that_is_registered_in_every_step():
+    loop = Loop()
+
+    def step():
+        store = {}
+        loop.model.stem.register_forward_hook(
+            lambda *given: store.update(last=given[2].detach() * 2)
+        )
+        loop.step()
+
+    (leak,) = of_kind(recorded(step, 4), "leak")
+    assert "_forward_hooks" in leak.holder and "`remove()`" in leak.fix
+
+
+def test_an_object_with_a_cycle_that_goes_once_at_the_end_hides_no_holder():
+    class Trainer:
+        def __init__(self):
+            self.loop, self.history, self.callbacks = Loop(), [], [self.fit]
+
+        def fit(self, keeps):
+            for _ in range(5):
+                self.history += [torch.ones(5000)] if keeps else []
+                self.loop.step()
+
+    clean, leaky = (recorded(lambda k=keeps: Trainer().fit(k)) for keeps in (False, True))
+    assert not clean.findings()["message"].str.contains("cycle").any()
+    assert [row.holder for row in of_kind(leaky, "leak")] == ["self.history[*] in Trainer.fit"]
+
+
+def test_bounded_queues_and_transforms_are_no_leak():
+    loop, recent, ahead = Loop(), collections.deque(maxlen=50), []
+    slope = torch.func.vmap(torch.func.grad(lambda row: loop.model(row).sum()))
+
+    def step():
+        recent.append(loop.x * 2)
+        ahead[:] = [*ahead[-1:], loop.x * 3]  # as a loader fetches ahead
+        loop.step()
+
+    assert not of_kind(recorded(step, 3), "leak")
+    assert not of_kind(recorded(lambda: (slope(loop.x), loop.step()), 4), "leak")
+
+
 # Graphs that never run
 
 
@@ -225,7 +284,7 @@ def test_a_slice_that_is_carried_on_or_kept_as_an_array():
     assert view.holder.startswith("kept['state']") and view.source.endswith(line_of("carried"))
     del kept["state"]
     (view,) = of_kind(recorded(as_arrays, 4), "view", "leak")
-    assert (view.kind, view.bytes) == ("view", 4 * 299 * 512 * 4)
+    assert (view.kind, view.bytes) == ("view", 4 * 299 * 512 * 4) and "`.copy()`" in view.fix
 
 
 def test_views_that_add_up_or_whose_base_is_held_are_fine():
@@ -300,6 +359,19 @@ def test_an_old_model_is_unused_and_a_dataset_is_not():
     profile, size = main()
     (held,) = of_kind(profile, "held")
     assert (held.holder, held.bytes) == ("earlier in main", size) and "`del earlier`" in held.fix
+
+
+def test_del_of_an_older_variable_comes_where_it_is_bound():
+    def main():
+        model, batch = mlp(), torch.ones(5000, 32)
+        with memprof.record() as recording, torch.no_grad():
+            model(batch[:1] * 2)
+            model(torch.ones(900, 32))  # highest
+            del batch
+        return memprof.categorize(recording)
+
+    (held,) = of_kind(main(), "held")
+    assert f"`del batch` before line {line_of('highest').partition(':')[2]} in main" in held.fix
 
 
 # Gradients and casts
@@ -425,8 +497,11 @@ def test_a_classifiers_softmax_is_no_attention():
 def test_the_cache_of_generate(cache):
     model, ids = gpt2(3, 64).eval(), torch.randint(512, (4, 60))
     options = {"max_new_tokens": 5, "min_new_tokens": 5, "cache_implementation": cache}
-    profile = recorded(lambda: model.generate(ids, use_cache=True, pad_token_id=0, **options))
+    options |= {"use_cache": True, "pad_token_id": 0, "return_dict_in_generate": True}
+    earlier = model.generate(ids, **options)  # its cache is not the one in use
+    profile = recorded(lambda: model.generate(ids, **options))
     (found,) = of_kind(profile, "kv_cache", "leak", "gathered")
+    assert earlier.past_key_values is not None
     assert f"{format_size(2 * 3 * 64 * 4)} for each token" in found.message
 
 

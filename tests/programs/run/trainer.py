@@ -38,7 +38,7 @@ trainer = hf.Trainer(
     compute_metrics=lambda result: {"logits": result.predictions.nbytes},
 )
 trainer.callback_handler.callbacks.pop()  # it prints times
-trainer.train()
+trainer.train()  # trains
 history, states = trainer.state.log_history, trainer.optimizer.state.values()
 facts = {
     "losses": [each[key] for each in history for key in ("loss", "eval_loss") if key in each],

@@ -216,6 +216,17 @@ def test_graphs_and_a_custom_functions_context():
     ]
 
 
+@reads_graphs
+def test_a_graph_goes_by_its_last_result():
+    def main():
+        with memprof.record() as recording:
+            early = marked() * torch.ones(1, requires_grad=True)
+            loss = early[:2].sum()
+        return recording, loss
+
+    assert holders(main()[0]) == ["the graph behind loss in main", "early in main"]
+
+
 class Pending:
     def __init__(self):
         self.value, self.callbacks = marked(), [self.finish]
@@ -247,8 +258,27 @@ def test_a_cycle_that_the_collector_took_first():
     assert holders(recording) == ["a reference cycle"]
 
 
+def test_an_object_that_only_a_running_loop_holds():
+    class Cached:
+        def __init__(self):
+            self.cache = [marked()]
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            return 0
+
+    for _ in Cached():
+        with memprof.record() as recording:
+            torch.zeros(1)
+        break
+    assert holders(recording) == ["Cached.cache[*] of an unnamed instance"]
+
+
 def test_the_variables_at_a_failure():
     with pytest.raises(ValueError, match=str(SIZE)), memprof.record() as recording:
+        nn.Linear(2, 2)(torch.ones(2))
         fail()
     assert holders(recording) == ["batch in fail"]
 
