@@ -37,7 +37,11 @@ def is_idle(ledger: Ledger, rows: Rows, time: int) -> Mask:
 def _in_a_graph(ledger: Ledger, time: int) -> Mask:
     """For each allocation and one more, whether a node that has not run by then keeps it."""
     saves, holds, count = ledger.structure.saves, ledger.trace.holds, len(ledger.trace.allocations)
-    waits = (saves.node == NONE) | (pick(ledger.trace.ops.end, saves.node) > time)
+    # What a node that never ran has saved is inferred. A search may have seen that graph gone.
+    is_detached = marked(holds.allocation[holds.grip == Grip.TENSOR], count)
+    is_detached &= ~marked(holds.allocation[holds.grip == Grip.GRAPH], count)
+    waits = (saves.node == NONE) & ~is_detached[saves.allocation]
+    waits |= pick(ledger.trace.ops.end, saves.node) > time
     last_seen = greatest(holds.allocation, holds.time, count)[holds.allocation]
     is_kept = (holds.grip == Grip.GRAPH) & (holds.time == last_seen) & (holds.time > time)
     return marked(np.append(saves.allocation[waits], holds.allocation[is_kept]), count + 1)

@@ -66,6 +66,17 @@ def test_version_2_opens_whole():
     assert "25 steps" in [text.get_text() for text in profile.plot().texts]
 
 
+def test_version_4_opens_whole():
+    """Of `memprof run two_holders.py`, in tests/programs/causes. Never record it again."""
+    profile = memprof.load(FILES / "version4.memprof")
+    held = profile.peak().by("holder")
+    assert [held["Tracker.features[*]"], held["outputs[*]"]] == [
+        8 * 512 * n * 4 for n in (1024, 256)
+    ]
+    assert profile.findings()["holder"].tolist() == ["Tracker.features[*]", "outputs[*]"]
+    assert "two_holders.py:24" in set(profile.allocations["caller"])
+
+
 @pytest.mark.parametrize("name", ["version1-inferred", "version1-inferred-gpu", "version3"])
 def test_labels_on_inferred_rows_stay_on_the_same_memory(name, tmp_path):
     """Each label spells out the row that it was put on. Never record these again."""

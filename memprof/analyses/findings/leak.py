@@ -5,14 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from memprof.analyses.findings import words
+from memprof.analyses.findings import cycles, words
 from memprof.analyses.findings.holding import (
     Holder,
     goes_via,
     has_grip,
     holder_keys,
     holder_of,
-    last_seen_alive,
     with_siblings,
 )
 from memprof.analyses.findings.scene import Finding, Scene
@@ -22,11 +21,10 @@ from memprof.trace.columns import group_ids, total
 from memprof.units import format_size
 
 _ONE_PLACE = re.compile(r"[\w.]+(\[\d+\])?( in [\w.]+)?")
-_FEWEST_CYCLES = 2  # one may come of an import, or of setting up
 
 
 def find(scene: Scene, free: Mask) -> Iterator[Finding]:
-    for found in list(_cycles(scene, free)):
+    for found in list(cycles.in_every_step(scene, free)):
         free[found.rows] = False
         yield found
     if len(scene.turn_ends) >= FEWEST_STEPS:
@@ -134,42 +132,4 @@ def _fix(holder: Holder | None, is_mostly_graph: bool, made_at: str | None) -> s
         return f"Clear {where} after use. Register the hook once, or `remove()` its handle."
     return (
         f"Keep only the latest in {where}, or clear it each step. For a scalar, keep its `.item()`."
-    )
-
-
-def _cycles(scene: Scene, free: Mask) -> Iterator[Finding]:
-    """The collector may come at any time, so they need not pile up while anyone is looking."""
-    rows, holds = scene.rows, scene.trace.holds
-    in_cycle = free & has_grip(scene, rows.hold, Grip.CYCLE)
-    hold = with_siblings(scene, in_cycle & (pick(holds.expression, rows.hold) >= 0))
-    name = pick(holds.variable, hold)
-    chosen, dropped = np.flatnonzero(in_cycle), last_seen_alive(scene)
-    group, first = group_ids(name[chosen], np.where(name == NONE, rows.source, NONE)[chosen])
-    for own in (chosen[group == each] for each in range(len(first))):
-        made = rows.take(own[rows.maker[own] >= 0])
-        turns = len(np.unique(scene.turn_of(dropped[made.id])))
-        if turns >= _FEWEST_CYCLES and (holder := holder_of(scene, own, hold)):
-            lingers = np.isin(scene.site, scene.site[own[rows.maker[own] >= 0]])
-            lingers &= free & (turns_outlived(rows, scene.turn_ends) > 0)
-            members = np.union1d(own, np.flatnonzero(lingers))
-            yield _in_a_cycle(scene, members, int(made.bytes.sum()) // turns, holder)
-
-
-def _in_a_cycle(scene: Scene, rows: Ints, gain: int, holder: Holder) -> Finding:
-    shown, holds = scene.largest(rows), scene.trace.holds
-    message = (
-        f"Each step leaves {format_size(gain)} that only a reference cycle holds, until the "
-        f"garbage collector comes: {words.origin(scene, shown)}."
-    )
-    cycle = "An object that held it refers to itself"
-    earlier = holds.name[
-        np.isin(holds.allocation, rows) & (holds.grip < Grip.GRAPH) & (holds.is_users > 0)
-    ]
-    if holder.detail:
-        cycle = f"`{holder.detail}` leads back to {holder.variable}"
-    elif len(earlier):
-        cycle = f"It was last seen as {scene.strings.text(earlier[-1])}, which is in a cycle"
-    fix = f"{cycle}. Use a weak reference, or clear it after use. Or call `gc.collect()`."
-    return Finding(
-        rows, scene.highest(rows)[0], words.source(scene, shown), holder.name, message, fix
     )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from memprof.analyses.findings import words
-from memprof.analyses.findings.holding import holder_of
+from memprof.analyses.findings.holding import has_grip, holder_of
 from memprof.analyses.findings.scene import Finding, Scene
 from memprof.graph.matching import is_in
 from memprof.graph.places import stack_of
@@ -28,6 +28,7 @@ def find(scene: Scene, _: Mask) -> Iterator[Finding]:
     saves = run.saves.take(run.saves.node == NONE)
     is_needed = marked(run.saves.allocation[run.saves.node >= 0], len(scene.rows))
     is_needed |= ~scene.labelled(Category.ACTIVATION, Category.INPUT) | run.lives.is_old
+    is_needed |= has_grip(scene, scene.rows.hold, Grip.TENSOR)  # a variable keeps it in any case
     saves = saves.take(~is_needed[saves.allocation])
     saved_at = greatest(saves.allocation, site[saves.forward], len(scene.rows))
     for rows in scene.groups((saved_at >= 0) & (scene.rows.bytes > 0), saved_at):
@@ -60,9 +61,8 @@ def _unused_calls(scene: Scene, unrun: Mask, has_run: Mask) -> tuple[Ints, Ints]
     sites = [_entrance(scene, int(inner[at]), int(depth[at]), enters) for at in first.tolist()]
     site = pick(np.array(sites, np.int64)[group], call)
     is_bare = unrun & (ops.call == NONE) & scene.reads_weight
-    return np.where(is_bare, len(calls) + np.arange(len(ops)), call), np.where(
-        is_bare, ops.frame, site
-    )
+    call = np.where(is_bare, len(calls) + np.arange(len(ops)), call)
+    return call, np.where(is_bare, ops.frame, site)
 
 
 def _entrance(scene: Scene, frame: int, depth: int, enters: Mask) -> int:
@@ -87,10 +87,8 @@ def _is_settled(scene: Scene, rows: Ints, own: Mask, call: Ints, frame: int, has
         return True
     # The calls of a recurrent cell feed each other, and wait for one backward pass.
     given = trace.uses.take(own[trace.uses.op])
-    made_in = pick(call, trace.allocations.op[given.allocation])
-    is_recurrent = (
-        (made_in >= 0) & (made_in != call[given.op]) & own[trace.allocations.op[given.allocation]]
-    ).any()
+    maker = trace.allocations.op[given.allocation]
+    is_recurrent = (pick(own, maker, False) & (pick(call, maker) != call[given.op])).any()
     return count >= _FEWEST_REPEATS and not is_recurrent
 
 

@@ -114,7 +114,7 @@ def test_keys_that_are_data_stay_out_of_the_file(tmp_path):
         nn.Linear(2, 2)(torch.ones(2))
     memprof.categorize(recording).save(tmp_path / "run.memprof")
     with zipfile.ZipFile(tmp_path / "run.memprof").open("strings.parquet") as stream:
-        texts = " ".join(pq.read_table(stream)["text"].to_pylist())
+        texts = " ".join(pq.read_table(stream, use_threads=False)["text"].to_pylist())
     assert secret not in texts and "8675309" not in texts
     assert [name.split()[0] for name in holders(recording)] == ["cache[*]"] * len(cache)
 
@@ -170,3 +170,23 @@ def test_a_name_evaluates_to_its_tensor(wrappers):
     search.follow([(root, Path.root("root"))], 1000)
     (found,) = search.found
     assert eval(Namer(program.modules(), search.parents).path(*found).expression) is tensor
+
+
+def test_a_compiled_model_is_not_compiled_again():
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    model = torch.compile(nn.Sequential(nn.Linear(2, 2), nn.ReLU()), backend=backend)
+    model(torch.ones(2)).sum().backward()
+
+    def train_step():
+        kept = marked()
+        model(torch.ones(2)).sum().backward()
+        return len(kept)
+
+    with memprof.record() as recording:
+        train_step()
+    assert len(graphs) == 1 and holders(recording) == ["kept in train_step"]
