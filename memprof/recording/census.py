@@ -1,6 +1,8 @@
 """Listing the tensors that are alive, with their roles."""
 
 import gc
+import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import compress
@@ -31,6 +33,34 @@ class Count(NamedTuple):
     models: dict[int, Model]
     storages: Storages
     has_graphs: bool
+
+
+class Population:
+    """Spares a second pass over the heap, which is most of what recording costs. Each instance
+    refers to its class, so the classes' reference counts tell when one comes or goes."""
+
+    def __init__(self, objects: list[Any]) -> None:
+        own = [each for each in objects if issubclass(type(each), nn.Module | Optimizer)]
+        self._owners = list(map(weakref.ref, own))
+        self._owner_counts = _references(nn.Module, Optimizer)
+        self._not_from_tensors = sum(_references(Tensor)) - (len(objects) - len(own))
+
+    def owners(self) -> list[Any]:
+        """The modules and optimizers."""
+        known = [reference() for reference in self._owners]
+        is_same = _references(nn.Module, Optimizer) == self._owner_counts
+        if is_same and all(each is not None for each in known):
+            return known
+        return instances(nn.Module, Optimizer)
+
+    def tensors_unless(self, count: int) -> list[Any]:
+        """Every tensor, or none if there are just as many as the caller has found."""
+        is_all = sum(_references(Tensor)) - self._not_from_tensors == count
+        return [] if is_all else instances(Tensor)
+
+
+def _references(*kinds: type) -> list[int]:
+    return list(map(sys.getrefcount, _subclasses(*kinds)))
 
 
 def instances(*kinds: type) -> list[Any]:

@@ -16,6 +16,7 @@ from memprof.readers.live import ooms
 from memprof.readers.live.names import text_of
 from memprof.readers.live.objects import Census
 from memprof.recording import bookends, census
+from memprof.recording.census import Population
 from memprof.recording.deaths import DeathWatch
 from memprof.recording.holders.lookout import Lookout, Occasion
 from memprof.recording.holders.tripwire import Tripwire
@@ -31,6 +32,7 @@ _DEBUGGED = (
 
 class _Open(NamedTuple):
     census: Census
+    population: Population
     watch: DeathWatch
     lookout: Lookout
     tripwire: Tripwire
@@ -48,16 +50,19 @@ class Recording(torch.profiler.profile):
         self._export: tempfile.TemporaryDirectory[str] | None = None
 
     def start_trace(self) -> None:
-        opened, storages = bookends.opening(census.instances(Tensor, nn.Module, Optimizer))
+        objects = census.instances(Tensor, nn.Module, Optimizer)
+        population = Population(objects)
+        opened, storages = bookends.opening(objects)
         watch = DeathWatch(opened, storages)
-        del storages
+        del storages, objects
         try:
             super().start_trace()
         except BaseException:
             watch.close()
             raise
         lookout = Lookout(opened, watch)
-        self._open, self._export = _Open(opened, watch, lookout, Tripwire(lookout)), None
+        self._open = _Open(opened, population, watch, lookout, Tripwire(lookout))
+        self._export = None
         opened.notes += [_DEBUGGED] * (not self._open.tripwire.is_set)
 
     def step(self) -> None:
@@ -73,9 +78,8 @@ class Recording(torch.profiler.profile):
                 opened.watch.close()
             super().stop_trace()
             if opened:
-                objects = census.instances(Tensor, nn.Module, Optimizer)
-                opened.lookout.finish(objects)
-                self._memprof_census = self._close(opened.census, objects)
+                opened.lookout.finish(opened.population.tensors_unless)
+                self._memprof_census = self._close(opened.census, opened.population.owners())
 
     def export_chrome_trace(self, path: str, *args: Any, **kwargs: Any) -> Any:
         if self._export is None:

@@ -94,13 +94,13 @@ def dense_parts(value: object) -> Iterator[Tensor]:
         if issubclass(kind, dict | list | tuple):
             pending += list(item.values() if isinstance(item, dict) else item)  # type: ignore[call-overload]
         elif issubclass(kind, Tensor):
-            inner = _inner_tensors(item)
+            inner = inner_tensors(item)
             if inner is None:
                 yield item  # type: ignore[misc]
             pending += inner or ()
 
 
-def _inner_tensors(tensor: Any) -> list[Any] | None:
+def inner_tensors(tensor: Any) -> list[Any] | None:
     """What `tensor` wraps, or None if the storage is its own."""
     try:
         if type(tensor) is not Tensor and hasattr(type(tensor), "__tensor_flatten__"):

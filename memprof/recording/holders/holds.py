@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memprof.readers.live.objects import Hold, Place, dense_parts, place_of
+from memprof.readers.live.objects import Hold, Place, dense_parts, inner_tensors, place_of
 from memprof.readers.live.tensors import dtype_name
 from memprof.recording.graphs import node_behind
 from memprof.recording.holders.naming import Namer, Path
@@ -21,7 +21,7 @@ _alias = torch._C.TensorBase._make_subclass
 def plain_parts(tensor: Tensor) -> Iterator[Tensor]:
     """Without asking a subclass, whose inner tensors the search finds among its attributes."""
     if type(tensor) is Tensor or type(tensor) is torch.nn.Parameter:
-        return dense_parts(tensor)
+        return iter((tensor,)) if inner_tensors(tensor) is None else dense_parts(tensor)
     keys = torch._C._dispatch_keys(tensor)
     has_own_dispatch = keys.has(torch._C.DispatchKey.Python)
     return iter(()) if has_own_dispatch else dense_parts(_alias(Tensor, tensor))

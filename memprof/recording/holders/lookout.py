@@ -26,6 +26,7 @@ from memprof.recording.holders.search import Search
 from memprof.recording.safety import is_safe_point
 from memprof.trace.collector import collector_paused
 
+Listing = Callable[[int], list[Any]]  # of every live tensor, given how many have been found
 # Limits in objects searched, so that they are the same on any machine.
 _MOST_IN_A_GLANCE, _MOST_IN_A_LOOK, _MOST_IN_ALL = 200, 40_000, 1_000_000
 _ALLOWANCE = 100_000  # each time that an occasion has cost this much, it is taken half as often
@@ -71,9 +72,9 @@ class Lookout:
         finally:
             tracing.resume(tracing.state())
 
-    def finish(self, objects: list[Any]) -> None:
-        """Once the profiler has stopped. `objects` has every live tensor, and no other list may."""
-        self._run(None, partial(self._far, objects))
+    def finish(self, listing: Listing) -> None:
+        """Once the profiler has stopped. No other list of the caller's may hold a tensor."""
+        self._run(None, partial(self._far, listing))
 
     def _run(self, number: int | None, search: Callable[[], Search]) -> None:
         if self._has_failed:
@@ -112,13 +113,16 @@ class Lookout:
             others.append((sys.exception(), Path.root("the exception being handled")))
         search.follow(others, search.cost + _MOST_IN_A_LOOK // 2)
 
-    def _far(self, objects: list[Any]) -> Search:
+    def _far(self, listing: Listing) -> Search:
         modules, frames = program.modules(), program.stack(sys._getframe(1))
         if (error := sys.exception()) and id(error) != self._handled:
             # It has just been raised, so its frames are the stack at the failure.
             frames += [each for each, _ in traceback.walk_tb(error.__traceback__)]
         search = Search(modules)
         self._follow_names(search, frames)
+        objects = listing(len({id(tensor) for tensor, _ in search.found}))
+        if not objects:
+            return search
         unexplained = _Unexplained(search, objects, self._census)
         if unexplained.matters():
             search.skim_containers()

@@ -98,11 +98,13 @@ class Namer:
 
     def step(self, path: Path, parent: Any, child: Any) -> Path:
         kind = type(parent)
+        if path.text is _GRAPH and not is_context(kind):
+            return path
         if (via := _via(path, parent)) is not None:
             path = path._replace(via=via)
         if is_node(type(child)):
             grip = Grip.CYCLE if path.grip is Grip.CYCLE else Grip.GRAPH
-            is_inside = path.is_final and path.text == _GRAPH
+            is_inside = path.text is _GRAPH
             return path if is_inside else path.inside(_GRAPH, "behind", grip=grip, is_final=True)
         if is_context(kind) and (attribute := self._attribute(parent, child)):
             path = path.inside("ctx", f"of {context_name(parent)}, in") if path.is_final else path

@@ -1,7 +1,7 @@
 """A bounded, breadth-first search of Python's objects and autograd's nodes, for tensors."""
 
 import gc
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from enum import Enum, auto
@@ -33,12 +33,17 @@ class Role(Enum):
     IGNORED = auto()
     PLAIN = auto()
     OPTIMIZER = auto()
+    BUILTIN = auto()  # a container of no subclass, whose length is safe to ask for
     CONTAINER = auto()
     CLASS = auto()
     FUNCTION = auto()
     ARRAY = auto()
     TENSOR = auto()
     NODE = auto()
+
+
+# Reading a member from its enum is slow.
+_HOT_ROLES = Role.IGNORED, Role.BUILTIN, Role.TENSOR, Role.NODE, Role.CLASS, Role.OPTIMIZER
 
 
 def is_node(kind: type) -> bool:
@@ -135,16 +140,16 @@ class Search:
 
     def _meet(self, children: Iterable[Any], parent: Any, queue: deque[tuple[Role, Any]]) -> None:
         roles, parents, fences = self._roles, self.parents, self._modules.namespaces
-        ignored, tensor, node = Role.IGNORED, Role.TENSOR, Role.NODE
+        ignored, builtin, tensor, node, a_class, optimizer = _HOT_ROLES
         for child in children:
             role = roles.get(id(type(child))) or self._role(type(child))
-            if role is ignored:
+            if role is ignored or (role is builtin and not child):  # a module has a dozen of those
                 continue
             if role is tensor:
                 self.found.append((child, parent))
             if (key := id(child)) in parents or key in fences:
                 continue
-            if role is Role.CLASS and not (
+            if role is a_class and not (
                 self.enters_libraries or self._modules.has_own_class(child)
             ):
                 continue
@@ -157,10 +162,12 @@ class Search:
                     continue
             parents[key] = parent
             # An optimizer's weights have better names in their model.
-            (self._later if role is Role.OPTIMIZER else queue).append((role, child))
+            (self._later if role is optimizer else queue).append((role, child))
 
     def _children(self, role: Role, item: Any) -> Sequence[Any]:
-        if role is Role.CONTAINER:
+        if role is Role.BUILTIN and len(item) <= 2 * _SAMPLE:
+            return gc.get_referents(item)
+        if role is Role.BUILTIN or role is Role.CONTAINER:
             return self._items(item)
         if role is Role.FUNCTION:
             return [*closure_of(item).values(), *gc.get_referents(item)]
@@ -212,6 +219,8 @@ class Search:
         is_memprofs = inert.module_of(kind).startswith("memprof.")
         if is_memprofs or issubclass(kind, (ModuleType, *self._ignored)):
             return Role.IGNORED
+        if any(kind is each for each in (*_SEQUENCES, *_COLLECTIONS, OrderedDict)):
+            return Role.BUILTIN
         if is_node(kind):
             return Role.NODE if self._follows_graphs else Role.IGNORED
         special: tuple[tuple[Any, Role], ...] = (

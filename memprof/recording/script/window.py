@@ -101,7 +101,7 @@ class Window:
         if self.failures > failures:
             self._census.failures += ooms.details(raw)
         if for_good:
-            self.lookout.finish(objects)
+            self.lookout.finish(lambda _: objects)
         owned = bookends.close(self._census, objects)
         if for_good:
             self._closing = self._serials.living(owned + self._serials.unknown(objects))
@@ -120,7 +120,7 @@ class Window:
     def fail(self, failure: Failure | None) -> int:
         """For a window that is never started: its census is all that it shows."""
         self.unwatch()
-        self.lookout.finish(instances(Tensor))
+        self.lookout.finish(lambda _: instances(Tensor))
         self._failure, number = failure, next(self._marks)
         self._walk.marks[number] = time.time_ns()
         return number
