@@ -78,11 +78,19 @@ class Namer:
     def __init__(self, modules: Modules, parents: dict[int, Any]) -> None:
         self._modules, self._parents = modules, parents
         self._paths: dict[int, Path] = {}
+        self._of_items: dict[int, Path] = {}
         self._keys: dict[int, dict[int, Any]] = {}
 
-    def path(self, item: object, parent: Any) -> Path:
-        """Of `item`, by way of `parent`."""
-        chain = [item]
+    def path(self, tensor: Tensor, parent: Any) -> Path:
+        """By way of `parent`. The many tensors of a list have the same one."""
+        if type(parent) is not list:
+            return self._path(tensor, parent)
+        if id(parent) not in self._of_items:
+            self._of_items[id(parent)] = self._path(tensor, parent)
+        return self._of_items[id(parent)]
+
+    def _path(self, tensor: Tensor, parent: Any) -> Path:
+        chain: list[object] = [tensor]
         while type(parent) is not Path and id(parent) not in self._paths:
             chain.append(parent)
             parent = self._parents[id(parent)]
