@@ -10,7 +10,7 @@ from memprof.ledger import Ledger
 from memprof.trace import NONE, Ints
 from memprof.trace.columns import group_ids, total
 
-KIND_COLUMNS = ("category", "phase", "module", "op", "source", "shape")
+KIND_COLUMNS = ("category", "phase", "module", "op", "source", "shape", "holder")
 _MOST_MOMENTS = 30_000
 _FIRST_BINS = 4_000
 

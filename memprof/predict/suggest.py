@@ -20,7 +20,7 @@ from memprof.predict.batch import Batch
 from memprof.predict.checkpoint import Checkpointing
 from memprof.predict.compiled import require_eager
 from memprof.predict.replay import optimizer_scratch, scaled
-from memprof.trace import Category, pick
+from memprof.trace import Category, Evidence, Grip, pick
 from memprof.trace.columns import greatest, group_ids, total
 from memprof.trace.nesting import levels
 
@@ -78,6 +78,11 @@ class _Trials:
         ledger, rows, text = self._ledger, self._ledger.rows, self._ledger.strings.text
         idle = is_idle(ledger, rows, self.peak.time_ns) & (rows.device == self._device)
         is_gradient = rows.category == ledger.strings.find(Category.GRADIENT)
+        holds = ledger.trace.holds
+        if Evidence.HOLDERS in ledger.trace.evidence:  # only what the script can let go of
+            idle &= is_gradient | pick(
+                (holds.grip < Grip.GRAPH) & (holds.is_users > 0), rows.hold, False
+            )
         keys = [np.where(is_gradient, -2, column) for column in (rows.source, rows.op)]
         group, first = group_ids(rows.category, *keys)
         held = total(group, rows.bytes * idle, len(first))
@@ -98,12 +103,19 @@ class _Trials:
                 change = f"free the result of {text(rows.op[row])} at {text(rows.source[row])}"
                 used = pick(ledger.structure.places.op_source, rows.last_user)[row]
                 after = text(used if used >= 0 else rows.source[row])
-                code = (
-                    f"del result  # or the output object that holds it; its last use is at {after}"
-                )
+                code = f"{self._release(int(rows.hold[row]))}; its last use is at {after}"
             option = _Option(change, self._peak_of(rows.replace(end=end)), code)
             if self._helps(option):
                 yield option
+
+    def _release(self, hold: int) -> str:
+        if hold < 0:
+            return "del result  # or the output object that holds it"
+        holds, text = self._ledger.trace.holds, self._ledger.strings.text
+        name, variable = text(holds.name[hold]), text(holds.variable[hold])
+        if text(holds.expression[hold]) == variable:
+            return f"del {variable}  # {name} holds it"
+        return f"# let go of {name}"
 
     def fused(self, _: int | None) -> Iterator[_Option]:
         peak = self._peak_of(self._ledger.rows.take(~optimizer_scratch(self._ledger)))

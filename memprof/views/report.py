@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from memprof.analyses.digest import Digest
     from memprof.analyses.summary import Summary
 
-GROUPINGS = ("category", "module", "phase")
+GROUPINGS = ("category", "module", "holder", "phase")
 
 
 @dataclass(frozen=True, eq=False)

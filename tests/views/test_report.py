@@ -56,6 +56,8 @@ def test_clicking_the_peak_lists_its_bytes(browser, sample, tmp_path):
         assert page.inner_text("#allocations tbody td") == "4 B"
         page.select_option("#by", "module")
         assert "layers.*.mlp.up" in page.inner_text("#legend")
+        page.select_option("#by", "holder")
+        assert "logits in main" in page.inner_text("#legend")
     assert (tmp_path / "report.html").stat().st_size < 2_000_000
 
 

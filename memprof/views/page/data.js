@@ -52,7 +52,7 @@ function orderedNames(device, by, names) {
     weight.set(names[own], (weight.get(names[own]) ?? 0) + bytes[row] * share);
   });
   const largest = [...weight.keys()].sort((a, b) => weight.get(b) - weight.get(a));
-  if (by === "module") {
+  if (!(by in DATA.colours)) {
     return largest.length > MOST_GROUPS ? [...largest.slice(0, MOST_GROUPS - 1), "(others)"] : largest;
   }
   const known = ["(none)", ...Object.keys(DATA.colours[by])];

@@ -71,3 +71,9 @@ def test_labels_change_nothing_and_a_window_has_its_own(sample):
     assert sample.window(step=2).findings()["kind"].tolist() == sample.findings()["kind"].tolist()
     with pytest.raises(memprof.MemprofError, match="need a measurement"):
         sample.what_if(batch_scale=2).findings()
+
+
+def test_suggestions_delete_the_name_that_holds_it(sample):
+    assert sample.suggest()["code"].str.startswith("del logits  #").sum() == 1
+    code = " ".join(memprof.load(FILES / "version4.memprof").suggest()["code"])
+    assert "let go of Tracker.features[*]" in code and "del " not in code
