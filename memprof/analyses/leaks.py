@@ -8,7 +8,6 @@ from memprof.analyses.groups import require_times
 from memprof.analyses.timeline import levels
 from memprof.errors import EvidenceError
 from memprof.graph.matching import under
-from memprof.graph.phases import BACKWARD, OPTIMIZER
 from memprof.ledger import Ledger, Rows
 from memprof.semantics.marks import TRANSFORMED
 from memprof.semantics.operators import CONCATENATE
@@ -35,7 +34,7 @@ def leaks(ledger: Ledger, device: object = None) -> pd.DataFrame:
 def turn_ends(ledger: Ledger) -> Ints:
     """The ends of steps. Where nothing trains, those of the outermost module's repeated calls."""
     calls = ledger.trace.calls
-    trains = np.isin(ledger.structure.phases.stretches.name, (BACKWARD, OPTIMIZER)).any()
+    trains = ledger.structure.phases.trains()
     if ledger.has_steps or trains or not len(ledger.trace.uses) or not len(calls):
         return ledger.step_ends
     calls = calls.take(

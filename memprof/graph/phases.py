@@ -27,6 +27,9 @@ class Phases:
     stretches: Spans  # each of one phase, whose index is in `name`
     updates: Spans  # the optimizer's steps, hand-written ones too
 
+    def trains(self) -> bool:
+        return bool(np.isin(self.stretches.name, (BACKWARD, OPTIMIZER)).any())
+
     def forward_or_other(self) -> Mask:
         """Operators of neither a backward pass nor an optimizer's step."""
         found: Mask = (self.of_op == FORWARD) | (self.of_op == OTHER)

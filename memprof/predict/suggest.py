@@ -20,7 +20,7 @@ from memprof.predict.batch import Batch
 from memprof.predict.checkpoint import Checkpointing
 from memprof.predict.compiled import require_eager
 from memprof.predict.replay import optimizer_scratch, scaled
-from memprof.trace import Category, Evidence, Grip, pick
+from memprof.trace import Category, Evidence, pick
 from memprof.trace.columns import greatest, group_ids, total
 from memprof.trace.nesting import levels
 
@@ -78,11 +78,8 @@ class _Trials:
         ledger, rows, text = self._ledger, self._ledger.rows, self._ledger.strings.text
         idle = is_idle(ledger, rows, self.peak.time_ns) & (rows.device == self._device)
         is_gradient = rows.category == ledger.strings.find(Category.GRADIENT)
-        holds = ledger.trace.holds
-        if Evidence.HOLDERS in ledger.trace.evidence:  # only what the script can let go of
-            idle &= is_gradient | pick(
-                (holds.grip < Grip.GRAPH) & (holds.is_users > 0), rows.hold, False
-            )
+        if Evidence.HOLDERS in ledger.trace.evidence:
+            idle &= is_gradient | pick(ledger.trace.holds.in_users_hands(), rows.hold, False)
         keys = [np.where(is_gradient, -2, column) for column in (rows.source, rows.op)]
         group, first = group_ids(rows.category, *keys)
         held = total(group, rows.bytes * idle, len(first))

@@ -148,6 +148,10 @@ class Holds(Table):
     dtype: Text
     viewed: Ints  # the bytes that all the tensors which were found show of the allocation
 
+    def in_users_hands(self) -> Mask:
+        """Whether each is of a tensor that the user's own code can let go of."""
+        return np.isin(self.grip, (Grip.TENSOR, Grip.TENSOR_WITH_GRAPH)) & (self.is_users > 0)
+
 
 @dataclass(frozen=True, eq=False)
 class Calls(Table):

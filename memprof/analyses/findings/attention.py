@@ -36,7 +36,7 @@ def find(scene: Scene, free: Mask) -> Iterator[Finding]:
     members = np.flatnonzero(is_score & free & scene.at_peak)
     if not len(members):
         return
-    size, shown = chains.size_of(scene, members), scene.largest(members)
+    size, shown = scene.size(members), scene.largest(members)
     message = f"Attention keeps its scores: {words.several(scene, members, shown)}."
     fix = "Use `torch.nn.functional.scaled_dot_product_attention`"
     if pick(under(scene.trace, MULTI_HEAD_ATTENTION), rows.frame, False)[shown]:

@@ -8,7 +8,7 @@ import numpy as np
 from memprof.analyses.findings.scene import Scene
 from memprof.graph.flow import MADE, READ, WRITTEN, id_of
 from memprof.graph.matching import ops_named
-from memprof.trace import BEFORE, NEVER, Ints, Mask, pick
+from memprof.trace import BEFORE, NEVER, Mask, pick
 from memprof.trace.columns import marked
 from memprof.trace.shapes import element_counts, is_floating
 
@@ -50,10 +50,6 @@ def made_by(scene: Scene, ops: list[int], undone: list[int]) -> Mask:
     forward = pick(marked(np.array(undone, np.int64), count), scene.run.autograd.forward, False)
     makers: Mask = marked(np.array(ops, np.int64), count) | (forward & ~scene.run.nested.recomputes)
     return scene.run.usage.made_by(makers)
-
-
-def size_of(scene: Scene, rows: Ints) -> int:
-    return int(scene.rows.bytes[rows].sum())
 
 
 def _is_forward(scene: Scene) -> Mask:

@@ -48,9 +48,7 @@ def _in_a_cycle(scene: Scene, rows: Ints, gain: int, holder: Holder) -> Finding:
         f"garbage collector comes: {words.origin(scene, shown)}."
     )
     cycle = "An object that held it refers to itself"
-    earlier = holds.name[
-        np.isin(holds.allocation, rows) & (holds.grip < Grip.GRAPH) & (holds.is_users > 0)
-    ]
+    earlier = holds.name[np.isin(holds.allocation, rows) & holds.in_users_hands()]
     if holder.detail:
         cycle = f"`{holder.detail}` leads back to {holder.variable}"
     elif len(earlier):
@@ -73,7 +71,7 @@ def at_the_peak(scene: Scene, free: Mask) -> Iterator[Finding]:
 
 def _garbage(scene: Scene, own: Ints) -> Iterator[Finding]:
     if holder := holder_of(scene, own):
-        shown, size = scene.largest(own), int(scene.rows.bytes[own].sum())
+        shown, size = scene.largest(own), scene.size(own)
         message = f"Only a reference cycle holds {words.several(scene, own, shown)}."
         loop = f", or break the cycle at `{holder.detail}`" if holder.detail else ""
         fix = f"Call `gc.collect()` after dropping it{loop}. {words.bound(scene, own, size)}"

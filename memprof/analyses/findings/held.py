@@ -54,10 +54,10 @@ def _used_up(scene: Scene, own: Ints, hold: Ints) -> Iterator[Finding]:
     alike = np.union1d(own, alike[(rows.freeing_node[alike] < 0) & (rows.frame[alike] >= 0)])
     if holder:
         alike = alike[np.isin(holder_keys(scene, hold[alike]), holder_keys(scene, hold[own]))]
-    drop = scene.drop(alike, np.maximum(rows.last_use, rows.start)[alike] + 1)
+    drop = scene.drop(alike, scene.done_at[alike] + 1)
     message = (
         f"{holder.subject if holder else 'Something'} holds {words.several(scene, own, shown)} "
         "at the peak, never used again."
     )
-    size, fix = int(rows.bytes[own].sum()), f"{advice} {words.effect(drop)}"
+    size, fix = scene.size(own), f"{advice} {words.effect(drop)}"
     yield Finding(own, size, words.source(scene, shown), holder and holder.name, message, fix)

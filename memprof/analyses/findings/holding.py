@@ -123,13 +123,11 @@ def last_seen_alive(scene: Scene) -> Ints:
     """When each was last used, or had a holder other than a cycle."""
     holds, rows = scene.trace.holds.take(scene.trace.holds.grip != Grip.CYCLE), scene.rows
     seen = greatest(holds.allocation, holds.time, len(rows), BEFORE)
-    return np.maximum(seen, np.maximum(rows.start, rows.last_use))
+    return np.maximum(seen, scene.done_at)
 
 
 def is_in_users_hands(scene: Scene, hold: Ints) -> Mask:
-    """A tensor that the user's own code can let go of."""
-    is_direct = has_grip(scene, hold, Grip.TENSOR, Grip.TENSOR_WITH_GRAPH)
-    return is_direct & (pick(scene.trace.holds.is_users, hold) > 0)
+    return pick(scene.trace.holds.in_users_hands(), hold, False)
 
 
 def _folded(name: str) -> str:

@@ -28,7 +28,7 @@ def find(scene: Scene, free: Mask) -> Iterator[Finding]:
     is_cache = _by_flow(scene) if run.has_flow else run.usage.made_under(KEY_VALUE_CACHE)
     is_cache &= free & ~run.lives.is_scratch
     if run.has_flow:  # one that is kept after its generation is a holder's fault
-        left = scene.rows.replace(start=np.maximum(scene.rows.start, scene.rows.last_use))
+        left = scene.rows.replace(start=scene.done_at)
         is_cache &= turns_outlived(left, scene.passes.start) < 2
     spare = np.flatnonzero(is_cache & ~run.is_saved)
     is_needless = run.has_flow and not (scene.is_reused & ~run.is_saved)[spare].any()

@@ -69,11 +69,7 @@ def _is_in_one_place(scene: Scene, hold: Ints) -> Mask:
 def _by_carrier(scene: Scene, hold: Ints) -> Ints:
     """Many variables may lead to one long graph. The one at fault hands it to the next step."""
     trace, holds, usage = scene.trace, scene.trace.holds, scene.run.usage
-    is_later = (
-        scene.turn_of(trace.ops.start[trace.uses.op])
-        > scene.turn_of(scene.rows.start)[trace.uses.allocation]
-    )
-    is_fed = usage.used_in(is_later & scene.run.autograd.makes_node[trace.uses.op])
+    is_fed = usage.used_in(scene.in_later_turn & scene.run.autograd.makes_node[trace.uses.op])
     carries = (
         (holds.grip == Grip.TENSOR_WITH_GRAPH) & is_fed[holds.allocation] & (holds.is_users > 0)
     )
@@ -90,11 +86,7 @@ def _is_the_loops_result(scene: Scene, made: Ints, size: int) -> bool:
     are small or a library's own."""
     uses, own = scene.trace.uses, scene.rows.take(made)
     makes_next = np.isin(uses.op, own.maker)
-    is_later = (
-        scene.turn_of(scene.trace.ops.start[uses.op])
-        > scene.turn_of(scene.rows.start)[uses.allocation]
-    )
-    is_later |= scene.trace.ops.call[uses.op] >= 0
+    is_later = scene.in_later_turn | (scene.trace.ops.call[uses.op] >= 0)
     is_read = scene.run.usage.used_in(is_later & ~makes_next)[made]
     is_read &= scene.is_reused[made] & ~scene.run.is_saved[made]
     is_librarys = (pick(scene.trace.holds.is_users, own.hold) == 0).any()

@@ -32,7 +32,7 @@ def find(scene: Scene, _: Mask) -> Iterator[Finding]:
             is_part |= chains.made_by(scene, ops, undone) & (rows.bytes >= 2 * elements)
             heads += own
     members = np.flatnonzero(is_part & scene.at_peak & ~scene.labelled(Category.GRADIENT))
-    size = chains.size_of(scene, members)
+    size = scene.size(members)
     if size * _MUCH < scene.peak.bytes or not len(members):
         return
     shown = scene.largest(np.flatnonzero(np.isin(rows.maker, heads) & is_part))

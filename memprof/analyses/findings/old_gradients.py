@@ -39,7 +39,7 @@ def _dropped_late(scene: Scene, is_gradient: Mask) -> Iterator[Finding]:
     last_forward, last_busy = (each.start.searchsorted(rows.end) - 1 for each in (forward, busy))
     since, until = pick(forward.start, last_forward, BEFORE), pick(forward.end, last_forward)
     is_spent = is_gradient & (pick(busy.start, last_busy, BEFORE) < since)
-    is_spent &= np.maximum(rows.start, rows.last_use) < since
+    is_spent &= scene.done_at < since
     # One that is never freed must have had its update, and not have outlived the rest of its pass.
     had_update = (pick(busy.name, last_busy) == OPTIMIZER) & (lives.phase == BACKWARD)
     had_update &= ~np.isin(lives.stretch, lives.stretch[is_gradient & ~scene.at_peak])

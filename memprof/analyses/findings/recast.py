@@ -28,7 +28,7 @@ def find(scene: Scene, free: Mask) -> Iterator[Finding]:
     spare, spare_of = copy[is_alive][is_spare], weight[is_alive][is_spare]
     if not len(spare):
         return
-    size = int(scene.rows.bytes[spare].sum())
+    size = scene.size(spare)
     worst = int(total(spare_of, scene.rows.bytes[spare], len(scene.rows)).argmax())
     shown = int(spare[spare_of == worst][-1])
     name = scene.strings.text(scene.rows.name[worst]) or "a weight"

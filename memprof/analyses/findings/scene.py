@@ -10,7 +10,7 @@ from memprof.analyses.devices import rows_on
 from memprof.analyses.leaks import turn_ends, turns_outlived
 from memprof.analyses.peak import alive_at, find_peak
 from memprof.analyses.timeline import totals
-from memprof.graph.phases import BACKWARD, OPTIMIZER
+from memprof.graph.phases import BACKWARD
 from memprof.ledger import Ledger
 from memprof.trace import BEFORE, NONE, Calls, Category, Ints, Mask, pick
 from memprof.trace.columns import greatest, group_ids, marked, total
@@ -55,15 +55,27 @@ class Scene:
             shape=np.where(has_shape, rows.shape, pick(holds.shape, rows.hold)),
             dtype=np.where(has_shape, rows.dtype, pick(holds.dtype, rows.hold)),
         )
+        self.done_at = np.maximum(self.rows.start, self.rows.last_use)
         self.at_peak = alive_at(self.rows, self.peak.time_ns)
         self.turn_ends = turn_ends(ledger)
-        self.trains = bool(np.isin(self.run.phases.stretches.name, (BACKWARD, OPTIMIZER)).any())
+        self.trains = self.run.phases.trains()
 
     def matters(self, size: int) -> bool:
         return size > 0 and size * _NEGLIGIBLE >= self.peak.bytes
 
     def turn_of(self, time: Any) -> Any:
         return self.turn_ends.searchsorted(time)
+
+    def size(self, rows: Ints) -> int:
+        return int(self.rows.bytes[rows].sum())
+
+    @cached_property
+    def in_later_turn(self) -> Mask:
+        """For each use, whether its tensor is from an earlier turn."""
+        uses = self.trace.uses
+        made_in = self.turn_of(self.rows.start)[uses.allocation]
+        found: Mask = self.turn_of(self.trace.ops.start[uses.op]) > made_in
+        return found
 
     def labelled(self, *categories: Category) -> Mask:
         return np.isin(self.rows.category, self.strings.codes(categories))
@@ -86,10 +98,8 @@ class Scene:
     @cached_property
     def reads_weight(self) -> Mask:
         """For each operator."""
-        is_weight = self.is_weight
-        return marked(
-            self.trace.uses.op[is_weight[self.trace.uses.allocation]], len(self.trace.ops)
-        )
+        uses = self.trace.uses
+        return marked(uses.op[self.is_weight[uses.allocation]], len(self.trace.ops))
 
     @cached_property
     def passes(self) -> Calls:

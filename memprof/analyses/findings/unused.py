@@ -60,9 +60,9 @@ def _unused(scene: Scene, own: Ints, holder: Holder, is_partly_used: bool) -> Fi
     fix = deletion.other_than_del(holder) or (
         f"`del {target}`{holder.place} once it has served, if nothing later needs it."
     )
-    drop = scene.drop(own, np.maximum(rows.last_use, rows.start)[own])
+    drop = scene.drop(own, scene.done_at[own])
     message = (
         f"{holder.subject} holds {words.several(scene, own, shown)}, unused by any recorded pass."
     )
-    size, fix = int(rows.bytes[own].sum()), f"{fix} {words.effect(drop)}"
+    size, fix = scene.size(own), f"{fix} {words.effect(drop)}"
     return Finding(own, size, words.source(scene, shown), holder.name, message, fix)

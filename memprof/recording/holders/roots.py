@@ -67,4 +67,4 @@ def _of_globals(space: dict[Any, Any], is_users: bool) -> Iterator[Root]:
     # A notebook's `_` and `_3` are second names for what the user calls something else.
     for name, value in sorted(named, key=lambda item: item[0].startswith("_")):
         if name.isidentifier() and not (name.startswith("__") and name[2:].endswith("__")):
-            yield value, Path(prefix + name, "", prefix + name, prefix + name, None, is_users)
+            yield value, Path.root(prefix + name, is_users=is_users)

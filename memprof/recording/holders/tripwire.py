@@ -4,6 +4,7 @@ A hook would change which kernels some modules run, and Dynamo would compile aga
 """
 
 import sys
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -46,8 +47,13 @@ class Tripwire:
         if self._lookout is None:  # it was stopped on another thread, or has been put back since
             self.remove()
         elif frame.f_code is _BACKWARD:
-            self._lookout.look(Occasion.BACKWARD, frame, variables(frame).values())
+            self._lookout.look(Occasion.BACKWARD, frame, _arguments(frame))
         elif above is None:
-            self._lookout.look(Occasion.CALL, frame, variables(frame).values())
+            self._lookout.look(Occasion.CALL, frame, _arguments(frame))
         elif caller and is_own_file(caller.f_code.co_filename):
             self._lookout.look(Occasion.INNER_CALL, caller)
+
+
+def _arguments(frame: FrameType) -> Iterator[object]:
+    """Read only if the search is made, and in a long loop most are not."""
+    yield from variables(frame).values()
