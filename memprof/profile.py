@@ -1,7 +1,6 @@
 """`MemoryProfile`: a thin facade over the analyses and views."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict
 from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -26,7 +25,7 @@ from memprof.errors import InputError
 from memprof.files import StrPath, atomic_write
 from memprof.ledger import Ledger
 from memprof.predict import Change
-from memprof.predict.suggest import suggest
+from memprof.predict.advice import suggest
 from memprof.readers import archive
 from memprof.saving.writers import WRITERS, Request
 from memprof.trace import Edit
@@ -185,15 +184,28 @@ class MemoryProfile:
         checkpoint: str | Sequence[str] | None = None,
         batch_scale: float = 1,
         fused_optimizer: bool = False,
+        *,
+        accumulate: int = 1,
+        optimizer: str | None = None,
+        no_grad: bool = False,
+        shard: int = 1,
     ) -> "MemoryProfile":
-        """The predicted profile with modules checkpointed, the batch scaled, or a fused step."""
-        return self._with("what_if", **asdict(Change.of(checkpoint, batch_scale, fused_optimizer)))
+        """The predicted profile with these changes made.
+
+        For another precision, sequence length or kind of attention, or for LoRA, change the script
+        and run `memprof simulate`.
+        """
+        change = Change.of(
+            checkpoint, batch_scale, fused_optimizer, accumulate, optimizer, no_grad, shard
+        )
+        return self._with("what_if", **change.arguments())
 
     def suggest(self, budget: int | str | None = None, *, device: Device = None) -> pd.DataFrame:
-        """Changes that lower the peak, best first. With a budget, also what fits in it."""
+        """Changes that lower the peak, cheapest first. With a budget, a plan that fits leads."""
         if self.predicted:
             raise InputError("Suggestions need a measurement. Ask the profile that was recorded.")
-        return suggest(self._whole, None if budget is None else parse_size(budget), device)
+        size = None if budget is None else parse_size(budget)
+        return results.Suggestions.of(suggest(self._whole, size, device))
 
     def _with(self, kind: str, **arguments: Any) -> "MemoryProfile":
         return MemoryProfile(self._whole, (*self._edits, (kind, arguments)))

@@ -3,6 +3,8 @@
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any, Self
 
+import pandas as pd
+
 from memprof.analyses import explain, fragmentation, oom, peak
 from memprof.analyses.groups import BY_CATEGORY
 from memprof.analyses.operators import require_flow
@@ -117,3 +119,30 @@ class Fragmentation(_Shown, fragmentation.Fragmentation):
 
     def _parts(self) -> list[Part]:
         return wording.fragmentation(self)
+
+
+class Suggestions(pd.DataFrame):
+    """It shows whole code and readable sizes, while it has the columns that it came with."""
+
+    @classmethod
+    def of(cls, table: pd.DataFrame) -> Self:
+        shown = cls(table)
+        shown.attrs = {**table.attrs, "columns": list(table.columns), "rows": len(table)}
+        return shown
+
+    @property
+    def _constructor(self) -> type[Self]:
+        return type(self)
+
+    def _is_whole(self) -> bool:
+        has_columns = list(self.columns) == self.attrs.get("columns")
+        was_emptied = self.empty and self.attrs.get("rows")
+        return has_columns and self["peak_bytes"].dtype == "int64" and not was_emptied
+
+    def __repr__(self) -> str:
+        return as_text(wording.suggestions(self)) if self._is_whole() else super().__repr__()
+
+    def _repr_html_(self) -> str | None:
+        if self._is_whole():
+            return as_html(wording.suggestions(self))
+        return super()._repr_html_()  # type: ignore[misc,no-any-return]

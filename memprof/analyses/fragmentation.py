@@ -30,13 +30,10 @@ def reserved(ledger: Ledger, device: str) -> tuple[Ints, Ints]:
     """The times at which the reserved total is known, and its value from then on."""
     own = ledger.totals
     own = own.take((own.device == ledger.strings.find(device)) & (own.reserved >= 0))
-    if ledger.prediction or not own.reserved.any():
-        cause = (
-            "A prediction has" if ledger.prediction else f"The {device} memory of this trace has"
-        )
+    if not own.reserved.any():
         raise EvidenceError(
-            f"{cause} no reserved total: only a caching allocator, such as CUDA's, keeps one. "
-            "Use a recording or a snapshot from an accelerator."
+            f"The {device} memory of this trace has no reserved total: only a caching allocator, "
+            "such as CUDA's, keeps one. Use a recording or a snapshot from an accelerator."
         )
     return own.time, own.reserved
 

@@ -2,9 +2,12 @@
 
 import re
 
+import numpy as np
+
 from memprof.semantics.frames import Code
-from memprof.trace import Ints, Mask, Spans, Trace
-from memprof.trace.nesting import covered, nearest
+from memprof.semantics.marks import MODULE_CODE
+from memprof.trace import NONE, Ints, Mask, Spans, Trace, pick
+from memprof.trace.nesting import covered, depths, nearest
 
 
 def ops_named(trace: Trace, pattern: re.Pattern[str] | str) -> Mask:
@@ -33,3 +36,15 @@ def is_in(trace: Trace, code: Code) -> Mask:
     frames, where = trace.frames, trace.strings.where
     matches = where(frames.file, re.compile(code.file).search)
     return matches & where(frames.function, re.compile(code.function).match)
+
+
+def calls_running(trace: Trace, frame: Ints, is_around: bool = False) -> Ints:
+    """Given a frame of each operator's stack, the module call that it runs in, or that it makes."""
+    parent = trace.frames.parent
+    entrance = nearest(parent, is_in(trace, MODULE_CODE))
+    depth = pick(depths(pick(entrance, parent)), entrance)
+    below = pick(depth, trace.ops.frame) - pick(depth, frame) - is_around
+    call = np.where((frame >= 0) & (below >= 0), trace.ops.call, NONE)
+    for level in range(below[call >= 0].max(initial=0)):
+        call = np.where(below > level, pick(trace.calls.parent, call), call)
+    return call

@@ -1,8 +1,11 @@
 """The modules that a forward pass ran, chosen by name."""
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
+from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 
@@ -11,9 +14,18 @@ from memprof.errors import EvidenceError, InputError, MemprofError
 from memprof.graph.phases import FORWARD
 from memprof.ledger import Ledger
 from memprof.predict.compiled import HIDDEN, is_compiled, require_eager
-from memprof.trace import Mask
+from memprof.trace import Category, Mask
 from memprof.trace.columns import group_ids, marked
 from memprof.trace.nesting import levels
+
+
+def described(names: Sequence[str]) -> str:
+    return ", ".join(dict.fromkeys(map(folded, names)))
+
+
+def _around(name: str) -> list[str]:
+    """The names of the modules that it is in, and its own."""
+    return list(accumulate(name.split("."), "{}.{}".format))
 
 
 class Modules:
@@ -22,15 +34,65 @@ class Modules:
         if not len(calls):
             require_eager(ledger)
             raise EvidenceError(
-                "Checkpointing needs module names, and this trace has none. Record a model made "
+                "This needs module names, and this trace has none. Record a model made "
                 "of nn.Module with memprof.record(), or with with_stack=True."
             )
         computing = ledger.trace.ops.call[ledger.structure.phases.of_op == FORWARD]
-        self._has_run = marked(computing, len(calls))
+        self.has_run = marked(computing, len(calls))
         for level in reversed(levels(calls.parent)[1:]):  # its children may do all the computing
-            self._has_run[calls.parent[level[self._has_run[level]]]] = True
-        codes = ledger.structure.places.call_module[self._has_run]
+            self.has_run[calls.parent[level[self.has_run[level]]]] = True
+        codes = ledger.structure.places.call_module[self.has_run]
         self.names: list[str] = ledger.strings.decode(codes[np.sort(group_ids(codes)[1])])
+
+    @cached_property
+    def families(self) -> dict[str, list[str]]:
+        """The modules that ran, by their names without numbers."""
+        found = defaultdict(list)
+        for name in self.names:
+            found[folded(name)].append(name)
+        return dict(found)
+
+    @cached_property
+    def layers(self) -> list[str]:
+        """The outermost repeated modules that have weights, in calling order. Stages, which differ
+        in size and have repeated modules of their own, give way to those."""
+        weights, classes = self._weight_bytes(), self._classes()
+        repeated = {}
+        for pattern, names in self.families.items():
+            own = [name for name in names if weights[name]]
+            siblings = Counter((name.rpartition(".")[0], classes[name]) for name in own)
+            recurring = {kind for (_, kind), count in siblings.items() if count > 1}
+            members = [name for name in own if classes[name] in recurring]
+            if members and pattern.endswith("*"):
+                repeated[pattern] = members
+        chosen: dict[str, list[str]] = {}
+        for pattern, names in sorted(repeated.items(), key=lambda each: len(each[0])):
+            sizes = [weights[name] for name in names]
+            has_inner = any(other.startswith(f"{pattern}.") for other in repeated)
+            is_stage = has_inner and len(set(sizes)) == len(sizes) and max(sizes) > 2 * min(sizes)
+            if not is_stage and not any(pattern.startswith(f"{outer}.") for outer in chosen):
+                chosen[pattern] = names
+        found = {name for names in chosen.values() for name in names}
+        parents = {outer for name in self.names for outer in _around(name)[:-1]}
+        found = found & parents or found  # a head's two linear layers are no layers beside blocks
+        return [name for name in self.names if name in found]
+
+    def _weight_bytes(self) -> Counter[str]:
+        """Of each module, with those of the modules in it."""
+        ledger, found = self._ledger, Counter[str]()
+        rows = ledger.rows.take(ledger.labelled(Category.PARAMETER))
+        for module, size in zip(
+            ledger.strings.decode(rows.module), rows.bytes.tolist(), strict=True
+        ):
+            for name in _around(module or ""):
+                found[name] += size
+        return found
+
+    def _classes(self) -> dict[str, str]:
+        ledger, own = self._ledger, self.has_run
+        names = ledger.strings.decode(ledger.structure.places.call_module[own])
+        labels = ledger.strings.decode(ledger.trace.calls.label[own])
+        return {name: label.rpartition("_")[0] for name, label in zip(names, labels, strict=True)}
 
     def calls_of(self, patterns: Sequence[str]) -> Mask:
         """A pattern is a module's own name, or else a glob."""
@@ -41,7 +103,7 @@ class Modules:
                 raise self._no_match(pattern)
             chosen |= matches
         module = self._ledger.structure.places.call_module
-        return self._has_run & self._ledger.strings.where(module, chosen.__contains__)
+        return self.has_run & self._ledger.strings.where(module, chosen.__contains__)
 
     def _no_match(self, pattern: str) -> MemprofError:
         if is_compiled(self._ledger):

@@ -18,9 +18,18 @@ from memprof.readers.streams import MAX_WHOLE_BYTES
 from memprof.trace import NONE, Edit, Evidence, Strings, Table, Trace
 from memprof.trace.model import EDITION, Simulation
 
-VERSION = 5
+VERSION = 6
 # Older files have these tables empty, and these columns missing.
-_ADDED_IN = {"gaps": 2, "steps": 2, "laps": 2, "readings": 2, "holds": 4, "frames.installed": 4}
+_ADDED_IN = {
+    "gaps": 2,
+    "steps": 2,
+    "laps": 2,
+    "readings": 2,
+    "holds": 4,
+    "frames.installed": 4,
+    "frames.outline": 6,
+    "calls.training": 6,
+}
 _MANIFEST = "manifest.json"
 _TIMES = ("start", "end", "time")
 

@@ -18,6 +18,7 @@ class FrameTree:
         self,
         file_names: dict[str, str] | None = None,
         is_installed: Callable[[str], bool] | None = None,
+        outline: Callable[[str, str, int], str | None] = lambda *_: None,
     ) -> Frames:
         """`file_names` gives the names to show in place of some files' own."""
         code, shown = self._strings.code, file_names or {}
@@ -28,7 +29,14 @@ class FrameTree:
         }
         return Frames.from_rows(
             [
-                (parent, files[file], line, code(name), installed[file])
+                (
+                    parent,
+                    files[file],
+                    line,
+                    code(name),
+                    installed[file],
+                    code(outline(file, name, line)),
+                )
                 for parent, file, line, name in self.rows
             ]
         )

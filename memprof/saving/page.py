@@ -12,7 +12,7 @@ from memprof.analyses.squeezing import squeezed
 from memprof.analyses.summary import summarize
 from memprof.errors import EvidenceError, InputError
 from memprof.ledger import Ledger
-from memprof.predict.suggest import suggest
+from memprof.predict.advice import suggest
 from memprof.trace import Gaps, Spans
 from memprof.views.report import GROUPINGS, DevicePage, Page
 

@@ -15,6 +15,8 @@ PYTHON_ENGINE = Code(r"torch/autograd/__init__\.py$", "(backward|grad)$")
 SEEDING = Code("torch/autograd/", "_make_grads$")  # makes the ones that backward starts from
 HOOK_FILES = re.compile("torch/(autograd|utils/check)")  # where the engine calls back into Python
 
+RANDOM_STATE_BYTES = 5056  # of the CPU's generator, which a checkpoint keeps
+
 _RESULT_ONLY = (
     r"relu_? sigmoid_? tanh_? (log_)?softmax exp2?_? expm1_? r?sqrt_? reciprocal_? tan_? "
     r"(hard)?sigmoid_ (s|leaky_r)?elu_"
@@ -25,7 +27,7 @@ SAVES_NO_VALUES = aten(
     r"contiguous to _to_copy type_as copy_ fill_ zero_ (reshape|view|expand)(_as)? (un)?flatten "
     r"(un)?squeeze_? permute transpose_? t m[TH] numpy_T movedim select slice narrow split\w* "
     r"chunk unbind alias detach_? repeat\w* tile pad constant_pad_nd roll flip tri[lu]_? "
-    r"(feature_|alpha_)?dropout_? masked_fill_? where index index_(select|put_?|copy_?) "
+    r"(feature_|alpha_)?dropout_? masked_fill_? where index index_(select|put_?) "
     r"scatter(_add)?_? embedding cross_entropy_loss topk sort upsample_\w+ pixel_(un)?shuffle "
     r"arg(max|min|sort) item \w+_like new_\w+"
 )

@@ -12,11 +12,23 @@ TORCH_SCOPES = re.compile(rf"ProfilerStep#|Optimizer\.\w+#|{DATA_LOADER.pattern}
 
 MODULE_CALL = "nn.Module: "  # and then the class and the instance's number
 MODULE_CODE = Code(r"torch/nn/modules/module\.py$", "_call_impl$")
+WITH_HOOKS = Code(MODULE_CODE.file, "inner$")  # a module that has none skips it
 BUILDING = Code("", "(__init__|_apply)$")
 BUILDING_A_LAYER = Code("torch/nn/modules/", BUILDING.function)
 MATERIALIZING = Code(r"torch/nn/parameter\.py$", "materialize$")  # a lazy module's tensors
 LOADING_WEIGHTS = Code("", "(from_pretrained|load_state_dict)$")
 MULTI_HEAD_ATTENTION = Code(r"torch/nn/functional\.py$", "multi_head_attention_forward$")
+HAS_FAST_PATH = Code(
+    r"torch/nn/modules/transformer\.py$|torch/nn/functional\.py$", "forward$|multi_head"
+)
+TRAINER = Code(r"transformers/trainer\.py$", "")
+LIGHTNING = Code(r"lightning(/pytorch)?/loops/", "")
+# In transformers: a layer that `gradient_checkpointing_enable` switches, in two versions of its
+# code, and a class that has that method.
+AROUND_A_SWITCHED_LAYER = Code(r"transformers/modeling_layers\.py$", "__call__$")
+IN_A_SWITCHED_LAYER = Code(AROUND_A_SWITCHED_LAYER.file, "forward_with_checkpointing$")
+LIBRARY_MODEL = Code(r"transformers/models/", "forward$")
+HAS_THE_SWITCH = re.compile(r"\w+(Model\w*|For[A-Z]\w+)$")
 TRAINER_EVALUATION = Code(r"transformers/trainer\.py$", "evaluation_loop$")
 # The profiler keeps the wrappers that `torch.func` makes there, and with them their memory.
 TRANSFORMED = Code(r"torch/_functorch/(eager_transforms|vmap)\.py$", "")

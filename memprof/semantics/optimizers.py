@@ -9,6 +9,8 @@ ZERO_GRAD = re.compile(r"Optimizer\.zero_grad#")
 STEP_CODE = Code(r"torch/optim/optimizer\.py$", "wrapper$")
 
 FUSABLE = ("Adam", "AdamW", "SGD", "Adagrad")
+FUSABLE_CODE = Code(r"torch/optim/(adamw?|sgd|adagrad)\.py$", "")  # others share their names
+ON_SPARSE_GRADIENTS = re.compile(r"aten::(coalesce|sparse_mask)$")  # which no fused step takes
 SHARDING = "ZeroRedundancyOptimizer"  # it wraps another, and keeps the state of one rank's share
 MOST_STATE_TENSORS = 3  # for one weight, in AMSGrad
 

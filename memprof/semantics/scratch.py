@@ -5,7 +5,7 @@ Each rule follows the kernel's source. Most were also seen in recordings from an
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -98,24 +98,32 @@ def _sum(call: Call) -> Scratch:
 
 
 def _column_sums(call: Call, source: Any, result: Any) -> list[int]:
-    """Long columns, as in a bias's gradient, are split among blocks of threads. Each block gets
-    room for a partial sum from each of its threads. Sums along rows need next to nothing."""
+    """Sums along rows need next to nothing."""
     axes = [axis % max(source.dim(), 1) for axis in call.arguments.get("dim") or ()]
     moving = [axis for axis in range(source.dim()) if source.shape[axis] > 1]
     if not axes or not source.numel() or min(moving, key=source.stride, default=axes[0]) in axes:
         return []
     columns = result.numel()
-    rows, together = source.numel() // columns, next(n for n in (4, 2, 1) if columns % n == 0)
+    return partial_sums(source.numel() // columns, columns, call.threads, result.element_size())
+
+
+@lru_cache(maxsize=1024)
+def partial_sums(rows: int, columns: int, threads: int, item: int = _FLOAT) -> list[int]:
+    """Long columns, as in a bias's gradient, are split among blocks of threads. Each block gets
+    room for a partial sum from each of its threads."""
+    if not rows or not columns:
+        return []
+    together = next(n for n in (4, 2, 1) if columns % n == 0)
     most = 512 // together
     across, down = (min(1 << n.bit_length() - 1, most) for n in (columns // together, rows))
     height = min(down, most // min(across, 32))
     width = min(across, most // height)
     each, blocks = -(-rows // height), -(-columns // (together * width))
-    wanted = call.threads // (width * height)
+    wanted = threads // (width * height)
     if each < 256 or blocks > wanted:
         return []
     splits = max(min(-(-wanted // blocks), -(-each // 16)), -(-each // 256))
-    sums = columns * splits * width * together * max(result.element_size(), _FLOAT)
+    sums = columns * splits * width * together * max(item, _FLOAT)
     return [sums, blocks * 4] if splits > 1 else []
 
 

@@ -3,8 +3,8 @@
 import threading
 from typing import NoReturn, Protocol
 
+from memprof.allocator.gpus import Gpu
 from memprof.simulation import places
-from memprof.simulation.gpus import Gpu
 from memprof.simulation.memory import Lease, Levels, Memory
 from memprof.simulation.tensors import Tensors
 from memprof.simulation.values import Values

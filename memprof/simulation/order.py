@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from memprof.simulation.gpus import Gpu
+from memprof.allocator.gpus import Gpu
 
 UNSUPPORTED = (
     "the simulated GPU does not work here ({}). It does on Linux x86-64 with torch 2.13 or 2.14, "

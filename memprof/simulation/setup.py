@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from memprof.allocator.gpus import Gpu
 from memprof.simulation import cuda_api, host, libraries, private, ranks, selftest, streams
 from memprof.simulation.device import Device, Listener
 from memprof.simulation.dispatch import Dispatch, register
-from memprof.simulation.gpus import Gpu
 
 _VISIBLE = b"CUDA_VISIBLE_DEVICES"
 

@@ -13,11 +13,11 @@ from typing import IO, NamedTuple
 import msgspec
 
 from memprof import ledger
+from memprof.allocator.gpus import find_gpu
 from memprof.errors import InputError
 from memprof.profile import MemoryProfile
 from memprof.readers import archive
 from memprof.recording.script.program import check_program
-from memprof.simulation.gpus import find_gpu
 from memprof.simulation.order import UNSUPPORTED, Order, Post
 from memprof.trace import Trace
 from memprof.trace.model import Simulation

@@ -51,6 +51,12 @@ def total(groups: Ints, values: ArrayLike, size: int) -> Ints:
     return sums[:size]
 
 
+def lower_medians(groups: Ints, values: Ints, size: int, empty: int = NONE) -> Ints:
+    distinct, count = np.unique(groups, return_counts=True)
+    middle = np.cumsum(count) - count + (count - 1) // 2
+    return greatest(distinct, values[np.lexsort((values, groups))][middle], size, empty)
+
+
 def run_starts(*keys: NDArray[Any]) -> Mask:
     """True at the first row, and where any key differs from the row before."""
     starts = np.zeros(len(keys[0]), bool)

@@ -52,12 +52,17 @@ def outermost(parent: Ints, wanted: Mask) -> Ints:
     return nearest(parent, wanted & (pick(nearest(parent, wanted), parent) == NONE))
 
 
-def levels(parent: Ints) -> list[Ints]:
-    """The nodes of a forest by depth, roots first."""
+def depths(parent: Ints) -> Ints:
     depth, above = np.append(parent >= 0, False).astype(np.int64), np.append(parent, NONE)
     while (above >= 0).any():
         depth, above = depth + depth[above], above[above]
-    order = np.argsort(depth[:-1], kind="stable")
+    return depth[:-1]
+
+
+def levels(parent: Ints) -> list[Ints]:
+    """The nodes of a forest by depth, roots first."""
+    depth = depths(parent)
+    order = np.argsort(depth, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(depth[order])) + 1)
 
 

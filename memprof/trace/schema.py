@@ -162,6 +162,7 @@ class Calls(Table):
     end: Ints
     label: Text  # class and instance number, such as Linear_3
     name: Text  # from `named_modules()`
+    training: Ints  # the module's mode when it was last seen; NONE if it never was
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,6 +174,7 @@ class Frames(Table):
     line: Ints
     function: Text
     installed: Ints  # whether the file is in an installed package; NONE if the source cannot say
+    outline: Text  # of its function, if a live recording could read that; see outlines.py
 
 
 @dataclass(frozen=True, eq=False)

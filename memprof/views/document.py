@@ -15,6 +15,7 @@ from rich.text import Text
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _GUTTER = 5
 _TABLE = "display:inline-table;vertical-align:top;margin:4px 24px 8px 0;table-layout:auto"
+_LISTING = "margin:4px 0 12px 20px;white-space:pre;overflow-x:auto"
 _CELL = "padding:1px 12px 1px 0;border:0;background:none;text-align:"
 
 
@@ -22,7 +23,14 @@ _CELL = "padding:1px 12px 1px 0;border:0;background:none;text-align:"
 class Paragraph:
     lead: str  # shown in bold
     text: str = ""
-    is_code: bool = False
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Code, which is neither wrapped nor indented, so that it can be copied."""
+
+    text: str
+    is_folded: bool = False  # a page opens it on a click, and a terminal leaves it out
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,7 @@ class Beside:
     right: Sequence[Table]
 
 
-Part = Paragraph | Table | Beside
+Part = Paragraph | Listing | Table | Beside
 
 
 def printable(text: str) -> str:
@@ -54,14 +62,16 @@ def shortened(text: str, width: int) -> str:
 
 def write(parts: Sequence[Part], console: Console) -> None:
     previous = None
-    for part in parts:
+    for part in (each for each in parts if not (isinstance(each, Listing) and each.is_folded)):
         is_titled = isinstance(part, Beside) or (isinstance(part, Table) and any(part.header))
-        if isinstance(previous, Table | Beside) or (previous and is_titled):
+        if isinstance(previous, Listing | Table | Beside) or (previous and is_titled):
             console.print()
         if isinstance(part, Paragraph):
-            gap = "   " if part.is_code else " " if part.lead and part.text else ""
+            gap = " " if part.lead and part.text else ""
             line = Text.assemble((printable(part.lead), "bold"), gap, printable(part.text))
             console.print(line, soft_wrap=True)
+        elif isinstance(part, Listing):
+            console.print(Text("\n".join(map(printable, part.text.split("\n")))), soft_wrap=True)
         elif isinstance(part, Table):
             console.print(_rich_table(part))
         else:
@@ -109,9 +119,11 @@ def _escaped(text: str) -> str:
     return html.escape(printable(text)).replace("$", "<span>$</span>")
 
 
-def _html_paragraph(part: Paragraph) -> str:
-    if part.is_code:
-        return f'<code style="display:block;margin-left:20px">{_escaped(part.text)}</code>'
+def _html_paragraph(part: Paragraph | Listing) -> str:
+    if isinstance(part, Listing):
+        lines = "\n".join(map(_escaped, part.text.split("\n")))
+        shown = f'<pre style="{_LISTING}">{lines}</pre>'
+        return f"<details><summary>Code</summary>{shown}</details>" if part.is_folded else shown
     return f'<p style="margin:6px 0"><b>{_escaped(part.lead)}</b> {_escaped(part.text)}</p>'
 
 

@@ -11,7 +11,7 @@ import pandas as pd
 
 from memprof.trace.names import MISSING, TOTAL
 from memprof.units import format_duration, format_size
-from memprof.views.document import Beside, Paragraph, Part, Table, shortened
+from memprof.views.document import Beside, Listing, Paragraph, Part, Table, shortened
 from memprof.views.verdict import qualified
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _SIZE_COLUMNS = ("bytes", "before", "after", "change", "bytes_per_step")
 _SIGNED_COLUMNS = ("change", "excess_bytes")
 _NAME_WIDTH = 58
+_COSTS = {"free": "Free", "time": "Costs time", "training": "Changes training"}
 _MOST_ROWS, _MOST_TENSORS = 3, 10_000
 NO_PATH = (
     "This allocation is not in the data-flow graph: it is inferred or predicted, or its source has "
@@ -174,16 +175,21 @@ def fragmentation(found: Fragmentation) -> list[Part]:
 def suggestions(table: pd.DataFrame) -> list[Part]:
     parts: list[Part] = []
     for number, row in enumerate(table.to_dict("records"), 1):
-        saved = row["saved_bytes"]
-        effect = f"{'saves' if saved >= 0 else 'adds'} {format_size(abs(saved))}"
+        saved, reserved = row["saved_bytes"], row["reserved_bytes"]
+        effect = f"{'Saves' if saved >= 0 else 'Adds'} {format_size(abs(saved))}"
         effect += f", for a peak of {format_size(row['peak_bytes'])}"
-        effect += f"; recomputes {format_duration(row['cost_ns'])} a step" if row["cost_ns"] else ""
-        effect += {True: "; fits", False: "; does not fit", None: ""}[row.get("fits")]
+        effect += f" ({format_size(reserved)} reserved)" if reserved else ""
+        effect += {True: ", which fits", False: ", which does not fit", None: ""}[row.get("fits")]
+        effect += f". {_COSTS[row['cost']]}"
+        effect += f": recomputes {format_duration(row['cost_ns'])} a step" if row["cost_ns"] else ""
+        title = f"{number}. {row['change'][:1].upper()}{row['change'][1:]}."
         parts += [
-            Paragraph(f"{number}. {row['change']}:", effect),
-            *(Paragraph("", line, is_code=True) for line in row["code"].splitlines()),
+            Paragraph(title, f"{effect}."),
+            Listing(row["code"], number > 1 and row.get("fits") is False),
         ]
-    return parts
+    if not parts:
+        parts.append(Paragraph("", "No change that can be predicted lowers the peak by 1%."))
+    return parts + notes(table.attrs.get("notes", ()))
 
 
 def checks(results: Sequence[Check]) -> list[Part]:

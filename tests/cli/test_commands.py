@@ -45,7 +45,7 @@ def test_json_is_exact(call, sample):
     assert data("summary edge.json --fragmentation")["timeline"][0]["reserved"] == 49152
     assert data("diff a.memprof b.memprof")[0]["category"] == "activation"
     assert data("suggest a.memprof --budget 100MiB")[0]["checkpoint"] == [
-        f"layers.{n}" for n in range(4)
+        f"layers.{n}" for n in range(3)
     ]
     assert data("check a.memprof --max-peak 1MiB")["passed"] is False
 

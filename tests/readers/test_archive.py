@@ -86,7 +86,17 @@ def test_version_5_opens_whole():
     assert profile.oom().requested_bytes == 32768 * 2048 * 2
 
 
-@pytest.mark.parametrize("name", ["version1-inferred", "version1-inferred-gpu", "version3"])
+def test_version_6_opens_whole():
+    """Of a Llama from benchmarks/what_if, with every kind of change. Never record it again."""
+    profile = memprof.load(FILES / "version6.memprof")
+    assert "optimizer='adafactor', no_grad=True, shard=2" in profile.notes[0]
+    assert not any("does not show what variables hold" in note for note in profile.notes)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["version1-inferred", "version1-inferred-gpu", "version3", "version5-recomputed", "version6"],
+)
 def test_labels_on_inferred_rows_stay_on_the_same_memory(name, tmp_path):
     """Each label spells out the row that it was put on. Never record these again."""
     memprof.load(FILES / f"{name}.memprof").save(tmp_path / "again.memprof")
@@ -94,4 +104,5 @@ def test_labels_on_inferred_rows_stay_on_the_same_memory(name, tmp_path):
         rows = memprof.load(path).allocations.query("reason == 'labelled by the user'")
         assert len(rows) >= 6
         for row in rows.itertuples():
-            assert row.category.startswith(f"own {row.bytes} {row.shape} {row.module} ")
+            shape = None if name == "version5-recomputed" else row.shape  # it scaled none
+            assert row.category.startswith(f"own {row.bytes} {shape} {row.module} ")

@@ -8,8 +8,8 @@ import re
 import pytest
 
 import memprof
+from memprof.allocator.gpus import CARDS, find_gpu
 from memprof.cli import main
-from memprof.simulation.gpus import CARDS, find_gpu
 from memprof.tasks import simulation
 from memprof.trace.model import Shortfall, Simulation
 from tests.support import FILES, GIB, MIB, ROOT

@@ -30,8 +30,8 @@ class _Listener:
 
 @cache
 def device():
+    from memprof.allocator.gpus import find_gpu
     from memprof.simulation import setup
-    from memprof.simulation.gpus import find_gpu
 
     return setup.install(find_gpu(CARD), 1, _Listener())
 

@@ -49,7 +49,7 @@ def test_clicking_the_peak_lists_its_bytes(browser, sample, tmp_path):
         assert f"({peak.bytes:,} bytes) in {len(peak.allocations)} allocations" in page.inner_text(
             "#moment"
         )
-        assert "layers" in page.inner_text("#tree") and "checkpoint layers.*" in page.inner_text(
+        assert "layers" in page.inner_text("#tree") and "Checkpoint layers.*" in page.inner_text(
             "#findings"
         )
         page.click("#allocations th:has-text('size')")

@@ -38,9 +38,8 @@ WITHOUT_TENSOR_IDS = ("kv_cache", "leak", "old_gradients")
 _TEXTS = ("kind", "source", "holder", "message", "fix")
 
 
-def findings(ledger: Ledger, device: object = None) -> pd.DataFrame:
-    if ledger.prediction is not None:
-        raise InputError("Findings need a measurement. Ask the profile that was recorded.")
+def find_all(ledger: Ledger, device: object) -> list[tuple[str, Finding]]:
+    """Each with its kind."""
     scene = Scene(ledger, device)
     unexplained = scene.rows.bytes > 0
     found: list[tuple[str, Finding]] = []
@@ -49,10 +48,16 @@ def findings(ledger: Ledger, device: object = None) -> pd.DataFrame:
             if kind == "leak" or scene.matters(each.bytes):
                 found.append((kind, each))
                 unexplained[each.rows] = False
+    return found
+
+
+def findings(ledger: Ledger, device: object = None) -> pd.DataFrame:
+    if ledger.prediction is not None:
+        raise InputError("Findings need a measurement. Ask the profile that was recorded.")
     table = pd.DataFrame(
         [
             (kind, each.bytes, each.source, each.holder, each.message, each.fix)
-            for kind, each in found
+            for kind, each in find_all(ledger, device)
         ],
         columns=["kind", "bytes", "source", "holder", "message", "fix"],
     ).astype({"bytes": np.int64} | dict.fromkeys(_TEXTS, "str"))

@@ -12,7 +12,7 @@ from memprof.analyses.findings.holding import (
     last_seen_alive,
     with_siblings,
 )
-from memprof.analyses.findings.scene import Finding, Scene
+from memprof.analyses.findings.scene import Finding, Release, Scene
 from memprof.analyses.idle import is_unused
 from memprof.analyses.leaks import turns_outlived
 from memprof.trace import NONE, Category, Grip, Ints, Mask, pick
@@ -54,9 +54,8 @@ def _in_a_cycle(scene: Scene, rows: Ints, gain: int, holder: Holder) -> Finding:
     elif len(earlier):
         cycle = f"It was last seen as {scene.strings.text(earlier[-1])}, which is in a cycle"
     fix = f"{cycle}. Use a weak reference, or clear it after use. Or call `gc.collect()`."
-    return Finding(
-        rows, scene.highest(rows)[0], words.source(scene, shown), holder.name, message, fix
-    )
+    size, release = scene.highest(rows)[0], Release(rows, last_seen_alive(scene)[rows] + 1)
+    return Finding(rows, size, words.source(scene, shown), holder.name, message, fix, release)
 
 
 def at_the_peak(scene: Scene, free: Mask) -> Iterator[Finding]:
@@ -75,4 +74,5 @@ def _garbage(scene: Scene, own: Ints) -> Iterator[Finding]:
         message = f"Only a reference cycle holds {words.several(scene, own, shown)}."
         loop = f", or break the cycle at `{holder.detail}`" if holder.detail else ""
         fix = f"Call `gc.collect()` after dropping it{loop}. {words.bound(scene, own, size)}"
-        yield Finding(own, size, words.source(scene, shown), holder.name, message, fix)
+        release = Release(own, last_seen_alive(scene)[own] + 1)
+        yield Finding(own, size, words.source(scene, shown), holder.name, message, fix, release)

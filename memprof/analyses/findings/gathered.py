@@ -6,7 +6,7 @@ import numpy as np
 
 from memprof.analyses.findings import words
 from memprof.analyses.findings.holding import holder_of
-from memprof.analyses.findings.scene import Finding, Scene
+from memprof.analyses.findings.scene import Finding, Release, Scene
 from memprof.analyses.leaks import FEWEST_STEPS, turns_outlived
 from memprof.analyses.peak import alive_at
 from memprof.graph.matching import ops_named
@@ -25,7 +25,7 @@ def find(scene: Scene, free: Mask) -> Iterator[Finding]:
         swells = (np.diff(rows.bytes[pieces[joined[pieces]]]) > 0).any()
         if swells or _piles_up(scene, pieces):
             members = np.flatnonzero(free & (np.isin(scene.site, scene.site[pieces]) | joined))
-            yield from _finding(scene, pieces, members)
+            yield from _finding(scene, pieces, members, joined)
 
 
 def _waits(scene: Scene) -> Mask:
@@ -54,7 +54,7 @@ def _piles_up(scene: Scene, pieces: Ints) -> bool:
     return len(np.unique(scene.passes.start.searchsorted(own.start[alive_at(own, last_pass)]))) > 1
 
 
-def _finding(scene: Scene, pieces: Ints, members: Ints) -> Iterator[Finding]:
+def _finding(scene: Scene, pieces: Ints, members: Ints, joined: Mask) -> Iterator[Finding]:
     size, ranking = scene.highest(members)[0], _ranking(scene, pieces, members)
     is_cut_short = np.isin(scene.rows.end[pieces], scene.trace.gaps.start).any()
     if not (ranking or is_cut_short or size * _LARGE >= scene.peak.bytes):
@@ -70,7 +70,9 @@ def _finding(scene: Scene, pieces: Ints, members: Ints) -> Iterator[Finding]:
     if scene.run.usage.made_under(TRAINER_EVALUATION)[shown]:
         fix = "Give `Trainer` a `preprocess_logits_for_metrics` that returns the `argmax`."
     fix += f" {words.bound(scene, members, size)}"
-    yield Finding(members, size, words.source(scene, shown), holder and holder.name, message, fix)
+    release = Release(members, scene.rows.start[members] + ~joined[members])
+    source = words.source(scene, shown)
+    yield Finding(members, size, source, holder and holder.name, message, fix, release)
 
 
 def _ranking(scene: Scene, pieces: Ints, members: Ints) -> str | None:

@@ -11,7 +11,7 @@ from memprof.analyses.findings.holding import (
     is_in_users_hands,
     with_siblings,
 )
-from memprof.analyses.findings.scene import Finding, Scene
+from memprof.analyses.findings.scene import Finding, Release, Scene
 from memprof.analyses.idle import is_idle
 from memprof.trace import NEVER, Category, Evidence, Ints, Mask
 from memprof.trace.columns import marked
@@ -54,10 +54,12 @@ def _used_up(scene: Scene, own: Ints, hold: Ints) -> Iterator[Finding]:
     alike = np.union1d(own, alike[(rows.freeing_node[alike] < 0) & (rows.frame[alike] >= 0)])
     if holder:
         alike = alike[np.isin(holder_keys(scene, hold[alike]), holder_keys(scene, hold[own]))]
-    drop = scene.drop(alike, scene.done_at[alike] + 1)
+    release = Release(alike, scene.done_at[alike] + 1)
     message = (
         f"{holder.subject if holder else 'Something'} holds {words.several(scene, own, shown)} "
         "at the peak, never used again."
     )
-    size, fix = scene.size(own), f"{advice} {words.effect(drop)}"
-    yield Finding(own, size, words.source(scene, shown), holder and holder.name, message, fix)
+    size, fix = scene.size(own), f"{advice} {words.effect(scene.drop(release))}"
+    yield Finding(
+        own, size, words.source(scene, shown), holder and holder.name, message, fix, release
+    )

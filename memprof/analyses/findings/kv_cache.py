@@ -20,6 +20,7 @@ from memprof.trace.shapes import parse_shape, view_bytes
 from memprof.units import format_size
 
 _FEWEST_DIMENSIONS = 3  # sequences, tokens and features
+TURN_IT_OFF = "No later pass reads it. If you do not generate, turn it off: `use_cache=False`."
 
 
 def find(scene: Scene, free: Mask) -> Iterator[Finding]:
@@ -43,7 +44,7 @@ def find(scene: Scene, free: Mask) -> Iterator[Finding]:
     message += _per_token(scene, whole, shown) if run.has_flow else "."
     fix = "Generate fewer tokens or sequences at once, or quantize the cache."
     if is_needless:
-        fix = "No later pass reads it. If you do not generate, turn it off: `use_cache=False`."
+        fix = TURN_IT_OFF
     yield Finding(spare, size, words.source(scene, shown), name_of(scene, whole), message, fix)
 
 

@@ -14,9 +14,9 @@ from memprof.analyses.findings.holding import (
     holder_of,
     with_siblings,
 )
-from memprof.analyses.findings.scene import Finding, Scene
+from memprof.analyses.findings.scene import Finding, Release, Scene
 from memprof.analyses.leaks import FEWEST_STEPS, gain_per_step, turns_outlived
-from memprof.trace import BEFORE, NONE, Category, Grip, Ints, Mask, Via, pick
+from memprof.trace import BEFORE, NEVER, NONE, Category, Grip, Ints, Mask, Via, pick
 from memprof.trace.columns import group_ids, total
 from memprof.units import format_size
 
@@ -108,7 +108,14 @@ def _gaining(scene: Scene, rows: Ints, size: int, gain: int, hold: Ints) -> Find
     )
     made_at = scene.strings.text(scene.rows.caller[front]) if len(fronts) else None
     fix = _fix(holder, is_mostly_graph, made_at)
-    return Finding(rows, size, words.source(scene, front), holder and holder.name, message, fix)
+    # The last step's tensors may not have been seen to stay, but they would.
+    stays = scene.run.lives.is_open & (scene.rows.maker >= 0)
+    alike = np.union1d(rows, np.flatnonzero(np.isin(scene.site, scene.site[rows]) & stays))
+    start = scene.rows.start[alike]
+    turn_end = np.append(scene.turn_ends, NEVER)[scene.turn_of(start)]
+    release = Release(alike, np.where(start == BEFORE, BEFORE, turn_end))
+    source = words.source(scene, front)
+    return Finding(rows, size, source, holder and holder.name, message, fix, release)
 
 
 def _fix(holder: Holder | None, is_mostly_graph: bool, made_at: str | None) -> str:

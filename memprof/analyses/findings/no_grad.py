@@ -9,22 +9,22 @@ from memprof.analyses.findings.holding import has_grip, holder_of
 from memprof.analyses.findings.scene import Finding, Scene
 from memprof.graph.matching import is_in
 from memprof.graph.places import stack_of
+from memprof.graph.unused import Unused
 from memprof.semantics.marks import MODULE_CODE
 from memprof.trace import NONE, Category, Grip, Ints, Mask, pick
 from memprof.trace.columns import greatest, group_ids, least, marked
-from memprof.trace.nesting import levels, nearest, outermost
+from memprof.trace.nesting import depths, nearest
 
 _FEWEST_REPEATS = 3  # of a call whose graphs all stay alive, before no backward is expected
 
 
 def find(scene: Scene, _: Mask) -> Iterator[Finding]:
     """A module's whole call must go unused. A branch that the loss ignores is no mistake."""
-    run, ops = scene.run, scene.trace.ops
-    has_run = marked(run.autograd.forward, len(ops))
-    unrun = run.autograd.makes_node & (run.autograd.node < 0) & ~has_run
+    run, unused = scene.run, Unused(scene.run)
+    unrun, has_run = unused.ops, unused.has_run
     if not unrun.any():
         return
-    call, site = _unused_calls(scene, unrun, has_run)
+    call, site = _unused_calls(scene, unused)
     saves = run.saves.take(run.saves.node == NONE)
     is_needed = marked(run.saves.allocation[run.saves.node >= 0], len(scene.rows))
     is_needed |= ~scene.labelled(Category.ACTIVATION, Category.INPUT) | run.lives.is_old
@@ -40,27 +40,17 @@ def find(scene: Scene, _: Mask) -> Iterator[Finding]:
             yield _finding(scene, rows, frame, len(np.unique(call[own])))
 
 
-def _unused_calls(scene: Scene, unrun: Mask, has_run: Mask) -> tuple[Ints, Ints]:
+def _unused_calls(scene: Scene, unused: Unused) -> tuple[Ints, Ints]:
     """For each operator: the outermost call around it of which no node ran, and that call's frame.
     Outside any module, an operator on a weight counts as a call."""
     trace, calls, ops = scene.trace, scene.trace.calls, scene.trace.ops
-    ran = np.append(marked(ops.call[has_run], len(calls)), False)
-    by_depth = levels(calls.parent)
-    depth = np.zeros(len(calls), np.int64)
-    for number, level in reversed(list(enumerate(by_depth))):
-        ran[calls.parent[level[ran[level]]]], depth[level] = True, number
-    call = pick(outermost(calls.parent, ~ran[:-1]), ops.call)
-    # Inside a model that trains, it is a teacher or a backbone whose result is detached.
-    given = trace.uses.take(has_run[trace.uses.op])
-    is_fed_on = marked(pick(call, trace.allocations.op[given.allocation]), len(calls))
-    call = np.where(pick((calls.parent == NONE) | is_fed_on, call, False) & unrun, call, NONE)
-
+    call, depth = unused.call, depths(calls.parent)
     inner = pick(ops.frame, least(call, np.arange(len(ops)), len(calls)))
     group, first = group_ids(inner, depth)
     enters = is_in(trace, MODULE_CODE)
     sites = [_entrance(scene, int(inner[at]), int(depth[at]), enters) for at in first.tolist()]
     site = pick(np.array(sites, np.int64)[group], call)
-    is_bare = unrun & (ops.call == NONE) & scene.reads_weight
+    is_bare = unused.ops & (ops.call == NONE) & scene.reads_weight
     call = np.where(is_bare, len(calls) + np.arange(len(ops)), call)
     return call, np.where(is_bare, ops.frame, site)
 

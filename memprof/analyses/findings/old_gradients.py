@@ -5,13 +5,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from memprof.analyses.findings import words
-from memprof.analyses.findings.scene import Finding, Scene
+from memprof.analyses.findings.scene import Finding, Release, Scene
+from memprof.graph.flow import id_of
 from memprof.graph.matching import ops_named, scopes_named
 from memprof.graph.phases import BACKWARD, FORWARD, OPTIMIZER
 from memprof.semantics.operators import ZEROES
 from memprof.semantics.optimizers import STEP
-from memprof.trace import BEFORE, Category, Mask, pick
+from memprof.trace import BEFORE, NEVER, Category, Ints, Mask, pick
 from memprof.trace.columns import total
+from memprof.trace.nesting import latest
 
 _MESSAGE = "The last step's gradients stay alive through the forward pass"
 
@@ -28,7 +30,28 @@ def find(scene: Scene, free: Mask) -> Iterator[Finding]:
         size, _ = scene.highest(own)
         fix = f"Call `optimizer.zero_grad(set_to_none=True)`. {words.bound(scene, own, size)}"
         line = scene.strings.text(run.places.op_source[zeroes][-1])
-        yield Finding(own, size, line, None, f"{_MESSAGE}, filled with zeros.", fix)
+        yield Finding(
+            own,
+            size,
+            line,
+            None,
+            f"{_MESSAGE}, filled with zeros.",
+            fix,
+            _unzeroed(scene, own, zeroes),
+        )
+
+
+def _unzeroed(scene: Scene, own: Ints, zeroes: Mask) -> Release:
+    """They go when they are first zeroed. What backward would add to one then takes its place."""
+    uses, ops = scene.trace.uses, scene.trace.ops
+    uses = uses.take(zeroes[uses.op] & (uses.writes > 0))
+    arrivals = [(id_of(a.incoming), id_of(a.gradient), a.node) for a in scene.run.accumulations]
+    added, gradient, node = np.array(arrivals, np.int64).reshape(-1, 3).T
+    is_added = np.isin(gradient, own) & (added != gradient)
+    asked = np.append(own, gradient[is_added])
+    since = np.append(np.zeros_like(own), node[is_added])
+    zeroing = pick(uses.op, latest(uses.allocation, -uses.op, asked, -since))
+    return Release(np.append(own, added[is_added]), pick(ops.start, zeroing, NEVER))
 
 
 def _dropped_late(scene: Scene, is_gradient: Mask) -> Iterator[Finding]:
@@ -48,11 +71,14 @@ def _dropped_late(scene: Scene, is_gradient: Mask) -> Iterator[Finding]:
     own = np.flatnonzero(is_spent & is_kept)
     if len(own):
         size = int(total(last_forward[own], rows.bytes[own], len(forward)).max())
-        effect = words.effect(scene.drop(own, since[own]))
+        release = Release(own, since[own])
+        effect = words.effect(scene.drop(release))
         fix = f"Call `optimizer.zero_grad()` right after `optimizer.step()`. {effect}"
         if not len(scopes_named(scene.trace, STEP)) and scene.trace.source != "snapshot":
             fix = f"Drop them once they have served, with `model.zero_grad()` or `del`. {effect}"
-        yield Finding(own, size, _line(scene, int(until[own].max())), None, f"{_MESSAGE}.", fix)
+        yield Finding(
+            own, size, _line(scene, int(until[own].max())), None, f"{_MESSAGE}.", fix, release
+        )
 
 
 def _accumulates(scene: Scene) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 
 from memprof.analyses.findings import words
 from memprof.analyses.findings.holding import name_of
-from memprof.analyses.findings.scene import Finding, Scene
+from memprof.analyses.findings.scene import Finding, Release, Scene
 from memprof.analyses.peak import alive_at
 from memprof.graph.matching import ops_named
 from memprof.graph.phases import FORWARD
@@ -43,7 +43,17 @@ def find(scene: Scene, free: Mask) -> Iterator[Finding]:
     elif _is_frozen(scene)[worst]:
         fix = "Store frozen weights in the lower precision: autocast caches only those that train."
     fix += f" {words.bound(scene, spare, size)}"
-    yield Finding(copy, size, words.source(scene, shown), name_of(scene, spare), message, fix)
+    freed_in = scene.run.phases.stretches.start.searchsorted(scene.rows.end[copy])
+    again = copy[rank_in_group(group_ids(weight, freed_in)[0]) > 0]
+    release, holder = Release(again, scene.rows.start[again]), name_of(scene, spare)
+    yield Finding(copy, size, words.source(scene, shown), holder, message, fix, release)
+
+
+def cached_casts(scene: Scene) -> tuple[Ints, Ints]:
+    """The saved copies that autocast keeps too, each with its weight."""
+    copy, weight = _copies(scene, np.ones(len(scene.rows), bool))
+    is_cached = ~ops_named(scene.trace, CASTS)[scene.rows.maker[copy]] & ~_is_frozen(scene)[weight]
+    return copy[is_cached], weight[is_cached]
 
 
 def _copies(scene: Scene, free: Mask) -> tuple[Ints, Ints]:
@@ -63,13 +73,14 @@ def _copies(scene: Scene, free: Mask) -> tuple[Ints, Ints]:
     is_hidden = ~run.usage.in_forward[copy] & (width[weight] > _HALF) & (width[copy] <= _HALF)
     chosen = is_like & (is_explicit | is_hidden)
     copy, weight, op = copy[chosen], weight[chosen], op[chosen]
-    # An input of the same size is cast too, and kept for the weight's gradient, if it has one.
+    # An input of the same size is cast next, and kept for the weight's gradient, if it has one.
     data = uses.take(~is_weight[uses.allocation] & (width[uses.allocation] > _HALF))
     data = data.take(marked(op, len(trace.ops))[data.op])
     pair, use = join(op, data.op)
     rivals = total(pair, elements[data.allocation[use]] == elements[weight[pair]], len(op))
     rivals *= ~_is_frozen(scene)[weight]
-    is_cast = rank_in_group(group_ids(op, weight)[0]) == rivals
+    alike, first = group_ids(op, weight)
+    is_cast = (rank_in_group(alike) == 0) & (total(alike, 1, len(first))[alike] > rivals)
     copy, first = np.unique(copy[is_cast], return_index=True)
     return copy, weight[is_cast][first]
 

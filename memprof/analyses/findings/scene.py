@@ -21,6 +21,14 @@ _NEGLIGIBLE = 100  # a hundredth of the peak
 _MOST_OF_A_KIND = 20
 
 
+class Release(NamedTuple):
+    """What a fix does to lifetimes. A tensor that ends as it starts is never made."""
+
+    rows: Ints
+    end: Ints
+    kept: Ints | int = 0  # bytes, of a smaller tensor that takes its place
+
+
 class Finding(NamedTuple):
     rows: Ints  # the allocations that it explains
     bytes: int
@@ -28,6 +36,7 @@ class Finding(NamedTuple):
     holder: str | None
     message: str
     fix: str
+    release: Release | None = None  # if the fix changes no more than that
 
 
 class Scene:
@@ -150,9 +159,9 @@ class Scene:
         own = self.rows.take(rows)
         return int(rows[np.lexsort((own.start, own.bytes, own.shape >= 0, own.source >= 0))[-1]])
 
-    def drop(self, rows: Ints, end: Ints) -> int:
+    def drop(self, release: Release) -> int:
         """How much lower the peak would be if these went by then."""
-        shown = self._shown
+        shown, (rows, end, _) = self._shown, release
         ends = greatest(rows, end, max(len(self.rows), int(shown.id.max()) + 1), NONE)[shown.id]
         sooner = np.where(np.isin(shown.id, rows), ends.clip(shown.start, shown.end), shown.end)
         return self.peak.bytes - int(totals(shown.replace(end=sooner), self.ledger.start)[1].max())

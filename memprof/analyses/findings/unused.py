@@ -15,7 +15,7 @@ from memprof.analyses.findings.holding import (
     holder_of,
     without_items,
 )
-from memprof.analyses.findings.scene import Finding, Scene
+from memprof.analyses.findings.scene import Finding, Release, Scene
 from memprof.analyses.idle import is_unused
 from memprof.trace import Category, Grip, Ints, Mask, Via, pick
 from memprof.trace.columns import group_ids, marked
@@ -60,9 +60,9 @@ def _unused(scene: Scene, own: Ints, holder: Holder, is_partly_used: bool) -> Fi
     fix = deletion.other_than_del(holder) or (
         f"`del {target}`{holder.place} once it has served, if nothing later needs it."
     )
-    drop = scene.drop(own, scene.done_at[own])
+    release = Release(own, scene.done_at[own])
     message = (
         f"{holder.subject} holds {words.several(scene, own, shown)}, unused by any recorded pass."
     )
-    size, fix = scene.size(own), f"{fix} {words.effect(drop)}"
-    return Finding(own, size, words.source(scene, shown), holder.name, message, fix)
+    size, fix = scene.size(own), f"{fix} {words.effect(scene.drop(release))}"
+    return Finding(own, size, words.source(scene, shown), holder.name, message, fix, release)

@@ -6,7 +6,7 @@ import numpy as np
 
 from memprof.analyses.findings import chains, words
 from memprof.analyses.findings.holding import name_of
-from memprof.analyses.findings.scene import Finding, Scene
+from memprof.analyses.findings.scene import Finding, Release, Scene
 from memprof.graph.matching import ops_named
 from memprof.semantics.operators import CASTS, PICKS
 from memprof.trace import Category, Ints, Mask
@@ -41,7 +41,11 @@ def find(scene: Scene, free: Mask) -> Iterator[Finding]:
             )
             fix = f"{_fix(scene, heads, casts)} {words.bound(scene, chain, size)}"
             source = words.source(scene, shown)
-            yield Finding(np.union1d(own, chain), size, source, name_of(scene, own), message, fix)
+            alike = np.isin(scene.site, scene.site[chain]) & (rows.bytes >= elements)
+            cut = np.flatnonzero(alike)
+            kept = np.ceil(rows.bytes[cut] * (read[shown] / rows.bytes[shown])).astype(np.int64)
+            release, holder = Release(cut, rows.start[cut], kept), name_of(scene, own)
+            yield Finding(np.union1d(own, chain), size, source, holder, message, fix, release)
 
 
 def _fix(scene: Scene, heads: list[int], casts: list[int]) -> str:

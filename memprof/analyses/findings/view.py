@@ -6,7 +6,7 @@ import numpy as np
 
 from memprof.analyses.findings import words
 from memprof.analyses.findings.holding import holder_keys, holder_of, is_in_users_hands
-from memprof.analyses.findings.scene import Finding, Scene
+from memprof.analyses.findings.scene import Finding, Release, Scene
 from memprof.analyses.timeline import totals
 from memprof.trace import BEFORE, NONE, Category, Grip, Ints, Mask, Via, pick
 from memprof.trace.columns import greatest, group_ids, marked
@@ -35,7 +35,11 @@ def find(scene: Scene, free: Mask) -> Iterator[Finding]:
     cut_by = greatest(wide.allocation, wide.op, len(rows))
     for own in scene.groups(is_view, holder_keys(scene, rows.hold)):
         unseen = rows.take(own).replace(start=since[own], bytes=rows.bytes[own] - viewed[own])
-        yield from _finding(scene, own, int(totals(unseen, scene.ledger.start)[1].max()), cut_by)
+        size = int(totals(unseen, scene.ledger.start)[1].max())
+        # A loop's variable may have the view until the next one is taken.
+        taken = np.sort(since[own])
+        replaced = np.append(taken, taken[-1])[taken.searchsorted(since[own], "right")]
+        yield from _finding(scene, Release(own, replaced + 1, viewed[own]), size, cut_by)
 
 
 def _has_other_holders(scene: Scene, seen: Ints) -> Mask:
@@ -55,7 +59,8 @@ def _is_loop_variable(scene: Scene) -> Mask:
     return found
 
 
-def _finding(scene: Scene, own: Ints, size: int, cut_by: Ints) -> Iterator[Finding]:
+def _finding(scene: Scene, release: Release, size: int, cut_by: Ints) -> Iterator[Finding]:
+    own = release.rows
     shown, holder = scene.largest(own), holder_of(scene, own)
     if holder is None:
         return
@@ -71,4 +76,5 @@ def _finding(scene: Scene, own: Ints, size: int, cut_by: Ints) -> Iterator[Findi
     copy = "copy" if holder.via == Via.ARRAY else "clone"
     fix = f"Call `.{copy}()` on the view that goes into {holder.container}."
     source = words.source_at(scene, frame)
-    yield Finding(own, size, source, holder.name, message, f"{fix} {words.bound(scene, own, size)}")
+    fix += f" {words.bound(scene, own, size)}"
+    yield Finding(own, size, source, holder.name, message, fix, release)

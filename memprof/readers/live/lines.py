@@ -9,7 +9,9 @@ import linecache
 import re
 from typing import NamedTuple
 
+from memprof.readers.live.outlines import outline
 from memprof.semantics.operators import symbol_of
+from memprof.trace.outlines import spell
 
 _CALL = "call"
 _HEAD = re.compile(r"(\s*)(@|def |async def )")
@@ -47,21 +49,45 @@ class Sources:
 
     def __init__(self) -> None:
         self._sites: dict[tuple[str, str, int], list[Site]] = {}
+        self._outlines: dict[tuple[str, str, int], str | None] = {}
         self._lines: dict[tuple[object, ...], list[int]] = {}
 
     def operator_lines(
         self, file: str, function: str, line: int, events: tuple[int | str, ...]
     ) -> list[int]:
         """A line for each operator in `events`: the lines of calls and the names of operators,
-        in the order in which the function at `line` ran them."""
+        in the order in which the function at `line` ran them. A negative line is only reached."""
         key = (file, function, line)
         if key not in self._sites:
-            source = linecache.getlines(file)  # it looks along sys.path, and knows notebook cells
-            tree = _parse(_function_at(source, line)) or _parse("".join(source))
-            self._sites[key] = _sites(_scope(tree, function, line)) if tree else []
+            scope = self._function(*key)
+            self._sites[key] = _sites(scope) if scope else []
         if (key, events) not in self._lines:
             self._lines[key, events] = _follow(self._sites[key], line, events)
         return self._lines[key, events]
+
+    def outline(self, file: str, function: str, line: int) -> str | None:
+        """Of the function that `line` is in."""
+        key = (file, function, _head_above(linecache.getlines(file), function, line))
+        if key not in self._outlines:
+            scope = self._function(*key) if key[2] else None
+            self._outlines[key] = spell(outline(scope)) if scope else None
+        return self._outlines[key]
+
+    def _function(self, file: str, function: str, line: int) -> ast.AST | None:
+        source = linecache.getlines(file)  # it looks along sys.path, and knows notebook cells
+        own = "" if function == "<module>" else _function_at(source, line)
+        tree = _parse(own) or _parse("".join(source))
+        return tree and _scope(tree, function, line)
+
+
+def _head_above(source: list[str], function: str, line: int) -> int:
+    """0 for a lambda or a comprehension, which binds nothing."""
+    if function == "<module>":
+        return 1
+    head = re.compile(rf"\s*(async )?def {re.escape(function)}\b")
+    return next(
+        (at for at in range(min(line, len(source)), 0, -1) if head.match(source[at - 1])), 0
+    )
 
 
 def _function_at(source: list[str], line: int) -> str:
@@ -125,8 +151,11 @@ def _follow(sites: list[Site], line: int, events: tuple[int | str, ...]) -> list
     for event in events:
         ahead = (i % len(sites) for i in range(at, at + len(sites)))  # a loop wraps around
         if isinstance(event, int):
-            line = event
-            at = next((i + 1 for i in ahead if sites[i] == (_CALL, event)), at)
+            line = abs(event)
+            if event > 0:
+                at = next((i + 1 for i in ahead if sites[i] == (_CALL, line)), at)
+            else:
+                at = next((i for i in ahead if sites[i].line == line), at)
             continue
         kind = symbol_of(event)
         match = next((i for i in ahead if sites[i].kind == kind), None)

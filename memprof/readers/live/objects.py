@@ -37,6 +37,7 @@ class Model(NamedTuple):
     label: str
     weight_bytes: int
     names: dict[int, str]  # by the id() of each module in it
+    training: dict[int, bool]
 
 
 class Hold(NamedTuple):
@@ -146,11 +147,11 @@ def describe(root: nn.Module) -> tuple[Model, list[Sighting]]:
     for role, tensors in members:
         for name, tensor in tensors:
             found += sight(tensor, role=role, name=name, root=id(root))
-    names = {}
+    names, training = {}, {}
     for name, module in root.named_modules():
-        names[id(module)] = name
+        names[id(module)], training[id(module)] = name, vars(module).get("training") is True
         found += _packed_weights(module, name, id(root))
-    return Model(type(root).__name__, sum(each.bytes for each in found), names), found
+    return Model(type(root).__name__, sum(each.bytes for each in found), names, training), found
 
 
 def _packed_weights(module: nn.Module, name: str, root: int) -> Iterator[Sighting]:

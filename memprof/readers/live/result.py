@@ -25,6 +25,7 @@ from memprof.semantics.marks import PROFILER_STEP
 from memprof.semantics.operators import WRAP_FOREIGN_MEMORY
 from memprof.trace import (
     BEFORE,
+    NONE,
     Calls,
     Evidence,
     Holds,
@@ -219,8 +220,11 @@ def _calls(walk: Walk, models: dict[int, Model], prefix: dict[int, str]) -> Call
         for root in reversed(prefix)
         for module, name in models[root].names.items()
     }
+    modes = {module: mode for each in models.values() for module, mode in each.training.items()}
     code = walk.strings.code
-    return Calls.from_rows([(*call[:4], code(names.get(call[4]))) for call in walk.calls])
+    return Calls.from_rows(
+        [(*call, code(names.get(module)), modes.get(module, NONE)) for *call, module in walk.calls]
+    )
 
 
 def _opening_totals(census: Census | None, start: int, walk: Walk) -> Totals:

@@ -93,7 +93,11 @@ class Stacks:
         for child in call.children:
             fields = child.extra_fields
             if isinstance(fields, _CALLS):
-                events.append(fields.caller.line_number)
+                # In `self.norm(x + y)`, the module is looked up before the sum and called after it.
+                is_lookup = type(fields) is _PYTHON_CALL and (
+                    text_of(fields.callsite, "function_name") == "__getattr__"
+                )
+                events.append(fields.caller.line_number * (-1 if is_lookup else 1))
             elif isinstance(fields, _profiler._ExtraFields_TorchOp):
                 events.append(text_of(child))
                 operators.append(id(child))
@@ -102,7 +106,10 @@ class Stacks:
         return dict(zip(operators, frames, strict=True))
 
     def table(self) -> Frames:
-        return self._tree.table(_cell_names(self._tree.files()), is_installed)
+        return self._tree.table(_cell_names(self._tree.files()), is_installed, self._outline)
+
+    def _outline(self, file: str, function: str, line: int) -> str | None:
+        return self._sources.outline(file, function, line) if is_users(file) else None
 
 
 def _site_of(call: PythonCall) -> _Site:

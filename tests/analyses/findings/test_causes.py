@@ -56,6 +56,7 @@ def test_under_memprof_run(name, tmp_path):
 
 def recorded(name, monkeypatch, *arguments):
     path, main = PROGRAMS / "causes" / f"{name}.py", ModuleType("__main__")
+    monkeypatch.chdir(path.parent)
     monkeypatch.setattr(sys, "argv", [name, *arguments])
     monkeypatch.setitem(sys.modules, "__main__", main)
     gc.collect()
@@ -64,13 +65,19 @@ def recorded(name, monkeypatch, *arguments):
         exec(compile(path.read_text(), path.name, "exec"), vars(main))
     profile = memprof.categorize(recording)
     vars(main).clear()
-    return profile.findings().to_dict("records"), profile.peak().bytes
+    return profile
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_fix_takes_the_finding_away_and_lowers_the_peak(name, monkeypatch, alone):
-    before, high = recorded(name, monkeypatch)
-    after, low = recorded(name, monkeypatch, "fixed")
+    faulty, fixed = recorded(name, monkeypatch), recorded(name, monkeypatch, "fixed")
+    before, after = (each.findings().to_dict("records") for each in (faulty, fixed))
+    high, low = faulty.peak().bytes, fixed.peak().bytes
     assert all(named(before[:2], CAUSES[name])), before
     assert not {row["kind"] for row in after} & {kind for kind, _, _ in CAUSES[name]}, after
     assert 0 < high - low <= 1.02 * sum(row["bytes"] for row in before[:2])
+
+    # These two fixes save more than the tensors that their findings name.
+    most = 1.4 if name in ("autocast_cache_off", "eval_keeps_logits") else 1.02
+    advised = faulty.suggest(int(low * most)).iloc[0]
+    assert advised["cost"] == "free" and advised["fits"] and advised["peak_bytes"] > 0.98 * low

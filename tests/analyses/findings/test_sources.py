@@ -74,6 +74,6 @@ def test_labels_change_nothing_and_a_window_has_its_own(sample):
 
 
 def test_suggestions_delete_the_name_that_holds_it(sample):
-    assert sample.suggest()["code"].str.startswith("del logits  #").sum() == 1
+    assert sample.suggest()["code"].str.contains("`del logits` before").sum() == 1
     code = " ".join(memprof.load(FILES / "version4.memprof").suggest()["code"])
-    assert "let go of Tracker.features[*]" in code and "del " not in code
+    assert "`Tracker.features`" in code and "del " not in code

@@ -144,6 +144,19 @@ def test_operators_written_as_symbols_get_their_own_line():
     assert found["aten::mul", 12] == line_of("second product")
 
 
+def test_a_sum_inside_a_modules_call_keeps_its_line():
+    class Block(torch.nn.Module):
+        def forward(self, x):
+            x = self.norm(x + x)  # first sum
+            return self.norm(x + x)  # second sum
+
+    block = Block()
+    block.norm = torch.nn.Tanh()
+    rows = memprof.categorize(profiled(lambda: block(torch.ones(50)))).allocations
+    lines = [each.rpartition("/")[2] for each in rows.query("op == 'aten::add'")["source"]]
+    assert lines == [line_of("first sum"), line_of("second sum")]
+
+
 def test_accelerator_events_follow_the_allocators_totals():
     def work():
         torch.ones(10 * MIB, dtype=torch.uint8)

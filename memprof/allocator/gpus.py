@@ -59,5 +59,10 @@ def find_gpu(text: str) -> Gpu:
     raise InputError(f"--gpu {text}: give a size with its unit, such as 24GiB, or one of {names}.")
 
 
+def nearest_card(memory: int) -> Gpu:
+    """For a real device, of which a recording gives only the size."""
+    return min(CARDS, key=lambda card: abs(card.memory - memory))
+
+
 def _key(name: str) -> str:
     return re.sub(r"nvidia|tesla|geforce|rtx|[\W_]|gi?b?$", "", name.lower())

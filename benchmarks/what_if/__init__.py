@@ -1,0 +1,1 @@
+"""Predicted peaks, against making each change for real."""

@@ -1,0 +1,27 @@
+"""Forward work whose graph no backward pass runs."""
+
+import numpy as np
+
+from memprof.graph.structure import Structure
+from memprof.trace import NONE, pick
+from memprof.trace.columns import marked
+from memprof.trace.nesting import levels, outermost
+
+
+class Unused:
+    """Columns over the operators. A branch that the loss ignores is in `ops`, but has no `call`:
+    that is the outermost call around an operator of which no node ran."""
+
+    def __init__(self, run: Structure) -> None:
+        trace, calls, ops = run.trace, run.trace.calls, run.trace.ops
+        self.has_run = marked(run.autograd.forward, len(ops))
+        self.ops = run.autograd.makes_node & (run.autograd.node < 0) & ~self.has_run
+        ran = np.append(marked(ops.call[self.has_run], len(calls)), False)
+        for level in reversed(levels(calls.parent)):
+            ran[calls.parent[level[ran[level]]]] = True
+        call = pick(outermost(calls.parent, ~ran[:-1]), ops.call)
+        # Inside a model that trains, it is a teacher or a backbone whose result is detached.
+        given = trace.uses.take(self.has_run[trace.uses.op])
+        is_fed_on = marked(pick(call, trace.allocations.op[given.allocation]), len(calls))
+        is_whole = pick((calls.parent == NONE) | is_fed_on, call, False)
+        self.call = np.where(is_whole & self.ops, call, NONE)

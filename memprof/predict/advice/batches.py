@@ -1,0 +1,73 @@
+"""Options for the batch."""
+
+from contextlib import suppress
+
+from memprof.errors import EvidenceError
+from memprof.graph.matching import under
+from memprof.predict.advice.code import Code
+from memprof.predict.advice.option import Cost, Option
+from memprof.predict.change import Change
+from memprof.predict.changes.accumulate import passes_in_a_step
+from memprof.predict.step import Step
+from memprof.semantics import marks
+
+
+class Batches:
+    def __init__(self, step: Step) -> None:
+        self._facts, self._trace = step.facts, step.facts.ledger.trace
+        self.size = 0  # unless it can be followed
+        with suppress(EvidenceError):
+            self.size = step.facts.batch.size if step.facts.batch.power.any() else 0
+        self._passes = passes_in_a_step(step)
+
+    def smaller(self) -> list[Option]:
+        """From the largest batch down. Training splits it evenly, so that a step sees as much."""
+        if self._passes:
+            return [self._split(n) for n in range(2, self.size + 1) if self.size % n == 0]
+        halves = (self.size >> times for times in range(1, self.size.bit_length()))
+        return [self.resized(size, f"run batches of {size}") for size in halves]
+
+    def resized(self, size: int, title: str) -> Option:
+        code = Code.of(self._where(), f"batch_size = {size}  # was {self.size}")
+        cost = Cost.TRAINING if self._passes else Cost.TIME
+        return Option(title, cost, code, Change(batch_scale=size / self.size))
+
+    def _where(self) -> str:
+        batch = self._facts.batch
+        return f"Where the batch is made. It is axis {batch.axis} of {list(batch.shape)}."
+
+    def _split(self, parts: int) -> Option:
+        size, passes = self.size // parts, self._passes * parts
+        title, code = f"accumulate {passes} batches of {size}", self._loop(size, passes)
+        # Then the samples of a batch act on each other.
+        if self._facts.gathers_statistics.any():
+            code += Code.of(f"Batch norm will take its statistics from {size} samples at a time.")
+        elif (self._facts.batch.power > 1).any():
+            code += Code.of(f"Each sample will be compared with those in its batch of {size} only.")
+        cost = Cost.TRAINING if len(code.blocks) > 1 else Cost.TIME
+        return Option(title, cost, code, Change(batch_scale=size / self.size, accumulate=passes))
+
+    def _loop(self, size: int, passes: int) -> Code:
+        was = f"  # was {self.size}"
+        if under(self._trace, marks.TRAINER).any():
+            return Code.of(
+                "Give these to TrainingArguments.",
+                f"per_device_train_batch_size = {size}{was}",
+                f"gradient_accumulation_steps = {passes}",
+            )
+        if under(self._trace, marks.LIGHTNING).any():
+            return Code.of(
+                "Give the first to the DataLoader, and the second to the Trainer.",
+                f"batch_size = {size}{was}",
+                f"accumulate_grad_batches = {passes}",
+            )
+        return Code.of(
+            self._where(),
+            f"batch_size = {size}{was}",
+            "",
+            f"def train_step(batches, loss_of):  # the loop's body, on {passes} at a time",
+            "    for batch in batches:",
+            "        (loss_of(batch) / len(batches)).backward()",
+            "    optimizer.step()",
+            "    optimizer.zero_grad()",
+        )

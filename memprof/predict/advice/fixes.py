@@ -1,0 +1,87 @@
+"""The findings' fixes, as options. They are free."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from memprof.analyses.findings import kv_cache, words
+from memprof.analyses.findings.scene import Finding
+from memprof.graph.matching import scopes_named
+from memprof.graph.unused import Unused
+from memprof.predict.advice.code import Code
+from memprof.predict.advice.names import Names
+from memprof.predict.advice.option import Cost, Option
+from memprof.predict.change import Change
+from memprof.predict.changes.cache import drop_cache
+from memprof.predict.changes.release import release, with_variables
+from memprof.predict.step import Step
+from memprof.semantics.optimizers import STEP
+from memprof.trace import NONE
+from memprof.trace.columns import marked
+
+NO_CACHE = Code.of(
+    "Once, before the loop: no key-value cache, in nested configs either.",
+    "for module in model.modules():",
+    '    if hasattr(getattr(module, "config", None), "use_cache"):',
+    "        module.config.use_cache = False",
+)
+_TITLES = {
+    "held": "free {}",
+    "leak": "stop the leak in {}",
+    "view": "free the storage behind {}",
+    "gathered": "reduce each result before it goes into {}",
+    "old_gradients": "free the gradients before the next forward pass",
+    "recast": "cast each weight once",
+    "upcast": "compute only the slice that is read",
+}
+
+
+def fixes(step: Step, findings: Sequence[tuple[str, Finding]]) -> Iterator[Option]:
+    if unused := [each for kind, each in findings if kind == "no_grad"]:
+        code = _no_grad_code(step, unused)
+        yield Option(
+            "build no graph where backward never comes", Cost.FREE, code, Change(no_grad=True)
+        )
+    for kind, each in findings:
+        if each.fix == kv_cache.TURN_IT_OFF and step.facts.is_cache[each.rows].any():
+            yield Option("turn the key-value cache off", Cost.FREE, NO_CACHE, edits=(drop_cache,))
+        elif each.release:
+            yield _releasing(step, kind, each)
+
+
+def _releasing(step: Step, kind: str, found: Finding) -> Option:
+    assert found.release
+    fix, ledger = found.release, step.facts.ledger
+    if kind in ("leak", "gathered"):
+        fix = with_variables(step, fix, fix.end)
+    title = _TITLES[kind].format(found.holder or "what is held")
+    if found.source and kind != "old_gradients":
+        title += f", from {found.source}"
+    code = Code.of(f"In your script: {words.without_effect(found.fix)}")
+    if kind == "old_gradients" and len(scopes_named(ledger.trace, STEP)):
+        where = "Right after optimizer.step(), in place of the zero_grad that you have."
+        code = Code.of(where, "optimizer.zero_grad(set_to_none=True)")
+    return Option(title, Cost.FREE, code, edits=(partial(release, fix=fix),))
+
+
+def _no_grad_code(step: Step, findings: list[Finding]) -> Code:
+    """A module that never trains can be switched for good. Any other call needs a `with` block."""
+    ledger, unused = step.facts.ledger, Unused(step.facts.ledger.structure)
+    module = ledger.structure.places.call_module
+    is_unused = marked(unused.call, len(module))
+    own = np.isin(module, module[is_unused]) & step.facts.modules.has_run
+    is_bare = unused.ops & (ledger.trace.ops.call == NONE)
+    names = Names(ledger)
+    chosen = list(dict.fromkeys(ledger.strings.decode(module[is_unused])))
+    has_bare_pass = is_bare[ledger.rows.maker[np.concatenate([f.rows for f in findings])]].all()
+    if has_bare_pass or (own & ~is_unused).any() or not all(map(names.can_reach, chosen)):
+        edits = (f"In your script: {words.without_effect(each.fix)}" for each in findings)
+        return sum(map(Code.of, edits), Code())
+    places = ", ".join(dict.fromkeys(filter(None, (each.source for each in findings))))
+    where = f"Once, before the first call. If it trains later, put only {places or 'that call'} "
+    where += "under `with torch.no_grad():`."
+    lines = ["model.forward = torch.no_grad()(model.forward)"]
+    if chosen != [""]:
+        lines = [*names.loop(chosen), "    module.forward = torch.no_grad()(module.forward)"]
+    return Code.of(where, *lines, imports=("import torch",))

@@ -1,0 +1,153 @@
+"""Which modules to checkpoint, and the code that does it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from memprof.errors import EvidenceError
+from memprof.graph.matching import calls_running, is_in
+from memprof.graph.phases import FORWARD
+from memprof.predict.advice.code import Code
+from memprof.predict.advice.fixes import NO_CACHE
+from memprof.predict.advice.names import Names
+from memprof.predict.advice.option import Cost, Option
+from memprof.predict.advice.trials import Trials
+from memprof.predict.change import Change
+from memprof.predict.changes.checkpoint import TWICE
+from memprof.predict.modules import described
+from memprof.semantics import frames, marks
+from memprof.trace import NONE, Category, Ints, Mask, pick
+from memprof.trace.columns import marked, total
+from memprof.trace.nesting import depths, levels, nearest, outermost
+
+_DEPTHS = 4  # of module calls, that are tried where there are no repeated layers to take
+
+
+class Layers:
+    """The set of modules whose checkpointing lowers the peak most, in calling order."""
+
+    def __init__(self, trials: Trials) -> None:
+        self._trials, self._facts, self._ledger = trials, trials.step.facts, trials.ledger
+        self.names: list[str] = []
+        with suppress(EvidenceError):  # it has no modules, no backward pass, or is compiled
+            self.names = self._best()
+
+    def _best(self) -> list[str]:
+        """Judged by what is held when backward begins, as the peak may be in the update for now.
+        Repeated layers are what people expect, so others must do clearly better."""
+        best: list[str] = []
+        lowest = self._held(())
+        for names in self._candidates():
+            held = self._held(names) if names else lowest
+            if lowest - held > (lowest // 10 if best else 0):
+                best, lowest = names, held
+        return best
+
+    def _held(self, names: Sequence[str]) -> int:
+        step = Change(checkpoint=tuple(names)).apply(self._trials.step)
+        passing = step.labelled(Category.ACTIVATION, Category.AUTOGRAD_DETAIL)
+        return step.highest(passing & (step.tensors.device == self._trials.device))
+
+    def _candidates(self) -> Iterator[list[str]]:
+        modules, module = self._facts.modules, self._ledger.structure.places.call_module
+        decode, depth = self._ledger.strings.decode, depths(self._ledger.trace.calls.parent)
+        allowed = set(decode(np.unique(module[modules.has_run & self._saves_its_own()])))
+        allowed -= {"", *decode(np.unique(module[self._is_unsafe()]))}
+        allowed = set(filter(self._spelling.can_reach, allowed))
+        yield [name for name in modules.layers if name in allowed]
+        for level in range(_DEPTHS):
+            own = set(decode(np.unique(module[modules.has_run & (depth == level)])))
+            yield [name for name in modules.names if name in own and name in allowed]
+
+    def _saves_its_own(self) -> Mask:
+        """For each call: it saves more of what it makes than the one result that it hands on."""
+        ledger, saves = self._ledger, self._facts.saves
+        saved = np.unique(saves.allocation)
+        call = pick(ledger.trace.ops.call, ledger.rows.maker[saved])
+        return self._with_inner(total(call, 1, len(ledger.trace.calls))) > 1
+
+    def _is_unsafe(self) -> Mask:
+        """For each call: it writes to a tensor that it was given, so a second run would differ."""
+        ledger, calls, uses = self._ledger, self._ledger.trace.calls, self._ledger.trace.uses
+        writes = (uses.writes > 0) & (ledger.structure.phases.of_op[uses.op] == FORWARD)
+        writes &= ledger.labelled(Category.ACTIVATION, Category.INPUT)[uses.allocation]
+        call = ledger.trace.ops.call[uses.op[writes]]
+        made, found = ledger.rows.start[uses.allocation[writes]], np.zeros(len(calls), bool)
+        while (is_given := (call >= 0) & (made < pick(calls.start, call))).any():
+            found[call[is_given]] = True
+            call = np.where(is_given, pick(calls.parent, call), NONE)
+        return found
+
+    def _with_inner(self, counts: Ints) -> Ints:
+        parent, counts = self._ledger.trace.calls.parent, counts.copy()
+        for level in reversed(levels(parent)[1:]):
+            np.add.at(counts, parent[level], counts[level])
+        return counts
+
+    @cached_property
+    def _spelling(self) -> Names:
+        return Names(self._ledger)
+
+    def first(self, count: int) -> Option:
+        """Early layers hold their activations longest, so they go first."""
+        names, trace = self.names[:count], self._ledger.trace
+        chosen = self._facts.modules.calls_of(names)
+        inside = pick(nearest(trace.calls.parent, chosen), trace.ops.call) >= 0
+        code = self._switch(chosen) or self._wrapper(names)
+        if (self._facts.is_cache & pick(inside, self._ledger.rows.maker, False)).any():
+            code += NO_CACHE
+        if (self._facts.gathers_statistics & inside).any():
+            code += Code.of(TWICE)
+        share = f"the first {count} of {len(self.names)} in " * (count < len(self.names))
+        title = f"checkpoint {share}{described(self.names)}"
+        return Option(title, Cost.TIME, code, Change(checkpoint=tuple(names)))
+
+    def _wrapper(self, names: list[str]) -> Code:
+        return Code.of(
+            "Once, before the loop.",
+            *self._spelling.loop(names),
+            "    module.forward = partial(checkpoint, module.forward, use_reentrant=False)",
+            imports=(
+                "from functools import partial",
+                "from torch.utils.checkpoint import checkpoint",
+            ),
+        )
+
+    def _switch(self, chosen: Mask) -> Code | None:
+        """That of transformers, if it would take just these layers. It ignores any in eval mode."""
+        ledger, calls = self._ledger, self._ledger.trace.calls
+        switched, owners = self._switched
+        if len(owners) != 1 or (switched != chosen).any() or (calls.training[chosen] == 0).any():
+            return None
+        owner = f"model.get_submodule({owners[0]!r})" if owners[0] else "model"
+        if not (ledger.trace.calls.name >= 0).any():
+            owner = "model"
+        call = 'gradient_checkpointing_enable({"use_reentrant": False})'
+        return Code.of("Once, before the loop. It acts only in training mode.", f"{owner}.{call}")
+
+    @cached_property
+    def _switched(self) -> tuple[Mask, list[str]]:
+        """The calls of the layers that transformers can checkpoint, and the models they are in."""
+        ledger, trace = self._ledger, self._ledger.trace
+        in_forward = ledger.structure.phases.of_op == FORWARD
+
+        def calls_in(code: frames.Code, choose: Any = nearest, is_around: bool = False) -> Ints:
+            frame = pick(choose(trace.frames.parent, is_in(trace, code)), trace.ops.frame)
+            return calls_running(trace, np.where(in_forward, frame, NONE), is_around)
+
+        layer = np.maximum(
+            calls_in(marks.IN_A_SWITCHED_LAYER),
+            calls_in(marks.AROUND_A_SWITCHED_LAYER, is_around=True),
+        )
+        owner = calls_in(marks.LIBRARY_MODEL, outermost)[layer >= 0]
+        module = ledger.structure.places.call_module[owner[owner >= 0]]
+        names = ledger.strings.decode(np.unique(module))
+        spelling = self._spelling
+        is_sure = all(
+            spelling.can_reach(name) and marks.HAS_THE_SWITCH.match(spelling.class_of(name))
+            for name in names
+        )
+        return marked(layer, len(trace.calls)), names * is_sure

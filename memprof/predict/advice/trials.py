@@ -1,0 +1,62 @@
+"""Trying options on one device, and judging whether the result fits."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from memprof.allocator.gpus import nearest_card
+from memprof.analyses.peak import find_peak
+from memprof.analyses.timeline import totals
+from memprof.ledger import Ledger
+from memprof.predict.advice.option import Option
+from memprof.predict.step import replayable
+from memprof.predict.step.blocks import Allocators
+
+_NEGLIGIBLE = 100  # a hundredth of the peak
+
+
+class Result(NamedTuple):
+    peak: int
+    reserved: int | None
+    needed: int  # of the device
+    recomputed_ns: int
+
+
+class Trials:
+    def __init__(self, ledger: Ledger, device: object, budget: int | None) -> None:
+        self.ledger, self.budget, self.peak = ledger, budget, find_peak(ledger, device)
+        self.step, self.device = replayable(ledger), ledger.strings.find(self.peak.device)
+        self.context = _context(ledger, self.peak.device, budget)
+        self._allocators = Allocators(self.step)
+        self._results: dict[Hashable, Result] = {}
+
+    def result(self, option: Option) -> Result:
+        """The peak is that of `what_if`."""
+        if option.effect not in self._results:
+            step = option.apply(self.step)
+            rows, levels = self._allocators.run(step)
+            peak = int(totals(rows.take(rows.device == self.device), self.ledger.start)[1].max())
+            reserved = int(levels.reserved[levels.device == self.device].max(initial=0))
+            needed = max(peak, reserved) + self.context
+            self._results[option.effect] = Result(
+                peak, reserved or None, needed, step.recomputed_ns
+            )
+        return self._results[option.effect]
+
+    def helps(self, option: Option) -> bool:
+        return self.matters(self.peak.bytes - self.result(option).peak)
+
+    def matters(self, size: int) -> bool:
+        return size > 0 and size * _NEGLIGIBLE >= self.peak.bytes
+
+    def fits(self, option: Option) -> bool:
+        return self.budget is not None and self.result(option).needed <= self.budget
+
+
+def _context(ledger: Ledger, device: str, budget: int | None) -> int:
+    """What CUDA takes outside the allocator: as on the known card that is nearest in size."""
+    trace = ledger.trace
+    if not device.startswith("cuda") or budget is None:
+        return 0
+    if trace.simulation:
+        return trace.simulation.context
+    return nearest_card(budget).context(1 if trace.rank is None else 2)

@@ -1,0 +1,59 @@
+"""Changes to the operators themselves. No replay predicts them, so only their bytes are told."""
+
+from collections.abc import Iterator, Sequence
+
+from memprof.analyses.findings.scene import Finding
+from memprof.analyses.peak import alive_at
+from memprof.predict.advice.trials import Trials
+from memprof.trace import Category, Mask
+from memprof.trace.columns import marked
+from memprof.units import format_size
+
+_WORTH_A_WORD = 10  # a tenth of the peak
+_PASSING = (Category.INPUT, Category.ACTIVATION, Category.AUTOGRAD_DETAIL)
+_CHANGES = {
+    "attention": ("fused attention", "attention scores"),
+    "logits": ("a chunked or fused loss", "logits"),
+}
+
+
+def unguessed(trials: Trials, findings: Sequence[tuple[str, Finding]]) -> list[str]:
+    rows, peak = trials.ledger.rows, trials.peak
+    at_peak = (rows.device == trials.device) & alive_at(rows, peak.time_ns)
+    sizes = [
+        (int(rows.bytes[own & at_peak].sum()), change, what)
+        for change, what, own in _concerned(trials, findings, at_peak)
+    ]
+    said = [
+        f"{change} ({format_size(size)} of {what})"
+        for size, change, what in sorted(sizes, reverse=True)
+        if size * _WORTH_A_WORD >= max(peak.bytes, 1)
+    ]
+    lead = (
+        "These change the operators, so they are not predicted. Each concerns this much of the peak"
+    )
+    return [f"{lead}: {'; '.join(said)}. Make one, and run `memprof simulate`."] * bool(said)
+
+
+def _concerned(
+    trials: Trials, findings: Sequence[tuple[str, Finding]], at_peak: Mask
+) -> Iterator[tuple[str, str, Mask]]:
+    ledger, rows = trials.ledger, trials.ledger.rows
+    passing, weights = ledger.labelled(*_PASSING), ledger.labelled(Category.PARAMETER)
+    is_wide = ledger.strings.where(rows.dtype, ("float32", "float64").__contains__)
+    is_narrow = ledger.strings.where(rows.dtype, ("float16", "bfloat16").__contains__)
+    trained = marked(ledger.pairs.parameter, len(rows)) & weights
+    if not (passing & is_narrow).any():
+        yield "autocast to bfloat16", "full-precision activations", passing & is_wide
+    yield (
+        "bfloat16 or quantized weights",
+        "full-precision weights that do not train",
+        (weights & is_wide & ~trained),
+    )
+    yield "shorter sequences or smaller images", "activations", passing
+    if 2 * rows.bytes[trained & at_peak].sum() > rows.bytes[weights & at_peak].sum():
+        updates = ledger.labelled(Category.GRADIENT, Category.OPTIMIZER_STATE)
+        yield "LoRA", "gradients and optimizer state", updates
+    for kind, each in findings:
+        if kind in _CHANGES:
+            yield *_CHANGES[kind], marked(each.rows, len(rows))

@@ -1,0 +1,52 @@
+"""Options for the optimizer."""
+
+from memprof.graph.matching import ops_named, under
+from memprof.graph.phases import OPTIMIZER
+from memprof.ledger import Ledger
+from memprof.predict.advice.code import Code
+from memprof.predict.advice.option import Cost, Option
+from memprof.predict.change import Change
+from memprof.predict.changes.optimizer import recorded_names
+from memprof.semantics import marks, optimizers
+from memprof.trace import Category
+
+
+def fused(ledger: Ledger) -> Option | None:
+    """The optimizer is switched in place, so whatever refers to it goes on working."""
+    trace, names = ledger.trace, recorded_names(ledger)
+    in_update = ledger.structure.phases.of_op == OPTIMIZER
+    is_sparse = (ops_named(trace, optimizers.ON_SPARSE_GRADIENTS) & in_update).any()
+    is_torchs = under(trace, optimizers.FUSABLE_CODE).any()
+    if not names or set(names) - set(optimizers.FUSABLE) or is_sparse or not is_torchs:
+        return None
+    code = Code.of(
+        "Once, after each optimizer is made." + _with_trainer(ledger, "adamw_torch_fused"),
+        "for group in optimizer.param_groups:",
+        "    group.update(fused=True, foreach=False)",
+        "optimizer.load_state_dict(optimizer.state_dict())  # moves any step counts to the device",
+    )
+    return Option("use the fused optimizer", Cost.FREE, code, Change(fused_optimizer=True))
+
+
+def smaller_state(ledger: Ledger) -> Option | None:
+    names = recorded_names(ledger)
+    has_state = ledger.labelled(Category.OPTIMIZER_STATE).any()
+    if not names or not has_state or {"Adafactor", optimizers.SHARDING} & set(names):
+        return None
+    code = Code.of(
+        "Right after the optimizer is made, before any scheduler. Adafactor's steps are relative "
+        "to the weights, so tune `lr` again." + _with_trainer(ledger, "adafactor"),
+        "optimizer = torch.optim.Adafactor(",
+        '    {key: value for key, value in group.items() if key not in ("eps", "foreach")}',
+        "    for group in optimizer.param_groups",
+        ")",
+        imports=("import torch",),
+    )
+    return Option(
+        f"use Adafactor for {names[0]}", Cost.TRAINING, code, Change(optimizer="adafactor")
+    )
+
+
+def _with_trainer(ledger: Ledger, name: str) -> str:
+    is_used = bool(under(ledger.trace, marks.TRAINER).any())
+    return f' If Trainer makes it, give TrainingArguments optim="{name}" instead.' * is_used

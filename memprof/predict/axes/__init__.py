@@ -1,0 +1,5 @@
+"""The batch as an axis, followed through the graph from the model's inputs."""
+
+from memprof.predict.axes.batch import Batch
+
+__all__ = ["Batch"]

@@ -1,0 +1,103 @@
+"""Where an axis of one shape lies in another, or None if it is not there.
+
+The profiler gives no dimension numbers, so each rule goes by the shapes on both sides. Where they
+allow several answers, the batch stays: models seldom move it, and less often sum over it.
+"""
+
+from itertools import accumulate
+from math import prod
+from operator import mul
+
+Shape = tuple[int, ...]
+
+
+def reshaped(source: Shape, axis: int, result: Shape, batch: int) -> int | None:
+    """An axis that is merged passes the batch on. Of its parts, one as long as the batch has it."""
+    if prod(source) != prod(result) or not result:
+        return anywhere(source, axis, result)
+    low = prod(source[:axis])
+    high, edges = low * source[axis], list(accumulate(result, mul, initial=1))
+    parts = [at for at in range(len(result)) if edges[at] < high and edges[at + 1] > low]
+    if batch == 1:
+        ones = [at for at, size in enumerate(result) if size == 1 and edges[at] == low]
+        parts = ones + parts or [_merged_one(source, axis, result, edges.index(low))]
+    return min(parts, key=lambda at: (result[at] != batch, result[at] % batch > 0), default=None)
+
+
+def _merged_one(source: Shape, axis: int, result: Shape, after: int) -> int:
+    """`[T, 1, E]` to `[T, E]` joins it to the axis before, and to `[T, H, D]` to the one after."""
+    return (
+        max(after - 1, 0) if result[after:] == source[axis + 1 :] else min(after, len(result) - 1)
+    )
+
+
+def permuted(source: Shape, axis: int, result: Shape) -> int | None:
+    alike = [at for at, size in enumerate(result) if size == source[axis]]
+    return min(
+        alike, key=lambda at: (at != axis, source[at : at + 1] == (result[at],)), default=None
+    )
+
+
+def from_the_left(source: Shape, axis: int, result: Shape) -> int | None:
+    return axis if result[axis : axis + 1] == (source[axis],) else None
+
+
+def from_the_right(source: Shape, axis: int, result: Shape) -> int | None:
+    at = axis + len(result) - len(source)
+    return at if at >= 0 and result[at] == source[axis] else None
+
+
+def anywhere(source: Shape, axis: int, result: Shape) -> int | None:
+    places = (rule(source, axis, result) for rule in (from_the_left, from_the_right, permuted))
+    return next((at for at in places if at is not None), None)
+
+
+def broadcast(source: Shape, axis: int, result: Shape) -> int | None:
+    if not broadcasts(source, result):
+        return anywhere(source, axis, result)
+    return from_the_right(source, axis, result)
+
+
+def broadcasts(source: Shape, result: Shape) -> bool:
+    pairs = zip(reversed(source), reversed(result), strict=False)
+    return len(source) <= len(result) and all(one in (1, other) for one, other in pairs)
+
+
+def reduced(source: Shape, axis: int, result: Shape) -> int | None:
+    """The result has some of the source's axes, in their order."""
+    if len(result) == len(source):
+        return from_the_left(source, axis, result)
+    for at, size in enumerate(result):
+        is_placed = size == source[axis] and _is_within(result[:at], source[:axis])
+        if is_placed and _is_within(result[at + 1 :], source[axis + 1 :]):
+            return at
+    return None
+
+
+def _is_within(part: Shape, whole: Shape) -> bool:
+    rest = iter(whole)
+    return all(size in rest for size in part)
+
+
+def stacked(source: Shape, axis: int, result: Shape) -> int | None:
+    places = (
+        at for at in (axis + 1, axis) if reduced(result, min(at, len(result) - 1), source) == axis
+    )
+    return next(places, None) if len(result) == len(source) + 1 else None
+
+
+def multiplied(source: Shape, axis: int, result: Shape, is_left: bool) -> int | None:
+    """The axis that is summed over goes, unless a square matrix may have been transposed unseen."""
+    summed = max(len(source) - 1 - (not is_left), 0)
+    if axis == summed:
+        if len(source) < 2 or source[-1] != source[-2]:
+            return None
+        axis += -1 if is_left else 1
+    at = from_the_right(source, axis, result)
+    return anywhere(source, axis, result) if at is None else at
+
+
+def likeliest(shape: Shape, batch: int) -> int | None:
+    """For a tensor that is known to grow with the batch, by its shape alone."""
+    fitting = [at for at, size in enumerate(shape) if size % batch == 0]
+    return min(fitting, key=lambda at: at > 0 and shape[at] != batch, default=None)

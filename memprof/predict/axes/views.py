@@ -1,0 +1,97 @@
+"""The tensors of forward passes: each is an allocation with a shape, and comes of some others."""
+
+from collections import defaultdict
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from memprof.graph.structure import Structure
+from memprof.predict.axes import shapes
+from memprof.predict.axes.shapes import Shape
+from memprof.semantics.axes import VIEWING, Kind, kind_of
+from memprof.trace import NONE, Mask, pick
+from memprof.trace.columns import group_ids, least, marked
+from memprof.trace.shapes import parse_shape
+
+_MOST_SOURCES = 12  # of one allocation's latest views, that a new one is compared with
+
+
+class Link(NamedTuple):
+    """One operator, with views for operands and results."""
+
+    op: int
+    kind: Kind
+    operands: list[int]
+    results: list[int]
+
+
+class Views:
+    """No event names a result. But every view is taken by an operator, so an allocation's first
+    use shows it as it was made, and any later shape comes of a use by one that takes views."""
+
+    def __init__(self, run: Structure) -> None:
+        trace, nested = run.trace, run.nested
+        self.follows: Mask = run.phases.forward_or_other() | nested.recomputes | nested.keeps_graph
+        self.uses = uses = trace.uses.take(self.follows[trace.uses.op] & (trace.uses.shape >= 0))
+        self.of_use, first = group_ids(uses.allocation, uses.shape)
+        self.allocation, self.dtype = uses.allocation[first], uses.dtype[first]
+        self.shape: list[Shape] = list(map(parse_shape, run.strings.decode(uses.shape[first])))
+        first_use = least(uses.allocation, np.arange(len(uses)), len(trace.allocations))
+        self.whole = pick(self.of_use, first_use)  # for each allocation
+
+        ops, starts = np.unique(uses.op, return_index=True)
+        bounds, views = np.append(starts, len(uses)).tolist(), self.of_use.tolist()
+        names = run.strings.decode(trace.ops.name[ops])
+        self.links = [
+            Link(op, kind_of(name, stop - start), views[start:stop], [])
+            for op, name, start, stop in zip(ops.tolist(), names, bounds, bounds[1:], strict=False)
+        ]
+        self.link_of = {link.op: link for link in self.links}
+        # A custom operator's results are made inside it, by ones that are given only sizes.
+        maker = trace.allocations.op
+        maker = np.where(marked(ops, len(trace.ops))[maker], maker, pick(trace.ops.parent, maker))
+        for op, view in zip(maker.tolist(), self.whole.tolist(), strict=True):
+            if view != NONE and op in self.link_of:
+                self.link_of[op].results.append(view)
+        self._add_views()
+
+    def _add_views(self) -> None:
+        allocation, known = self.allocation.tolist(), set(self.whole.tolist())
+        viewers: defaultdict[int, dict[tuple[Kind, int], Link]] = defaultdict(dict)
+        for link in self.links:
+            for view in link.operands:
+                if view not in known:
+                    known.add(view)
+                    if source := self._source(list(viewers[allocation[view]].values()), view):
+                        source.results.append(view)
+            if link.kind in VIEWING:
+                own, key = viewers[allocation[link.operands[0]]], (link.kind, link.operands[0])
+                own.pop(key, None)
+                own[key] = link
+                if len(own) > _MOST_SOURCES:
+                    del own[next(iter(own))]
+
+    def _source(self, viewers: list[Link], view: int) -> Link | None:
+        """The latest operator that could have given this shape."""
+        fitting = (
+            link
+            for link in reversed(viewers)
+            if _could_give(link.kind, self.shape[link.operands[0]], self.shape[view])
+        )
+        return next(fitting, viewers[-1] if viewers else None)
+
+
+def _could_give(kind: Kind, source: Shape, view: Shape) -> bool:
+    match kind:
+        case Kind.RESHAPES:
+            return prod(source) == prod(view)
+        case Kind.PERMUTES:
+            return sorted(source) == sorted(view)
+        case Kind.SLICES | Kind.SPLITS:
+            return len(source) == len(view) and sum(map(int.__ne__, source, view)) == 1
+        case Kind.SELECTS | Kind.UNBINDS:
+            return any(source[:at] + source[at + 1 :] == view for at in range(len(source)))
+        case Kind.EXPANDS:
+            return shapes.broadcasts(source, view)
+    return True

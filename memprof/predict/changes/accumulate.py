@@ -1,0 +1,174 @@
+"""More forward and backward passes in each step, with the gradients alive between them."""
+
+from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from memprof.errors import EvidenceError
+from memprof.graph.phases import BACKWARD
+from memprof.predict.step import By, Step
+from memprof.trace import BEFORE, NEVER, NONE, Category, Ints, Mask, Phase, Spans, pick
+from memprof.trace.clock import retimed
+from memprof.trace.columns import greatest, group_ids, least, marked, rank_in_group
+from memprof.trace.nesting import nearest
+
+MOST_PASSES = 4  # that are shown; the peak of each later one is the same, but for a leak
+_LASTING = (Category.PARAMETER, Category.BUFFER, Category.OPTIMIZER_STATE, Category.UNTRACED)
+_LET_GO = (
+    "Variables hold up to {size} when a pass ends. That is taken to go before the next pass, so "
+    "`del` them, or run each pass in a function."
+)
+
+
+class _Pass(NamedTuple):
+    start: int  # of the making of its batch
+    end: int
+    number: int  # in its step, from 1
+    tensors: Ints
+
+
+def accumulate(step: Step, passes: int) -> Step:
+    """The last pass of each step is repeated."""
+    found = _passes(step)
+    if not found:
+        raise EvidenceError(
+            "accumulate needs a forward pass and a backward pass that gives the weights their "
+            "gradients, and this trace lacks one. Record a whole training step."
+        )
+    is_kept = _kept_by_every_pass(step, found)
+    numbers = [each.number for each in found]
+    lasts = [each for each, later in zip(found, [*numbers[1:], 1], strict=True) if later == 1]
+    if max(numbers) > 1:
+        step = step.saying(f"The recording has {max(numbers)} passes in a step already.")
+    lasts = [each for each in lasts if each.number < passes]
+    if not lasts:
+        return step
+    if passes > MOST_PASSES:
+        step = step.saying(
+            f"Not all {passes} passes of a step are shown: the later ones are alike."
+        )
+    shown = np.array([max(min(passes, MOST_PASSES) - each.number, 1) for each in lasts])
+    length = np.array([each.end - each.start + 1 for each in lasts])
+    later, pause = step.paused(np.array([each.end for each in lasts]), shown * length)
+    parts = zip(lasts, pause.tolist(), shown.tolist(), strict=True)
+    for each, start, count in parts:
+        moved = start - 1 - each.end
+        each = each._replace(start=each.start + moved, end=each.end + moved)
+        later = _repeat(later, each, count, passes - each.number - count, is_kept)
+    return later
+
+
+def passes_in_a_step(step: Step) -> int:
+    """0 if no pass gives the weights their gradients."""
+    return max((each.number for each in _passes(step)), default=0)
+
+
+def _passes(step: Step) -> list[_Pass]:
+    ledger, rows, phases = step.facts.ledger, step.tensors, step.phases
+    run, ops, calls = ledger.structure, ledger.trace.ops, ledger.trace.calls
+    stretch, forward = run.phases.stretch_of_op, run.autograd.forward
+    ends = np.unique(stretch[run.autograd.accumulates & (run.phases.of_op == BACKWARD)])
+    outermost = pick(nearest(calls.parent, calls.parent == NONE), ops.call)
+    entered = step.clock(np.where(outermost >= 0, pick(calls.start, outermost), ops.start))
+    is_first_run = pick(run.phases.of_op, forward, BACKWARD) != BACKWARD
+    begins = least(stretch[is_first_run], entered[forward[is_first_run]], len(phases))
+    updates = phases.end[phases.name == ledger.strings.find(Phase.OPTIMIZER)]
+    breaks = np.append(updates, step.clock(ledger.gaps.end))
+    zeroed = step.holds.end[step.holds.by == By.GRAD]
+    is_passing = (
+        step.exists & ~step.labelled(*_LASTING) & ~step.as_recorded(step.facts.is_workspace)
+    )
+    is_passing &= ~(step.labelled(Category.COMMUNICATION) & (step.like >= 0) & (step.ends == NEVER))
+    is_input = step.labelled(Category.INPUT)
+
+    found: list[_Pass] = []
+    for at, following in zip(ends.tolist(), [*phases.end[ends[1:]].tolist(), NEVER], strict=False):
+        end, previous = int(phases.end[at]), found[-1].end if found else BEFORE
+        since = max(previous, breaks[breaks < end].max(initial=BEFORE))
+        if begins[at] == NONE:
+            continue
+        begin = max(int(begins[at]), since + 1)
+        is_batch = (
+            is_input & (rows.start > since) & (rows.last_use > begin) & (step.ends <= following)
+        )
+        own = np.flatnonzero(is_passing & (is_batch | (rows.start >= begin)) & (rows.start <= end))
+        goes_on = (
+            bool(found) and since == previous and not ((zeroed > since) & (zeroed <= end)).any()
+        )
+        number = found[-1].number + 1 if goes_on else 1
+        found.append(_Pass(int(rows.start[own].min(initial=begin)), end, number, own))
+    return found
+
+
+def _kept_by_every_pass(step: Step, passes: list[_Pass]) -> Mask:
+    """A leak: what outlives the next pass too, and the same tensor of the last pass."""
+    rows = step.tensors
+    site, sites = group_ids(rows.frame, rows.op, rows.module, rows.phase)
+    is_kept = np.zeros(len(sites), bool)
+    for each, following in pairwise(passes):
+        is_kept[site[each.tensors[step.ends[each.tensors] > following.end]]] = True
+    is_late = np.zeros(len(rows), bool)
+    for each, end in zip(passes, [*(later.end for later in passes[1:]), NEVER - 1], strict=True):
+        is_late[each.tensors] = step.ends[each.tensors] > end
+    return is_kept[site] & is_late & ~step.labelled(Category.GRADIENT)
+
+
+def _repeat(step: Step, first: _Pass, count: int, unshown: int, is_kept: Mask) -> Step:
+    """A later pass adds its gradients to the first one's. What a variable holds at the end of a
+    pass goes where its predecessor went, and the last pass's goes as recorded."""
+    length, rows = first.end - first.start + 1, step.tensors.take(first.tensors)
+    at = greatest(first.tensors, np.arange(len(rows)), len(step.tensors))[step.holds.tensor]
+    is_own = (at >= 0) & (step.holds.by != By.GRAD)
+    holds, at = step.holds.take(is_own), at[is_own]
+    stays = holds.end > first.end
+    is_replaced = stays & ~is_kept[holds.tensor]
+    offset = _replaced_after(step, first)
+    ended = np.where(is_replaced, first.end + 1 + offset[at].clip(0), holds.end)
+    is_unsure = is_replaced & (offset[at] == NONE) & (holds.by == By.PROGRAM)
+    step = step.doubting(
+        marked(step.like[holds.tensor[is_unsure]], len(step.facts.requested)), _LET_GO
+    )
+    step = replace(step, holds=step.holds.take(~is_own).concat(holds.replace(end=ended)))
+
+    spans = step.phases.take((step.phases.end > first.start) & (step.phases.start <= first.end))
+    spans = spans.replace(start=spans.start.clip(first.start), end=spans.end.clip(max=first.end))
+    phases = step.phases.replace(
+        end=np.where(
+            step.phases.start <= first.end, step.phases.end.clip(max=first.end), step.phases.end
+        )
+    )
+    for number in range(1, count + 1):
+        shift, is_last = number * length, number == count
+        copies = rows.replace(
+            start=rows.start + shift, last_use=rows.last_use.clip(max=first.end) + shift
+        )
+        if is_last:
+            copies = copies.replace(bytes=rows.bytes * (1 + unshown * is_kept[first.tensors]))
+        step, ids = step.adding(
+            copies, "made by a later pass", step.like[first.tensors], step.stream[first.tensors]
+        )
+        as_recorded = stays & (is_last | ~is_replaced)
+        step = step.holding(ids[at], holds.by, np.where(as_recorded, holds.end, ended + shift))
+        phases = phases.concat(_shifted(spans, shift))
+    return replace(step, phases=phases.take(np.argsort(phases.start, kind="stable")))
+
+
+def _shifted(spans: Spans, shift: int) -> Spans:
+    return retimed(spans, lambda time: time + shift)
+
+
+def _replaced_after(step: Step, own: _Pass) -> Ints:
+    """For each of a pass's tensors that outlive it, how long into the pass an older one of its size
+    lived. NONE if there was none."""
+    rows, ends = step.tensors, step.ends
+    is_older = (rows.start < own.start) & (ends > own.start) & (ends <= own.end)
+    older = np.flatnonzero(is_older & ~step.labelled(Category.GRADIENT))
+    at = np.flatnonzero(
+        (ends[own.tensors] > own.end) & ~step.labelled(Category.GRADIENT)[own.tensors]
+    )
+    sizes = rows.bytes[older], rows.bytes[own.tensors[at]]
+    pair, pairs = group_ids(np.concatenate(sizes), np.concatenate(list(map(rank_in_group, sizes))))
+    lived = greatest(pair[: len(older)], ends[older] - own.start, len(pairs))
+    return greatest(at, lived[pair[len(older) :]], len(own.tensors))

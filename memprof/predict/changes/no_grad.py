@@ -1,0 +1,43 @@
+"""No graph for the passes that are never run backward."""
+
+from memprof.graph.matching import ops_named, under
+from memprof.graph.unused import Unused
+from memprof.predict.compiled import require_eager
+from memprof.predict.step import Step
+from memprof.predict.step.unrun import given_to_hooks
+from memprof.semantics.marks import HAS_FAST_PATH
+from memprof.semantics.operators import RECURRENT
+from memprof.trace import NONE, Category, pick
+from memprof.trace.columns import marked
+
+_NOTHING = "No pass builds a graph that it never runs backward, so no_grad changes nothing."
+_OTHER_KERNELS = (
+    "Without gradients, torch may pick other kernels for recurrent and built-in attention layers, "
+    "which make up to {size} here."
+)
+_HOOKED = "Modules with hooks return up to {size}. The hooks are taken to keep that, as they may."
+_NO_OUTLINES = (
+    "This recording does not show what variables hold, so without a graph the peak may be higher. "
+    "Record it again, from a script whose source can be read."
+)
+
+
+def drop_graphs(step: Step) -> Step:
+    ledger, run = step.facts.ledger, step.facts.ledger.structure
+    unused, ops, uses = Unused(run), ledger.trace.ops, ledger.trace.uses
+    reads_weight = marked(uses.op[ledger.labelled(Category.PARAMETER)[uses.allocation]], len(ops))
+    is_bare = unused.ops & (ops.call == NONE)
+    inside = unused.call >= 0
+    wrapped = run.flow.downstream(inside | (is_bare & reads_weight), inside | is_bare)
+    if not wrapped.any():
+        return step.saying(_NOTHING)
+    require_eager(ledger, wrapped)
+    may_differ = ops_named(ledger.trace, RECURRENT)
+    may_differ |= pick(under(ledger.trace, HAS_FAST_PATH), ops.frame, False)
+    step = step.doubting(pick(wrapped & may_differ, ledger.rows.maker, False), _OTHER_KERNELS)
+    is_saved = pick(wrapped, step.holds.forward, False)
+    saved = marked(step.like[step.holds.tensor[is_saved]], len(ledger.rows))
+    step = step.doubting(saved & given_to_hooks(ledger), _HOOKED)
+    if not step.facts.has_outlines:
+        step = step.saying(_NO_OUTLINES)
+    return step.releasing(is_saved)

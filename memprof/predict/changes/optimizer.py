@@ -1,0 +1,148 @@
+"""A fused step, or another optimizer."""
+
+from collections.abc import Iterator
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from memprof.errors import EvidenceError
+from memprof.graph.matching import ops_named, scopes_named
+from memprof.graph.phases import OPTIMIZER
+from memprof.ledger import Ledger, Rows
+from memprof.predict.step import By, Step
+from memprof.semantics import optimizers
+from memprof.semantics.distributed import COLLECTIVES
+from memprof.semantics.updates import OPTIMIZERS, TICKS, Optimizer
+from memprof.trace import BEFORE, NEVER, NONE, Category, Ints, Mask, Phase
+from memprof.trace.columns import group_ids, least, total
+from memprof.trace.shapes import item_size, parse_shape
+
+
+class _Group(NamedTuple):
+    """Weights that one call of an optimizer's update is given."""
+
+    op: int  # the first that writes one
+    weights: Ints
+
+
+def recorded_names(ledger: Ledger) -> list[str]:
+    steps = scopes_named(ledger.trace, optimizers.STEP)
+    return list(map(optimizers.name_in, ledger.strings.decode(np.unique(steps.name))))
+
+
+def fuse(step: Step) -> Step:
+    if not (names := recorded_names(step.facts.ledger)):
+        raise EvidenceError(
+            "fused_optimizer needs the step of a torch.optim optimizer, and this trace has none. "
+            "Record a whole training step."
+        )
+    if others := [name for name in names if name not in (*optimizers.FUSABLE, optimizers.SHARDING)]:
+        raise EvidenceError(
+            f"{others[0]} has no fused form to predict. "
+            "torch.optim fuses Adam, AdamW, SGD and Adagrad; record a step with one of those."
+        )
+    return step.dropping(is_scratch(step))
+
+
+def is_scratch(step: Step) -> Mask:
+    in_update: Mask = step.tensors.phase == step.facts.ledger.strings.find(Phase.OPTIMIZER)
+    return step.labelled(Category.TEMPORARY) & in_update
+
+
+def swap_optimizer(step: Step, name: str, is_fused: bool) -> Step:
+    ledger, optimizer = step.facts.ledger, OPTIMIZERS[name]
+    if not (groups := list(_groups(ledger))):
+        raise EvidenceError(
+            "optimizer= needs a step that updates the weights, and this trace has none. Record a "
+            "whole training step; if that runs out of memory, record it with SGD."
+        )
+    is_state = step.labelled(Category.OPTIMIZER_STATE)
+    is_warm = not is_state.any() or (step.tensors.start[is_state] == BEFORE).any()
+    step = step.dropping(is_state | is_scratch(step))
+    ticks = [TICKS * len(group.weights) + 1 for group in groups]
+    step, pause = step.paused(step.ops.start[[group.op for group in groups]], ticks)
+
+    weights = np.concatenate([group.weights for group in groups])
+    updated_at = np.repeat(pause, [len(group.weights) for group in groups])
+    first = least(weights, updated_at, len(step.tensors))
+    own = np.unique(weights)
+    step = _with_state(step, optimizer, own, np.where(is_warm, BEFORE, first[own]), is_fused)
+    return step if is_fused else _with_scratch(step, optimizer, groups, pause + 1)
+
+
+def _groups(ledger: Ledger) -> Iterator[_Group]:
+    """A list of weights shows a parameter group. A loop shows none, so it counts as one."""
+    run, uses, ops = ledger.structure, ledger.trace.uses, ledger.trace.ops
+    updates = (run.phases.of_op == OPTIMIZER) & ~ops_named(ledger.trace, COLLECTIVES)
+    is_weight = ledger.labelled(Category.PARAMETER)[uses.allocation]
+    uses = uses.take(updates[uses.op] & (uses.writes > 0) & is_weight)
+    stretch = run.phases.stretch_of_op[uses.op]
+    first = np.sort(group_ids(stretch, uses.allocation)[1])
+    op, weight, stretch = uses.op[first], uses.allocation[first], stretch[first]
+    is_list = total(op, 1, len(ops))[op] > 1
+    group, leaders = group_ids(stretch, np.where(is_list, op, NONE), ledger.rows.device[weight])
+    for number, leader in enumerate(leaders.tolist()):
+        yield _Group(int(op[leader]), weight[group == number])
+
+
+def _shapes(step: Step, weights: Ints) -> list[tuple[int, ...]]:
+    """Flat, where one storage holds several."""
+    strings, rows = step.facts.ledger.strings, step.tensors.take(weights)
+    elements = (rows.bytes // strings.map(rows.dtype, item_size, 1).clip(1)).tolist()
+    shapes = (parse_shape(text or "[]") for text in strings.decode(rows.shape))
+    return [each if prod(each) == n else (n,) for each, n in zip(shapes, elements, strict=True)]
+
+
+def _for_weights(step: Step, weights: Ints, category: Category, start: Ints) -> Rows:
+    ledger, rows = step.facts.ledger, step.tensors.take(weights)
+    is_made, steps = start > BEFORE, ledger.steps
+    number = steps.name[(step.clock(steps.start).searchsorted(start, "right") - 1).clip(0)]
+    return Rows.of(
+        **{name: getattr(rows, name) for name in ("device", "bytes", "module", "shape", "dtype")},
+        start=start,
+        made=is_made,
+        category=ledger.strings.code(category),
+        phase=np.where(is_made, ledger.strings.code(Phase.OPTIMIZER), NONE),
+        step=np.where(is_made, number, NONE),
+        last_use=NEVER - 1 if category is Category.TEMPORARY else step.ops.end.max(),
+    )
+
+
+def _with_state(
+    step: Step, optimizer: Optimizer, weights: Ints, start: Ints, is_fused: bool
+) -> Step:
+    strings = step.facts.ledger.strings
+    kept = [
+        (at, each)
+        for at, shape in enumerate(_shapes(step, weights))
+        for each in optimizer.state(shape)
+    ]
+    at = np.array([number for number, _ in kept], np.int64)
+    state = _for_weights(step, weights[at], Category.OPTIMIZER_STATE, start[at])
+    width = strings.map(state.dtype, item_size, 1).clip(1)
+    state = state.replace(
+        bytes=np.array([prod(shape) for _, shape in kept], np.int64) * width,
+        shape=strings.codes(str(list(shape)) for _, shape in kept),
+    )
+    if optimizer.counts_steps:
+        counts = _for_weights(step, weights, Category.OPTIMIZER_STATE, start)
+        device = counts.device if is_fused else strings.code("cpu")
+        number = {"shape": strings.code("[]"), "dtype": strings.code("float32")}
+        state = state.concat(counts.replace(bytes=4, device=device, **number))
+        at = np.append(at, np.arange(len(weights)))
+    step, ids = step.adding(state, "the state that this optimizer keeps", owner=weights[at])
+    return step.holding(ids, By.PROGRAM, NEVER)
+
+
+def _with_scratch(step: Step, optimizer: Optimizer, groups: list[_Group], pause: Ints) -> Step:
+    on_cpu = step.tensors.device == step.facts.ledger.strings.find("cpu")
+    needed = [
+        (group.weights[each.weight], start + each.start, start + each.end)
+        for group, start in zip(groups, pause.tolist(), strict=True)
+        for each in optimizer.scratch(_shapes(step, group.weights), not on_cpu[group.weights[0]])
+    ]
+    weights, start, end = np.array(needed, np.int64).reshape(-1, 3).T
+    scratch = _for_weights(step, weights, Category.TEMPORARY, start)
+    step, ids = step.adding(scratch, "scratch of this optimizer's step")
+    return step.holding(ids, By.USE, end)

@@ -1,0 +1,47 @@
+"""The calls that are checkpointed: what autograd saved in each, and when each runs again."""
+
+import numpy as np
+
+from memprof.graph.phases import FORWARD
+from memprof.predict.step import Step
+from memprof.trace import BEFORE, NONE, Ints, Mask, pick
+from memprof.trace.columns import greatest, least, lower_medians, marked
+from memprof.trace.nesting import outermost
+
+
+class Regions:
+    """Columns over the module calls. A region is a chosen call with no chosen call around it.
+
+    Saved labels know recomputed rows by their order in `repeated`, so a change to it needs a new
+    `EDITION`.
+    """
+
+    def __init__(self, step: Step, chosen: Mask) -> None:
+        ledger, saves, count = step.facts.ledger, step.facts.saves, len(chosen)
+        rows, trace = ledger.rows, ledger.trace
+        if trace.edition == 1:  # there, a branch that never ran adds no recomputed rows
+            saves = saves.take(saves.node >= 0)
+        in_forward = ledger.structure.phases.of_op == FORWARD
+        around = outermost(trace.calls.parent, chosen)
+        self.of_op = np.where(in_forward, pick(around, trace.ops.call), NONE)
+        self.made_in = pick(self.of_op, rows.maker)  # for each recorded row
+        region, has_run = pick(self.of_op, saves.forward), saves.node >= 0
+        self.first_node = least(region[has_run], saves.node[has_run], count)
+        # Recomputation stops at the last operator that saves, as soon as that has saved.
+        self.last_op = np.where(self.first_node >= 0, greatest(region, saves.forward, count), NONE)
+        is_own = (region >= 0) & (self.made_in[saves.allocation] == region)
+        last = pick(self.last_op, self.made_in)
+        is_saved = marked(saves.allocation[is_own], len(rows))
+        is_made = (rows.maker < last) | ((rows.maker == last) & is_saved)
+        self.repeated = np.flatnonzero(is_made & (last >= 0))
+
+    def needed_until(self, step: Step) -> Ints:
+        """A region keeps its inputs until its last node. An unrun branch dies when most of what it
+        made and saved does, or failing that, of what it was given."""
+        holds, count = step.holds.take(step.holds.forward >= 0), len(self.last_op)
+        region, has_run = pick(self.of_op, holds.forward), holds.node >= 0
+        is_own = ~has_run & (pick(self.made_in, step.like[holds.tensor]) == region)
+        is_telling = is_own | (~has_run & ~pick(marked(region[is_own], count), region, True))
+        is_telling &= region >= 0
+        branch_end = lower_medians(region[is_telling], holds.end[is_telling], count, BEFORE)
+        return np.maximum(greatest(region[has_run], holds.end[has_run], count, BEFORE), branch_end)

@@ -1,0 +1,45 @@
+"""A finding's fix, where that only changes how long tensors live."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from memprof.analyses.findings.scene import Release
+from memprof.predict.step import By, Step
+from memprof.predict.step.unsaved import in_variables_until
+from memprof.trace import BEFORE, NEVER, NONE, Ints, pick
+from memprof.trace.columns import greatest, group_ids
+from memprof.trace.nesting import latest, nearest
+
+
+def release(step: Step, fix: Release) -> Step:
+    """Its times are the recorded ones, so it comes before any other change."""
+    own, recorded_end = step.tensors.take(fix.rows), step.facts.ledger.rows.end[fix.rows]
+    limit = np.full(len(step.tensors), NEVER)
+    limit[fix.rows] = np.where(fix.end > own.start, fix.end, BEFORE)
+    holds = step.holds.replace(end=np.minimum(step.holds.end, limit[step.holds.tensor]))
+    step = replace(step, holds=holds.take(holds.end > BEFORE))
+    is_gradient = fix.end > recorded_end
+    step = step.holding(fix.rows[is_gradient], By.GRAD, fix.end[is_gradient])
+
+    smaller = own.replace(bytes=fix.kept, start=np.maximum(own.start, fix.end - 1))
+    is_kept = (smaller.bytes > 0) & (smaller.start < recorded_end)
+    step, ids = step.adding(smaller.take(is_kept), "a smaller copy", fix.rows[is_kept])
+    return step.holding(ids, By.PROGRAM, recorded_end[is_kept])
+
+
+def with_variables(step: Step, fix: Release, turn: Ints) -> Release:
+    """Out of its container, a tensor is still in the loop's variable. That may lead to the rest of
+    what its turn made, through a graph."""
+    ledger = step.facts.ledger
+    group, first = group_ids(turn)
+    held_until = in_variables_until(ledger, counts_containers=False)[fix.rows]
+    # Where the script's source could not be read, a variable is taken to have it until the next.
+    own, frames = ledger.rows.take(fix.rows), ledger.trace.frames
+    caller = pick(nearest(frames.parent, ledger.structure.places.is_own), own.frame)
+    successor = pick(own.start, latest(own.frame, -own.start, own.frame, -own.start - 1), NEVER - 1)
+    is_unread = (own.frame >= 0) & (pick(frames.outline, caller) == NONE)
+    held_until = np.where(is_unread, np.minimum(successor + 1, own.end), held_until)
+    until = greatest(group, held_until, len(first), BEFORE)[group]
+    is_made = fix.end > ledger.rows.start[fix.rows]
+    return fix._replace(end=np.where(is_made, np.maximum(fix.end, until), fix.end))

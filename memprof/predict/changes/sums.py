@@ -1,0 +1,58 @@
+"""The scratch of a bias's gradient on CUDA, which is far from linear in the batch."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from memprof.allocator.gpus import nearest_card
+from memprof.analyses.devices import choose
+from memprof.graph.matching import ops_named
+from memprof.graph.phases import BACKWARD
+from memprof.predict.step import By, Step
+from memprof.semantics.operators import SUMS
+from memprof.semantics.scratch import partial_sums
+from memprof.trace import NONE, Category, Ints, pick
+from memprof.trace.columns import greatest, least
+from memprof.trace.shapes import BLOCK_SLACK, BLOCK_UNIT, element_counts, parse_shape
+
+
+def rescale_sums(step: Step, scale: float) -> Step:
+    """Only where the kernel's rule gives what was recorded."""
+    ledger, strings = step.facts.ledger, step.facts.ledger.strings
+    rows, trace, count = ledger.rows, ledger.trace, len(ledger.trace.ops)
+    is_sum = ops_named(trace, SUMS) & (ledger.structure.phases.of_op == BACKWARD)
+    on_cuda = strings.where(rows.device, lambda name: name.startswith("cuda"))
+    made = np.flatnonzero(pick(is_sum, rows.maker, False) & on_cuda)
+    is_scratch = ledger.structure.lives.is_scratch[made]
+    result, spare = made[~is_scratch], made[is_scratch & (rows.bytes[made] > BLOCK_UNIT)]
+    op = rows.maker[result]
+    scratch = greatest(rows.maker[spare], spare, count)[op]
+    use = least(trace.uses.op, np.arange(len(trace.uses)), count)[op]
+    shape, columns = pick(trace.uses.shape, use), element_counts(strings, rows.shape[result])
+    last_axis = strings.map(shape, lambda text: max(parse_shape(text)[-1:], default=0), 0)
+    length = element_counts(strings, shape) // last_axis.clip(1)
+    threads = nearest_card(trace.capacity.get(choose(ledger, None), 0)).threads
+
+    def sizes(lengths: Ints) -> Ints:
+        pairs = zip(lengths.tolist(), columns.tolist(), strict=True)
+        return np.array([max(partial_sums(*each, threads), default=0) for each in pairs], np.int64)
+
+    slack = pick(rows.bytes, scratch, 0) - sizes(length)
+    follows = (columns == last_axis) & (slack >= 0) & (slack <= BLOCK_SLACK)
+    follows &= pick(step.facts.batch.power, pick(trace.uses.allocation, use), 0) == 1
+    size = sizes(np.ceil(length * scale).astype(np.int64))
+
+    requested, is_resized = step.tensors.bytes.copy(), follows & (scratch >= 0)
+    requested[scratch[is_resized]] = size[is_resized]
+    step = replace(step, tensors=step.tensors.replace(bytes=requested))
+    is_new = follows & (scratch < 0) & (size > 0)
+    beside = step.tensors.take(result[is_new])
+    new = beside.replace(
+        bytes=size[is_new],
+        category=strings.code(Category.TEMPORARY),
+        shape=NONE,
+        name=NONE,
+        last_use=step.ops.end[op[is_new]],
+    )
+    step, ids = step.adding(new, "partial sums, which a larger batch needs")
+    return step.holding(ids, By.USE, np.maximum(new.last_use, new.start + 1))

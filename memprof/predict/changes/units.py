@@ -1,0 +1,77 @@
+"""The modules that FSDP would shard apart, and when each of their calls runs forward and back."""
+
+import numpy as np
+
+from memprof.errors import EvidenceError
+from memprof.graph.phases import FORWARD
+from memprof.predict.modules import described
+from memprof.predict.step import Step
+from memprof.trace import NONE, Category, Ints, pick
+from memprof.trace.columns import greatest, least, total
+from memprof.trace.nesting import latest, nearest
+
+
+class Units:
+    """A unit is a repeated layer, or an outermost module, which has the weights that are in no
+    layer. Columns are over their calls in forward passes, in order."""
+
+    def __init__(self, step: Step) -> None:
+        ledger, modules = step.facts.ledger, step.facts.modules
+        trace, run, strings = ledger.trace, ledger.structure, ledger.strings
+        layers = modules.layers
+        self.described = described(layers) or "none"
+        is_layer = modules.calls_of(layers)
+        is_unit = is_layer | (modules.has_run & (trace.calls.parent == NONE))
+        self.calls = np.flatnonzero(is_unit)[np.argsort(trace.calls.start[is_unit], kind="stable")]
+        codes, self.unit = np.unique(run.places.call_module[self.calls], return_inverse=True)
+        self.count, self.is_root = len(codes), ~is_layer[self.calls]
+        number = {name: at for at, name in enumerate(strings.decode(codes))}
+        home = strings.map(ledger.rows.module, lambda name: _around(name, number))
+        self.of_weight = np.where(ledger.labelled(Category.PARAMETER), home, NONE)
+        if not (self.of_weight >= 0).any():
+            raise EvidenceError(
+                "shard needs the weights of modules, and this trace shows none. Record a model "
+                "made of nn.Module with memprof.record()."
+            )
+        weights = ledger.rows.take(self.of_weight >= 0)
+        self.device = int(total(weights.device, weights.bytes, len(strings.texts)).argmax())
+
+        position = greatest(self.calls, np.arange(len(self.calls)), len(is_unit))
+        self.root = position[nearest(trace.calls.parent, trace.calls.parent == NONE)[self.calls]]
+        of_op = pick(position, pick(nearest(trace.calls.parent, is_unit), trace.ops.call))
+        call = pick(np.where(run.phases.of_op == FORWARD, of_op, NONE), run.autograd.forward)
+        nodes = np.flatnonzero((call >= 0) & (run.autograd.node == np.arange(len(call))))
+        nodes, call = np.tile(nodes, 2), np.append(call[nodes], self.root[call[nodes]])
+        first, last = least(call, nodes, len(self.calls)), greatest(call, nodes, len(self.calls))
+        self.backward_pass = pick(run.phases.stretch_of_op, last)
+        over = pick(step.phases.end, self.backward_pass)
+
+        start, end = (
+            step.clock(trace.calls.start[self.calls]),
+            step.clock(trace.calls.end[self.calls]),
+        )
+        # A call enters, leaves, is returned to by backward, and finishes. Of those at one moment,
+        # the model enters and is returned to first, and finishes last.
+        returns = np.where(first >= 0, pick(step.ops.start, first) - self.is_root, end)
+        finishes = np.where(self.is_root, over, pick(step.ops.end, last) - 1)
+        self.moments = np.stack([start, end, returns, np.where(first >= 0, finishes, end)])
+
+        order = np.arange(len(self.calls))
+        is_followed = np.append(self.root[1:] == self.root[:-1], False)
+        self.next_in_forward = np.where(is_followed, order + 1, NONE)
+        back = order[first >= 0][np.argsort(returns[first >= 0], kind="stable")]
+        self.previous_in_backward = np.full(len(order), NONE)
+        is_same_pass = self.backward_pass[back[1:]] == self.backward_pass[back[:-1]]
+        self.previous_in_backward[back[1:][is_same_pass]] = back[:-1][is_same_pass]
+
+    def finishing(self, unit: Ints, time: Ints) -> Ints:
+        """The call of each unit that is next to finish its backward pass."""
+        own = np.flatnonzero(self.backward_pass >= 0)
+        return pick(own, latest(self.unit[own], -self.moments[-1][own], unit, -time))
+
+
+def _around(module: str, units: dict[str, int]) -> int:
+    """The innermost unit that a module is, or is in."""
+    while module and module not in units:
+        module = module.rpartition(".")[0]
+    return units.get(module, NONE)

@@ -1,0 +1,125 @@
+"""Replaying a step's requests through the caching allocator, for its blocks and reserved total."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from memprof.allocator import Allocator, Block, ExpandableAllocator
+from memprof.ledger import Rows
+from memprof.predict.step.model import Step
+from memprof.trace import BEFORE, NEVER, Category, Ints, Mask, Origin, Phase, Totals, pick
+from memprof.trace.shapes import BLOCK_UNIT
+
+
+class Outcome(NamedTuple):
+    rows: Rows  # those that exist, with the bytes of their blocks
+    totals: Totals
+
+
+class Allocators:
+    """One for each device that has a cache, of the kind that explains the recording best."""
+
+    def __init__(self, recorded: Step) -> None:
+        self._recorded, totals = recorded, recorded.facts.ledger.totals
+        self._caching: list[int] = np.unique(totals.device[totals.reserved > 0]).tolist()
+        self._kinds: dict[int, type[Allocator]] = {}
+
+    def run(self, step: Step) -> Outcome:
+        """A device that no change touches keeps its recorded blocks and totals."""
+        ledger, rows = step.facts.ledger, step.rows()
+        is_same = (rows.id == step.like) & (rows.bytes == pick(step.facts.requested, step.like))
+        on_cpu = rows.device == ledger.strings.find("cpu")
+        size = np.where(on_cpu, rows.bytes, -(-rows.bytes // BLOCK_UNIT) * BLOCK_UNIT)
+        size = np.where(is_same, pick(ledger.rows.bytes, step.like), size)
+        is_untouched = is_same & (rows.end == rows.start.clip(step.tensors.end))
+        is_given = is_same & ((rows.start == BEFORE) | (rows.origin == Origin.INFERRED))
+        totals = Totals.of()
+        for device in self._caching:
+            own = rows.device == device
+            if is_untouched[own].all():
+                recorded = ledger.totals.take(ledger.totals.device == device)
+                totals = totals.concat(recorded.replace(time=step.clock(recorded.time)))
+                continue
+            blocks, levels = _replay(step, rows, own & (rows.bytes > 0), self._kind(device)())
+            size = np.where(own & ~is_given, blocks, size)
+            size -= self._slack_gone(step, device, ~(is_same & step.exists))
+            totals = totals.concat(levels.replace(device=device))
+        in_order = totals.take(np.argsort(totals.time, kind="stable"))
+        return Outcome(rows.replace(bytes=size).take(step.exists), in_order)
+
+    def _slack_gone(self, step: Step, device: int, is_changed: Mask) -> Ints:
+        """Blocks from before the recording may be larger than their tensors. That is `untraced`,
+        and goes with them."""
+        rows, gone = self._recorded.rows(), np.zeros(len(step.tensors), np.int64)
+        own = (rows.device == device) & (rows.bytes > 0)
+        stays = own & (rows.start == BEFORE) & (rows.end == NEVER)
+        untraced = np.flatnonzero(stays & self._recorded.labelled(Category.UNTRACED))[:1]
+        if (changed := stays & is_changed[: len(rows)]).any():
+            blocks, _ = _replay(self._recorded, rows, own, self._kind(device)())
+            slack = (blocks - step.facts.ledger.rows.bytes)[changed].clip(0).sum()
+            gone[untraced] = np.minimum(slack, rows.bytes[untraced])
+        return gone
+
+    def _kind(self, device: int) -> type[Allocator]:
+        """Only the default one ever hands out more than the next 512 bytes."""
+        if device not in self._kinds:
+            step, ledger = self._recorded, self._recorded.facts.ledger
+            rows, kinds = step.rows(), [Allocator, ExpandableAllocator]
+            own = (rows.device == device) & (rows.bytes > 0)
+            has_slack = (ledger.rows.bytes - rows.bytes >= BLOCK_UNIT)[own].any()
+            true = ledger.totals.reserved[ledger.totals.device == device].max()
+
+            def error(kind: type[Allocator]) -> int:
+                return int(abs(_replay(step, rows, own, kind())[1].reserved.max() - true))
+
+            self._kinds[device] = Allocator if has_slack else min(kinds, key=error)
+        return self._kinds[device]
+
+
+def _replay(step: Step, rows: Rows, own: Mask, allocator: Allocator) -> tuple[Ints, Totals]:
+    size, stream = rows.bytes.tolist(), step.stream.tolist()
+    blocks, held = np.zeros(len(rows), np.int64), dict[int, Block]()
+
+    def play(events: Ints) -> list[tuple[int, int]]:
+        levels = []
+        for row in events.tolist():
+            if row in held:
+                allocator.free(held.pop(row))
+            elif block := allocator.allocate(size[row], stream[row]):
+                held[row], blocks[row] = block, block.size
+            levels.append((allocator.allocated, allocator.reserved))
+        return levels
+
+    is_old = own & (rows.start == BEFORE)
+    play(_rehearsal(step, rows, own))
+    play(np.setdiff1d(np.flatnonzero(is_old), list(held)))
+    first = [(allocator.allocated, allocator.reserved)]
+    time, events = _events(rows, own & ~is_old, own & (rows.end < NEVER))
+    allocated, reserved = np.array(first + play(events)).T
+    time = np.append(step.facts.ledger.start, time)
+    return blocks, Totals.of(time=time, allocated=allocated, reserved=reserved)
+
+
+def _events(rows: Rows, comes: Mask, goes: Mask) -> tuple[Ints, Ints]:
+    """Each row occurs once for its request, and again for its release."""
+    row = np.append(np.flatnonzero(goes), np.flatnonzero(comes))
+    time = np.append(np.maximum(rows.end, rows.start + 1)[goes], rows.start[comes])
+    order = np.argsort(time, kind="stable")
+    return time[order], row[order]
+
+
+def _rehearsal(step: Step, rows: Rows, own: Mask) -> Ints:
+    """The optimizer made its state in an earlier step, out of the cache that the passes had left.
+    That scatters it, so the first recorded step stands in for the one that did."""
+    is_old = own & (rows.start == BEFORE)
+    is_state = is_old & step.labelled(Category.OPTIMIZER_STATE)
+    updates = step.phases.take(step.phases.name == step.facts.ledger.strings.find(Phase.OPTIMIZER))
+    if not (is_state.any() and len(updates)):
+        return np.flatnonzero(is_old)
+    stays = is_old & ~is_state & (rows.end > updates.end[0])
+    is_played = own & ~is_old & (rows.start <= updates.end[0])
+    played = rows.replace(
+        start=np.where(is_state, updates.start[0], rows.start),
+        end=rows.end.clip(max=updates.end[0] + 1),
+    )
+    return np.append(np.flatnonzero(stays), _events(played, is_played | is_state, is_played)[1])

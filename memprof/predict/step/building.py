@@ -1,0 +1,62 @@
+"""From a ledger to a step. The holds account for every recorded lifetime, to the nanosecond."""
+
+import numpy as np
+
+from memprof.graph.flow import id_of
+from memprof.ledger import Ledger
+from memprof.predict.step.facts import Facts
+from memprof.predict.step.model import By, Holds, Step
+from memprof.predict.step.unrun import only_in_unrun_graphs
+from memprof.trace import BEFORE, NONE, Category, Mask, Spans, pick
+from memprof.trace.columns import greatest, least
+
+
+def replayable(ledger: Ledger) -> Step:
+    facts, rows, ops = Facts(ledger), ledger.rows, ledger.trace.ops
+    return Step(
+        facts=facts,
+        ops=Spans.of(name=ops.name, start=ops.start, end=ops.end),
+        phases=ledger.phases,
+        tensors=rows.replace(bytes=facts.requested),
+        like=rows.id,
+        stream=np.zeros(len(rows), np.int64),
+        owner=np.full(len(rows), NONE),
+        holds=_holds(facts),
+    )
+
+
+def _holds(facts: Facts) -> Holds:
+    """Autograd hides when the program let go of what it saved, so that is estimated. Any other
+    tensor was held by the program for as long as it lived."""
+    ledger, saves = facts.ledger, facts.saves
+    rows, ops = ledger.rows, ledger.trace.ops
+    saves = saves.take(~facts.is_workspace[saves.allocation])
+    recorded = rows.end[saves.allocation]
+    until = np.minimum(pick(ops.end, saves.node, recorded.max(initial=0)), recorded)
+    saved = Holds(
+        saves.allocation, np.full(len(saves), By.AUTOGRAD), until, saves.forward, saves.node
+    )
+
+    is_only_saved = (rows.freeing_node >= 0) | only_in_unrun_graphs(facts)
+    is_only_saved &= greatest(saved.tensor, saved.end, len(rows), BEFORE) == rows.end
+    is_gradient = ledger.labelled(Category.GRADIENT)
+    is_only_saved &= ~is_gradient
+    used_until, variable_until = facts.let_go_at
+    only = np.flatnonzero(is_only_saved)
+    holder = np.where(is_gradient, By.GRAD, By.PROGRAM)
+    return saved.concat(
+        Holds.of(tensor=only, by=By.USE, end=used_until[only]),
+        Holds.of(tensor=rows.id, by=holder, end=np.where(is_only_saved, variable_until, rows.end)),
+        _on_the_way_to_grad(ledger, is_gradient),
+    )
+
+
+def _on_the_way_to_grad(ledger: Ledger, is_gradient: Mask) -> Holds:
+    """A gradient is in use until its AccumulateGrad has run, whether or not that keeps it."""
+    rows, arrivals = ledger.rows, ledger.structure.accumulations
+    tensor = np.array([id_of(each.gradient) for each in arrivals], np.int64)
+    node = np.array([each.node for each in arrivals], np.int64)
+    arrived = least(tensor, ledger.trace.ops.end[node], len(rows))
+    made = np.flatnonzero(is_gradient & (rows.maker != NONE))
+    end = np.maximum(arrived[made], ledger.trace.ops.end[rows.maker[made]])
+    return Holds.of(tensor=made, by=By.USE, end=np.minimum(end, rows.end[made]))

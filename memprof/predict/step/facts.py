@@ -1,0 +1,87 @@
+"""What changes need to know of a recording. Each part is worked out once, when first needed."""
+
+from functools import cached_property
+
+import numpy as np
+
+from memprof.graph.flow import Saves
+from memprof.graph.matching import ops_named, under
+from memprof.graph.phases import BACKWARD
+from memprof.ledger import Ledger
+from memprof.predict.axes import Batch
+from memprof.predict.modules import Modules
+from memprof.predict.step.requests import requested_bytes
+from memprof.predict.step.unsaved import let_go_at
+from memprof.semantics.marks import KEY_VALUE_CACHE
+from memprof.semantics.operators import BATCH_NORMS, MAY_USE_BLAS
+from memprof.trace import NONE, Ints, Mask, pick
+from memprof.trace.columns import group_ids, join, marked
+from memprof.trace.shapes import element_counts
+
+
+class Facts:
+    """Masks and columns are over the rows of a whole run's ledger."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+
+    def of_rows(self, column: Mask) -> Mask:
+        """A mask over the trace's allocations, which the inferred rows follow."""
+        return np.append(column, np.zeros(len(self.ledger.rows) - len(column), bool))
+
+    @cached_property
+    def requested(self) -> Ints:
+        return requested_bytes(self.ledger, self.is_workspace)
+
+    @cached_property
+    def batch(self) -> Batch:
+        return Batch(self.ledger, self.requested, self.is_workspace)
+
+    @cached_property
+    def modules(self) -> Modules:
+        return Modules(self.ledger)
+
+    @cached_property
+    def saves(self) -> Saves:
+        """What forward passes saved, with the engine's event for a node."""
+        run = self.ledger.structure
+        saves = run.saves.take(run.lives.phase[run.saves.allocation] != BACKWARD)
+        return saves.replace(node=pick(run.autograd.node, saves.node))
+
+    @property
+    def has_outlines(self) -> bool:
+        return bool((self.ledger.trace.frames.outline >= 0).any())
+
+    @cached_property
+    def let_go_at(self) -> tuple[Ints, Ints]:
+        return let_go_at(self.ledger)
+
+    @cached_property
+    def is_cache(self) -> Mask:
+        trace = self.ledger.trace
+        made_at = pick(trace.ops.frame, self.ledger.rows.maker)
+        return pick(under(trace, KEY_VALUE_CACHE), made_at, False)
+
+    @cached_property
+    def gathers_statistics(self) -> Mask:
+        """For each operator: a batch norm in training."""
+        trace = self.ledger.trace
+        writes = marked(trace.uses.op[trace.uses.writes > 0], len(trace.ops))
+        return ops_named(trace, BATCH_NORMS) & writes
+
+    @cached_property
+    def is_workspace(self) -> Mask:
+        """A thread's first product of each kind may make one. It stays, nothing is ever given it,
+        and it is no cast of an operand."""
+        ledger, run = self.ledger, self.ledger.structure
+        rows, ops, uses = ledger.rows, ledger.trace.ops, ledger.trace.uses
+        products = np.flatnonzero(ops_named(ledger.trace, MAY_USE_BLAS))
+        is_backward = run.phases.of_op[products] == BACKWARD  # which has a thread of its own
+        firsts = products[group_ids(ops.name[products], ops.thread[products], is_backward)[1]]
+        stays = self.of_rows(run.lives.is_open & ~run.lives.on_cpu & ~run.usage.is_mentioned)
+        found = np.flatnonzero(
+            stays & (rows.hold == NONE) & pick(marked(firsts, len(ops)), rows.maker, False)
+        )
+        own, use = join(rows.maker[found], uses.op)
+        is_cast = rows.bytes[found[own]] == 2 * element_counts(ledger.strings, uses.shape[use])
+        return marked(np.setdiff1d(found, found[own[is_cast]]), len(rows))

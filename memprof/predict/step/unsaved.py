@@ -1,0 +1,62 @@
+"""How long each tensor would live if autograd had not saved it."""
+
+import numpy as np
+
+from memprof.analyses.findings.recast import cached_casts
+from memprof.analyses.findings.scene import Scene
+from memprof.graph.phases import FORWARD
+from memprof.ledger import Ledger
+from memprof.predict.step.variables import Variables
+from memprof.trace import BEFORE, NEVER, NONE, Ints, pick
+from memprof.trace.columns import greatest
+from memprof.trace.nesting import nearest
+
+
+def in_variables_until(ledger: Ledger, counts_containers: bool = True) -> Ints:
+    """For each row. Without containers, it is when the last plain variable lets go."""
+    until = Variables(ledger.structure, _last_reader(ledger), counts_containers).until
+    return np.append(until, np.full(len(ledger.rows) - len(until), BEFORE))
+
+
+def _last_reader(ledger: Ledger) -> Ints:
+    rows, uses = ledger.rows, ledger.trace.uses
+    uses = uses.take(ledger.structure.autograd.node[uses.op] < 0)
+    return np.maximum(greatest(uses.allocation, uses.op, len(rows)), rows.maker)
+
+
+def let_go_at(ledger: Ledger) -> tuple[Ints, Ints]:
+    """For each row: the end of its last use outside backward, and of the program's last hold."""
+    rows, reader, in_variable = ledger.rows, _last_reader(ledger), in_variables_until(ledger)
+    used = np.maximum(pick(ledger.trace.ops.end, reader, BEFORE), rows.start) + 1
+    # A node that frees a tensor proves that no variable had it by then.
+    in_variable[(rows.freeing_node >= 0) & (in_variable >= rows.end)] = BEFORE
+    until = np.maximum.reduce([used, in_variable, _as_argument(ledger, reader)])
+    casts, cached_until = _in_autocasts_cache(ledger)
+    until[casts] = np.maximum(until[casts], cached_until)
+    return np.minimum(used, rows.end), np.minimum(until, rows.end)
+
+
+def _as_argument(ledger: Ledger, reader: Ints) -> Ints:
+    """A module's call holds its arguments until it returns."""
+    calls, start = ledger.trace.calls, ledger.rows.start
+    given_to, around = np.full(len(start), NONE), pick(ledger.trace.ops.call, reader)
+    while (is_later := pick(calls.start, around, BEFORE) > start).any():
+        given_to = np.where(is_later, around, given_to)
+        around = np.where(is_later, pick(calls.parent, around), around)
+    return pick(calls.end, given_to, BEFORE) + 1
+
+
+def _in_autocasts_cache(ledger: Ledger) -> tuple[Ints, Ints]:
+    """Autocast keeps its copies of the weights until it is left: with the forward pass, and before
+    the call that casts them again."""
+    rows, trace, phases = ledger.rows, ledger.trace, ledger.structure.phases
+    casts, weights = cached_casts(Scene(ledger, None))
+    is_forward = phases.of_op[rows.maker[casts]] == FORWARD
+    casts, weights = casts[is_forward], weights[is_forward]
+    maker, outermost = rows.maker[casts], nearest(trace.calls.parent, trace.calls.parent == NONE)
+    begun = pick(trace.calls.start, pick(outermost, trace.ops.call[maker]), BEFORE)
+    begun = np.where(begun > BEFORE, begun, rows.start[casts])
+    order, again = np.lexsort((begun, weights)), np.full(len(casts), NEVER)
+    is_followed = weights[order[1:]] == weights[order[:-1]]
+    again[order[:-1][is_followed]] = begun[order[1:][is_followed]]
+    return casts, np.minimum(phases.stretches.end[phases.stretch_of_op[maker]], again)

@@ -1,0 +1,221 @@
+"""When the program let go of a tensor that autograd went on holding.
+
+No event shows that. But each operator has a stack, and each function an outline of what its
+statements bind, so the local variables can be followed from one operator to the next.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from memprof.graph.matching import is_in
+from memprof.graph.structure import Structure
+from memprof.semantics.marks import MODULE_CODE
+from memprof.trace import BEFORE, NEVER, NONE, Ints
+from memprof.trace.columns import greatest, least
+from memprof.trace.outlines import COMPUTED, FIRST_COMPUTED, Effect, Statement, parse_outline
+
+
+class Item(NamedTuple):
+    rows: frozenset[int]
+    name: str = ""  # as a field
+
+
+Value = list[Item]  # several for a tuple or an instance of a class
+_Place = tuple[int, int, int]  # a frame's outline, its line, and the modules called around it
+
+
+@dataclass
+class _Running:
+    """One call of a function."""
+
+    outline: int
+    statements: list[Statement]
+    module_call: int
+    line: int = 0
+    callee: int = NONE  # the module call that its statement is in
+    result: Value = field(default_factory=list)  # of the last operator or call in that statement
+    made: list[int] = field(default_factory=list)  # by that statement
+    variables: dict[str, Value] = field(default_factory=dict)
+
+    def read(self, source: str) -> Value:
+        """A variable, or a field or an item of it. The whole stands in for an unknown part."""
+        name, _, part = source.partition(".")
+        value = self.variables.get(name, [])
+        if part.isdigit() and (filled := [each for each in value if each.rows or not each.name]):
+            return filled[int(part) : int(part) + 1] if len(value) > 1 else value
+        if part and any(each.name for each in value):
+            return [Item(each.rows) for each in value if each.name == part]
+        return value
+
+    def statement_at(self, line: int) -> Statement | None:
+        at = bisect_right(self.statements, line, key=lambda each: each.first) - 1
+        return self.statements[at] if at >= 0 and self.statements[at].last >= line else None
+
+
+class Variables:
+    """`until` is when the last variable that was seen to hold each allocation let go of it."""
+
+    def __init__(self, run: Structure, last_reader: Ints, counts_containers: bool = True) -> None:
+        self._run, trace, self._counts_containers = run, run.trace, counts_containers
+        self._last_reader = last_reader.tolist()
+        self._until = [BEFORE] * len(trace.allocations)
+        self._stack: list[_Running] = []
+        self._op, self._now = NONE, BEFORE
+        places, chains = self._places(), self._chains()
+        ops = np.flatnonzero(run.phases.forward_or_other() & (trace.ops.frame >= 0))
+        results, end = self._results(), trace.ops.end.tolist()
+        columns = (each.tolist() for each in (ops, trace.ops.frame[ops], trace.ops.call[ops]))
+        for op, frame, call in zip(*columns, strict=True):
+            self._move_to(places[frame], chains[call])
+            if self._stack:
+                self._stack[-1].result = [Item(results[op])]
+                self._stack[-1].made += results[op]
+            self._op, self._now = op, max(end[op] + 1, self._now)
+        self._now = NEVER
+        self._move_to((), ())
+        self.until: Ints = np.array(self._until, np.int64)
+
+    def _places(self) -> list[tuple[_Place, ...]]:
+        """For each frame, those of its stack that have an outline."""
+        frames, found, entered = self._run.trace.frames, list[tuple[_Place, ...]](), list[int]()
+        enters = is_in(self._run.trace, MODULE_CODE).tolist()
+        columns = (each.tolist() for each in (frames.parent, frames.outline, frames.line))
+        for parent, outline, line, is_module in zip(*columns, enters, strict=True):
+            above, depth = (found[parent], entered[parent]) if parent >= 0 else ((), 0)
+            found.append((*above, (outline, line, depth)) if outline >= 0 else above)
+            entered.append(depth + is_module)
+        return found
+
+    def _chains(self) -> list[tuple[int, ...]]:
+        """For each module call and then for none: NONE, and the calls that lead to it."""
+        found: list[tuple[int, ...]] = []
+        for call, parent in enumerate(self._run.trace.calls.parent.tolist()):
+            found.append((*(found[parent] if parent >= 0 else (NONE,)), call))
+        return [*found, (NONE,)]
+
+    def _results(self) -> list[frozenset[int]]:
+        """What each operator made for others, or else the operand that it wrote or viewed."""
+        run, trace = self._run, self._run.trace
+        count, maker = len(trace.ops), trace.allocations.op
+        first = least(trace.uses.op, np.arange(len(trace.uses)), count)
+        found = [[each] for each in np.append(trace.uses.allocation, NONE)[first].tolist()]
+        lasting = np.flatnonzero((maker >= 0) & ~run.lives.is_scratch)
+        is_read = np.array(self._last_reader)[lasting] > maker[lasting]
+        has_read = greatest(maker[lasting], is_read, count, 0)[maker[lasting]] > 0
+        is_last = greatest(maker[lasting], lasting, count)[maker[lasting]] == lasting
+        given = lasting[np.where(has_read, is_read, is_last)]
+        for op in np.unique(maker[given]).tolist():
+            found[op] = []
+        for row, op in zip(given.tolist(), maker[given].tolist(), strict=True):
+            found[op].append(row)
+        return [frozenset(each) - {NONE} for each in found]
+
+    def _move_to(self, places: tuple[_Place, ...], chain: tuple[int, ...]) -> None:
+        """Returns from the functions that the next operator is not in, and enters its own."""
+        stack, kept = self._stack, 0
+        calls = (*chain, *[NONE] * (1 + (places[-1][2] if places else 0)))
+        goes_on = True
+        for running, (outline, line, depth) in zip(stack, places, strict=False):
+            if not goes_on or (running.outline, running.module_call) != (outline, calls[depth]):
+                break
+            kept += 1
+            if line != running.line or calls[depth + 1] != running.callee:
+                own = running.statement_at(running.line)
+                goes_on = own is not None and own is running.statement_at(line) and not own.repeats
+        while len(stack) > kept:
+            self._return()
+        if not goes_on:
+            self._finish(stack[-1], places[kept - 1][1])
+        for outline, line, depth in places[kept:]:
+            statements = parse_outline(self._run.strings.texts[outline])
+            stack.append(_Running(outline, statements, calls[depth], line))
+        for running, (_, line, depth) in zip(stack, places, strict=True):
+            running.line, running.callee = line, calls[depth + 1]
+
+    def _finish(self, running: _Running, following: int) -> Value | None:
+        """Ends a statement, and runs those without operators up to the line `following`. Gives
+        the value of a return among them."""
+        line, own = running.line, running.statement_at(running.line)
+        returned = self._execute(running, own) if own else None
+        running.result, running.made = [], []
+        for each in _between(running.statements, line, following, own) if returned is None else ():
+            computes = any({COMPUTED, FIRST_COMPUTED} & {*names} for names in each.values)
+            if not computes or each.effect is Effect.RETURNS:
+                returned = self._execute(running, each)
+            if returned is not None:
+                break
+        return returned
+
+    def _execute(self, running: _Running, statement: Statement) -> Value | None:
+        value = self._value(running, statement)
+        if statement.effect is Effect.RETURNS:
+            return value
+        targets, whole = statement.targets, [Item(_rows_in(value))]
+        for at, names in enumerate(targets):
+            own = (
+                value if len(targets) == 1 else [value[at]] if len(value) == len(targets) else whole
+            )
+            for name in names:
+                old = running.variables.get(name, [])
+                if statement.effect is Effect.ADDS:
+                    old += whole * self._counts_containers
+                    running.variables[name] = old
+                else:
+                    self._let_go(old)
+                    running.variables[name] = own
+        return None
+
+    def _value(self, running: _Running, statement: Statement) -> Value:
+        items, known = (
+            statement.values,
+            {COMPUTED: running.result, FIRST_COMPUTED: running.result[:1]},
+        )
+        if len(items) == 1 and len(items[0]) == 1 and not statement.fields:
+            return list(known.get(items[0][0]) or running.read(items[0][0]))
+        # Of several things that one statement computes, only the last is its result.
+        awaited = frozenset(row for row in running.made if self._last_reader[row] > self._op)
+        known[COMPUTED] = [*running.result, Item(awaited)]
+        sources = (
+            (part for n in names for part in known.get(n) or running.read(n)) for names in items
+        )
+        fields = statement.fields or [""] * len(items)
+        return list(map(Item, map(_rows_in, sources), fields))
+
+    def _return(self) -> None:
+        running = self._stack.pop()
+        made, result = running.made, running.result
+        returned = self._finish(running, NEVER)
+        for value in running.variables.values():
+            self._let_go(value)
+        if self._stack:
+            self._stack[-1].result = returned if returned and _rows_in(returned) else result
+            self._stack[-1].made += _rows_in(returned) if returned else made
+
+    def _let_go(self, value: Value) -> None:
+        for item in value:
+            for row in item.rows:
+                self._until[row] = self._now
+
+
+def _rows_in(value: Iterable[Item]) -> frozenset[int]:
+    return frozenset[int]().union(*(each.rows for each in value))
+
+
+def _between(
+    statements: list[Statement], line: int, following: int, ended: Statement | None
+) -> list[Statement]:
+    """Those that surely ran. Going back is a loop's next turn: its rest, and then its head."""
+
+    def is_in(each: Statement, *lines: int) -> list[bool]:
+        return [each.branch[0] <= at <= each.branch[1] for at in lines]
+
+    if following < line or (ended and following <= ended.last):
+        body = [each for each in statements if all(is_in(each, line, following))]
+        body = [each for each in body if each.branch[0] > 0 and each.effect is not Effect.RETURNS]
+        return [e for e in body if e.first > line] + [e for e in body if e.last < following]
+    onward = (each for each in statements if line < each.first and each.last < following)
+    return [each for each in onward if any(is_in(each, line, following))]

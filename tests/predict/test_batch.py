@@ -1,0 +1,153 @@
+"""Following the batch, against recording another one."""
+
+import re
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import memprof
+from memprof.units import parse_size
+from tests.support.findings import recorded, trainer
+from tests.support.runs import profiled
+
+pytestmark = pytest.mark.usefixtures("alone")
+
+
+class Odd(torch.nn.Module):
+    """Learned queries spread over the batch, noise drawn for it, and a normalised weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.queries = torch.nn.Parameter(torch.ones(1, 30, 64))
+        self.weight = torch.nn.Parameter(torch.ones(2000, 64))
+        self.attend, self.generate = torch.nn.Linear(64, 64), torch.nn.Linear(64, 900)
+
+    def forward(self, x):
+        classes = torch.nn.functional.linear(x, torch.nn.functional.normalize(self.weight))
+        asked = self.attend(self.queries.expand(len(x), -1, -1)).tanh()
+        made = self.generate(torch.randn(len(x), 64)).tanh()
+        return classes.tanh().sum() + asked.sum() + made.sum()
+
+
+def whole(model, data, size):
+    model(data[:size].clone()).backward()
+
+
+def in_chunks(model, data, size):
+    for part in torch.randn(size * 4, 50, 64).chunk(4):
+        model(part.mean(1)).backward()
+
+
+def shuffled(model, data, size):
+    model(data[torch.randperm(len(data))][:size]).backward()
+
+
+def after_validation(model, data, size):
+    with torch.no_grad():
+        model(data[:150])
+    model((data[:size] - data.mean(0)) / data.std(0)).backward()
+
+
+@pytest.mark.parametrize("size", [2, 64])
+@pytest.mark.parametrize("feed", [whole, in_chunks, shuffled, after_validation])
+def test_only_what_belongs_to_the_batch_scales(feed, size):
+    model, data = Odd(), torch.randn(5000, 64)
+
+    def recording(size):
+        def step():
+            feed(model, data, size)
+            model.zero_grad()
+
+        return memprof.categorize(profiled(step, 2))
+
+    scale = 256 // size
+    predicted = recording(size).what_if(batch_scale=scale).peak().bytes
+    assert predicted == pytest.approx(recording(256).peak().bytes, rel=0.05)
+
+
+def test_the_batch_is_found_before_attention_transposes_it():
+    class Decoder(torch.nn.TransformerDecoderLayer):
+        def forward(self, x):
+            return super().forward(self.queries.expand(len(x), -1, -1), x).sum()
+
+    model = Decoder(64, 4, 256, batch_first=True)
+    model.queries = torch.nn.Parameter(torch.ones(1, 100, 64))
+
+    def recording(size):
+        model.zero_grad()
+        return memprof.categorize(profiled(lambda: model(torch.randn(size, 10, 64)).backward()))
+
+    assert recording(4).what_if(batch_scale=4).peak().bytes == pytest.approx(
+        recording(16).peak().bytes, rel=0.02
+    )
+
+
+def error(build, size, new_size):
+    """`build` makes a training step for a batch size."""
+    predicted = recorded(build(size), 2).what_if(batch_scale=new_size / size).peak().bytes
+    return predicted / recorded(build(new_size), 2).peak().bytes - 1
+
+
+def repeats_a_weight(size):
+    model, x = nn.Linear(48, 48), torch.randn(size, 30, 48)
+    model.table = nn.Parameter(torch.randn(1, 500, 48))
+    return trainer(model, lambda: (model(x) @ model.table.repeat(size, 1, 1).mT).sum())
+
+
+def compares_all_pairs(size):
+    model, x = nn.Linear(16, 8), torch.randn(size * 20, 16)
+    return trainer(model, lambda: (model(x) @ model(x).T).logsumexp(1).sum())
+
+
+def is_sequence_first(size):
+    model, x = nn.TransformerEncoderLayer(32, 4, 64), torch.randn(40, size, 32)
+    return trainer(model, lambda: model(x).square().sum())
+
+
+def recurs(size):
+    model, x = nn.GRU(16, 32), torch.randn(12, size * 8, 16)
+    return trainer(model, lambda: model(x)[0].square().sum())
+
+
+def has_weights_as_large_as_its_input(size):
+    model = nn.Sequential(nn.Linear(64, 192), nn.GELU(), nn.Linear(192, 64))
+    x = torch.randn(size, 48, 64)
+
+    def loss():
+        with torch.autocast("cpu", torch.bfloat16):
+            return model(x).float().square().sum()
+
+    return trainer(model, loss)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        repeats_a_weight,
+        compares_all_pairs,
+        is_sequence_first,
+        recurs,
+        has_weights_as_large_as_its_input,
+    ],
+)
+def test_the_batch_is_an_axis_and_not_a_size(build):
+    assert abs(error(build, 4, 12)) < 0.02
+
+
+def test_a_loaders_batch_is_not_an_images_channels():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(8 * 14 * 14, 10))
+    batches = iter(DataLoader(TensorDataset(torch.randn(64, 3, 16, 16)), 16))
+    predicted = recorded(trainer(model, lambda: model(next(batches)[0]).sum()), 3).what_if(None, 2)
+    assert "The batch is 16: axis 0 of [16, 3, 16, 16]." in predicted.notes
+    shapes = set(predicted.allocations["shape"].dropna())
+    assert {(32, 3, 16, 16), (32, 8, 14, 14), (8, 3, 3, 3), (64, 3, 16, 16)} <= shapes
+    assert not {(16, 8, 14, 14), (16, 3, 3, 3)} & shapes
+
+
+def test_what_cannot_be_followed_is_named_with_its_bytes():
+    model, x = Odd(), torch.randn(64, 64)
+    notes = recorded(trainer(model, lambda: model(x))).what_if(None, 2).notes
+    (note,) = [each for each in notes if "could not be followed" in each]
+    assert parse_size(re.search(r"[\d.]+ MiB", note)[0]) > 128 * (30 * 64 + 900) * 4

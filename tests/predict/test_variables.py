@@ -1,0 +1,99 @@
+"""What variables hold once autograd does not, against running without a graph."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support.findings import recorded
+
+
+class Output(NamedTuple):
+    first: torch.Tensor
+    second: torch.Tensor
+
+
+def rebinds(layer, x):
+    for _ in range(4):
+        result = layer(x)
+        x = result
+    return x
+
+
+def keeps_a_residual(layer, x):
+    x = layer(x)
+    residual = x
+    x = layer(x)
+    x = layer(x)
+    return layer(x) + residual.mean()
+
+
+def collects(layer, x):
+    states = []
+    for _ in range(4):
+        x = layer(x)
+        states.append(x)
+    return x
+
+
+def deletes(layer, x):
+    early = layer(x)
+    later = layer(early)
+    del early
+    return layer(layer(later))
+
+
+def both(layer, x):
+    one = layer(x)
+    other = layer(one)
+    return Output(first=one, second=other)
+
+
+def takes_one_field(layer, x):
+    output = both(layer, x)
+    x = output.second
+    del output
+    return layer(layer(x))
+
+
+def keeps_the_whole(layer, x):
+    output = both(layer, x)
+    return layer(layer(output.second))
+
+
+class Model(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.layer, self.body = nn.Sequential(nn.Linear(256, 256), nn.Tanh()), body
+
+    def forward(self, x):
+        return self.body(self.layer, x)
+
+
+@pytest.mark.usefixtures("alone")
+@pytest.mark.parametrize(
+    "body", [rebinds, keeps_a_residual, collects, deletes, takes_one_field, keeps_the_whole]
+)
+def test_without_a_graph_a_tensor_lives_as_long_as_its_variable(body):
+    model, x = Model(body), torch.ones(1024, 256)
+    predicted = recorded(lambda: model(x), 2).what_if(no_grad=True)
+    with torch.no_grad():
+        assert predicted.peak().bytes == pytest.approx(
+            recorded(lambda: model(x), 2).peak().bytes, 0.01
+        )
+
+
+@pytest.mark.usefixtures("alone")
+def test_what_a_hook_may_keep_is_kept_and_named():
+    model, x, seen = Model(rebinds), torch.ones(1024, 256), []
+    model.layer.register_forward_hook(lambda _, __, result: seen.append(result))
+
+    def run():
+        model(x)
+        seen.clear()
+
+    predicted = recorded(run, 2).what_if(no_grad=True)
+    assert any("hooks return up to 3.00 MiB" in note for note in predicted.notes)
+    with torch.no_grad():
+        assert predicted.peak().bytes == pytest.approx(recorded(run, 2).peak().bytes, 0.01)
