@@ -9,22 +9,27 @@ from memprof.analyses.operators import require_flow
 from memprof.categories.pairs import Pairs
 from memprof.ledger import Ledger, Rows
 from memprof.predict.change import Change
-from memprof.predict.step import Step, replayable
+from memprof.predict.changes.warm import late_state
+from memprof.predict.step import Step, doubts, replayable
 from memprof.predict.step.blocks import Allocators
 from memprof.trace import Ooms, pick
 from memprof.trace.clock import retimed
 from memprof.trace.columns import greatest
 
 CUT_SHORT = "The recording ran out of memory, so the rest of its step is not predicted."
+_FIRST_STEP = (
+    "The optimizer makes {size} of state only after the last recorded pass. Later steps have that "
+    "throughout, so record two."
+)
 
 
 def predict(ledger: Ledger, change: Change) -> Ledger:
     require_flow(ledger, "A prediction")
     recorded = replayable(ledger)
-    step = change.apply(recorded)
+    step = change.apply(recorded.doubting(late_state(recorded), _FIRST_STEP))
     rows, totals = Allocators(recorded).run(step)
     notes = [f"Predicted, not measured: the recording was replayed with {change}."]
-    notes += [*step.notes, *step.doubts_on(ledger.strings.find(choose(ledger, None)))]
+    notes += [*step.notes, *doubts([step], ledger.strings.find(choose(ledger, None)))]
     notes += [CUT_SHORT] * ledger.has_failed
     return replace(
         ledger,

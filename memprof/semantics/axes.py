@@ -47,7 +47,7 @@ _NAMES = {
     Kind.MULTIPLIES: "matmul b?mm (add|baddb)mm_? mv _(scaled|int|sparse)_mm",
     Kind.PAIRS: "einsum cdist outer tensordot inner",
     Kind.ATTENDS: r"\w*scaled_dot_product\w*",
-    Kind.RECURS: r"lstm gru rnn_(tanh|relu)",
+    Kind.RECURS: r"(lstm|gru|rnn_(tanh|relu))(_cell)?",
     Kind.LAYER: r"_?conv\w+ (bi)?linear \w*(layer|batch|group|rms|instance)_norm embedding\w* "
     r"_grouped_mm prelu _transformer_encoder_layer_fwd _native_multi_head_attention",
     Kind.REDUCES: r"(nan)?(sum|mean|median) a?(max|min) arg(max|min) prod any all std var "

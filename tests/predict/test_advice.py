@@ -235,3 +235,80 @@ def test_a_notebook_shows_whole_code_and_sizes_of_what_is_still_a_dataframe(samp
     for other in (table[["peak_bytes"]], table.T, table.describe(), table.iloc[:0]):
         assert "<table" in other._repr_html_() and repr(other)
     pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(table)), table)
+
+
+def test_a_first_step_is_advised_as_the_later_ones():
+    loop = Loop(200, warm=False)
+    first = recorded(loop.step)
+    later = recorded(loop.step, 2).peak().bytes
+    table = first.suggest(later - 1000)
+    assert first.peak().bytes < later - 1000 and "cheapest" in table["change"][0]
+    assert (table["peak_bytes"] + table["saved_bytes"]).tolist() == pytest.approx(
+        [later] * len(table), rel=0.01
+    )
+    assert "first step" in repr(table) and "record two" in " ".join(first.what_if(None, 2).notes)
+
+
+@pytest.mark.parametrize(
+    "spread",
+    [
+        lambda x: x.flatten(0, 1),
+        lambda x: torch.cat([x, x + 1]),
+        lambda x: x.repeat_interleave(4, 0),
+    ],
+)
+def test_the_advised_batch_is_the_scripts_and_not_what_it_is_spread_to(spread):
+    model = block()
+    table = recorded(
+        trainer(model, lambda: model(spread(torch.ones(6, 50, 32))).sum()), 2
+    ).suggest()
+    assert "batch_size = 3  # was 6" in table.query("accumulate > 1")["code"].iloc[0]
+
+
+@pytest.mark.parametrize(("is_a_loop", "passes"), [(True, 4), (False, 2)])
+def test_only_passes_of_the_same_lines_count_as_accumulating(is_a_loop, passes):
+    model = block()
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def step():
+        for _ in range(1 + is_a_loop):
+            model(torch.ones(512, 32)).sum().backward()
+        if not is_a_loop:
+            model(torch.zeros(512, 32)).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    assert recorded(step, 2).suggest()["accumulate"].max() == passes
+
+
+def test_layers_that_change_their_state_are_not_advised_to_run_twice():
+    model, x = nn.Sequential(*(block() for _ in range(4))), torch.ones(512, 32)
+    nn.utils.spectral_norm(model[1][0])
+    profile = recorded(trainer(model, lambda: model(x).sum()), 2)
+    assert checkpointing(profile)["checkpoint"] == ["0", "2", "3"]
+    assert "wrong gradients" in " ".join(profile.what_if("1").notes)
+
+
+def test_of_two_models_the_code_means_the_one_that_trains():
+    student, teacher = (nn.Sequential(*(block() for _ in range(n))) for n in (3, 6))
+    x = torch.ones(512, 32)
+    step = trainer(student, lambda: (student(x) - teacher(x).detach()).square().sum())
+    table = recorded(step, 2).suggest()
+    for code in table["code"]:
+        exec(code, {"model": student, "optimizer": None})
+    step()
+    assert "trains the most" in table.dropna(subset="checkpoint")["code"].iloc[0]
+    assert "In your script" in table.query("no_grad")["code"].iloc[0]
+
+
+def test_complex_weights_keep_their_optimizer():
+    model = nn.Linear(512, 512, dtype=torch.cfloat)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step():
+        model(torch.ones(2, 512, dtype=torch.cfloat)).abs().sum().backward()
+        optimizer.step()
+
+    profile = recorded(step, 2)
+    assert profile.peak().phase == "optimizer" and "optimizer =" not in repr(profile.suggest())
+    assert not profile.suggest()["fused_optimizer"].any()

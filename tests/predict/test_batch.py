@@ -98,7 +98,10 @@ def repeats_a_weight(size):
 
 def compares_all_pairs(size):
     model, x = nn.Linear(16, 8), torch.randn(size * 20, 16)
-    return trainer(model, lambda: (model(x) @ model(x).T).logsumexp(1).sum())
+    return trainer(
+        model,
+        lambda: (model(x) @ model(x).T).masked_fill(torch.eye(len(x)) > 0, 0).logsumexp(1).sum(),
+    )
 
 
 def is_sequence_first(size):
@@ -109,6 +112,18 @@ def is_sequence_first(size):
 def recurs(size):
     model, x = nn.GRU(16, 32), torch.randn(12, size * 8, 16)
     return trainer(model, lambda: model(x)[0].square().sum())
+
+
+def has_cells_as_wide_as_the_batch(size):
+    model, x = nn.LSTMCell(16, 64), torch.randn(size * 16, 6, 16)
+
+    def loss():
+        state = x.new_zeros(len(x), 64), x.new_zeros(len(x), 64)
+        for each in x.unbind(1):
+            state = model(each, state)
+        return state[0].sum()
+
+    return trainer(model, loss)
 
 
 def has_weights_as_large_as_its_input(size):
@@ -129,6 +144,7 @@ def has_weights_as_large_as_its_input(size):
         compares_all_pairs,
         is_sequence_first,
         recurs,
+        has_cells_as_wide_as_the_batch,
         has_weights_as_large_as_its_input,
     ],
 )

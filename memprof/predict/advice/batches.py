@@ -1,6 +1,7 @@
 """Options for the batch."""
 
 from contextlib import suppress
+from fractions import Fraction
 
 from memprof.errors import EvidenceError
 from memprof.graph.matching import under
@@ -17,7 +18,7 @@ class Batches:
         self._facts, self._trace = step.facts, step.facts.ledger.trace
         self.size = 0  # unless it can be followed
         with suppress(EvidenceError):
-            self.size = step.facts.batch.size if step.facts.batch.power.any() else 0
+            self.size = step.facts.batch.samples if step.facts.batch.power.any() else 0
         self._passes = passes_in_a_step(step)
 
     def smaller(self) -> list[Option]:
@@ -28,13 +29,17 @@ class Batches:
         return [self.resized(size, f"run batches of {size}") for size in halves]
 
     def resized(self, size: int, title: str) -> Option:
-        code = Code.of(self._where(), f"batch_size = {size}  # was {self.size}")
+        code = Code.of(self._where(size), f"batch_size = {size}  # was {self.size}")
         cost = Cost.TRAINING if self._passes else Cost.TIME
         return Option(title, cost, code, Change(batch_scale=size / self.size))
 
-    def _where(self) -> str:
+    def _where(self, size: int) -> str:
+        """With the ratio, which holds even if the script counts its batch in another way."""
         batch = self._facts.batch
-        return f"Where the batch is made. It is axis {batch.axis} of {list(batch.shape)}."
+        return (
+            f"Where the batch is made: {Fraction(size, self.size)} times yours, which is in axis "
+            f"{batch.axis} of {list(batch.shape)}."
+        )
 
     def _split(self, parts: int) -> Option:
         size, passes = self.size // parts, self._passes * parts
@@ -62,12 +67,12 @@ class Batches:
                 f"accumulate_grad_batches = {passes}",
             )
         return Code.of(
-            self._where(),
+            self._where(size),
             f"batch_size = {size}{was}",
             "",
             f"def train_step(batches, loss_of):  # the loop's body, on {passes} at a time",
             "    for batch in batches:",
             "        (loss_of(batch) / len(batches)).backward()",
-            "    optimizer.step()",
+            "    optimizer.step()  # with any clipping, scheduler or GradScaler, as in your loop",
             "    optimizer.zero_grad()",
         )

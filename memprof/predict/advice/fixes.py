@@ -17,7 +17,7 @@ from memprof.predict.changes.cache import drop_cache
 from memprof.predict.changes.release import release, with_variables
 from memprof.predict.step import Step
 from memprof.semantics.optimizers import STEP
-from memprof.trace import NONE
+from memprof.trace import NONE, pick
 from memprof.trace.columns import marked
 
 NO_CACHE = Code.of(
@@ -44,10 +44,18 @@ def fixes(step: Step, findings: Sequence[tuple[str, Finding]]) -> Iterator[Optio
             "build no graph where backward never comes", Cost.FREE, code, Change(no_grad=True)
         )
     for kind, each in findings:
-        if each.fix == kv_cache.TURN_IT_OFF and step.facts.is_cache[each.rows].any():
+        if each.fix == kv_cache.TURN_IT_OFF and _can_turn_off(step):
             yield Option("turn the key-value cache off", Cost.FREE, NO_CACHE, edits=(drop_cache,))
         elif each.release:
             yield _releasing(step, kind, each)
+
+
+def _can_turn_off(step: Step) -> bool:
+    """The cache is that of transformers, starts empty in each pass, and is `model`'s."""
+    facts, ledger = step.facts, step.facts.ledger
+    modules = ledger.strings.decode(np.unique(ledger.rows.module[facts.is_cache]))
+    is_extended = pick(facts.changes_state, ledger.rows.maker[facts.is_cache], False).any()
+    return bool(modules) and not is_extended and all(map(Names(ledger).can_reach, modules))
 
 
 def _releasing(step: Step, kind: str, found: Finding) -> Option:
@@ -82,6 +90,6 @@ def _no_grad_code(step: Step, findings: list[Finding]) -> Code:
     where = f"Once, before the first call. If it trains later, put only {places or 'that call'} "
     where += "under `with torch.no_grad():`."
     lines = ["model.forward = torch.no_grad()(model.forward)"]
-    if chosen != [""]:
+    if chosen != [names.root]:
         lines = [*names.loop(chosen), "    module.forward = torch.no_grad()(module.forward)"]
     return Code.of(where, *lines, imports=("import torch",))

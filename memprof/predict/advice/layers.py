@@ -37,12 +37,12 @@ class Layers:
 
     def _best(self) -> list[str]:
         """Judged by what is held when backward begins, as the peak may be in the update for now.
-        Repeated layers are what people expect, so others must do clearly better."""
+        Repeated layers are what people expect, so others must halve what those leave."""
         best: list[str] = []
         lowest = self._held(())
         for names in self._candidates():
             held = self._held(names) if names else lowest
-            if lowest - held > (lowest // 10 if best else 0):
+            if lowest - held > (lowest // 2 if best else 0):
                 best, lowest = names, held
         return best
 
@@ -55,8 +55,10 @@ class Layers:
         modules, module = self._facts.modules, self._ledger.structure.places.call_module
         decode, depth = self._ledger.strings.decode, depths(self._ledger.trace.calls.parent)
         allowed = set(decode(np.unique(module[modules.has_run & self._saves_its_own()])))
-        allowed -= {"", *decode(np.unique(module[self._is_unsafe()]))}
+        allowed -= {self._spelling.root, *decode(np.unique(module[self._is_unsafe()]))}
         allowed = set(filter(self._spelling.can_reach, allowed))
+        switched = set(decode(np.unique(module[self._switched[0]])))
+        yield [name for name in modules.names if name in switched] * (switched <= allowed)
         yield [name for name in modules.layers if name in allowed]
         for level in range(_DEPTHS):
             own = set(decode(np.unique(module[modules.has_run & (depth == level)])))
@@ -70,12 +72,14 @@ class Layers:
         return self._with_inner(total(call, 1, len(ledger.trace.calls))) > 1
 
     def _is_unsafe(self) -> Mask:
-        """For each call: it writes to a tensor that it was given, so a second run would differ."""
+        """For each call: it changes its state or what it was given, so a second run differs."""
         ledger, calls, uses = self._ledger, self._ledger.trace.calls, self._ledger.trace.uses
         writes = (uses.writes > 0) & (ledger.structure.phases.of_op[uses.op] == FORWARD)
         writes &= ledger.labelled(Category.ACTIVATION, Category.INPUT)[uses.allocation]
         call = ledger.trace.ops.call[uses.op[writes]]
-        made, found = ledger.rows.start[uses.allocation[writes]], np.zeros(len(calls), bool)
+        is_stateful = self._facts.changes_state & (ledger.structure.phases.of_op == FORWARD)
+        found = self._with_inner(total(ledger.trace.ops.call, is_stateful, len(calls))) > 0
+        made = ledger.rows.start[uses.allocation[writes]]
         while (is_given := (call >= 0) & (made < pick(calls.start, call))).any():
             found[call[is_given]] = True
             call = np.where(is_given, pick(calls.parent, call), NONE)
@@ -107,7 +111,7 @@ class Layers:
 
     def _wrapper(self, names: list[str]) -> Code:
         return Code.of(
-            "Once, before the loop.",
+            "Once, before the loop. Each runs twice, so it must not change a list it is given.",
             *self._spelling.loop(names),
             "    module.forward = partial(checkpoint, module.forward, use_reentrant=False)",
             imports=(
@@ -118,13 +122,11 @@ class Layers:
 
     def _switch(self, chosen: Mask) -> Code | None:
         """That of transformers, if it would take just these layers. It ignores any in eval mode."""
-        ledger, calls = self._ledger, self._ledger.trace.calls
+        calls = self._ledger.trace.calls
         switched, owners = self._switched
         if len(owners) != 1 or (switched != chosen).any() or (calls.training[chosen] == 0).any():
             return None
-        owner = f"model.get_submodule({owners[0]!r})" if owners[0] else "model"
-        if not (ledger.trace.calls.name >= 0).any():
-            owner = "model"
+        owner = self._spelling.expression(owners[0])
         call = 'gradient_checkpointing_enable({"use_reentrant": False})'
         return Code.of("Once, before the loop. It acts only in training mode.", f"{owner}.{call}")
 
@@ -150,4 +152,9 @@ class Layers:
             spelling.can_reach(name) and marks.HAS_THE_SWITCH.match(spelling.class_of(name))
             for name in names
         )
-        return marked(layer, len(trace.calls)), names * is_sure
+        switched = marked(layer, len(trace.calls))
+        # It would checkpoint one inside another, which is not the change that is predicted.
+        is_nested = (
+            switched & (pick(nearest(trace.calls.parent, switched), trace.calls.parent) >= 0)
+        ).any()
+        return switched & ~is_nested, names * is_sure

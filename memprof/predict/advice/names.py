@@ -1,12 +1,12 @@
 """Spelling, in code, the way from `model` to some of its modules."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
 from memprof.ledger import Ledger
-from memprof.predict.advice.code import WIDTH
+from memprof.predict.advice.code import WIDTH, Code
 from memprof.trace import NONE
 
 
@@ -18,27 +18,46 @@ class Names:
             zip(decode(codes), decode(calls.label[first]), strict=True)
         )
         self._named = set(decode(np.unique(calls.name[calls.name >= 0])))
+        outermost = decode(np.unique(calls.name[(calls.parent == NONE) & (calls.name >= 0)]))
         # A further model goes by its class.
-        self._others = {
-            name
-            for name in decode(np.unique(calls.name[(calls.parent == NONE) & (calls.name >= 0)]))
-            if self.class_of(name) in (name, name.rpartition("_")[0])
-        }
+        self._others = {n for n in outermost if self.class_of(n) in (n, n.rpartition("_")[0])}
+        trained: Counter[str] = Counter()
+        weights = ledger.rows.take(np.unique(ledger.pairs.parameter))
+        for name, size in zip(decode(weights.module), weights.bytes.tolist(), strict=True):
+            trained[self._root_of(name or "")] += size
+        self.root = max(trained, key=trained.__getitem__, default="")  # the name of `model`
+        self._trains = bool(trained)
+
+    def _root_of(self, name: str) -> str:
+        first = name.partition(".")[0]
+        return first if first in self._others else ""
 
     def class_of(self, name: str) -> str:
         return self._label[name].rpartition("_")[0]
 
-    def is_named(self, name: str) -> bool:
-        """As `get_submodule` knows it. One that is made inside `forward` is not."""
-        return name in self._named and name.partition(".")[0] not in self._others
-
     def can_reach(self, name: str) -> bool:
-        return self.is_named(name) or not self._named
+        """One that is made inside `forward` has no name."""
+        return not self._named or (name in self._named and self._root_of(name) == self.root)
+
+    def _below(self, name: str) -> str:
+        return name.removeprefix(self.root).removeprefix(".") if self.root else name
+
+    def expression(self, name: str) -> str:
+        below = self._below(name) if self._named else ""
+        return f"model.get_submodule({_quoted(below)})" if below else "model"
+
+    def introducing(self, code: Code) -> Code:
+        """Where several models ran, it says which is meant."""
+        if not self._others or not any("model." in block for block in code.blocks):
+            return code
+        kind = self.class_of(self.root) if self.root in self._label else "one"
+        which = "that trains the most weights" if self._trains else "with the most weights"
+        return Code.of(f"Here `model` is the {kind} {which}.") + code
 
     def loop(self, names: Sequence[str]) -> list[str]:
         """Lines that end in the head of a loop, with each of these as `module`."""
         if self._named:
-            lists = _lists(names)
+            lists = _lists(list(map(self._below, names)))
             lines = [f"names {'+=' if at else '='} {each}" for at, each in enumerate(lists)]
             return [*lines, "for module in map(model.get_submodule, names):"]
         # Only classes are known, and each instance's number in calling order.

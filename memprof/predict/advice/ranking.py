@@ -2,27 +2,24 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
-from memprof.analyses.counted import counted_peak
 from memprof.analyses.findings import find_all
 from memprof.analyses.operators import require_flow
-from memprof.analyses.whole_run import growths
 from memprof.errors import EvidenceError
 from memprof.ledger import Ledger
 from memprof.predict.advice import updates
 from memprof.predict.advice.batches import Batches
 from memprof.predict.advice.fixes import fixes
 from memprof.predict.advice.layers import Layers
-from memprof.predict.advice.option import Cost, Option, together
+from memprof.predict.advice.names import Names
+from memprof.predict.advice.notes import notes
+from memprof.predict.advice.option import Option, together
 from memprof.predict.advice.plan import largest_batch, plan
 from memprof.predict.advice.trials import Trials
 from memprof.predict.advice.unguessed import unguessed
-from memprof.predict.compiled import HIDDEN, is_compiled
-from memprof.units import format_size
 
 _COLUMNS = {
     "change": "str",
@@ -40,10 +37,6 @@ _COLUMNS = {
     "cost": "str",
     "reserved_bytes": "Int64",
 }
-_CUT_SHORT = (
-    "The recording ran out of memory, so these peaks are of the part that ran, and none is known "
-    "to fit. For the whole step, run `memprof simulate`, or record it with a smaller batch."
-)
 
 
 def suggest(ledger: Ledger, budget: int | None, device: object = None) -> pd.DataFrame:
@@ -68,7 +61,7 @@ def suggest(ledger: Ledger, budget: int | None, device: object = None) -> pd.Dat
             shown = [best] * bool(best.code.blocks) + shown
     distinct = {each.effect: each for each in reversed(shown)}
     table = _table(trials, [each for each in shown if distinct[each.effect] is each])
-    table.attrs["notes"] = [*_notes(trials, shown), *unguessed(trials, findings)]
+    table.attrs["notes"] = [*notes(trials, shown), *unguessed(trials, findings)]
     return table
 
 
@@ -80,7 +73,8 @@ def _predictable(trials: Trials, options: list[Option | None]) -> Iterator[Optio
 
 
 def _table(trials: Trials, options: list[Option]) -> pd.DataFrame:
-    rows = [_row(trials, each) for each in options]
+    names = Names(trials.ledger)
+    rows = [_row(trials, each, names) for each in options]
     table = pd.DataFrame(
         {
             name: pd.Series([row[name] for row in rows], dtype=kind)
@@ -94,44 +88,17 @@ def _table(trials: Trials, options: list[Option]) -> pd.DataFrame:
     return table.assign(cost_ns=None) if trials.ledger.is_simulated else table
 
 
-def _row(trials: Trials, option: Option) -> dict[str, Any]:
+def _row(trials: Trials, option: Option, names: Names) -> dict[str, Any]:
     result = trials.result(option)
     return {
         **vars(option.change),
         "checkpoint": list(option.change.checkpoint) or None,
         "change": option.title,
         "peak_bytes": result.peak,
-        "saved_bytes": trials.peak.bytes - result.peak,
+        "saved_bytes": trials.unchanged.peak - result.peak,
         "reserved_bytes": result.reserved,
         "cost": option.cost.name.lower(),
         "cost_ns": result.recomputed_ns,
         "fits": trials.fits(option),
-        "code": str(option.code),
+        "code": str(names.introducing(option.code)),
     }
-
-
-def _notes(trials: Trials, shown: list[Option]) -> Iterator[str]:
-    ledger, device, budget = trials.ledger, trials.peak.device, trials.budget
-    counted = counted_peak(ledger, device)
-    is_beyond = counted is not None and trials.matters(counted.bytes - trials.peak.bytes)
-    if ledger.has_failed:
-        yield _CUT_SHORT
-    elif is_beyond or any(trials.matters(g.rate * g.missed) for g in growths(ledger, device)):
-        yield "The run needed more outside its recorded steps, and these figures do not cover that."
-    if budget is not None and not ledger.has_failed:
-        unchanged = trials.result(together([]))
-        context = f" reserved, with {format_size(trials.context)} for CUDA's context"
-        verdict = "fits in" if unchanged.needed <= budget else "is over"
-        yield (
-            f"As recorded it needs {format_size(unchanged.needed - trials.context)}"
-            f"{context * bool(trials.context)}, which {verdict} {format_size(budget)}."
-        )
-        if not any(map(trials.fits, [together([]), *shown])) and any(
-            o.cost > Cost.FREE for o in shown
-        ):
-            yield "For several GPUs, `what_if(shard=N)` predicts FSDP."
-    if is_compiled(ledger):
-        yield f"Checkpointing and the batch were not tried: {HIDDEN}"
-    # The code for accumulating runs each pass in a function, which settles that change's doubt.
-    steps = (replace(each.change, accumulate=1).apply(trials.step) for each in shown)
-    yield from dict.fromkeys(note for step in steps for note in step.doubts_on(trials.device))

@@ -7,7 +7,8 @@ from memprof.allocator.gpus import nearest_card
 from memprof.analyses.peak import find_peak
 from memprof.analyses.timeline import totals
 from memprof.ledger import Ledger
-from memprof.predict.advice.option import Option
+from memprof.predict.advice.option import Option, together
+from memprof.predict.changes.warm import warm_up
 from memprof.predict.step import replayable
 from memprof.predict.step.blocks import Allocators
 
@@ -28,6 +29,8 @@ class Trials:
         self.context = _context(ledger, self.peak.device, budget)
         self._allocators = Allocators(self.step)
         self._results: dict[Hashable, Result] = {}
+        self.step = warm_up(self.step)
+        self.unchanged = self.result(together([]))
 
     def result(self, option: Option) -> Result:
         """The peak is that of `what_if`."""
@@ -43,10 +46,10 @@ class Trials:
         return self._results[option.effect]
 
     def helps(self, option: Option) -> bool:
-        return self.matters(self.peak.bytes - self.result(option).peak)
+        return self.matters(self.unchanged.peak - self.result(option).peak)
 
     def matters(self, size: int) -> bool:
-        return size > 0 and size * _NEGLIGIBLE >= self.peak.bytes
+        return size > 0 and size * _NEGLIGIBLE >= self.unchanged.peak
 
     def fits(self, option: Option) -> bool:
         return self.budget is not None and self.result(option).needed <= self.budget

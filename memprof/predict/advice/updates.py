@@ -17,7 +17,9 @@ def fused(ledger: Ledger) -> Option | None:
     in_update = ledger.structure.phases.of_op == OPTIMIZER
     is_sparse = (ops_named(trace, optimizers.ON_SPARSE_GRADIENTS) & in_update).any()
     is_torchs = under(trace, optimizers.FUSABLE_CODE).any()
-    if not names or set(names) - set(optimizers.FUSABLE) or is_sparse or not is_torchs:
+    if not names or set(names) - set(optimizers.FUSABLE) or not is_torchs:
+        return None
+    if is_sparse or _has_complex_weights(ledger):
         return None
     code = Code.of(
         "Once, after each optimizer is made." + _with_trainer(ledger, "adamw_torch_fused"),
@@ -31,11 +33,14 @@ def fused(ledger: Ledger) -> Option | None:
 def smaller_state(ledger: Ledger) -> Option | None:
     names = recorded_names(ledger)
     has_state = ledger.labelled(Category.OPTIMIZER_STATE).any()
-    if not names or not has_state or {"Adafactor", optimizers.SHARDING} & set(names):
+    if _has_complex_weights(ledger) or not names or not has_state:
+        return None
+    if {"Adafactor", optimizers.SHARDING} & set(names):
         return None
     code = Code.of(
-        "Right after the optimizer is made, before any scheduler. Adafactor's steps are relative "
-        "to the weights, so tune `lr` again." + _with_trainer(ledger, "adafactor"),
+        "Right after each optimizer is made, before any scheduler. Adafactor has no momentum to "
+        "cycle, and its steps are relative to the weights, so tune `lr` again."
+        + _with_trainer(ledger, "adafactor"),
         "optimizer = torch.optim.Adafactor(",
         '    {key: value for key, value in group.items() if key not in ("eps", "foreach")}',
         "    for group in optimizer.param_groups",
@@ -45,6 +50,11 @@ def smaller_state(ledger: Ledger) -> Option | None:
     return Option(
         f"use Adafactor for {names[0]}", Cost.TRAINING, code, Change(optimizer="adafactor")
     )
+
+
+def _has_complex_weights(ledger: Ledger) -> bool:
+    dtypes = ledger.rows.dtype[ledger.labelled(Category.PARAMETER)]
+    return bool(ledger.strings.where(dtypes, lambda name: "complex" in name).any())
 
 
 def _with_trainer(ledger: Ledger, name: str) -> str:

@@ -29,6 +29,7 @@ class Batch:
         self._ledger, rows, views = ledger, ledger.rows, Views(ledger.structure)
         found = Entrance(ledger, views).find()
         self.shape, self.axis, self.size = found.shape, found.axis, found.shape[found.axis]
+        self.samples = found.samples
         self.other_shapes = list(dict.fromkeys(views.shape[view] for view in found.others))
         hidden = Hidden(ledger, views, found.marks, requested)
 

@@ -30,6 +30,7 @@ _NO_AXIS = (
 class Found(NamedTuple):
     shape: Shape  # of the input
     axis: int
+    samples: int  # as the script counts them
     marks: dict[int, Mark]  # by view
     guessed: frozenset[int]  # views that only their size ties to the batch
     others: list[int]  # inputs of passes that do not train, and have another batch size
@@ -54,12 +55,18 @@ class Entrance:
             raise EvidenceError(_NO_INPUT)
         for use, axis in guesses:
             seeds, others = self._seeds(use, axis)
-            following = Following(self._ledger, self._views, seeds)
+            entering = self._views.of_use[self._uses].tolist()
+            sure = {view: seeds[view] for view in entering if view in seeds}
+            following = Following(self._ledger, self._views, sure, seeds)
             if following.mixes:
                 continue
             reach = self._reach(following.marks)
             if best is None or reach > 2 * best[0]:
-                best = reach, Found(self._shape(use), axis, following.marks, frozenset(), others)
+                samples = self._views.before_spreading(int(self._views.of_use[use]), axis)
+                best = (
+                    reach,
+                    Found(self._shape(use), axis, samples, following.marks, frozenset(), others),
+                )
             if reach > 0.5:
                 break
         if best is None:

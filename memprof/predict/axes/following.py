@@ -20,7 +20,7 @@ _CUTS = (Kind.SLICES, Kind.SPLITS)
 class Following:
     """Operators are visited in order, and again whenever one of their views gains a mark."""
 
-    def __init__(self, ledger: Ledger, views: Views, seeds: dict[int, Mark]) -> None:
+    def __init__(self, ledger: Ledger, views: Views, *seeds: dict[int, Mark]) -> None:
         self._views, self._ledger = views, ledger
         self.marks: dict[int, Mark] = {}
         self.mixes = False  # whether some operator treats the axis as a sequence
@@ -32,12 +32,13 @@ class Following:
         self._is_fixed = self._fixed()
         self._pending: list[int] = []
         self._is_pending = [False] * len(views.links)
-        for view, mark in seeds.items():
-            self._mark(view, mark)
-        while self._pending:
-            at = heappop(self._pending)
-            self._visit(views.links[at])
-            self._is_pending[at] = False
+        for each in seeds:  # the surest first
+            for view, mark in each.items():
+                self._mark(view, mark)
+            while self._pending:
+                at = heappop(self._pending)
+                self._visit(views.links[at])
+                self._is_pending[at] = False
 
     def _fixed(self) -> set[int]:
         """A weight has no batch, although a view that spreads it may."""

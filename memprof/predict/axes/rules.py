@@ -104,11 +104,11 @@ def beside(kind: Kind, operands: Operands) -> tuple[tuple[int, Mark], ...]:
     if not given:
         return ()
     source, mark = max(given, key=lambda each: prod(each[0]))
-    axis, found = mark.axes[0], []
+    found = []
     for position, (shape, own) in enumerate(operands):
-        at = None if own else _facing(kind, source, axis, shape, position)
-        if at is not None and shape[at] > 1:
-            found.append((position, Mark((at,), mark.batch)))
+        places = (_facing(kind, source, axis, shape, position) for axis in mark.axes if not own)
+        if axes := tuple(dict.fromkeys(at for at in places if at is not None and shape[at] > 1)):
+            found.append((position, Mark(axes, mark.batch)))
     return tuple(found)
 
 
@@ -116,7 +116,8 @@ def _facing(kind: Kind, source: Shape, axis: int, other: Shape, position: int) -
     if kind is Kind.FILLS_MASKED and position == 2 and other:
         return 0
     if kind is Kind.RECURS:
-        return 1 if len(other) == 3 and other[1] == source[axis] else None
+        at = len(other) - 2  # of a state, which a cell has without an axis for the layers
+        return at if len(other) == len(source) >= 2 and other[at] == source[axis] else None
     if kind in (Kind.REDUCES, Kind.GATHERS):
         return shapes.from_the_left(source, axis, other)
     if kind not in _IN_LINE or (kind is Kind.MULTIPLIES and axis >= len(source) - 2):

@@ -15,6 +15,7 @@ from memprof.trace.columns import group_ids, least, marked
 from memprof.trace.shapes import parse_shape
 
 _MOST_SOURCES = 12  # of one allocation's latest views, that a new one is compared with
+_MAY_SPREAD = (Kind.RESHAPES, Kind.REPEATS, Kind.CONCATENATES)
 
 
 class Link(NamedTuple):
@@ -71,6 +72,19 @@ class Views:
                 own[key] = link
                 if len(own) > _MOST_SOURCES:
                     del own[next(iter(own))]
+
+    def before_spreading(self, view: int, axis: int) -> int:
+        """The length of an axis before it was repeated, joined or merged, as for beams, pairs or
+        a video's frames. Single samples that are joined are a batch."""
+        source = {result: link for link in self.links for result in link.results}
+        size = self.shape[view][axis]
+        while (link := source.pop(view, None)) and link.kind in _MAY_SPREAD:
+            earlier = self.shape[link.operands[0]]
+            length = earlier[axis] if len(earlier) >= len(self.shape[view]) else 0
+            if not length or size % length or (length == 1 and link.kind is not Kind.REPEATS):
+                break
+            view, size = link.operands[0], length
+        return size
 
     def _source(self, viewers: list[Link], view: int) -> Link | None:
         """The latest operator that could have given this shape."""

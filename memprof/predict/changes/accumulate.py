@@ -22,10 +22,18 @@ _LET_GO = (
 )
 
 
+class _Span(NamedTuple):
+    since: int  # the end of the pass or the update before it
+    begin: int  # of its forward pass
+    end: int
+    number: int  # in its step, from 1
+    frame: int  # of its first operator
+
+
 class _Pass(NamedTuple):
     start: int  # of the making of its batch
     end: int
-    number: int  # in its step, from 1
+    number: int
     tensors: Ints
 
 
@@ -62,43 +70,52 @@ def accumulate(step: Step, passes: int) -> Step:
 
 def passes_in_a_step(step: Step) -> int:
     """0 if no pass gives the weights their gradients."""
-    return max((each.number for each in _passes(step)), default=0)
+    return max((each.number for each in _spans(step)), default=0)
 
 
 def _passes(step: Step) -> list[_Pass]:
-    ledger, rows, phases = step.facts.ledger, step.tensors, step.phases
-    run, ops, calls = ledger.structure, ledger.trace.ops, ledger.trace.calls
-    stretch, forward = run.phases.stretch_of_op, run.autograd.forward
-    ends = np.unique(stretch[run.autograd.accumulates & (run.phases.of_op == BACKWARD)])
-    outermost = pick(nearest(calls.parent, calls.parent == NONE), ops.call)
-    entered = step.clock(np.where(outermost >= 0, pick(calls.start, outermost), ops.start))
-    is_first_run = pick(run.phases.of_op, forward, BACKWARD) != BACKWARD
-    begins = least(stretch[is_first_run], entered[forward[is_first_run]], len(phases))
-    updates = phases.end[phases.name == ledger.strings.find(Phase.OPTIMIZER)]
-    breaks = np.append(updates, step.clock(ledger.gaps.end))
-    zeroed = step.holds.end[step.holds.by == By.GRAD]
+    rows, spans = step.tensors, _spans(step)
     is_passing = (
         step.exists & ~step.labelled(*_LASTING) & ~step.as_recorded(step.facts.is_workspace)
     )
     is_passing &= ~(step.labelled(Category.COMMUNICATION) & (step.like >= 0) & (step.ends == NEVER))
-    is_input = step.labelled(Category.INPUT)
+    is_input, found = step.labelled(Category.INPUT), []
+    for each, following in zip(spans, [*(later.end for later in spans[1:]), NEVER], strict=False):
+        is_batch = is_input & (rows.start > each.since) & (rows.last_use > each.begin)
+        is_own = (is_batch & (step.ends <= following)) | (rows.start >= each.begin)
+        own = np.flatnonzero(is_passing & is_own & (rows.start <= each.end))
+        found.append(
+            _Pass(int(rows.start[own].min(initial=each.begin)), each.end, each.number, own)
+        )
+    return found
 
-    found: list[_Pass] = []
-    for at, following in zip(ends.tolist(), [*phases.end[ends[1:]].tolist(), NEVER], strict=False):
-        end, previous = int(phases.end[at]), found[-1].end if found else BEFORE
-        since = max(previous, breaks[breaks < end].max(initial=BEFORE))
-        if begins[at] == NONE:
-            continue
-        begin = max(int(begins[at]), since + 1)
-        is_batch = (
-            is_input & (rows.start > since) & (rows.last_use > begin) & (step.ends <= following)
-        )
-        own = np.flatnonzero(is_passing & (is_batch | (rows.start >= begin)) & (rows.start <= end))
-        goes_on = (
-            bool(found) and since == previous and not ((zeroed > since) & (zeroed <= end)).any()
-        )
-        number = found[-1].number + 1 if goes_on else 1
-        found.append(_Pass(int(rows.start[own].min(initial=begin)), end, number, own))
+
+def _spans(step: Step) -> list[_Span]:
+    """A step's next pass runs the same lines again, on new data. A backward pass that does not, as
+    for a GAN's fakes, is a part of the one before."""
+    ledger, phases = step.facts.ledger, step.phases
+    run, ops, calls = ledger.structure, ledger.trace.ops, ledger.trace.calls
+    stretch, forward = run.phases.stretch_of_op, run.autograd.forward
+    outermost = pick(nearest(calls.parent, calls.parent == NONE), ops.call)
+    entered = step.clock(np.where(outermost >= 0, pick(calls.start, outermost), ops.start))
+    is_first_run = pick(run.phases.of_op, forward, BACKWARD) != BACKWARD
+    first_op = least(stretch[is_first_run], forward[is_first_run], len(phases))
+    updates = phases.end[phases.name == ledger.strings.find(Phase.OPTIMIZER)]
+    breaks = np.append(updates, step.clock(ledger.gaps.end))
+    zeroed = step.holds.end[step.holds.by == By.GRAD]
+
+    found: list[_Span] = []
+    ends = np.unique(stretch[run.autograd.accumulates & (run.phases.of_op == BACKWARD)])
+    for at in ends[first_op[ends] >= 0].tolist():
+        end, op = int(phases.end[at]), int(first_op[at])
+        since = max(found[-1].end if found else BEFORE, breaks[breaks < end].max(initial=BEFORE))
+        new = _Span(since, max(int(entered[op]), since + 1), end, 1, int(ops.frame[op]))
+        if not found or since != found[-1].end or ((zeroed > since) & (zeroed <= end)).any():
+            found.append(new)
+        elif new.frame == found[-1].frame and entered[op] > since:
+            found.append(new._replace(number=found[-1].number + 1))
+        else:
+            found[-1] = found[-1]._replace(end=end)
     return found
 
 

@@ -24,6 +24,10 @@ TWICE = (
     "A checkpointed batch norm updates its running statistics twice in each step. To train the "
     "same, give it a momentum of 1 - (1 - momentum) ** 0.5."
 )
+_STATEFUL = (
+    "These modules change their own state, or a cache, as they run. Checkpointing runs them again, "
+    "which can fail or give wrong gradients."
+)
 
 
 def checkpoint(step: Step, patterns: Sequence[str]) -> Step:
@@ -41,6 +45,8 @@ def checkpoint(step: Step, patterns: Sequence[str]) -> Step:
         step = drop_cache(step).saying(NO_CACHE)
     if (facts.gathers_statistics & (regions.of_op >= 0)).any():
         step = step.saying(TWICE)
+    if (facts.changes_state & (regions.of_op >= 0)).any():
+        step = step.saying(_STATEFUL)
 
     rerun = np.flatnonzero(regions.last_op >= 0)
     begun = step.clock(ledger.trace.calls.start[rerun])

@@ -32,6 +32,7 @@ class Allocators:
         size = np.where(on_cpu, rows.bytes, -(-rows.bytes // BLOCK_UNIT) * BLOCK_UNIT)
         size = np.where(is_same, pick(ledger.rows.bytes, step.like), size)
         is_untouched = is_same & (rows.end == rows.start.clip(step.tensors.end))
+        is_untouched &= (rows.start == BEFORE) == (pick(ledger.rows.start, step.like) == BEFORE)
         is_given = is_same & ((rows.start == BEFORE) | (rows.origin == Origin.INFERRED))
         totals = Totals.of()
         for device in self._caching:

@@ -13,9 +13,9 @@ from memprof.predict.modules import Modules
 from memprof.predict.step.requests import requested_bytes
 from memprof.predict.step.unsaved import let_go_at
 from memprof.semantics.marks import KEY_VALUE_CACHE
-from memprof.semantics.operators import BATCH_NORMS, MAY_USE_BLAS
-from memprof.trace import NONE, Ints, Mask, pick
-from memprof.trace.columns import group_ids, join, marked
+from memprof.semantics.operators import BATCH_NORMS, JOINS, MAY_USE_BLAS
+from memprof.trace import NONE, Category, Ints, Mask, pick
+from memprof.trace.columns import greatest, group_ids, join, marked, total
 from memprof.trace.shapes import element_counts
 
 
@@ -68,6 +68,30 @@ class Facts:
         trace = self.ledger.trace
         writes = marked(trace.uses.op[trace.uses.writes > 0], len(trace.ops))
         return ops_named(trace, BATCH_NORMS) & writes
+
+    @cached_property
+    def changes_state(self) -> Mask:
+        """For each operator: it writes to a buffer or a weight, as spectral norm does, or adds to a
+        cache that was not empty. A batch norm's bookkeeping does not count."""
+        ledger, ops, uses = self.ledger, self.ledger.trace.ops, self.ledger.trace.uses
+        is_state = ledger.labelled(Category.BUFFER, Category.PARAMETER)[uses.allocation]
+        writes = marked(uses.op[is_state & (uses.writes > 0)], len(ops))
+        writes &= ~np.isin(ops.call, ops.call[self.gathers_statistics])
+        extends = marked(
+            ledger.rows.maker[self.is_cache & (self.cached_original == NONE)], len(ops)
+        )
+        return writes | (extends & ops_named(ledger.trace, JOINS))
+
+    @cached_property
+    def cached_original(self) -> Ints:
+        """For each row that an empty cache made, what it is a copy of."""
+        rows, trace = self.ledger.rows, self.ledger.trace
+        uses, count = trace.uses, len(trace.ops)
+        parts = uses.take(rows.maker[uses.allocation] != uses.op)  # autocast mentions each again
+        parts = parts.take(group_ids(parts.op, parts.allocation)[1])
+        is_first = ops_named(trace, JOINS) & (total(parts.op, 1, count) == 1)
+        given = np.where(is_first, greatest(parts.op, parts.allocation, count), NONE)
+        return np.where(self.is_cache, pick(given, rows.maker), NONE)
 
     @cached_property
     def is_workspace(self) -> Mask:

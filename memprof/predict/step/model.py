@@ -1,6 +1,6 @@
 """`Step`: operators in order, their tensors, and what holds each. A change makes another."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
@@ -89,14 +89,6 @@ class Step:
         """A mask over the recorded rows, for those and for their repeats."""
         return pick(column, self.like, False)
 
-    def doubts_on(self, device: int) -> Iterator[str]:
-        """A doubt is worth a note if its tensors could move the peak."""
-        own = self.tensors.device == device
-        for tensors, note in self.doubts:
-            size = self.highest(own & np.isin(self.like, tensors))
-            if size * _NEGLIGIBLE >= max(self.highest(own), 1):
-                yield note.replace("{size}", format_size(size))
-
     def saying(self, note: str) -> Self:
         return replace(self, notes=(*self.notes, note))
 
@@ -158,3 +150,15 @@ class Step:
             clock=lambda time: warp(clock(time)),
         )
         return later, starts
+
+
+def doubts(steps: Iterable[Step], device: int) -> list[str]:
+    """A note for each doubt whose tensors could move a peak, with the most that they come to."""
+    sizes: dict[str, int] = {}
+    for step in steps:
+        own = step.tensors.device == device
+        for tensors, note in step.doubts:
+            size = step.highest(own & np.isin(step.like, tensors))
+            if size * _NEGLIGIBLE >= max(step.highest(own), 1):
+                sizes[note] = max(size, sizes.get(note, 0))
+    return [note.replace("{size}", format_size(size)) for note, size in sizes.items()]
