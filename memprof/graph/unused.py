@@ -1,9 +1,9 @@
-"""Forward work whose graph no backward pass runs."""
+"""Which forward work a backward pass uses."""
 
 import numpy as np
 
 from memprof.graph.structure import Structure
-from memprof.trace import NONE, pick
+from memprof.trace import NONE, Mask, pick
 from memprof.trace.columns import marked
 from memprof.trace.nesting import levels, outermost
 
@@ -25,3 +25,10 @@ class Unused:
         is_fed_on = marked(pick(call, trace.allocations.op[given.allocation]), len(calls))
         is_whole = pick((calls.parent == NONE) | is_fed_on, call, False)
         self.call = np.where(is_whole & self.ops, call, NONE)
+
+
+def leading_to_backward(run: Structure) -> Mask:
+    """The operators whose results do, or without a backward pass, every forward operator."""
+    undone = marked(run.autograd.forward, len(run.trace.ops))
+    in_forward = run.phases.forward_or_other()
+    return run.flow.upstream(undone, in_forward) & in_forward if undone.any() else in_forward

@@ -254,7 +254,7 @@ def test_a_first_step_is_advised_as_the_later_ones():
     [
         lambda x: x.flatten(0, 1),
         lambda x: torch.cat([x, x + 1]),
-        lambda x: x.repeat_interleave(4, 0),
+        lambda x: x.repeat_interleave(4, 0).clone(),
     ],
 )
 def test_the_advised_batch_is_the_scripts_and_not_what_it_is_spread_to(spread):

@@ -152,6 +152,21 @@ def test_the_batch_is_an_axis_and_not_a_size(build):
     assert abs(error(build, 4, 12)) < 0.02
 
 
+def test_each_accumulated_pass_runs_the_frozen_encoder_again():
+    encoder = nn.Sequential(nn.Linear(64, 2048), nn.GELU(), nn.Linear(2048, 512))
+    encoder.requires_grad_(False)
+    head = nn.Linear(512, 512)
+
+    def step(size, passes):
+        for _ in range(passes):
+            head(encoder(torch.ones(size, 64))).sum().backward()
+        head.zero_grad()
+
+    predicted = recorded(lambda: step(512, 1), 2).what_if(batch_scale=0.5, accumulate=2)
+    real = recorded(lambda: step(256, 2), 2)
+    assert predicted.peak().bytes == pytest.approx(real.peak().bytes, rel=0.02)
+
+
 def test_a_loaders_batch_is_not_an_images_channels():
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(8 * 14 * 14, 10))
     batches = iter(DataLoader(TensorDataset(torch.randn(64, 3, 16, 16)), 16))

@@ -6,13 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from memprof.errors import EvidenceError
+from memprof.graph.unused import leading_to_backward
 from memprof.ledger import Ledger
 from memprof.predict.axes.following import Following
 from memprof.predict.axes.rules import Mark
 from memprof.predict.axes.shapes import Shape
 from memprof.predict.axes.views import Views
 from memprof.semantics.axes import Kind
-from memprof.trace import NONE, Category, Ints, Mask, pick
+from memprof.trace import NONE, Category, Ints, pick
 from memprof.trace.columns import group_ids, marked
 from memprof.trace.nesting import nearest
 
@@ -43,7 +44,7 @@ class Entrance:
     def __init__(self, ledger: Ledger, views: Views) -> None:
         self._ledger, self._views = ledger, views
         self._of_weights = ledger.structure.flow.dependents(ledger.labelled(Category.PARAMETER))
-        calls, self._trained = ledger.trace.calls, _trained_ops(ledger)
+        calls, self._trained = ledger.trace.calls, leading_to_backward(ledger.structure)
         self._call = pick(nearest(calls.parent, calls.parent == NONE), ledger.trace.ops.call)
         self._uses = self._entering()
         op, trained_calls = views.uses.op[self._uses], marked(self._call[self._trained], len(calls))
@@ -157,13 +158,3 @@ class Entrance:
         with_axis = np.array([view for view, mark in marks.items() if mark.axes], np.int64)
         has_it = pick(marked(with_axis, len(views.shape)), views.whole, False)
         return float((computed & has_it).sum() / max((computed & (views.whole >= 0)).sum(), 1))
-
-
-def _trained_ops(ledger: Ledger) -> Mask:
-    """What leads to a backward pass, or without one, every forward operator."""
-    run = ledger.structure
-    undone, in_forward = (
-        marked(run.autograd.forward, len(run.trace.ops)),
-        run.phases.forward_or_other(),
-    )
-    return run.flow.upstream(undone, in_forward) & in_forward if undone.any() else in_forward

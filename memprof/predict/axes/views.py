@@ -78,8 +78,10 @@ class Views:
         a video's frames. Single samples that are joined are a batch."""
         source = {result: link for link in self.links for result in link.results}
         size = self.shape[view][axis]
-        while (link := source.pop(view, None)) and link.kind in _MAY_SPREAD:
+        while link := source.pop(view, None):
             earlier = self.shape[link.operands[0]]
+            if link.kind not in _MAY_SPREAD and earlier != self.shape[view]:
+                break
             length = earlier[axis] if len(earlier) >= len(self.shape[view]) else 0
             if not length or size % length or (length == 1 and link.kind is not Kind.REPEATS):
                 break

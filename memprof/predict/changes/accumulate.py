@@ -8,6 +8,7 @@ import numpy as np
 
 from memprof.errors import EvidenceError
 from memprof.graph.phases import BACKWARD
+from memprof.graph.unused import leading_to_backward
 from memprof.predict.step import By, Step
 from memprof.trace import BEFORE, NEVER, NONE, Category, Ints, Mask, Phase, Spans, pick
 from memprof.trace.clock import retimed
@@ -100,6 +101,8 @@ def _spans(step: Step) -> list[_Span]:
     entered = step.clock(np.where(outermost >= 0, pick(calls.start, outermost), ops.start))
     is_first_run = pick(run.phases.of_op, forward, BACKWARD) != BACKWARD
     first_op = least(stretch[is_first_run], forward[is_first_run], len(phases))
+    # A teacher or a frozen encoder runs in each pass too.
+    feeding = np.unique(entered[leading_to_backward(run) & (outermost >= 0)])
     updates = phases.end[phases.name == ledger.strings.find(Phase.OPTIMIZER)]
     breaks = np.append(updates, step.clock(ledger.gaps.end))
     zeroed = step.holds.end[step.holds.by == By.GRAD]
@@ -109,7 +112,8 @@ def _spans(step: Step) -> list[_Span]:
     for at in ends[first_op[ends] >= 0].tolist():
         end, op = int(phases.end[at]), int(first_op[at])
         since = max(found[-1].end if found else BEFORE, breaks[breaks < end].max(initial=BEFORE))
-        new = _Span(since, max(int(entered[op]), since + 1), end, 1, int(ops.frame[op]))
+        begin = min(entered[op], feeding[feeding > since].min(initial=NEVER))
+        new = _Span(since, max(int(begin), since + 1), end, 1, int(ops.frame[op]))
         if not found or since != found[-1].end or ((zeroed > since) & (zeroed <= end)).any():
             found.append(new)
         elif new.frame == found[-1].frame and entered[op] > since:

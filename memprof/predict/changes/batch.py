@@ -19,6 +19,10 @@ _GUESSED = (
     "The batch could not be followed into up to {size} at a time, such as a kernel's scratch, "
     "noise or a loop over the samples. That is scaled where its size is a multiple of the batch."
 )
+OTHER_KERNEL = (
+    "Convolutions need up to {size} of scratch. For other sizes or strides they may pick another "
+    "kernel, which needs more or less."
+)
 
 
 def scale_batch(step: Step, scale: float) -> Step:
@@ -37,7 +41,8 @@ def scale_batch(step: Step, scale: float) -> Step:
             f"A pass that does not train, on {list(batch.other_shapes[0])}, has another batch "
             "size, and is left as it is."
         )
-    return step.doubting(batch.is_guessed, _GUESSED)
+    step = step.doubting(step.facts.is_convolutions_scratch, OTHER_KERNEL)
+    return step.doubting(batch.is_guessed & ~step.facts.is_convolutions_scratch, _GUESSED)
 
 
 def _copied_slices(ledger: Ledger) -> Ints:

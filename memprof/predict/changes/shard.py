@@ -12,24 +12,20 @@ import numpy as np
 
 from memprof.errors import EvidenceError
 from memprof.graph.flow import id_of
-from memprof.graph.matching import ops_named, scopes_named
+from memprof.graph.matching import scopes_named
 from memprof.ledger import Rows
+from memprof.predict.changes.batch import OTHER_KERNEL
 from memprof.predict.changes.optimizer import is_scratch
 from memprof.predict.changes.units import Units
 from memprof.predict.compiled import require_eager
 from memprof.predict.step import By, Step
 from memprof.semantics.distributed import FSDP_STAGING
-from memprof.semantics.operators import CONVOLUTIONS
 from memprof.trace import BEFORE, NONE, Category, Ints, Phase, pick
 from memprof.trace.columns import greatest, join, total
 from memprof.trace.shapes import LARGEST_NUMBER, parse_shape
 
 _TICKS = 6
 _GATHERING, _SCATTERING = 1, 2  # streams
-_KERNELS = (
-    "Convolutions need up to {size} of scratch. FSDP can change their operands' strides, and with "
-    "them the kernel and that size."
-)
 
 
 def shard(step: Step, ranks: int) -> Step:
@@ -42,10 +38,7 @@ def shard(step: Step, ranks: int) -> Step:
     require_eager(ledger)
     units = Units(step)
     step = step.saying(f"Each of these is sharded apart, and then the model: {units.described}.")
-    convolves = pick(ops_named(ledger.trace, CONVOLUTIONS), ledger.rows.maker, False)
-    step = step.doubting(
-        convolves & step.facts.of_rows(ledger.structure.lives.is_scratch), _KERNELS
-    )
+    step = step.doubting(step.facts.is_convolutions_scratch, OTHER_KERNEL)
     step = step.dropping(step.labelled(Category.COMMUNICATION))  # DDP's buckets
     step, pauses = step.paused(units.moments.ravel(), _TICKS)
     units.moments = pauses.reshape(units.moments.shape)

@@ -13,7 +13,7 @@ from memprof.predict.modules import Modules
 from memprof.predict.step.requests import requested_bytes
 from memprof.predict.step.unsaved import let_go_at
 from memprof.semantics.marks import KEY_VALUE_CACHE
-from memprof.semantics.operators import BATCH_NORMS, JOINS, MAY_USE_BLAS
+from memprof.semantics.operators import BATCH_NORMS, CONVOLUTIONS, JOINS, MAY_USE_BLAS
 from memprof.trace import NONE, Category, Ints, Mask, pick
 from memprof.trace.columns import greatest, group_ids, join, marked, total
 from memprof.trace.shapes import element_counts
@@ -61,6 +61,12 @@ class Facts:
         trace = self.ledger.trace
         made_at = pick(trace.ops.frame, self.ledger.rows.maker)
         return pick(under(trace, KEY_VALUE_CACHE), made_at, False)
+
+    @cached_property
+    def is_convolutions_scratch(self) -> Mask:
+        ledger = self.ledger
+        convolves = pick(ops_named(ledger.trace, CONVOLUTIONS), ledger.rows.maker, False)
+        return convolves & self.of_rows(ledger.structure.lives.is_scratch)
 
     @cached_property
     def gathers_statistics(self) -> Mask:
