@@ -11,7 +11,9 @@ demo: .venv-demo/.ready
 	@cat demo/summary.txt
 	@echo; echo "Wrote demo/summary.txt, demo/memory.png and demo/report.html"
 
+# Many tests start a process, and some environments forbid those to cache their bytecode.
 test: .venv/.ready
+	.venv/bin/python -m compileall -q memprof
 	.venv/bin/pytest -q -n 2 --dist loadgroup
 
 lint: .venv/.ready

@@ -57,6 +57,7 @@ def explain(ledger: Ledger, allocation_id: int) -> Explanation:
     text, structure, ops = ledger.strings.text, ledger.structure, ledger.trace.ops
     user = row["last_user"]
     has_use = Evidence.TENSORS in ledger.trace.evidence and row["last_use"] > BEFORE
+    has_use &= user >= 0 or row["id"] < len(ledger.recorded)  # a prediction adds no operators
     node = NONE
     if row["saved"]:
         reader = int(structure.autograd.node[user]) if user >= 0 else NONE

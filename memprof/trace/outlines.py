@@ -27,6 +27,19 @@ class Statement(NamedTuple):
     repeats: bool  # it is in a loop and makes one call, so that each call is a turn
 
 
+@lru_cache(maxsize=1024)
+def gathered_on_a_condition(text: str) -> frozenset[str]:
+    """The names that a lone statement under an `if` adds to a container. No operator shows whether
+    it ran."""
+    alone = (each for each in parse_outline(text) if each.branch == (each.first, each.last))
+    return frozenset(
+        source.partition(".")[0]
+        for each in alone
+        if each.effect is Effect.ADDS or any({*own} & {*each.values[0]} for own in each.targets)
+        for source in each.values[0]
+    )
+
+
 def spell(statements: list[Statement]) -> str:
     return msgspec.json.encode(statements).decode()
 

@@ -37,6 +37,15 @@ def collects(layer, x):
     return x
 
 
+def collects_if_asked(layer, x, asked=True):
+    states = ()
+    for _ in range(4):
+        x = layer(x)
+        if asked:
+            states = states + (x,)  # noqa: RUF005
+    return x
+
+
 def deletes(layer, x):
     early = layer(x)
     later = layer(early)
@@ -97,3 +106,10 @@ def test_what_a_hook_may_keep_is_kept_and_named():
     assert any("hooks return up to 3.00 MiB" in note for note in predicted.notes)
     with torch.no_grad():
         assert predicted.peak().bytes == pytest.approx(recorded(run, 2).peak().bytes, 0.01)
+
+
+@pytest.mark.parametrize(("body", "is_named"), [(collects_if_asked, True), (rebinds, False)])
+def test_what_a_list_may_gather_unseen_is_named(body, is_named):
+    model, x = Model(body), torch.ones(1024, 256)
+    notes = recorded(lambda: model(x)).what_if(no_grad=True).notes
+    assert any("gather up to 3.00 MiB" in note for note in notes) == is_named

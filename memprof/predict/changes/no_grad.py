@@ -5,10 +5,12 @@ from memprof.graph.unused import Unused
 from memprof.predict.compiled import require_eager
 from memprof.predict.step import Step
 from memprof.predict.step.unrun import given_to_hooks
+from memprof.predict.step.unsaved import maybe_gathered
 from memprof.semantics.marks import HAS_FAST_PATH
 from memprof.semantics.operators import RECURRENT
 from memprof.trace import NONE, Category, pick
 from memprof.trace.columns import marked
+from memprof.units import format_size
 
 _NOTHING = "No pass builds a graph that it never runs backward, so no_grad changes nothing."
 _OTHER_KERNELS = (
@@ -16,6 +18,10 @@ _OTHER_KERNELS = (
     "which make up to {size} here."
 )
 _HOOKED = "Modules with hooks return up to {size}. The hooks are taken to keep that, as they may."
+_GATHERED = (
+    "A list may gather up to {} of results, if an option such as output_hidden_states is on. That "
+    "cannot be seen, and is taken to be off."
+)
 _NO_OUTLINES = (
     "This recording does not show what variables hold, so without a graph the peak may be higher. "
     "Record it again, from a script whose source can be read."
@@ -38,6 +44,8 @@ def drop_graphs(step: Step) -> Step:
     is_saved = pick(wrapped, step.holds.forward, False)
     saved = marked(step.like[step.holds.tensor[is_saved]], len(ledger.rows))
     step = step.doubting(saved & given_to_hooks(ledger), _HOOKED)
+    if size := step.highest(step.as_recorded(saved & maybe_gathered(ledger))):
+        step = step.saying(_GATHERED.format(format_size(size)))
     if not step.facts.has_outlines:
         step = step.saying(_NO_OUTLINES)
     return step.releasing(is_saved)

@@ -7,8 +7,8 @@ from memprof.analyses.findings.scene import Scene
 from memprof.graph.phases import FORWARD
 from memprof.ledger import Ledger
 from memprof.predict.step.variables import Variables
-from memprof.trace import BEFORE, NEVER, NONE, Ints, pick
-from memprof.trace.columns import greatest
+from memprof.trace import BEFORE, NEVER, NONE, Ints, Mask, pick
+from memprof.trace.columns import greatest, marked
 from memprof.trace.nesting import nearest
 
 
@@ -16,6 +16,12 @@ def in_variables_until(ledger: Ledger, counts_containers: bool = True) -> Ints:
     """For each row. Without containers, it is when the last plain variable lets go."""
     until = Variables(ledger.structure, _last_reader(ledger), counts_containers).until
     return np.append(until, np.full(len(ledger.rows) - len(until), BEFORE))
+
+
+def maybe_gathered(ledger: Ledger) -> Mask:
+    """Rows that a list may hold for longer than any variable was seen to."""
+    found = Variables(ledger.structure, _last_reader(ledger)).maybe_gathered
+    return marked(np.array(list(found), np.int64), len(ledger.rows))
 
 
 def _last_reader(ledger: Ledger) -> Ints:

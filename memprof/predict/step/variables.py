@@ -16,7 +16,14 @@ from memprof.graph.structure import Structure
 from memprof.semantics.marks import MODULE_CODE
 from memprof.trace import BEFORE, NEVER, NONE, Ints
 from memprof.trace.columns import greatest, least
-from memprof.trace.outlines import COMPUTED, FIRST_COMPUTED, Effect, Statement, parse_outline
+from memprof.trace.outlines import (
+    COMPUTED,
+    FIRST_COMPUTED,
+    Effect,
+    Statement,
+    gathered_on_a_condition,
+    parse_outline,
+)
 
 
 class Item(NamedTuple):
@@ -63,6 +70,7 @@ class Variables:
         self._run, trace, self._counts_containers = run, run.trace, counts_containers
         self._last_reader = last_reader.tolist()
         self._until = [BEFORE] * len(trace.allocations)
+        self.maybe_gathered: set[int] = set()
         self._stack: list[_Running] = []
         self._op, self._now = NONE, BEFORE
         places, chains = self._places(), self._chains()
@@ -167,6 +175,8 @@ class Variables:
                 else:
                     self._let_go(old)
                     running.variables[name] = own
+                    if name in gathered_on_a_condition(self._run.strings.texts[running.outline]):
+                        self.maybe_gathered |= _rows_in(own)
         return None
 
     def _value(self, running: _Running, statement: Statement) -> Value:
