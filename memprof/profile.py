@@ -170,9 +170,12 @@ class MemoryProfile:
         """Bytes gained in each step, by source line and category. Empty if nothing leaks."""
         return leaks(self._ledger, device)
 
-    def oom(self, *, capacity: int | str | None = None) -> results.OutOfMemory | None:
+    def oom(
+        self, *, capacity: int | str | None = None, device: Device = None
+    ) -> results.OutOfMemory | None:
         """Why memory ran out, or None. `capacity` is the device's size, if the trace lacks it."""
-        found = out_of_memory(self._ledger, None if capacity is None else parse_size(capacity))
+        size = None if capacity is None else parse_size(capacity)
+        found = out_of_memory(self._ledger, size, device)
         return None if found is None else results.OutOfMemory._of(found)
 
     def fragmentation(self, *, device: Device = None) -> results.Fragmentation:

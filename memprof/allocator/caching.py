@@ -15,6 +15,14 @@ def rounded(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
+def segment_for(requested: int) -> int:
+    """What the driver is asked for, when no cached block fits."""
+    size = rounded(requested, SMALLEST_BLOCK)
+    if size < _SMALLEST_UNSHARED:
+        return SMALL_SEGMENT if size <= _LARGEST_SMALL else SHARED_SEGMENT
+    return rounded(size, SMALL_SEGMENT)
+
+
 class Allocator:
     """`limit` is the most that it can reserve. `place` gives a new segment's address from its
     size; by default each lies below the last, as the driver's do."""
@@ -65,9 +73,7 @@ class Allocator:
 
     def _reserve(self, pool: Pool, size: int) -> Block | None:
         """A free block of at least `size`, from the device."""
-        if pool.is_small or size < _SMALLEST_UNSHARED:
-            size = SMALL_SEGMENT if pool.is_small else SHARED_SEGMENT
-        size = rounded(size, SMALL_SEGMENT)
+        size = segment_for(size)
         if not self._take_from_device(size):
             return None
         return pool.add(Block(pool, self._place(size), size, State.FREE), State.FREE)

@@ -1,17 +1,25 @@
 """Why a request for memory failed."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
 
+from memprof.allocator.caching import segment_for
+from memprof.allocator.gpus import nearest_card
+from memprof.analyses.causes import State, Verdict, judge
 from memprof.analyses.devices import choose, rows_on
 from memprof.analyses.groups import Grouping
 from memprof.analyses.peak import alive_at, breakdown, phase_at
 from memprof.ledger import Ledger
 from memprof.trace import pick
 from memprof.units import format_size as size
+
+_MOST_CONTEXT = 8  # an eighth of the device
+_HIDDEN = (
+    "The trace cannot tell: this version of torch hides the size of the request from a plain "
+    "profiler. Record with memprof.record(), or load the Chrome export."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,19 +44,19 @@ class OutOfMemory:
     _ledger: Ledger = field(compare=False)
 
 
-class _State(NamedTuple):
-    requested: int
-    allocated: int
-    reserved: int | None
-    free: int | None
-    capacity: int | None
-
-
-def out_of_memory(ledger: Ledger, capacity: int | None = None) -> OutOfMemory | None:
-    """The last failure, since a program that catches earlier ones dies of that one."""
-    if not len(ledger.ooms):
+def out_of_memory(
+    ledger: Ledger, capacity: int | None = None, device: object = None
+) -> OutOfMemory | None:
+    """The last failure on that device or on any, since a program that catches earlier ones dies
+    of that one."""
+    failures, text = ledger.ooms, ledger.strings.text
+    if device is not None:
+        own = ledger.strings.find(choose(ledger, device))
+        unnamed = ledger.strings.find(choose(ledger, None))
+        failures = failures.take(np.where(failures.device < 0, unnamed, failures.device) == own)
+    if not len(failures):
         return None
-    last, text = ledger.ooms.take(np.array([-1])), ledger.strings.text
+    last = failures.take(np.array([-1]))
     device, time = choose(ledger, text(last.device[0])), int(last.time[0])
     rows = rows_on(ledger, device)
     alive = rows.take(alive_at(rows, time))
@@ -61,20 +69,10 @@ def out_of_memory(ledger: Ledger, capacity: int | None = None) -> OutOfMemory | 
     simulation = ledger.trace.simulation
     known = simulation.usable if simulation else ledger.trace.capacity.get(device)
     capacity = known if capacity is None else capacity
-    if requested is None:
-        cause, verdict = (
-            "unknown",
-            (
-                "The trace cannot tell: this version of torch hides the size of the request from a "
-                "plain profiler. Record with memprof.record(), or load the Chrome export."
-            ),
-        )
-    elif simulation and reserved is not None and capacity is not None:
-        # Nothing else is on the device, so what stands in the way is a segment's rounding.
-        state = _State(requested, allocated, max(reserved, capacity), None, capacity)
-        cause, verdict = _judge(state)
-    else:
-        cause, verdict = _judge(_State(requested, allocated, reserved, free, capacity))
+    cause, verdict = "unknown", _HIDDEN
+    if requested is not None:
+        state = State(requested, requested, allocated, reserved, free, capacity)
+        cause, verdict = _verdict(ledger, device, state)
     places = ledger.structure.places
     source = (
         places.op_source[last.op[0]]
@@ -96,71 +94,28 @@ def out_of_memory(ledger: Ledger, capacity: int | None = None) -> OutOfMemory | 
         free_bytes=free,
         capacity_bytes=capacity,
         alive=breakdown(ledger, alive, Grouping(("category",))),
-        count=len(ledger.ooms),
+        count=len(failures),
         _ledger=ledger,
     )
 
 
-def _judge(state: _State) -> tuple[str, str]:
-    requested, allocated, reserved, free, capacity = state
-    asked = f"{size(requested)} requested"
-    needed = f"{size(allocated)} alive + {asked} = {size(allocated + requested)}"
-    if capacity is not None and requested > capacity:
-        return "too_large", (
-            f"The request could never fit: {asked} > {size(capacity)} on the device. "
-            "Check the shapes at this line, or compute it in chunks."
-        )
-    if capacity is not None and allocated + requested > capacity:
-        return "full", (
-            f"Live tensors filled the device: {needed} > {size(capacity)}. "
-            "Shrink the largest categories below."
-        )
-    if free is not None and free >= requested:
-        return "unknown", (
-            f"The trace cannot tell: {size(free)} was free for {asked}. The process may have a "
-            "limit (set_per_process_memory_fraction), or the request was rounded up past it."
-        )
-    if reserved is None:
-        if capacity is None and requested >= 1 << 48:  # beyond a 48-bit address space
-            return "too_large", (
-                f"The request could never fit: {asked} > {size(1 << 48)} of address space. "
-                "Check the shapes at this line."
-            )
-        fits = f", which fits in {size(capacity)}" if capacity else ", on a device of unknown size"
-        return "unknown", (
-            f"The trace cannot tell: {needed}{fits}. Other processes, memory outside PyTorch or "
-            "a limit on this process may have taken the rest."
-        )
-    idle = max(reserved - allocated, 0)
-    # Without the driver's figure, the cache is to blame only if it alone explains the failure.
-    crowded = capacity is not None and free is None and reserved + requested > capacity
-    if idle + (free or 0) >= requested or crowded:
-        room = free if free is not None else capacity - reserved if crowded and capacity else None
-        beyond = f", with {size(max(room, 0))} beyond it," if room is not None else ""
-        return "fragmented", (
-            f"The cache was fragmented: {size(reserved)} reserved - {size(allocated)} alive = "
-            f"{size(idle)} unused{beyond} but no one piece held the {asked}. "
-            "Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
-        )
-    if capacity is not None:
-        taken = capacity - reserved - (requested if free is None else free)
-        return "outside", (
-            f"Memory is held outside PyTorch: {needed} would fit in {size(capacity)}, but "
-            f"{'over ' if free is None else ''}{size(taken)} is neither free nor among the "
-            f"{size(reserved)} reserved. Look for other processes, and at NCCL and CUDA contexts."
-        )
-    if free is None:
-        return "unknown", (
-            f"The trace cannot tell: {needed}, but it gives neither the device's size nor its "
-            "free memory. Pass the size as oom(capacity=...)."
-        )
-    within = f"{size(reserved + free)} at hand ({size(reserved)} reserved + {size(free)} free)"
-    caveat = (
-        "A snapshot does not give the device's size, so it cannot tell how much is held outside "
-        "PyTorch; pass oom(capacity=...) to check."
+def _verdict(ledger: Ledger, device: str, state: State) -> Verdict:
+    """Adds what is known of CUDA's allocator and of its context."""
+    trace = ledger.trace
+    if not device.startswith("cuda"):
+        return judge(state)
+    blocks = trace.blocks.take(trace.blocks.device == ledger.strings.find(device))
+    state = replace(
+        state,
+        segment=segment_for(state.requested),
+        private=int(blocks.bytes[(blocks.is_private > 0) & (blocks.allocation < 0)].sum()),
+        is_expandable=trace.is_expandable,
     )
-    if requested > reserved + free:
-        return "too_large", (
-            f"The request could never fit in what PyTorch could get: {asked} > {within}. {caveat}"
-        )
-    return "full", f"Live tensors filled what PyTorch could get: {needed} > {within}. {caveat}"
+    if state.capacity and not trace.simulation:  # whose capacity is without the context
+        context = nearest_card(state.capacity).context(1 if trace.rank is None else 2)
+        state = replace(state, context=min(context, state.capacity // _MOST_CONTEXT))
+    cause, words = judge(state)
+    if size(state.segment) != size(state.requested):
+        unit, name = (1 << 30, "GiB") if state.segment > 1 << 30 else (1 << 20, "MiB")
+        words += f' CUDA\'s message says "Tried to allocate {state.segment / unit:.2f} {name}".'
+    return cause, words

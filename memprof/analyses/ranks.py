@@ -28,6 +28,7 @@ class RankSummary:
     device: str | None = None
     phase: str | None = None
     peak: int | None = None
+    has_failed: bool = False
     categories: dict[str, int] = field(default_factory=dict)
     modules: dict[tuple[str, str], int] = field(default_factory=dict)  # by category and module
 
@@ -41,6 +42,7 @@ def summarize(path: str, ledger: Ledger) -> RankSummary:
         device=peak.device,
         phase=peak.phase,
         peak=peak.bytes,
+        has_failed=bool(len(ledger.ooms)),
         categories={str(name): size for name, size in peak.by("category").items()},
         modules=dict(zip(modules.index, modules.tolist(), strict=True)),
     )
@@ -79,11 +81,12 @@ def compare(summaries: list[RankSummary]) -> pd.DataFrame:
                 },
                 "path": each.path,
                 "error": each.error,
+                "out_of_memory": each.has_failed,
             }
         )
     table = pd.DataFrame(rows, dtype=object)
     kinds = {name: "Int64" if name.endswith("_bytes") else "str" for name in table.columns}
-    table = table.astype(kinds | {"rank": "int64", "outlier": "bool"})
+    table = table.astype(kinds | {"rank": "int64", "outlier": "bool", "out_of_memory": "bool"})
     return table.sort_values("rank", kind="stable", ignore_index=True)
 
 

@@ -59,6 +59,6 @@ def summarize(ledger: Ledger, device: object = None) -> Summary:
         leaks=leaks(ledger, name) if len(turn_ends(ledger)) >= FEWEST_STEPS else None,
         findings=findings(ledger, name) if ledger.prediction is None else None,
         classes=module_classes(ledger),
-        oom=out_of_memory(ledger),
+        oom=out_of_memory(ledger, device=device),
         verdict=ledger.trace.simulation if ledger.is_whole else None,
     )

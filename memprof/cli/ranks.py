@@ -28,6 +28,9 @@ def execute(options: argparse.Namespace) -> None:
     shown = table[["rank", "peak_bytes", "excess_bytes", "phase", "category", "module"]]
     titles = {"category": "differs in", "module": "of module"}
     verdict = f"{table['outlier'].sum()} of {len(table)} ranks are over 5% from the median peak."
+    if failed := table["rank"][table["out_of_memory"]].tolist():
+        ranks = f"Rank{'s' * (len(failed) > 1)} {', '.join(map(str, failed))}"
+        verdict = f"{ranks} ran out of memory, with a peak that is cut short. {verdict}"
     parts: list[Part] = [Paragraph("", verdict), wording.frame(shown.rename(columns=titles))]
     common.show(options, [*parts, *(Paragraph("Not read:", error) for error in errors)], table)
 

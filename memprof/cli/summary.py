@@ -30,8 +30,8 @@ def execute(options: argparse.Namespace) -> None:
         found = profile.explain(options.explain)
         common.show(options, wording.explanation(found), found)
     elif options.oom or options.capacity:
-        found = profile.oom(capacity=options.capacity)
-        nothing = [Paragraph("", "This trace has no out-of-memory event.")]
+        found = profile.oom(capacity=options.capacity, device=options.device)
+        nothing = [Paragraph("", f"Memory did not run out on {options.device or 'any device'}.")]
         common.show(options, wording.out_of_memory(found) if found else nothing, found)
     elif options.fragmentation:
         found = profile.fragmentation(device=options.device)

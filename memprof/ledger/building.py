@@ -8,6 +8,7 @@ from memprof.categories.passes import label
 from memprof.graph.phases import PHASES
 from memprof.graph.places import scope_at
 from memprof.graph.structure import Structure
+from memprof.ledger.failures import is_worked_around
 from memprof.ledger.holders import telling_holds
 from memprof.ledger.lifetimes import settle
 from memprof.ledger.model import Ledger, Rows
@@ -40,7 +41,7 @@ def build(trace: Trace) -> Ledger:
         scopes=trace.scopes,
         gaps=trace.gaps,
         totals=trace.totals,
-        ooms=trace.ooms,
+        ooms=trace.ooms.take(~is_worked_around(trace)),
         notes=(*trace.notes, *notes_on(run, rows, guessed_ends)),
     )
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from memprof.graph.structure import Structure
+from memprof.ledger.failures import is_worked_around
 from memprof.ledger.model import Rows, level_at
 from memprof.trace import Category, Evidence, Mask, Origin
 from memprof.units import format_size
@@ -41,6 +42,11 @@ def notes_on(run: Structure, rows: Rows, guessed_ends: Mask) -> Iterator[str]:
                 f"CPU memory from before the recording counts only where {shown}. "
                 "memprof.record() counts every live tensor."
             )
+    if len(caught := trace.ooms.take(is_worked_around(trace))):
+        yield (
+            f"{len(caught)} request(s) failed that a library worked around, as cuDNN does with "
+            "another algorithm. The run went on, perhaps more slowly."
+        )
     if guessed_ends.any():
         yield (
             f"The allocator did not report when {int(guessed_ends.sum())} allocation(s) were freed "

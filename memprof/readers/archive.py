@@ -29,6 +29,7 @@ _ADDED_IN = {
     "frames.installed": 4,
     "frames.outline": 6,
     "calls.training": 6,
+    "blocks.is_private": 6,
 }
 _MANIFEST = "manifest.json"
 _TIMES = ("start", "end", "time")
@@ -47,6 +48,7 @@ class _Manifest(_Version, kw_only=True):
     capacity: dict[str, int]
     rank: int | None
     notes: list[str]
+    is_expandable: bool | None = None
     doubt: str | None = None
     simulation: Simulation | None = None
     edition: int = 1
@@ -62,6 +64,7 @@ def write(stream: BinaryIO, trace: Trace, edits: Sequence[Edit]) -> None:
         start=trace.start,
         end=trace.end,
         capacity=dict(trace.capacity),
+        is_expandable=trace.is_expandable,
         rank=trace.rank,
         notes=list(trace.notes),
         doubt=trace.doubt,
@@ -149,6 +152,7 @@ def _read(archive: zipfile.ZipFile) -> tuple[Trace, tuple[Edit, ...]]:
         end=manifest.end,
         strings=Strings(texts),
         capacity=manifest.capacity,
+        is_expandable=manifest.is_expandable,
         rank=manifest.rank,
         notes=tuple(manifest.notes),
         doubt=manifest.doubt,

@@ -5,6 +5,7 @@ import re
 from memprof.semantics.frames import Code
 
 MEMORY_EVENT, FAILURE_EVENT = "[memory]", "[OutOfMemory]"
+ALLOCATOR_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # environment variables
 PROFILER_STEP = re.compile(r"ProfilerStep#(\d{1,15})$")
 DATA_LOADER = re.compile(r"enumerate\(DataLoader\)#")
 # Old Chrome traces file torch's own scopes among the operators.
@@ -13,6 +14,7 @@ TORCH_SCOPES = re.compile(rf"ProfilerStep#|Optimizer\.\w+#|{DATA_LOADER.pattern}
 MODULE_CALL = "nn.Module: "  # and then the class and the instance's number
 MODULE_CODE = Code(r"torch/nn/modules/module\.py$", "_call_impl$")
 WITH_HOOKS = Code(MODULE_CODE.file, "inner$")  # a module that has none skips it
+CONVOLUTION_LAYER = Code(r"torch/nn/modules/conv\.py$", "_conv_forward$")
 BUILDING = Code("", "(__init__|_apply)$")
 BUILDING_A_LAYER = Code("torch/nn/modules/", BUILDING.function)
 MATERIALIZING = Code(r"torch/nn/parameter\.py$", "materialize$")  # a lazy module's tensors

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 
 from memprof.allocator import Allocator, Block, ExpandableAllocator
+from memprof.semantics.marks import ALLOCATOR_SETTINGS
 from memprof.simulation import private
 from memprof.simulation.places import Notes
 
 _BEYOND_REASON = 1 << 46  # a script that grows until it fails must fail at last
-_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
 class Levels(NamedTuple):
@@ -126,7 +126,7 @@ class Memory:
 
     def _configured(self) -> Allocator:
         """The settings are read at the first request, as a script may set them until then."""
-        text = next(filter(None, map(os.environ.get, _SETTINGS)), "")
+        text = next(filter(None, map(os.environ.get, ALLOCATOR_SETTINGS)), "")
         settings = dict(re.findall(r"(\w+)\s*:\s*(\[.*?\]|[\w.]+)", text))
         is_expandable = settings.pop("expandable_segments", None) == "True"
         if ignored := [name for name in settings if not name.startswith("pinned_")]:

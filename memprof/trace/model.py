@@ -106,6 +106,7 @@ class Trace:
     laps: Laps = field(default_factory=Laps.of)
     readings: Readings = field(default_factory=Readings.of)
     capacity: Mapping[str, int] = field(default_factory=dict)  # bytes, by device
+    is_expandable: bool | None = None  # the caching allocator's segments, if the source can say
     rank: int | None = None
     simulation: Simulation | None = None  # then its times give only the order of events
     notes: tuple[str, ...] = ()

@@ -218,6 +218,7 @@ class Blocks(Table):
     segment: Ints  # its address
     bytes: Ints
     allocation: AllocationRow  # NONE for a free block
+    is_private: Ints  # whether its segment is in a pool of its own, as a CUDA graph's is
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,6 +3,8 @@
 import pytest
 
 import memprof
+from memprof.cli import main
+from memprof.units import format_size
 from tests.support import GIB, MIB, made
 from tests.support.made import entry, frame, segment, snapshot
 
@@ -34,6 +36,78 @@ def test_verdicts(tmp_path, request_, blocks, capacity, cause, arithmetic):
     oom = failing(tmp_path, request_, 100 * MIB, segment(0, *blocks)).oom(capacity=capacity)
     assert (oom.requested_bytes, oom.cause, oom.source) == (request_, cause, "train.py:12")
     assert arithmetic in oom.verdict and oom.verdict in repr(oom)
+
+
+@pytest.mark.parametrize(
+    ("request_", "device", "free", "alive", "unused", "cause"),
+    [
+        (0.021, 23.65, 0.011, 22.90, 0.19, "full"),
+        (0.125, 11.17, 0.024, 10.85, 0.01, "full"),
+        (3.91, None, 3.75, 33.74, 0.79, "full"),
+        (0.174, 94.97, 0.164, 43.45, 2.65, "outside"),
+        (1.95, 79.14, 1.49, 37.13, 0.29, "outside"),
+    ],
+)
+def test_failures_that_people_reported(tmp_path, request_, device, free, alive, unused, cause):
+    """In GiB, from public error messages and one snapshot."""
+    request_, free, alive, unused = (int(n * GIB) for n in (request_, free, alive, unused))
+    capacity = device and int(device * GIB)
+    oom = failing(tmp_path, request_, free, segment(0, alive, -unused)).oom(capacity=capacity)
+    parts = [alive, unused, free] + ([capacity - alive - unused - free] if capacity else [])
+    assert oom.cause == cause and all(format_size(each) in oom.verdict for each in parts)
+
+
+@pytest.mark.parametrize(
+    ("facts", "cause", "said"),
+    [
+        ({"is_expandable": False}, "fragmented", "expandable_segments:True would leave up to 6.00"),
+        ({}, "fragmented", "If it is not set yet"),
+        ({"is_expandable": True}, "fragmented", "expandable already"),
+        ({"segment_pool_id": (0, 1)}, "full", "8.00 GiB of it in private pools"),
+    ],
+)
+def test_only_a_cache_that_could_serve_is_fragmented(tmp_path, facts, cause, said):
+    pieces = segment(0, *[-GIB, GIB] * 8) | facts
+    failing(tmp_path, 2 * GIB, 0, pieces).save(tmp_path / "saved.memprof")
+    oom = memprof.load(tmp_path / "saved.memprof").oom()
+    assert oom.cause == cause and said in oom.verdict
+    assert ("expandable_segments" in oom.verdict) == (
+        cause == "fragmented" and not any(facts.values())
+    )
+
+
+def test_the_request_is_given_as_cudas_message_gives_it_too(tmp_path):
+    oom = failing(tmp_path, 3 * MIB, 10 * MIB, segment(0, GIB)).oom()
+    assert oom.cause == "full" and '"Tried to allocate 20.00 MiB"' in oom.verdict
+
+
+@pytest.mark.parametrize("goes_on", ["with a workspace", "without one", None])
+def test_a_failure_that_cudnn_works_around_is_no_failed_run(tmp_path, goes_on):
+    def event(time, size, address, total, name="[memory]"):
+        return made.memory(time, size, address, 0, total * MIB, 8 * MIB, name)
+
+    events = [made.op("aten::conv2d", 1, 9), event(2, MIB, 64, 1)]
+    events += [event(3, 90 * GIB, 0, 1, "[OutOfMemory]")]
+    if goes_on == "with a workspace":
+        events += [event(4, MIB, 1 << 30, 2), event(5, -MIB, 1 << 30, 1)]
+    events += [] if goes_on else [event(6, -MIB, 64, 0)]
+    events += [made.op("aten::relu", 20, 5), event(21, MIB, 1 << 31, 2 if goes_on else 1)]
+    profile = made.load(tmp_path, made.chrome(events))
+    assert (profile.oom() is None) == bool(goes_on)
+    assert any("worked around" in note for note in profile.notes) == bool(goes_on)
+    assert main(["check", str(tmp_path / "file"), "--max-peak=1GiB"]) == (0 if goes_on else 2)
+
+
+def test_each_device_and_each_rank_has_its_own_verdict(tmp_path, capsys):
+    used = [made.memory(1 + n, GIB, 64, n, GIB, GIB) for n in range(3)]
+    failed = [made.memory(5 + n, (n + 1) * GIB, 0, n, GIB, GIB, "[OutOfMemory]") for n in range(2)]
+    made.load(tmp_path, made.chrome(used), "rank0.json")
+    profile = made.load(tmp_path, made.chrome(used + failed), "rank1.json")
+    assert [profile.oom(device=f"cuda:{n}").requested_bytes for n in (0, 1)] == [GIB, 2 * GIB]
+    assert profile.oom(device="cuda:2") is None and profile.oom().device == "cuda:1"
+    assert memprof.compare_ranks(tmp_path)["out_of_memory"].tolist() == [False, True]
+    assert main(["ranks", str(tmp_path)]) == 0
+    assert "Rank 1 ran out of memory" in capsys.readouterr().out
 
 
 def test_a_chrome_trace_gives_the_devices_size(tmp_path):

@@ -71,7 +71,7 @@ def _is_settled(scene: Scene, rows: Ints, own: Mask, call: Ints, frame: int, has
     if (here & has_run).any() and count < 2:
         return False
     size, is_open = scene.rows.bytes[rows], scene.run.lives.is_open[rows]
-    has_failed = trace.simulation is None and (trace.ooms.time > trace.ops.start[own][0]).any()
+    has_failed = scene.ledger.has_failed and scene.ledger.ooms.time[-1] > trace.ops.start[own][0]
     is_whole_script = bool(len(trace.steps)) and not trace.doubt and not len(trace.gaps)
     if not has_failed and (is_whole_script or size[~is_open].sum() * 2 >= size.sum()):
         return True

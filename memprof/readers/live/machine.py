@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+from memprof.semantics.marks import ALLOCATOR_SETTINGS
+
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -43,6 +45,11 @@ def allocator_levels(device: str) -> tuple[int, int]:
     # Each of those two flattens all the statistics, which takes five times as long.
     levels = torch.cuda.memory_stats_as_nested_dict(index)["allocated_bytes"]["all"]
     return levels["current"], levels["peak"]
+
+
+def is_expandable() -> bool:
+    settings = (os.environ.get(name, "") for name in ALLOCATOR_SETTINGS)
+    return any("expandable_segments:True" in each.replace(" ", "") for each in settings)
 
 
 def rank() -> int | None:

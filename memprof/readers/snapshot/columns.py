@@ -46,6 +46,7 @@ class FinalBlocks(Table):
     address: Ints
     size: Ints
     requested: Ints  # 0 for a free block
+    is_private: Ints
     frame: Ints
 
 
@@ -95,9 +96,10 @@ def read_segments(segments: Any, strings: Strings, stacks: SnapshotStacks) -> Fi
                 address,
                 block["size"],
                 requested if is_live else 0,
+                any(segment.get("segment_pool_id") or ()),
             )
             address += block["size"]
-    final = FinalBlocks(*[*(_integers(rows[at::5]) for at in range(5)), stacks.locate(frames)[0]])
+    final = FinalBlocks(*[*(_integers(rows[at::6]) for at in range(6)), stacks.locate(frames)[0]])
     if (final.size < 0).any() or (final.requested < 0).any():
         raise ValueError("a size is negative")
     check_range(final.device, np.append(final.size, final.requested))

@@ -147,9 +147,16 @@ def _tables(data: dict[str, Any]) -> Trace:
             op=row[len(born) :],
             frame=failed.frame,
         ),
-        blocks=Blocks(final.device, final.segment, final.size, final_rows),
+        blocks=Blocks(final.device, final.segment, final.size, final_rows, final.is_private),
+        is_expandable=_is_expandable(data),
         notes=tuple(note for note, holds in facts.items() if holds),
     )
+
+
+def _is_expandable(data: dict[str, Any]) -> bool | None:
+    said = [each.get("is_expandable") for each in data.get("segments") or ()]
+    said.append((data.get("allocator_settings") or {}).get("expandable_segments"))
+    return None if all(each is None for each in said) else any(said)
 
 
 def _add_untouched(allocations: Allocations, final: FinalBlocks) -> tuple[Allocations, Ints]:
