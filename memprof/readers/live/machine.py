@@ -1,8 +1,10 @@
 """What this process can tell about the machine it ran on."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -20,8 +22,8 @@ def capacities() -> dict[str, int]:
         with suppress(OSError, ValueError):
             limits.append(int(Path(path).read_text()))
     found = {"cpu": min(limits)} if limits else {}
-    for index in _cuda_devices():
-        found[f"cuda:{index}"] = torch.cuda.get_device_properties(index).total_memory
+    for name, backend, index in _accelerators():
+        found[name] = backend.get_device_properties(index).total_memory
     return found
 
 
@@ -29,9 +31,9 @@ def allocator_totals() -> dict[str, tuple[int, int]]:
     """Allocated and reserved bytes on each accelerator that holds any."""
     try:
         return {
-            f"cuda:{index}": (torch.cuda.memory_allocated(index), reserved)
-            for index in _cuda_devices()
-            if (reserved := torch.cuda.memory_reserved(index))
+            name: (backend.memory_allocated(index), reserved)
+            for name, backend, index in _accelerators()
+            if (reserved := backend.memory_reserved(index))
         }
     except RuntimeError:  # a pluggable allocator keeps no statistics
         return {}
@@ -39,9 +41,10 @@ def allocator_totals() -> dict[str, tuple[int, int]]:
 
 def allocator_levels(device: str) -> tuple[int, int]:
     """The bytes allocated now, and the most since the peak was last reset."""
-    index = int(device.partition(":")[2])
-    if not hasattr(torch._C, "_cuda_memoryStats"):  # a device that stands in for CUDA
-        return torch.cuda.memory_allocated(index), torch.cuda.max_memory_allocated(index)
+    kind, _, number = device.partition(":")
+    backend, index = getattr(torch, kind), int(number)
+    if kind != "cuda" or not hasattr(torch._C, "_cuda_memoryStats"):  # as for a stand-in for CUDA
+        return backend.memory_allocated(index), backend.max_memory_allocated(index)
     # Each of those two flattens all the statistics, which takes five times as long.
     levels = torch.cuda.memory_stats_as_nested_dict(index)["allocated_bytes"]["all"]
     return levels["current"], levels["peak"]
@@ -57,5 +60,9 @@ def rank() -> int | None:
     return torch.distributed.get_rank() if running else None
 
 
-def _cuda_devices() -> range:
-    return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+def _accelerators() -> Iterator[tuple[str, Any, int]]:
+    """Each one's name, its module of torch, and its number."""
+    for kind in ("cuda", "xpu"):
+        backend = getattr(torch, kind)
+        if hasattr(backend, "memory_reserved") and backend.is_initialized():
+            yield from ((f"{kind}:{at}", backend, at) for at in range(backend.device_count()))

@@ -22,7 +22,7 @@ from memprof.readers.live.objects import (
 from memprof.readers.live.tensors import Mentions
 from memprof.readers.live.walk import Walk
 from memprof.semantics.marks import PROFILER_STEP
-from memprof.semantics.operators import WRAP_FOREIGN_MEMORY
+from memprof.semantics.operators import LAYERS, WRAP_FOREIGN_MEMORY
 from memprof.trace import (
     BEFORE,
     NONE,
@@ -45,6 +45,11 @@ _NO_EVENTS = "No memory event was recorded: this shows only what was alive befor
 _ON_META = (
     "Most operators ran on meta or fake tensors, which hold no memory, so this measures nothing "
     "of them. Run on a real device."
+)
+_SILENT = (
+    "The allocator of {} gave no memory events, so its peak is unknown. That is so on MPS, with "
+    "backend:cudaMallocAsync and with pluggable allocators. Use the default allocator, or record "
+    "on the CPU, or run `memprof simulate`."
 )
 _LOSSES = {
     "record_shapes": "Recorded without record_shapes=True: there are no tensor ids, shapes or "
@@ -79,6 +84,8 @@ def read(result: Any, model: object = None, strict: bool = True) -> Trace:
 
     failures = (census and census.failures) or (ooms.from_activities(raw) if walk.ooms else [])
     trace = _tables(walk, failures, census, model)
+    if silent := _silent_device(trace):
+        raise EvidenceError(_SILENT.format(silent))
     # A window may well allocate nothing, but then it uses only what the census found.
     if not has_memory and (trace.allocations.origin == Origin.SEEN).any():
         raise profiler.no_memory_error(result, True)
@@ -101,8 +108,22 @@ def _finished(
     evidence |= {Evidence.HOLDERS} if census and census.looks else set()
     if _ran_on_meta(walk, trace):
         trace, notes = replace(trace, doubt=_ON_META), [_ON_META, *notes]
+    elif silent := _silent_device(trace):
+        trace, notes = (
+            replace(trace, doubt=_SILENT.format(silent)),
+            [_SILENT.format(silent), *notes],
+        )
     notes += [*trace.notes, *(census.notes if census else ())]
     return replace(trace, evidence=frozenset(evidence), notes=tuple(notes))
+
+
+def _silent_device(trace: Trace) -> str | None:
+    """An accelerator on which layers ran, though its allocator told of none of their results."""
+    made, uses = trace.allocations, trace.uses
+    is_layer = trace.strings.where(trace.ops.name, LAYERS.match)
+    computing = np.unique(made.device[uses.allocation[is_layer[uses.op]]])
+    silent = np.setdiff1d(computing, made.device[made.origin == Origin.REPORTED])
+    return next((name for name in trace.strings.decode(silent) if name != "cpu"), None)
 
 
 def _ran_on_meta(walk: Walk, trace: Trace) -> bool:

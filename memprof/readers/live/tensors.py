@@ -37,8 +37,10 @@ class Mentions(Table):
 
 @cache
 def device_name(device: torch.device) -> str:
-    """One name for each device: torch tells `cpu` from `cpu:0`."""
-    return "cpu" if device.type == "cpu" else f"{device.type}:{max(device.index or 0, 0)}"
+    """One name for each device: torch tells `cpu` from `cpu:0`, and on ROCm the allocator says
+    `hip` of what tensors call `cuda`."""
+    kind = "cuda" if device.type == "hip" else device.type
+    return "cpu" if kind == "cpu" else f"{kind}:{max(device.index or 0, 0)}"
 
 
 @cache

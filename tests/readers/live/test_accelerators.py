@@ -1,0 +1,57 @@
+"""Recording on the simulated device, as other cards and allocators report it."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+from torch import nn
+
+import memprof
+from tests.support import GIB, MIB
+from tests.support.findings import recorded, trainer
+from tests.support.gpu import device, on_gpu
+
+pytestmark = pytest.mark.xdist_group("gpu")
+HIP = 6  # in c10::DeviceType
+
+
+def step():
+    model, x = nn.Linear(512, 512).cuda(), torch.ones(256, 512, device="cuda")
+    return trainer(model, lambda: model(x).relu().sum())
+
+
+@on_gpu
+def test_a_rocm_card_is_one_device():
+    with patch("memprof.simulation.private._CUDA", HIP):
+        profile = recorded(step(), 2)
+    assert [each for each in profile.devices if each != "cpu"] == ["cuda:0"]
+    assert profile.peak().bytes == torch.cuda.max_memory_allocated()
+
+
+@on_gpu
+def test_an_allocator_that_reports_nothing_is_refused():
+    refused = pytest.raises(memprof.MemprofError, match="cuda:0 gave no memory events")
+    with patch("memprof.simulation.private.report"), refused:
+        recorded(step(), 2)
+
+
+@on_gpu
+def test_an_allocator_without_statistics_is_recorded():
+    with patch("torch.cuda.memory_reserved", side_effect=RuntimeError("no getDeviceStats")):
+        profile = recorded(step(), 2)
+    assert profile.peak().bytes == torch.cuda.max_memory_allocated()
+
+
+@pytest.mark.parametrize(("outside", "cause"), [(300 * MIB, "full"), (70 * GIB, "outside")])
+@on_gpu
+def test_the_context_is_not_another_process(outside, cause):
+    from memprof.simulation import private
+
+    count = (device().gpu.memory - outside) // (256 * MIB)
+    with memprof.record() as recording:
+        kept = [torch.empty(256 * MIB, dtype=torch.uint8, device="cuda") for _ in range(count)]
+        private.report_failure(
+            256 * MIB, torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+        )
+    oom = memprof.categorize(recording).oom()
+    assert (oom.cause, oom.allocated_bytes) == (cause, len(kept) * 256 * MIB)
