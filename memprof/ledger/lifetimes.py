@@ -12,6 +12,7 @@ from memprof.categories.labels import Labels
 from memprof.categories.pairs import Pairs
 from memprof.graph.structure import Structure
 from memprof.ledger import ends, overlaps
+from memprof.ledger.unseen import unseen_frees
 from memprof.trace import NEVER, NONE, Allocations, Category, Evidence, Ints, Mask, Origin, pick
 from memprof.trace.columns import expand, greatest, least, marked
 
@@ -27,13 +28,14 @@ class _Neighbours(NamedTuple):
 def settle(run: Structure, labels: Labels, pairs: Pairs) -> tuple[Allocations, Mask]:
     """The allocations with their inferred lifetimes, and which of them ended by inference."""
     lives, recorded = run.lives, run.trace.allocations
-    known = recorded.replace(end=np.minimum(recorded.end, ends.of_staging(run, labels)))
+    first_seen, last_seen = _sightings(run)
+    unreported = np.minimum(ends.of_staging(run, labels), unseen_frees(run.trace, last_seen))
+    known = recorded.replace(end=np.minimum(recorded.end, unreported))
     is_silent = (known.origin != Origin.REPORTED) & lives.is_open & (known.address != NONE)
     if not is_silent.any():
         return _counted_once(
             run, labels, known, np.full(len(known), NONE)
         ), known.end < recorded.end
-    first_seen, last_seen = _sightings(run)
     neighbours = _neighbours(known, is_silent, first_seen, last_seen)
 
     has_census = Evidence.CENSUS in run.trace.evidence

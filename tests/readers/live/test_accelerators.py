@@ -1,5 +1,7 @@
 """Recording on the simulated device, as other cards and allocators report it."""
 
+import itertools
+import threading
 from unittest.mock import patch
 
 import pytest
@@ -26,6 +28,28 @@ def test_a_rocm_card_is_one_device():
         profile = recorded(step(), 2)
     assert [each for each in profile.devices if each != "cpu"] == ["cuda:0"]
     assert profile.peak().bytes == torch.cuda.max_memory_allocated()
+
+
+@pytest.mark.parametrize("blocks", [1, 3])
+@on_gpu
+def test_frees_on_a_thread_that_the_profiler_does_not_see(blocks):
+    work, box, sizes = step(), [], itertools.count(12, 2)
+    kept = []
+
+    def with_a_worker():
+        kept.append(torch.empty(MIB, dtype=torch.uint8, device="cuda"))
+        box.extend(
+            torch.empty(next(sizes) * MIB, dtype=torch.uint8, device="cuda") for _ in range(blocks)
+        )
+        worker = threading.Thread(target=box.clear)
+        worker.start()
+        worker.join()
+        work()
+
+    profile = recorded(with_a_worker, 4)
+    assert profile.peak().bytes == torch.cuda.max_memory_allocated()
+    assert profile.timeline().iloc[-1].sum() == torch.cuda.memory_allocated()
+    assert profile.leaks()["bytes_per_step"].sum() == MIB
 
 
 @on_gpu
