@@ -2,6 +2,7 @@
 
 from memprof.categories.labels import Labels
 from memprof.graph.structure import Structure
+from memprof.graph.workspaces import workspaces
 from memprof.semantics.marks import WORKSPACE
 from memprof.semantics.operators import INDICES
 from memprof.trace import Category, Mask, Origin, Witness
@@ -14,6 +15,7 @@ def take_statements(run: Structure, labels: Labels) -> Labels:
     stated, is_net = run.usage.stated, run.trace.allocations.origin == Origin.NET
     for category in TIMELINE_FILE_CATEGORIES:
         labels = labels.give(category, "labelled so in the file", stated(category, Witness.FILE))
+    is_workspace = run.usage.made_under(WORKSPACE) | workspaces(run)
     return (
         labels.give(Category.UNKNOWN, "only an operator's net bytes are known", is_net)
         .give(Category.GRADIENT, "the .grad of a tensor", stated_gradients(run))
@@ -24,9 +26,7 @@ def take_statements(run: Structure, labels: Labels) -> Labels:
         )
         .give(Category.BUFFER, "a buffer of a module", stated(Category.BUFFER))
         .give(Category.OPTIMIZER_STATE, "in an optimizer's state", stated(Category.OPTIMIZER_STATE))
-        .give(
-            Category.TEMPORARY, "the workspace of a math library", run.usage.made_under(WORKSPACE)
-        )
+        .give(Category.TEMPORARY, "the workspace of a math library", is_workspace)
     )
 
 

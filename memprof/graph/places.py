@@ -6,7 +6,7 @@ from memprof.graph.autograd import Autograd
 from memprof.semantics.frames import is_users, seems_installed
 from memprof.semantics.marks import PROFILER_STEP
 from memprof.trace import NONE, Ints, Mask, Strings, Trace, pick
-from memprof.trace.columns import group_ids, least
+from memprof.trace.columns import group_ids, least, marked, rank_in_group
 from memprof.trace.nesting import covered, innermost, levels, nearest
 
 
@@ -43,15 +43,36 @@ class Places:
         self.frame_caller = _lines(trace, self.is_own, strings)
         self.call_module = _module_paths(trace, autograd, strings)
         module = np.where(ops.hierarchy >= 0, ops.hierarchy, pick(self.call_module, ops.call))
-        source = pick(self.frame_source, ops.frame)
+        first_run = _first_runs(trace, autograd)
+        module, own_frame = module[first_run], ops.frame[first_run]
+        source = pick(self.frame_source, own_frame)
         # Recomputation calls its modules again, and so has a place of its own.
         recomputes = pick(trace.calls.start, ops.call) >= pick(ops.start, autograd.node)
-        forward = np.where((ops.call >= 0) & recomputes, NONE, autograd.forward)
+        recomputes = ((ops.call >= 0) & recomputes) | (first_run != np.arange(len(ops)))
+        forward = np.where(recomputes, NONE, autograd.forward)
         self.op_module = np.where(forward >= 0, pick(module, forward), module)
-        self.op_frame = np.where(pick(source, forward) >= 0, pick(ops.frame, forward), ops.frame)
+        self.op_frame = np.where(pick(source, forward) >= 0, pick(own_frame, forward), own_frame)
         self.op_source = pick(self.frame_source, self.op_frame)
         op, frame = trace.allocations.op, trace.allocations.frame
         self.made_at = np.where(op >= 0, pick(self.op_frame, op), frame)  # each allocation's frame
+
+
+def _first_runs(trace: Trace, autograd: Autograd) -> Ints:
+    """Each operator, or the one that it repeats under a reentrant checkpoint if it has no stack of
+    its own. The Python tracer misses a GPU's backward thread in the pass that starts it."""
+    ops, found = trace.ops, np.arange(len(trace.ops))
+    is_direct = autograd.is_inside & (ops.parent == autograd.function) & (autograd.forward >= 0)
+    has_children = marked(ops.parent, len(ops))
+    is_traced = pick(trace.calls.start, ops.call) >= pick(ops.start, autograd.node)
+    again = np.flatnonzero(is_direct & ~is_traced & pick(has_children, autograd.forward, False))
+    first = np.flatnonzero(np.isin(ops.parent, autograd.forward[again]))
+    both, region = np.append(first, again), np.append(ops.parent[first], autograd.forward[again])
+    kind, _ = group_ids(region, ops.name[both], ops.shapes[both])
+    rank = np.append(rank_in_group(kind[: len(first)]), rank_in_group(kind[len(first) :]))
+    pair, pairs = group_ids(kind, rank)
+    twin = least(pair[: len(first)], first, len(pairs))[pair[len(first) :]]
+    found[again] = np.where(twin >= 0, twin, again)
+    return found
 
 
 def _lines(trace: Trace, wanted: Mask, strings: Strings) -> Ints:

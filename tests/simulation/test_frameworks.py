@@ -6,7 +6,7 @@ import re
 import pytest
 
 import memprof
-from tests.support import GIB, MIB
+from tests.support import GIB
 from tests.support.ranks import run_ranks
 from tests.support.scripts import simulate
 
@@ -60,7 +60,6 @@ def test_one_simulated_rank_has_a_real_ones_categories(tmp_path, real_ranks, kin
     summary(tmp_path, options, "parallel.py", kind, CUBLAS_WORKSPACE_CONFIG=":0:0")
     own = memprof.load(tmp_path / "simulated.memprof").window(step=2).timeline().max()
     real = memprof.load(real_ranks / f"{kind}-0.memprof").window(step=1).timeline().max()
-    own["activation"] -= MIB  # cuBLASLt's workspace
     if kind == "fsdp2":  # gloo copies a layer's gradients to scatter them, and NCCL does not
         real["communication"] -= (2 * 128 * 512 + 512 + 128) * 4
     for category in sorted({*own.index, *real.index} - {"temporary", "unknown", "untraced"}):

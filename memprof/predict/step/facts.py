@@ -7,16 +7,16 @@ import numpy as np
 from memprof.graph.flow import Saves
 from memprof.graph.matching import ops_named, under
 from memprof.graph.phases import BACKWARD
+from memprof.graph.workspaces import workspaces
 from memprof.ledger import Ledger
 from memprof.predict.axes import Batch
 from memprof.predict.modules import Modules
 from memprof.predict.step.requests import requested_bytes
 from memprof.predict.step.unsaved import let_go_at
 from memprof.semantics.marks import KEY_VALUE_CACHE
-from memprof.semantics.operators import BATCH_NORMS, CONVOLUTIONS, JOINS, MAY_USE_BLAS
+from memprof.semantics.operators import BATCH_NORMS, CONVOLUTIONS, JOINS
 from memprof.trace import NONE, Category, Ints, Mask, pick
-from memprof.trace.columns import greatest, group_ids, join, marked, total
-from memprof.trace.shapes import element_counts
+from memprof.trace.columns import greatest, group_ids, marked, total
 
 
 class Facts:
@@ -101,17 +101,4 @@ class Facts:
 
     @cached_property
     def is_workspace(self) -> Mask:
-        """A thread's first product of each kind may make one. It stays, nothing is ever given it,
-        and it is no cast of an operand."""
-        ledger, run = self.ledger, self.ledger.structure
-        rows, ops, uses = ledger.rows, ledger.trace.ops, ledger.trace.uses
-        products = np.flatnonzero(ops_named(ledger.trace, MAY_USE_BLAS))
-        is_backward = run.phases.of_op[products] == BACKWARD  # which has a thread of its own
-        firsts = products[group_ids(ops.name[products], ops.thread[products], is_backward)[1]]
-        stays = self.of_rows(run.lives.is_open & ~run.lives.on_cpu & ~run.usage.is_mentioned)
-        found = np.flatnonzero(
-            stays & (rows.hold == NONE) & pick(marked(firsts, len(ops)), rows.maker, False)
-        )
-        own, use = join(rows.maker[found], uses.op)
-        is_cast = rows.bytes[found[own]] == 2 * element_counts(ledger.strings, uses.shape[use])
-        return marked(np.setdiff1d(found, found[own[is_cast]]), len(rows))
+        return self.of_rows(workspaces(self.ledger.structure))

@@ -9,9 +9,10 @@ import torch
 from torch import nn
 
 import memprof
-from tests.support import GIB, MIB
+from tests.support import GIB, MIB, ROOT
 from tests.support.findings import recorded, trainer
 from tests.support.gpu import device, on_gpu
+from tests.support.scripts import PROGRAMS, python
 
 pytestmark = pytest.mark.xdist_group("gpu")
 HIP = 6  # in c10::DeviceType
@@ -79,3 +80,16 @@ def test_the_context_is_not_another_process(outside, cause):
         )
     oom = memprof.categorize(recording).oom()
     assert (oom.cause, oom.allocated_bytes) == (cause, len(kept) * 256 * MIB)
+
+
+@on_gpu
+def test_a_librarys_workspaces_are_labelled_so():
+    """An H200 has one for each thread, and cuBLASLt's for adding the bias."""
+    rows = recorded(step(), 2).allocations
+    own = rows[rows["reason"] == "the workspace of a math library"]
+    assert sorted(own["bytes"]) == [MIB, 32 * MIB, 32 * MIB]
+
+
+def test_a_first_backward_keeps_its_modules_under_reentrant_checkpoints(tmp_path):
+    done = python(tmp_path, PROGRAMS / "first_backward.py", PYTHONPATH=str(ROOT))
+    assert done.stdout.splitlines() == ["1.1 0.1"] * 2, done.stderr
