@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint notebooks benchmarks clean
+.PHONY: demo test thorough lint notebooks benchmarks clean
 
 # Analyses a recorded sample. Its environment has no torch.
 demo: .venv-demo/.ready
@@ -14,7 +14,11 @@ demo: .venv-demo/.ready
 # Many tests start a process, and some environments forbid those to cache their bytecode.
 test: .venv/.ready
 	.venv/bin/python -m compileall -q memprof
-	.venv/bin/pytest -q -n 2 --dist loadgroup
+	.venv/bin/pytest -q -n 2 --dist loadgroup -m "not thorough"
+
+# Slow variants of what `test` covers, which would take it past a quarter of an hour.
+thorough: .venv/.ready
+	.venv/bin/pytest -q -n 2 -m thorough
 
 lint: .venv/.ready
 	.venv/bin/ruff check .

@@ -58,7 +58,13 @@ def test_no_tensor_lives_longer(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "arguments", [("module", "inductor"), ("functions", "aot_eager"), ("step", "eager")]
+    "arguments",
+    [
+        pytest.param(("module", "inductor"), marks=pytest.mark.thorough),
+        ("module", "aot_eager"),
+        ("functions", "aot_eager"),
+        ("step", "eager"),
+    ],
 )
 def test_the_compiler_makes_the_same_graphs(tmp_path, arguments):
     if arguments[1] == "inductor" and not shutil.which("g++"):

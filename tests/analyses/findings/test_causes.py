@@ -47,7 +47,15 @@ def named(findings, causes):
     ]
 
 
-@pytest.mark.parametrize("name", NAMES)
+# `record()` gets every script below, so one of each way of holding will do here.
+QUICK = ("eval_keeps_logits", "reference_cycle", "resume_checkpoint", "running_stats_graph")
+UNDER_RUN = [
+    pytest.param(*n.values, marks=[*n.marks, *[pytest.mark.thorough] * (n.values[0] not in QUICK)])
+    for n in NAMES
+]
+
+
+@pytest.mark.parametrize("name", UNDER_RUN)
 def test_under_memprof_run(name, tmp_path):
     result = run(tmp_path, "--json", PROGRAMS / "causes" / f"{name}.py")
     findings = json.loads(result.stdout[result.stdout.index("{") :])["findings"]
