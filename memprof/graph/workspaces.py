@@ -6,7 +6,7 @@ from memprof.graph.matching import ops_named
 from memprof.graph.phases import BACKWARD
 from memprof.graph.structure import Structure
 from memprof.semantics.operators import MAY_USE_BLAS
-from memprof.trace import Mask, pick
+from memprof.trace import NONE, Mask, pick
 from memprof.trace.columns import group_ids, join, marked
 from memprof.trace.shapes import element_counts
 
@@ -18,6 +18,7 @@ def workspaces(run: Structure) -> Mask:
     is_product = ops_named(run.trace, MAY_USE_BLAS)
     stays = run.lives.is_open & ~run.lives.on_cpu & ~run.usage.is_mentioned & run.has_flow
     stays &= pick(is_product, made.op, False) & ~marked(run.trace.holds.allocation, len(made))
+    stays &= made.tensor == NONE
     # Backward has a thread of its own.
     kind, _ = group_ids(ops.name, ops.thread, run.phases.of_op == BACKWARD)
     products = np.flatnonzero(is_product)

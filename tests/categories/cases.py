@@ -149,7 +149,7 @@ case(
 case(
     "made by backward and alive after it",
     "g:gradient",
-    "t:autograd_detail space:autograd_detail again:activation",
+    "t:autograd_detail space:temporary again:activation",
     """
     old w:parameter x
     *h = linear(x, w)

@@ -15,6 +15,7 @@ from torch import nn
 import memprof
 from memprof.recording.graphs import CAN_READ_GRAPHS
 from tests.support.runs import Loop
+from tests.support.scripts import python
 
 pytestmark = pytest.mark.usefixtures("alone")
 reads_graphs = pytest.mark.skipif(not CAN_READ_GRAPHS, reason="this torch hides saved tensors")
@@ -258,22 +259,31 @@ def test_a_cycle_that_the_collector_took_first():
     assert holders(recording) == ["a reference cycle"]
 
 
-def test_an_object_that_only_a_running_loop_holds():
-    class Cached:
-        def __init__(self):
-            self.cache = [marked()]
+ONLY_A_LOOP = """
+import memprof, torch
 
-        def __iter__(self):
-            return self
+class Cached:
+    def __init__(self):
+        self.cache = [torch.ones(1 << 18)]
 
-        def __next__(self):
-            return 0
+    def __iter__(self):
+        return self
 
-    for _ in Cached():
-        with memprof.record() as recording:
-            torch.zeros(1)
-        break
-    assert holders(recording) == ["Cached.cache[*] of an unnamed instance"]
+    def __next__(self):
+        return 0
+
+for _ in Cached():
+    with memprof.record() as recording:
+        torch.zeros(1)
+    break
+print(*memprof.categorize(recording).allocations.query("bytes == 1048576")["holder"])
+"""
+
+
+def test_an_object_that_only_a_running_loop_holds(tmp_path):
+    """It is searched for last, so a heap that other tests have filled could use up the limit."""
+    done = python(tmp_path, "-c", ONLY_A_LOOP)
+    assert done.stdout == "Cached.cache[*] of an unnamed instance\n", done.stderr
 
 
 def test_the_variables_at_a_failure():
