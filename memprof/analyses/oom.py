@@ -43,6 +43,11 @@ class OutOfMemory:
     count: int  # of failed requests; this is the last
     _ledger: Ledger = field(compare=False)
 
+    @property
+    def partial_categories(self) -> list[str]:
+        """Those that are at least as large as shown: more of them may be untraced."""
+        return self._ledger.partial_on(self.device)
+
 
 def out_of_memory(
     ledger: Ledger, capacity: int | None = None, device: object = None

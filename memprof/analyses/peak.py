@@ -34,6 +34,11 @@ class Peak:
         return self._ledger.is_simulated
 
     @property
+    def partial_categories(self) -> list[str]:
+        """Those that are at least as large as shown: more of them may be untraced."""
+        return self._ledger.partial_on(self.device)
+
+    @property
     def allocations(self) -> pd.DataFrame:
         """The allocations alive at the peak, largest first."""
         order = np.argsort(-self._rows.bytes, kind="stable")

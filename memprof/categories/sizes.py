@@ -26,8 +26,37 @@ def match_sizes(run: Structure, labels: Labels) -> Labels:
     weights = _up_to_quota(run, labels, is_silent & lasts, Category.PARAMETER, 1)
     labels = labels.give(Category.PARAMETER, "old, lasting, and sized like a gradient", weights)
     further, kind = is_silent & lasts & (len(updates) > 0), Category.OPTIMIZER_STATE
-    state = _up_to_quota(run, labels, further, kind, MOST_STATE_TENSORS)
+    state = _up_to_quota(run, labels, further, kind, _state_tensors(run, labels, further))
     return labels.give(kind, "sized like a gradient, and more than its weight", state)
+
+
+def _state_tensors(run: Structure, labels: Labels, further: Mask) -> int:
+    """For each weight. Frozen weights add to some sizes, so the size with the fewest tells."""
+    size, sizes, gradients = _gradients_by_size(run, labels)
+    if run.has_flow or run.trace.edition < 4 or not gradients.any():
+        return MOST_STATE_TENSORS
+    is_old_state = run.lives.is_old & (
+        labels.of(Category.OPTIMIZER_STATE) | (further & labels.missing)
+    )
+    held = gradients * sizes
+    is_large = 100 * held >= held.sum()
+    each = np.bincount(size[is_old_state], minlength=len(sizes))[is_large] / gradients[is_large]
+    # Only AMSGrad has as many as the most, and then every size has just that.
+    is_most = len(each) and np.median(each) == each.min() == MOST_STATE_TENSORS
+    return (
+        MOST_STATE_TENSORS if is_most else min(int(each.min(initial=NEVER)), MOST_STATE_TENSORS - 1)
+    )
+
+
+def _gradients_by_size(run: Structure, labels: Labels) -> tuple[Ints, Ints, Ints]:
+    """A number for each allocation's size and device. For each number: its bytes, and the most
+    gradients that one pass left."""
+    allocations, lives = run.trace.allocations, run.lives
+    size, sizes = group_ids(allocations.device, allocations.bytes)
+    gradients = labels.of(Category.GRADIENT) & ~lives.is_old
+    in_pass, first = group_ids(size[gradients], lives.stretch[gradients])
+    most = greatest(size[gradients][first], np.bincount(in_pass), len(sizes), 0)
+    return size, allocations.bytes[sizes], most
 
 
 def _up_to_quota(
@@ -39,10 +68,8 @@ def _up_to_quota(
     if not candidates.any():
         return candidates
     allocations, lives = run.trace.allocations, run.lives
-    size, sizes = group_ids(allocations.device, allocations.bytes)
-    gradients = labels.of(Category.GRADIENT) & ~lives.is_old
-    in_pass, first = group_ids(size[gradients], lives.stretch[gradients])
-    quota: Ints = multiple * greatest(size[gradients][first], np.bincount(in_pass), len(sizes), 0)
+    size, sizes, gradients = _gradients_by_size(run, labels)
+    quota = multiple * gradients
     quota -= np.bincount(size[labels.of(category) & lives.is_old], minlength=len(sizes))
     rows = np.flatnonzero(candidates)
     rows = rows[np.argsort(-allocations.end[rows], kind="stable")]

@@ -42,8 +42,13 @@ def link(trace: Trace) -> Autograd:
     last_inside = pick(greatest(node[inner], inner, len(ops)), node)
     forward[nodes], advances = _makers(ops, numbered, nodes)
     if trace.edition > 1:  # it changes which rows a prediction adds
+        is_rerun = is_inside & (pick(ops.sequence, last_inside) < 0)  # unlike a double backward's
+        if trace.edition > 3:
+            is_rerun |= is_inside & pick(
+                marked(pick(node, ops.parent[nodes]), len(ops)), node, False
+            )
         forward[nodes] = _apart_from_reruns(
-            ops, node, is_inside, last_inside, numbered, nodes, forward[nodes]
+            ops, node, is_inside, is_rerun, numbered, nodes, forward[nodes]
         )
     # A pass that was not recorded must not be taken for one from before the gap.
     part = trace.gaps.part_at(ops.start)
@@ -70,14 +75,13 @@ def _apart_from_reruns(
     ops: Ops,
     node: Ints,
     is_inside: Mask,
-    last_inside: Ints,
+    is_rerun: Mask,
     numbered: Ints,
     nodes: Ints,
     makers: Ints,
 ) -> Ints:
     """On a GPU, backward has a thread of its own, whose count runs beside that of forward. What
     it recomputes makes only the nodes that a reentrant checkpoint runs inside its own."""
-    is_rerun = is_inside & (pick(ops.sequence, last_inside) < 0)  # unlike a double backward's work
     if not is_rerun[numbered].any():
         return makers
     outer, _ = _makers(ops, numbered[~is_rerun[numbered]], nodes)

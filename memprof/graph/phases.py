@@ -71,18 +71,22 @@ def divide(trace: Trace, autograd: Autograd) -> Phases:
     return Phases(phase, runs_model, stretch, stretches, Spans.of(start=first, end=last))
 
 
+def from_engine(trace: Trace) -> Mask:
+    """For each frame, whether its stack is of a backward pass."""
+    found = under(trace, PYTHON_ENGINE) | under(trace, CPP_ENGINE)
+    if Evidence.OPERATORS not in trace.evidence:  # its own thread's stack starts inside torch
+        frames = trace.frames
+        in_hook = trace.strings.where(frames.file, HOOK_FILES.match)
+        found |= nearest(frames.parent, (frames.parent == NONE) & in_hook) >= 0
+    return found
+
+
 def _backward(trace: Trace, autograd: Autograd) -> Mask:
-    ops, frames = trace.ops, trace.frames
-    in_engine = under(trace, PYTHON_ENGINE)
-    in_engine |= under(trace, CPP_ENGINE)
+    ops = trace.ops
     backward = (autograd.node >= 0) | in_scope(trace, FSDP_BACKWARD, ops.start)
     if Evidence.OPERATORS not in trace.evidence and (ops.frame >= 0).any():
-        # On a GPU, backward has its own thread: no Python stack, or one that starts inside torch.
-        is_root = frames.parent == NONE
-        in_hook = trace.strings.where(frames.file, HOOK_FILES.match)
-        in_engine |= nearest(frames.parent, is_root & in_hook) >= 0
-        backward |= ops.frame == NONE
-    return backward | pick(in_engine, ops.frame, False)
+        backward |= ops.frame == NONE  # on a GPU it has its own thread, with no Python stack
+    return backward | pick(from_engine(trace), ops.frame, False)
 
 
 def _anchors(trace: Trace, autograd: Autograd, stepping: Mask) -> Mask:

@@ -14,6 +14,7 @@ from memprof.ledger.lifetimes import settle
 from memprof.ledger.model import Ledger, Rows
 from memprof.ledger.notes import notes_on
 from memprof.ledger.older import with_older
+from memprof.ledger.untraced import partial_categories
 from memprof.trace import NONE, Allocations, Category, Evidence, Ints, Trace, Witness, pick
 from memprof.trace.collector import collector_paused
 from memprof.trace.columns import group_ids, least
@@ -43,6 +44,7 @@ def build(trace: Trace) -> Ledger:
         totals=trace.totals,
         ooms=trace.ooms.take(~is_worked_around(trace)),
         notes=(*trace.notes, *notes_on(run, rows, guessed_ends)),
+        partial=tuple(partial_categories(run, rows)),
     )
 
 

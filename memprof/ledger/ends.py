@@ -2,30 +2,15 @@
 
 import numpy as np
 
-from memprof.categories.exchange import made_as_bucket, made_by_fsdp
+from memprof.categories.exchange import made_as_bucket
 from memprof.categories.labels import Labels
 from memprof.categories.pairs import Pairs
 from memprof.graph.matching import ops_named, scopes_named
 from memprof.graph.structure import Structure
-from memprof.semantics.distributed import ALL_REDUCE, COLLECTIVES
+from memprof.semantics.distributed import ALL_REDUCE
 from memprof.semantics.optimizers import ZERO_GRAD
 from memprof.trace import BEFORE, NEVER, Category, Evidence, Ints, Mask, Origin, pick
 from memprof.trace.columns import group_ids, join, least, marked, run_starts
-from memprof.trace.nesting import covered
-
-
-def of_staging(run: Structure, labels: Labels) -> Ints:
-    """A collective's worker thread may be the last to hold a staging buffer, and then the CPU
-    profiler misses the free. FSDP keeps none of them past the end of backward."""
-    allocations, ops, last_use = run.trace.allocations, run.trace.ops, run.usage.last_time
-    is_collective = ops_named(run.trace, COLLECTIVES)
-    # gloo also makes copies of its own, inside the collective.
-    is_copy = covered(ops.start[is_collective], ops.end[is_collective], allocations.start)
-    is_staged = labels.of(Category.COMMUNICATION) & run.lives.on_cpu & made_by_fsdp(run)
-    is_staged &= run.usage.used_by(is_collective) | is_copy
-    next_update = _next(run.phases.updates.start, allocations.start)
-    is_overdue = (last_use < next_update) & (allocations.end > next_update)
-    return np.where(is_staged & is_overdue, last_use + 1, NEVER)
 
 
 def of_old_gradients(run: Structure, labels: Labels, pairs: Pairs, last_seen: Ints) -> Ints:

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memprof.categories.inferred.shapes import Shaped, arguments, first_arguments
+from memprof.categories.inferred.shapes import UNTYPED, Shaped, arguments, first_arguments
 from memprof.graph.matching import ops_named, scopes_named
 from memprof.graph.phases import BACKWARD, FORWARD, OPTIMIZER
 from memprof.graph.structure import Structure
 from memprof.ledger.model import Rows
 from memprof.ledger.weight_shapes import trained_shapes, weight_shapes
 from memprof.semantics import operators, optimizers
-from memprof.trace import NEVER, NONE, Category, Ints, pick
+from memprof.trace import NEVER, NONE, Category, Ints, Mask, Phase, pick
 from memprof.trace.nesting import covered
 
 
@@ -26,13 +26,16 @@ class Guess(NamedTuple):
 
 def guesses(run: Structure, known: Rows) -> Iterator[Guess]:
     """The surest first, since an accelerator's total may leave no room for the last."""
-    untaken = trained_shapes(run)
-    weights = weight_shapes(run, untaken)
+    if (run.trace.ops.dtypes >= 0).any():
+        untaken, added_to = trained_shapes(run), _gradients_added_to(run)
+        weights = weight_shapes(run, untaken)
+    else:
+        untaken, added_to = _gradient_blocks(run, known)
+        weights = [(tensor, NONE) for tensor in untaken.elements()]
     if not weights:
         return
     yield from (Guess(Category.PARAMETER, tensor, module) for tensor, module in weights)
 
-    added_to = _gradients_added_to(run)
     yield from (Guess(Category.GRADIENT, tensor) for tensor in added_to.elements())
 
     state_count = _state_tensors(run)
@@ -47,6 +50,26 @@ def guesses(run: Structure, known: Rows) -> Iterator[Guess]:
                 yield Guess(Category.GRADIENT, tensor, module, end=cleared)
 
     yield from (Guess(Category.INPUT, tensor) for tensor in _batch(run))
+
+
+def _gradient_blocks(run: Structure, known: Rows) -> tuple[Counter[Shaped], Counter[Shaped]]:
+    """Without shapes: the most gradients of each size that one pass gave to AccumulateGrad, and
+    those that the first pass added to older ones. It keeps a block, or frees it as it ends."""
+    is_backwards = (known.maker >= 0) & (known.phase == run.strings.find(Phase.BACKWARD))
+    is_added = is_backwards & pick(run.autograd.accumulates, known.freeing_node, False)
+    is_added &= ~pick(run.autograd.accumulates, known.maker, False)
+    is_gradient = is_backwards & (known.category == run.strings.find(Category.GRADIENT))
+    is_kept = is_gradient & ~pick(run.autograd.accumulates, known.maker, False)
+    stretch = pick(run.phases.stretch_of_op, known.maker)
+
+    def sizes(chosen: Mask) -> Counter[Shaped]:
+        return Counter(Shaped((size,), UNTYPED) for size in known.bytes[chosen].tolist())
+
+    passes, most = np.unique(stretch[is_backwards]).tolist(), Counter[Shaped]()
+    for each in passes:
+        most |= sizes((is_added | is_kept) & (stretch == each))
+    in_first = np.isin(stretch, passes[:1])
+    return most, sizes(is_added & in_first) - sizes(is_gradient & ~is_kept & in_first)
 
 
 def _gradients_added_to(run: Structure) -> Counter[Shaped]:

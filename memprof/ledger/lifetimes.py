@@ -14,7 +14,7 @@ from memprof.graph.structure import Structure
 from memprof.ledger import ends, overlaps
 from memprof.ledger.unseen import unseen_frees
 from memprof.trace import NEVER, NONE, Allocations, Category, Evidence, Ints, Mask, Origin, pick
-from memprof.trace.columns import expand, greatest, least, marked
+from memprof.trace.columns import greatest, least, marked
 
 
 class _Neighbours(NamedTuple):
@@ -29,7 +29,7 @@ def settle(run: Structure, labels: Labels, pairs: Pairs) -> tuple[Allocations, M
     """The allocations with their inferred lifetimes, and which of them ended by inference."""
     lives, recorded = run.lives, run.trace.allocations
     first_seen, last_seen = _sightings(run)
-    unreported = np.minimum(ends.of_staging(run, labels), unseen_frees(run.trace, last_seen))
+    unreported = unseen_frees(run, last_seen)
     known = recorded.replace(end=np.minimum(recorded.end, unreported))
     is_silent = (known.origin != Origin.REPORTED) & lives.is_open & (known.address != NONE)
     if not is_silent.any():
@@ -76,7 +76,7 @@ def _neighbours(
     known: Allocations, is_silent: Mask, first_seen: Ints, last_seen: Ints
 ) -> _Neighbours:
     """The allocator never gives out memory that is in use."""
-    own, other = _overlapping(known, is_silent, known.origin == Origin.REPORTED)
+    own, other = overlaps.overlapping(known, is_silent, known.origin == Origin.REPORTED)
     is_before, is_after = known.end[other] <= first_seen[own], known.start[other] > last_seen[own]
     is_around = ~is_before & ~is_after & (known.address[other] <= known.address[own])
     return _Neighbours(
@@ -84,20 +84,6 @@ def _neighbours(
         reused_at=least(own[is_after], known.start[other[is_after]], len(known), NEVER),
         host=greatest(own[is_around], other[is_around], len(known)),
     )
-
-
-def _overlapping(known: Allocations, these: Mask, those: Mask) -> tuple[Ints, Ints]:
-    """Each pair of one of `these` and one of `those` that share an address, at any time."""
-    first, stop = known.address, known.address + known.bytes
-    own, other = np.flatnonzero(these), np.flatnonzero(those)
-    own = own[np.argsort(first[own], kind="stable")]
-    other_at, own_at = expand(
-        np.searchsorted(np.maximum.accumulate(stop[own]), first[other], "right"),
-        np.searchsorted(first[own], stop[other]),
-    )
-    own, other = own[own_at], other[other_at]
-    is_shared = (stop[own] > first[other]) & (known.device[own] == known.device[other])
-    return own[is_shared], other[is_shared]
 
 
 def _counted_once(run: Structure, labels: Labels, known: Allocations, host: Ints) -> Allocations:

@@ -66,6 +66,7 @@ class Ledger:
     totals: Totals
     ooms: Ooms
     notes: tuple[str, ...]
+    partial: tuple[tuple[str, Category], ...]  # on these devices, it is at least what is labelled
     prediction: str | None = None  # the changes that were replayed
     is_edited: bool = False  # relabelled, narrowed or predicted
 
@@ -79,6 +80,9 @@ class Ledger:
 
     def labelled(self, *categories: Category) -> Mask:
         return np.isin(self.rows.category, self.strings.codes(categories))
+
+    def partial_on(self, device: str) -> list[str]:
+        return [str(category) for own, category in self.partial if own == device]
 
     @property
     def is_simulated(self) -> bool:

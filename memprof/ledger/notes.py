@@ -1,13 +1,19 @@
 """What the labels cannot show, in plain sentences."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 
+from memprof.graph.matching import is_in, scopes_named
 from memprof.graph.structure import Structure
 from memprof.ledger.failures import is_worked_around
+from memprof.ledger.layer_calls import is_unconfirmed
 from memprof.ledger.model import Rows, level_at
-from memprof.trace import Category, Evidence, Mask, Origin
+from memprof.ledger.untraced import untraced_notes
+from memprof.ledger.weight_shapes import weight_shapes
+from memprof.semantics import marks
+from memprof.trace import Evidence, Mask, Trace
 from memprof.units import format_size
 
 _WITHOUT_HOLDERS = (
@@ -42,6 +48,7 @@ def notes_on(run: Structure, rows: Rows, guessed_ends: Mask) -> Iterator[str]:
                 f"CPU memory from before the recording counts only where {shown}. "
                 "memprof.record() counts every live tensor."
             )
+            yield from _weights_left_out(run)
     if len(caught := trace.ooms.take(is_worked_around(trace))):
         yield (
             f"{len(caught)} request(s) failed that a library worked around, as cuDNN does with "
@@ -63,11 +70,27 @@ def notes_on(run: Structure, rows: Rows, guessed_ends: Mask) -> Iterator[str]:
                 f"On {strings.text(device)}, tensors add up to {format_size(excess)} more than "
                 "the allocator's total: some live outside it, or their frees went unreported."
             )
-    is_untraced = rows.category == strings.find(Category.UNTRACED)
-    if (is_untraced & (rows.origin == Origin.INFERRED)).any() or (
-        is_untraced.any() and trace.source == "snapshot"
-    ):
+    if _replays_graphs(trace):
         yield (
-            "`untraced` is memory that the allocator counts but no event describes, mostly from "
-            "before the recording: weights, caches and workspaces."
+            "This run uses CUDA graphs. Replaying one reports no memory events, and its pool stays "
+            "reserved: what a replay needs shows only where the graph was captured."
         )
+    yield from untraced_notes(run, rows)
+
+
+def _weights_left_out(run: Structure) -> Iterator[str]:
+    if Evidence.KERNELS in run.trace.evidence or run.has_flow or not is_unconfirmed(run):
+        return
+    if size := sum(tensor.bytes for tensor, _ in weight_shapes(run, Counter())):
+        yield (
+            f"The layers were given {format_size(size)} of weights, which are not in the peak: one "
+            "pass with no stacks does not show that they last. Record with with_stack=True."
+        )
+
+
+def _replays_graphs(trace: Trace) -> bool:
+    return bool(
+        len(scopes_named(trace, marks.GRAPH_LAUNCH))
+        or is_in(trace, marks.GRAPH_CODE).any()
+        or trace.blocks.is_private.max(initial=0) > 0
+    )

@@ -10,8 +10,9 @@ from numpy.typing import ArrayLike
 from memprof.graph.phases import FORWARD
 from memprof.graph.structure import Structure
 from memprof.ledger.guesses import guesses
+from memprof.ledger.layer_calls import is_unconfirmed
 from memprof.ledger.model import Rows, level_at
-from memprof.trace import BEFORE, NEVER, Category, Evidence, Ints, Origin
+from memprof.trace import BEFORE, NEVER, NONE, Category, Evidence, Ints, Origin
 from memprof.trace.columns import run_starts
 from memprof.trace.shapes import dtype_name
 
@@ -31,6 +32,8 @@ def with_older(run: Structure, rows: Rows) -> Rows:
     # Shapes name no device. With several accelerators they cannot be placed, nor in a GPU run
     # that has only CPU events.
     if not len(accelerators) and Evidence.KERNELS not in run.trace.evidence:
+        if run.trace.edition > 3 and is_unconfirmed(run):
+            return rows
         return rows.concat(_from_shapes(run, rows, cpu, room=NEVER))
     for device in np.unique(totals.device).tolist():
         counted, known = totals.take(totals.device == device), rows.take(rows.device == device)
@@ -59,7 +62,10 @@ def _untraced(run: Structure, device: int, time: Ints, level: Ints) -> Rows:
 
 def _from_shapes(run: Structure, known: Rows, device: int, room: int) -> Rows:
     """Guesses for as long as they fit in `room`, less those that `known` rows already cover."""
-    if not (run.trace.ops.dtypes >= 0).any():
+    has_shapes = (run.trace.ops.dtypes >= 0).any()
+    # Blocks' sizes are a weaker sign, and may only divide up an allocator's total.
+    has_sizes = run.trace.source == "chrome" and run.trace.edition > 3 and room < NEVER
+    if not (has_shapes or has_sizes):
         return Rows.of()
     code, kept = run.strings.code, []
     covered = _covered(run, known)
@@ -78,8 +84,8 @@ def _from_shapes(run: Structure, known: Rows, device: int, room: int) -> Rows:
         category=[code(guess.category) for guess in kept],
         reason=[code(_REASONS[guess.category]) for guess in kept],
         module=[guess.module for guess in kept],
-        shape=[code(str(list(guess.tensor.shape))) for guess in kept],
-        dtype=[code(dtype_name(guess.tensor.dtype)) for guess in kept],
+        shape=[code(str(list(guess.tensor.shape))) for guess in kept] if has_shapes else NONE,
+        dtype=[code(dtype_name(guess.tensor.dtype)) for guess in kept] if has_shapes else NONE,
     )
 
 

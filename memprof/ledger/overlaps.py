@@ -6,9 +6,23 @@ from operator import itemgetter
 import numpy as np
 
 from memprof.trace import Allocations, Ints, Mask, pick
-from memprof.trace.columns import total
+from memprof.trace.columns import expand, total
 
 _Range = tuple[int, int, int]  # its first address, the one past it, and since when it is counted
+
+
+def overlapping(known: Allocations, these: Mask, those: Mask) -> tuple[Ints, Ints]:
+    """Each pair of one of `these` and one of `those` that share an address, at any time."""
+    first, stop = known.address, known.address + known.bytes
+    own, other = np.flatnonzero(these), np.flatnonzero(those)
+    own = own[np.argsort(first[own], kind="stable")]
+    other_at, own_at = expand(
+        np.searchsorted(np.maximum.accumulate(stop[own]), first[other], "right"),
+        np.searchsorted(first[own], stop[other]),
+    )
+    own, other = own[own_at], other[other_at]
+    is_shared = (stop[own] > first[other]) & (known.device[own] == known.device[other])
+    return own[is_shared], other[is_shared]
 
 
 def once(allocations: Allocations, is_wrapper: Mask, is_used: Mask) -> Allocations:

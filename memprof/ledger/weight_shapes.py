@@ -1,38 +1,48 @@
 """A model's weights, from the shapes that layers and AccumulateGrad were given."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 
 import numpy as np
 
-from memprof.categories.inferred.shapes import Shaped, accumulating_ops, arguments, first_arguments
+from memprof.categories.inferred.shapes import Shaped, accumulating_ops, first_arguments
+from memprof.graph.matching import ops_named
 from memprof.graph.phases import FORWARD
 from memprof.graph.structure import Structure
-from memprof.semantics.operators import EMBEDDINGS, weight_positions
-from memprof.trace import NONE
-from memprof.trace.columns import least
+from memprof.ledger.layer_calls import given_to_layers
+from memprof.semantics.autograd import ENGINE
+from memprof.semantics.operators import ADDS, EMBEDDINGS, SELECTS, weight_positions
+from memprof.trace import NONE, Ints, pick
 
 
 def trained_shapes(run: Structure) -> Counter[Shaped]:
     """Of each shape, the most gradients that one backward pass stored."""
-    leaves, trained = accumulating_ops(run), Counter[Shaped]()
-    new_pass = np.flatnonzero(np.diff(run.phases.stretch_of_op[leaves])) + 1
-    for one_pass in np.split(leaves, new_pass):
-        trained |= first_arguments(run, one_pass)
-    return trained
+    return _most_in_a_pass(run, accumulating_ops(run))
+
+
+def _most_in_a_pass(run: Structure, ops: Ints) -> Counter[Shaped]:
+    most = Counter[Shaped]()
+    for one_pass in np.split(ops, np.flatnonzero(np.diff(run.phases.stretch_of_op[ops])) + 1):
+        most |= first_arguments(run, one_pass)
+    return most
 
 
 def weight_shapes(run: Structure, trained: Counter[Shaped]) -> list[tuple[Shaped, int]]:
     """Each weight and its module: what layers used, which includes frozen weights, and whatever
     else got a gradient."""
     modules: defaultdict[Shaped, list[int]] = defaultdict(list)
-    embeddings = set()
-    for tensor, module, is_embedding in _given_to_layers(run):
-        modules[tensor].append(module)
-        if is_embedding:
-            embeddings.add(tensor)
-    for tensor in embeddings:  # layers of its shape may be tied to it, unless each gets a gradient
-        del modules[tensor][max(trained[tensor], 1) :]
+    embeddings, is_embedding = Counter[Shaped](), ops_named(run.trace, EMBEDDINGS)
+    for op, tensor in given_to_layers(run):
+        modules[tensor].append(int(run.places.op_module[op]))
+        embeddings[tensor] += bool(is_embedding[op])
+    is_current = run.trace.edition > 3
+    for tensor, count in (+embeddings).items():
+        # One layer of its shape is tied to it, unless each gets a gradient. Many are its blocks'.
+        layers = len(modules[tensor]) - count
+        del modules[tensor][max(trained[tensor], 1 + layers * (layers > 1 and is_current)) :]
+    if is_current:
+        used = Counter({tensor: len(own) for tensor, own in modules.items()})
+        for tensor, count in (+_used_again(run, trained, used)).items():
+            del modules[tensor][-count:]
 
     # Compiled code shows layers the weights already cast or transposed.
     copied = {shape for tensor in trained for shape in (tensor.shape, tensor.shape[::-1])}
@@ -50,24 +60,30 @@ def weight_shapes(run: Structure, trained: Counter[Shaped]) -> list[tuple[Shaped
     return [(tensor, module) for tensor, own in weights.items() for module in own]
 
 
-def _given_to_layers(run: Structure) -> Iterator[tuple[Shaped, int, bool]]:
-    """Each weight that a module's first call used: the module, and whether it is an embedding.
+def _used_again(run: Structure, trained: Counter[Shaped], used: Counter[Shaped]) -> Counter[Shaped]:
+    """How many of the uses of each shape were of a trained weight that is counted already: a slice
+    of it, or a second use, for which the engine adds two gradients up."""
+    ops, phases = run.trace.ops, run.phases
+    cuts = np.flatnonzero(ops_named(run.trace, SELECTS) & (phases.of_op == FORWARD))
+    wholes = [each.shape for each in first_arguments(run, cuts) if each in trained]
+    in_engine = run.strings.where(ops.name, lambda name: name.startswith(ENGINE))
+    is_sum = ops_named(run.trace, ADDS) & pick(in_engine, ops.parent, False)
+    sums = Counter[tuple[int, ...]]()
+    for tensor, count in _most_in_a_pass(run, np.flatnonzero(is_sum)).items():
+        sums[tensor.shape] += count
+    again = Counter[Shaped]()
+    for tensor, count in (used - trained).items():
+        if any(_is_slice(tensor.shape, whole) for whole in wholes):
+            again[tensor] = count
+        elif tensor in trained:
+            again[tensor] = min(count, sums[tensor.shape])
+    return again
 
-    Only Python's module frames tell two layers from one layer that is called twice.
-    """
-    ops, calls, strings = run.trace.ops, run.trace.calls, run.strings
-    first_call = least(calls.label, np.arange(len(calls)), len(strings.texts))
-    is_first = np.append(first_call[calls.label] == np.arange(len(calls)), False)
-    is_layer = strings.where(ops.name, weight_positions) & (run.phases.of_op == FORWARD)
-    for layer in np.flatnonzero(is_layer & is_first[ops.call]).tolist():
-        name, given = strings.text(ops.name[layer]) or "", arguments(run, layer)
-        for position in weight_positions(name):
-            if position in given:
-                yield (
-                    given[position],
-                    int(run.places.op_module[layer]),
-                    bool(EMBEDDINGS.match(name)),
-                )
+
+def _is_slice(part: tuple[int, ...], whole: tuple[int, ...]) -> bool:
+    if len(part) != len(whole):  # one of several that are stacked
+        return part == whole[1:]
+    return part != whole and all(a <= b for a, b in zip(part, whole, strict=True))
 
 
 def _data_of_layers(run: Structure) -> Counter[Shaped]:

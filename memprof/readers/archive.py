@@ -18,7 +18,7 @@ from memprof.readers.streams import MAX_WHOLE_BYTES
 from memprof.trace import NONE, Edit, Evidence, Strings, Table, Trace
 from memprof.trace.model import EDITION, Simulation
 
-VERSION = 6
+VERSION = 7
 # Older files have these tables empty, and these columns missing.
 _ADDED_IN = {
     "gaps": 2,

@@ -13,7 +13,7 @@ from memprof.trace import Edit, Trace
 
 FORMATS = (
     "memprof opens .memprof files, Chrome traces from torch.profiler, allocator snapshots and "
-    "export_memory_timeline files."
+    "their pages, and export_memory_timeline files."
 )
 
 
@@ -46,6 +46,8 @@ def _read(stream: io.BufferedReader) -> tuple[Trace, tuple[Edit, ...]]:
         return archive.read(read_whole(stream))
     if re.match(rb"\x80[\x02-\x05]", head):
         return snapshot.read(read_whole(stream)), ()
+    if re.match(rb"(?i)\s*<(!doctype html|!--|html)", head):
+        return snapshot.read(snapshot.snapshot_in(read_whole(stream))), ()
     if re.match(rb"\s*\[\s*\[", head):
         return timeline.read(read_whole(stream)), ()
     if re.match(rb"\s*(\{|\[\s*[{\]])", head):

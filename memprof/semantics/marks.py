@@ -19,6 +19,17 @@ BUILDING = Code("", "(__init__|_apply)$")
 BUILDING_A_LAYER = Code("torch/nn/modules/", BUILDING.function)
 MATERIALIZING = Code(r"torch/nn/parameter\.py$", "materialize$")  # a lazy module's tensors
 LOADING_WEIGHTS = Code("", "(from_pretrained|load_state_dict)$")
+# What is made in these and kept is a weight: by the names that loaders give their functions, and
+# on the threads that transformers loads with.
+MAKING_WEIGHTS = (
+    Code("", r"\w*(init|load|create)_\w*(weights?|params|parameters|model)(_|$)"),
+    Code(r"transformers/core_model_loading\.py$", ""),
+)
+MOVING_WEIGHTS = (
+    Code(MODULE_CODE.file, "_apply$"),
+    Code(r"torch/nn/parallel/replicate\.py$", ""),
+    Code(r"accelerate/utils/modeling\.py$", "set_module_tensor_to_device$"),
+)
 MULTI_HEAD_ATTENTION = Code(r"torch/nn/functional\.py$", "multi_head_attention_forward$")
 HAS_FAST_PATH = Code(
     r"torch/nn/modules/transformer\.py$|torch/nn/functional\.py$", "forward$|multi_head"
@@ -35,6 +46,10 @@ TRAINER_EVALUATION = Code(r"transformers/trainer\.py$", "evaluation_loop$")
 # The profiler keeps the wrappers that `torch.func` makes there, and with them their memory.
 TRANSFORMED = Code(r"torch/_functorch/(eager_transforms|vmap)\.py$", "")
 KEY_VALUE_CACHE = Code(r"transformers/cache_utils\.py$", "")
+
+# The runtime's call, which readers keep as a scope, and the Python code around it.
+GRAPH_LAUNCH = re.compile(r"(cu|cuda|hip)GraphLaunch")
+GRAPH_CODE = Code(r"torch/cuda/graphs\.py$|torch/_inductor/cudagraph_trees\.py$", "")
 
 WORKSPACE = Code("", "at::cuda::")
 # The only C++ frames that say what memory is for.

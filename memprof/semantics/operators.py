@@ -6,6 +6,7 @@ ATEN = "aten::"
 ADD_IN_PLACE = "aten::add_"
 BATCHED_PRODUCT = "aten::bmm"
 ADDMM = "aten::addmm"
+BROADCAST = "Broadcast"  # DataParallel's, of the weights to its replicas
 CONCATENATE = "aten::cat"
 WRAP_FOREIGN_MEMORY = "aten::lift_fresh"  # where `torch.from_numpy` shows
 
@@ -20,6 +21,7 @@ LAYERS = aten(r"conv\w+ linear addmm embedding\w* (layer|batch|group|rms)_norm")
 EMBEDDINGS = aten(r"embedding(_bag)?")
 LOSSES = aten(r"\w+_loss")
 PRODUCTS = aten("matmul mm addmm")
+ADDS = aten("add_?")
 ADDS_IN_PLACE = aten(r"(_foreach_)?(add\w*|sub|lerp)_")
 SELECTS = aten(r"select slice narrow index index_select gather split\w* chunk unbind")
 # These select or move data without computing anything from it.

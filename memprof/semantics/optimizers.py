@@ -7,6 +7,9 @@ from memprof.semantics.frames import Code
 STEP = re.compile(r"Optimizer\.step#")
 ZERO_GRAD = re.compile(r"Optimizer\.zero_grad#")
 STEP_CODE = Code(r"torch/optim/optimizer\.py$", "wrapper$")
+OWN_CODE = Code(r"torch/optim/(?!optimizer|lr_scheduler)\w+\.py$", "")
+STARTING_STATE = Code(OWN_CODE.file, "_init_group$")
+STARTS_STATE = re.compile(r"aten::((new_)?(zeros|full|ones|empty)\w*|clone|to|lift_fresh)$")
 
 FUSABLE = ("Adam", "AdamW", "SGD", "Adagrad")
 FUSABLE_CODE = Code(r"torch/optim/(adamw?|sgd|adagrad)\.py$", "")  # others share their names

@@ -29,7 +29,7 @@ Edit = tuple[str, dict[str, Any]]
 
 # Inference and predictions add rows of their own, and saved labels name those by number. So a
 # change to which rows there are needs a new edition, and the earlier ones stay as they were.
-EDITION = 3
+EDITION = 4
 
 
 class Evidence(StrEnum):

@@ -6,7 +6,9 @@ from functools import lru_cache
 from math import prod
 from typing import Any
 
-from memprof.trace.columns import Ints, Strings
+import numpy as np
+
+from memprof.trace.columns import Ints, Mask, Strings, pick
 
 LARGEST_NUMBER = 16  # bytes, of a complex128
 BLOCK_UNIT = 512  # the CUDA allocator rounds every request up to this
@@ -61,6 +63,15 @@ def parse_list(text: str | None) -> list[Any]:
 @lru_cache(maxsize=4096)
 def parse_shape(text: str) -> tuple[int, ...]:
     return tuple(size for size in parse_list(text) if isinstance(size, int))
+
+
+def holds_one_of(blocks: Ints, sizes: Ints) -> Mask:
+    """Whether each block is what an allocator might give for one of `sizes`."""
+    sizes = np.sort(sizes)
+    request = pick(sizes, np.searchsorted(sizes, blocks, "right") - 1, 0)
+    slack = np.where(request + BLOCK_UNIT > BLOCK_SLACK, BLOCK_SLACK, BLOCK_UNIT)
+    found: Mask = (request > 0) & (blocks - request <= slack)
+    return found
 
 
 def element_counts(strings: Strings, shape: Ints) -> Ints:

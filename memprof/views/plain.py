@@ -45,6 +45,7 @@ def peak(found: Peak) -> dict[str, Any]:
         "phase": found.phase,
         "step": found.step,
         "categories": plain(found.by("category")),
+        "at_least": found.partial_categories,
         "modules": plain(found.by("module", fold=True)),
         "sources": plain(found.by("source")),
     }

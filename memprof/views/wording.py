@@ -58,8 +58,12 @@ def peak(
     beside = [
         each for each in (_largest(found), shares("top modules", modules, found.bytes)) if each.rows
     ]
-    categories, lines = shares("category", found.by("category"), found.bytes), _top_lines(found)
+    categories, lines = _categories(found), _top_lines(found)
     return [headline(found, others), Beside(categories, beside), *([lines] if lines.rows else [])]
+
+
+def _categories(found: Peak) -> Table:
+    return shares("category", found.by("category"), found.bytes, found.partial_categories)
 
 
 def _largest(found: Peak) -> Table:
@@ -91,11 +95,11 @@ def _top_lines(found: Peak) -> Table:
     return Table((*table.header, "called from"), rows, table.align + "l")
 
 
-def shares(title: str, sizes: pd.Series[int], whole: int) -> Table:
+def shares(title: str, sizes: pd.Series[int], whole: int, partial: Sequence[str] = ()) -> Table:
     rows = [
         (
             shortened(str(name).replace("_*", ""), _NAME_WIDTH),
-            format_size(size),
+            "at least " * (name in partial) + format_size(size),
             f"{size / max(whole, 1):.0%}",
         )
         for name, size in sizes.items()
@@ -112,7 +116,7 @@ def out_of_memory(found: OutOfMemory) -> list[Part]:
     return [
         Paragraph(f"Out of memory on {found.device}:", f"{place} asked for {size}{times}."),
         Paragraph("", found.verdict),
-        shares("alive then", found.alive, found.allocated_bytes),
+        shares("alive then", found.alive, found.allocated_bytes, found.partial_categories),
     ]
 
 
@@ -204,7 +208,7 @@ def checks(results: Sequence[Check]) -> list[Part]:
         text = f"{subject} on {each.peak.device} is {format_size(size)}, {limit}."
         parts.append(Paragraph("Passed:" if each.passed else "Failed:", text))
         if not each.passed:
-            parts.append(shares("category", each.peak.by("category"), each.peak.bytes))
+            parts.append(_categories(each.peak))
             parts.append(shares("top lines", each.peak.by("source").head(5), each.peak.bytes))
     return parts
 

@@ -140,3 +140,12 @@ def test_a_run_without_the_evidence(sample):
     assert sample.oom() is None
     with pytest.raises(memprof.MemprofError, match="no reserved total"):
         sample.fragmentation()
+
+
+@pytest.mark.parametrize("goes_on", [True, False])
+def test_a_snapshot_shows_by_its_stacks_that_cudnn_went_on(tmp_path, goes_on):
+    layer = [frame("/site-packages/torch/nn/modules/conv.py", 5, "_conv_forward")]
+    history = [entry("alloc", MIB, 64, 1, layer), entry("oom", GIB, time=2, frames=layer)]
+    history += [] if goes_on else [entry("free_requested", MIB, 64, 3)]
+    history += [entry("alloc", MIB, 1 << 30, 4, [frame("train.py", 9)])]
+    assert (made.load(tmp_path, snapshot(history)).oom() is None) == goes_on

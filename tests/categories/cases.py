@@ -293,10 +293,23 @@ case(
 )
 case(
     "sized like a gradient, and more than its weight",
-    "b:optimizer_state d:optimizer_state",
-    "e:untraced",
+    "b:optimizer_state c:optimizer_state",
+    "d:untraced",
     SIZED,
     source="chrome",
+)
+
+case(
+    "a copy of a tensor shaped like a weight",
+    "near:parameter",
+    "data:activation",
+    """
+    old w[4,4] x
+    y = linear(x); near[4,4] = to(w); data = to(x)
+    h = linear(data, near)
+    """,
+    source="chrome",
+    device="cuda:0",
 )
 
 # Data

@@ -95,7 +95,14 @@ def test_version_6_opens_whole():
 
 @pytest.mark.parametrize(
     "name",
-    ["version1-inferred", "version1-inferred-gpu", "version3", "version5-recomputed", "version6"],
+    [
+        "version1-inferred",
+        "version1-inferred-gpu",
+        "version3",
+        "version5-recomputed",
+        "version6",
+        "version7",
+    ],
 )
 def test_labels_on_inferred_rows_stay_on_the_same_memory(name, tmp_path):
     """Each label spells out the row that it was put on. Never record these again."""

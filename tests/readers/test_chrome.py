@@ -160,3 +160,25 @@ def test_a_backends_own_memory_is_kept():
     profile = memprof.load(FILES / "backend.json")
     assert profile.peak().by("backend").to_dict() == {"test_backend": 32768}
     assert profile.fragmentation().timeline["reserved"].max() == 49152
+
+
+def test_a_replayed_graph_gets_a_note(tmp_path):
+    events = [made.memory(1, 512, 64, 0, 512), made.op("cudaGraphLaunch", 2, 5, "cuda_runtime")]
+    notes = [made.load(tmp_path, made.chrome(events[:count])).notes for count in (1, 2)]
+    assert ["CUDA graphs" in " ".join(each) for each in notes] == [False, True]
+
+
+def test_data_parallels_replicas_are_parameters(tmp_path):
+    events = [
+        made.op("nn.Module: DataParallel_0", 0, 100, "python_function"),
+        made.op("torch/nn/parallel/replicate.py(95): replicate", 1, 30, "python_function"),
+        made.op("Broadcast", 2, 20, Sequence_number=0),
+        made.op("aten::flatten_dense_tensors", 3, 3),
+        made.memory(4, 4096, 64, 0, 4096),
+        made.op("aten::empty", 8, 3),
+        made.memory(9, 4096, 64, 1, 4096),
+        made.memory(15, -4096, 64, 0, 0),
+        made.memory(90, -4096, 64, 1, 0),
+    ]
+    rows = made.load(tmp_path, made.chrome(events)).allocations
+    assert rows.query("category == 'parameter'")["device"].tolist() == ["cuda:1"]

@@ -20,3 +20,11 @@ def test_an_adamw_snapshot_is_taken_apart(corpus):
     sizes = memprof.load(corpus / "snapshot/lm-train-adamw.pickle.gz").peak().by("category")
     found = sizes[["parameter", "gradient", "optimizer_state"]] / 1_692_733_440
     assert found.tolist() == pytest.approx([1, 1, 2], rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("file", "weights"), [("lm-backward-windows", 514_501_632), ("lm-infer", 1_692_733_440)]
+)
+def test_weights_that_get_no_new_gradient_are_found(corpus, file, weights):
+    sizes = memprof.load(corpus / f"snapshot/{file}.pickle.gz").peak().by("category")
+    assert sizes["parameter"] == pytest.approx(weights, rel=0.01)

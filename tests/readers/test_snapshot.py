@@ -4,7 +4,7 @@ import pickle
 import pytest
 
 import memprof
-from tests.support import made
+from tests.support import MIB, made
 from tests.support.made import entry, frame, segment, snapshot
 
 FORWARD = [
@@ -95,3 +95,42 @@ def test_a_pickle_that_carries_code_is_refused_unrun(tmp_path):
     with pytest.raises(memprof.MemprofError, match="nothing was run"):
         made.load(tmp_path, pickle.dumps({"segments": [Carrier()]}))
     assert not (tmp_path / "ran").exists()
+
+
+def two_blocks_in_turn(*skipped):
+    history = [entry("segment_alloc", 20 * MIB, 0)]
+    for address, size in (0, 3 * MIB), (4 * MIB, 2 * MIB), (0, MIB):
+        history += [
+            entry(each, size, address) for each in ("alloc", "free_requested", "free_completed")
+        ]
+    history += [entry("segment_free", 20 * MIB, 0), entry("segment_alloc", 20 * MIB, 1 << 30)]
+    return snapshot(
+        [each for each in history if each["action"] not in skipped], [segment(1 << 30, 512)]
+    )
+
+
+@pytest.mark.parametrize("skipped", ["free_requested", "free_completed", "segment_free"])
+def test_skipped_actions_leave_the_peak(tmp_path, skipped):
+    assert made.load(tmp_path, two_blocks_in_turn(skipped)).peak().bytes == 3 * MIB + 512
+
+
+@pytest.mark.parametrize("skipped", [["alloc"], ["free_requested", "free_completed"]])
+def test_a_history_of_one_side_gives_no_peak(tmp_path, skipped):
+    profile = made.load(tmp_path, two_blocks_in_turn(*skipped))
+    assert profile.peak().bytes == 512 and "skip_actions" in " ".join(profile.notes)
+
+
+@pytest.mark.parametrize("plot", ["trace_plot", "segment_plot"])
+def test_torchs_own_page_opens(tmp_path, plot):
+    from torch.cuda import _memory_viz
+
+    page = getattr(_memory_viz, plot)(pickle.loads(two_blocks_in_turn())).encode()
+    assert made.load(tmp_path, page).peak().bytes == 3 * MIB + 512
+    with pytest.raises(memprof.MemprofError, match="web page with no whole allocator snapshot"):
+        made.load(tmp_path, page[:-200])
+
+
+def test_a_private_pool_gets_the_note_on_graphs(tmp_path):
+    pools = [segment(0, MIB) | {"segment_pool_id": pool} for pool in ((0, 0), (1, 0))]
+    notes = [" ".join(made.load(tmp_path, snapshot([], [each])).notes) for each in pools]
+    assert ["CUDA graphs" in each for each in notes] == [False, True]

@@ -58,9 +58,9 @@ def profiled(work, times=1, recorder=plain_profiler):
     return prof
 
 
-def report_on_cuda(index, address, size, allocated, reserved):
+def report_on_accelerator(index, address, size, allocated, reserved, kind=1):
     """Puts an accelerator's memory event through the real profiler, without an accelerator."""
     library = ctypes.CDLL(str(next((Path(torch.__file__).parent / "lib").glob("libc10.*"))))
     report = library["_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"]
     report.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 3, ctypes.c_uint16]
-    report(address, size, allocated, reserved, 1 | index << 8)
+    report(address, size, allocated, reserved, kind | index << 8)

@@ -22,7 +22,7 @@ def infer_gradients(run: Structure, labels: Labels) -> Labels:
         .give(
             Category.GRADIENT,
             "alive as backward ends, and sized like a weight",
-            _ends_backward(run),
+            _ends_backward(run, labels.of(Category.TEMPORARY)),
         )
     )
 
@@ -37,7 +37,7 @@ def left_like_a_weight(run: Structure) -> Mask:
     return found
 
 
-def _ends_backward(run: Structure) -> Mask:
+def _ends_backward(run: Structure, is_workspace: Mask) -> Mask:
     """In a snapshot, gradients that are cleared at once seem to die inside their pass. They are
     what is alive at its last request and has the size of something that lived all through it."""
     allocations, lives = run.trace.allocations, run.lives
@@ -46,5 +46,10 @@ def _ends_backward(run: Structure) -> Mask:
     lasting = allocations.bytes[lives.is_lasting & (allocations.end == NEVER)]
     at_end = allocations.end > pick(run.phases.stretches.end, lives.stretch, NEVER)
     is_sized = np.isin(allocations.bytes, lasting)
+    if run.trace.edition > 3:  # a pass that leaves its gradients has others in flight at its end
+        at_end &= ~np.isin(
+            lives.stretch,
+            lives.stretch[left(run) & is_sized & ~is_workspace],
+        )
     found: Mask = (lives.phase == BACKWARD) & at_end & is_sized & ~is_seed(run)
     return found

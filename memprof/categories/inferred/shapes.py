@@ -1,17 +1,21 @@
 """The tensors that operators' input shapes tell of, where storages are not recorded."""
 
 from collections import Counter
+from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
+from memprof.graph.phases import FORWARD
 from memprof.graph.structure import Structure
+from memprof.semantics.operators import weight_positions
 from memprof.trace import Ints, RecordScope
 from memprof.trace.columns import group_ids
 from memprof.trace.shapes import item_size, parse_list
 
 _LARGEST = 1 << 50
+UNTYPED = "uint8 of a block"  # where only a size is known, which is then the shape
 
 
 class Shaped(NamedTuple):
@@ -42,6 +46,20 @@ def first_arguments(run: Structure, rows: Ints) -> Counter[Shaped]:
         if tensor := arguments(run, row).get(0):
             found[tensor] += count
     return found
+
+
+def layer_weights(run: Structure, rows: Ints) -> Iterator[tuple[int, Shaped]]:
+    """The weights given to those of `rows` that are layers of a forward pass, each with its row."""
+    ops, strings = run.trace.ops, run.strings
+    is_layer = strings.where(ops.name, weight_positions) & (run.phases.of_op == FORWARD)
+    rows = rows[is_layer[rows]]
+    kind, first = group_ids(ops.name[rows], ops.shapes[rows], ops.dtypes[rows])
+    weights = []
+    for row in rows[first].tolist():
+        given, positions = arguments(run, row), weight_positions(strings.text(ops.name[row]))
+        weights.append([given[at] for at in positions if at in given])
+    for row, own in zip(rows.tolist(), kind.tolist(), strict=True):
+        yield from ((row, tensor) for tensor in weights[own])
 
 
 def accumulating_ops(run: Structure) -> Ints:

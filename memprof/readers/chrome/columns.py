@@ -12,7 +12,7 @@ import numpy as np
 from memprof.errors import FileError
 from memprof.readers.chrome.chunks import Args, Chunk
 from memprof.readers.events import MAX_TIME
-from memprof.semantics.marks import FAILURE_EVENT, MEMORY_EVENT, TORCH_SCOPES
+from memprof.semantics.marks import FAILURE_EVENT, GRAPH_LAUNCH, MEMORY_EVENT, TORCH_SCOPES
 from memprof.trace import Ints, Mask, Table
 
 _EXACT_BELOW = 2**43  # microseconds; up to here a float keeps every nanosecond
@@ -27,6 +27,7 @@ class Kind(IntEnum):
     KERNEL = 4
     MEMORY = 5
     OUT_OF_MEMORY = 6
+    GRAPH_LAUNCH = 7
 
 
 _BY_CATEGORY = {
@@ -129,7 +130,8 @@ class Columns:
         by_name = np.fromiter(map(self._name_kinds.__getitem__, name.tolist()), np.int64)
         # Old traces file torch's own scopes under operators; the GPU's copies of them stay out.
         applies = (by_name >= 0) & ((by_name != Kind.SCOPE) | (kind == Kind.OPERATOR))
-        return np.where(applies, by_name, kind)
+        kind = np.where(applies, by_name, kind)
+        return np.where(kind == Kind.GRAPH_LAUNCH, Kind.SCOPE, kind)
 
     def _id_codes(self, events: list[Any], field: str) -> Ints:
         codes = self._ids.codes(map(attrgetter(field), events))
@@ -153,6 +155,8 @@ def _kind_by_name(name: object) -> int:
         return Kind.IGNORED
     if name in (MEMORY_EVENT, FAILURE_EVENT):
         return Kind.MEMORY if name == MEMORY_EVENT else Kind.OUT_OF_MEMORY
+    if GRAPH_LAUNCH.match(name):
+        return Kind.GRAPH_LAUNCH
     return Kind.SCOPE if TORCH_SCOPES.match(name) else -1
 
 

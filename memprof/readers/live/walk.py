@@ -13,7 +13,7 @@ from memprof.readers.events import MemoryEvents
 from memprof.readers.live.names import text_of
 from memprof.readers.live.stacks import PythonCall, Stacks
 from memprof.readers.live.tensors import TensorLog, device_name, takes_meta
-from memprof.semantics.marks import FAILURE_EVENT, MEMORY_EVENT, MODULE_CALL
+from memprof.semantics.marks import FAILURE_EVENT, GRAPH_LAUNCH, MEMORY_EVENT, MODULE_CALL
 from memprof.semantics.operators import ATEN
 from memprof.trace import NONE, Ops, RecordScope, Strings
 
@@ -61,7 +61,6 @@ class Walk:
             self._read(root)
 
     def _read(self, root: Any) -> None:
-        thread = root.start_tid
         stack: list[tuple[Iterator[Any], PythonCall | None, int, int]] = [
             (iter((root,)), None, NONE, NONE)
         ]
@@ -81,23 +80,24 @@ class Walk:
                     stack.append((iter(children), PythonCall(python, fields, children), op, call))
                     break
                 if kind is _OPERATOR or kind is _BACKEND:
-                    inner = self._operator(event, fields, python, thread, op, call)
+                    inner = self._operator(event, fields, python, op, call)
                     if inner is not None:
                         stack.append((iter(event.children), python, inner, call))
                         break
                 elif kind is _ALLOCATION:
                     frame = self.stacks.of_call(python)
-                    self._allocation(event, fields, thread, op, frame, call)
+                    self._allocation(event, fields, event.start_tid, op, frame, call)
                 elif kind is _OUT_OF_MEMORY:
                     self.ooms.append((event.start_time_ns, op, self.stacks.of_call(python)))
                 elif kind is _KINETO:  # a call of the CUDA runtime, which may seem to hold others
+                    self._runtime_call(event)
                     stack.append((iter(event.children), python, op, call))
                     break
             else:
                 stack.pop()
 
     def _operator(
-        self, event: Any, fields: Any, python: PythonCall | None, thread: int, op: int, call: int
+        self, event: Any, fields: Any, python: PythonCall | None, op: int, call: int
     ) -> int | None:
         """Adds the event's row. Gives the operator for its children, or None if they are read."""
         try:
@@ -115,6 +115,7 @@ class Walk:
         code, scope, is_aten = known
         if (end := event.end_time_ns) < start:
             end = start
+        thread = event.start_tid  # the tree puts backward's thread under the one that waits for it
         if scope == _USER_SCOPE:
             self.scopes.append((code, start, end, thread))
             return op
@@ -152,6 +153,11 @@ class Walk:
             if children := event.children:
                 pending += reversed(children)
         return None
+
+    def _runtime_call(self, event: Any) -> None:
+        if GRAPH_LAUNCH.match(name := text_of(event)):
+            start = event.start_time_ns
+            self.scopes.append((self.strings.code(name), start, start, event.start_tid))
 
     def _mark(self, name: str, start: int, event: Any) -> bool:
         kind, sign, number = name.rpartition("#")

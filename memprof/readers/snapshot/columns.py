@@ -13,7 +13,6 @@ from memprof.readers.snapshot.stacks import SnapshotStacks
 from memprof.trace import NEVER, NONE, Ints, Mask, Strings, Table
 
 ALLOC, FREE, RESERVE, RELEASE, OOM = range(5)
-# `free_completed` repeats `free_requested`, which is when `memory_allocated` drops.
 _ACTIONS = {
     "alloc": ALLOC,
     "free": FREE,
@@ -51,10 +50,13 @@ class FinalBlocks(Table):
 
 
 def read_history(history: list[dict[str, Any]], device: int, stacks: SnapshotStacks) -> Entries:
+    # `memory_allocated` drops at the request, but `skip_actions` may have left only the completion.
+    has_requests = "free_requested" in map(dict.get, history, repeat("action"))
+    actions = _ACTIONS if has_requests else _ACTIONS | {"free_completed": FREE}
     parts, frames = [], []
     for start in range(0, len(history), _BATCH):
         batch = history[start : start + _BATCH]
-        action = np.fromiter(map(_ACTIONS.get, _field(batch, "action", ""), repeat(NONE)), np.int64)
+        action = np.fromiter(map(actions.get, _field(batch, "action", ""), repeat(NONE)), np.int64)
         batch, action = list(compress(batch, (action >= 0).tolist())), action[action >= 0]
         frames += _field(list(compress(batch, _asks(action).tolist())), "frames", ())
         free = np.full(len(batch), NONE)

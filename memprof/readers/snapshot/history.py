@@ -38,7 +38,7 @@ from memprof.trace import (
     Trace,
     pick,
 )
-from memprof.trace.columns import strictly_rising
+from memprof.trace.columns import group_ids, strictly_rising
 from memprof.trace.nesting import latest
 
 _REQUESTED = "Sizes are requested bytes. The allocator's blocks are rounded up and can be larger."
@@ -46,6 +46,10 @@ _NO_CLOCK = "This snapshot has no timestamps: times count its entries."
 _NO_HISTORY = (
     "This snapshot has no history, only the blocks alive when it was taken. For a timeline, call "
     "torch.cuda.memory._record_memory_history() before the run."
+)
+_ONE_SIDED = (
+    "This snapshot's history lacks either its allocations or its frees, so this shows only the "
+    "blocks alive when it was taken, and no peak. Leave both out of skip_actions."
 )
 
 
@@ -89,7 +93,11 @@ def _tables(data: dict[str, Any]) -> Trace:
     start = int(entries.time[0]) - 1 if len(entries) else 0
     end = int(entries.time.max(initial=start)) + 1
 
+    final = read_segments(data.get("segments") or (), strings, stacks)
     changes = entries.take(entries.action <= FREE)
+    is_one_sided = _is_one_sided(changes, final)
+    if is_one_sided:
+        changes = Entries.of()
     is_alloc = changes.action == ALLOC
     born = changes.take(is_alloc)
     allocations, _ = pair(
@@ -102,7 +110,6 @@ def _tables(data: dict[str, Any]) -> Trace:
             op=np.where(is_alloc, np.cumsum(is_alloc) - 1, NONE),
         )
     )
-    final = read_segments(data.get("segments") or (), strings, stacks)
     allocations, final_rows = _add_untouched(allocations, final)
     failed = entries.take(entries.action == OOM)
     if not len(allocations) and not len(failed):
@@ -118,7 +125,8 @@ def _tables(data: dict[str, Any]) -> Trace:
     row, asked = np.argsort(order), asked.take(order)
     facts = {
         _REQUESTED: True,
-        _NO_HISTORY: not len(changes),
+        _NO_HISTORY: not len(changes) and not is_one_sided,
+        _ONE_SIDED: is_one_sided,
         _NO_CLOCK: len(changes) > 0 and not has_clock,
     }
     return Trace(
@@ -149,8 +157,20 @@ def _tables(data: dict[str, Any]) -> Trace:
         ),
         blocks=Blocks(final.device, final.segment, final.size, final_rows, final.is_private),
         is_expandable=_is_expandable(data),
+        doubt=_ONE_SIDED if is_one_sided else None,
         notes=tuple(note for note, holds in facts.items() if holds),
     )
+
+
+def _is_one_sided(changes: Entries, final: FinalBlocks) -> bool:
+    """With only one kind of entry, an address cannot come twice, and what was allocated is there
+    at the end."""
+    if len(np.unique(changes.action)) != 1:
+        return False
+    if len(group_ids(changes.device, changes.address)[1]) < len(changes):
+        return True
+    is_gone = ~np.isin(changes.address, final.address[final.requested > 0])
+    return bool(len(final) and changes.action[0] == ALLOC and is_gone.any())
 
 
 def _is_expandable(data: dict[str, Any]) -> bool | None:
@@ -189,7 +209,8 @@ def _reserved(entries: Entries, final: FinalBlocks, start: int) -> Totals:
         own = entries.take(np.isin(entries.action, (RESERVE, RELEASE)) & (entries.device == device))
         level = np.cumsum(np.append(0, np.where(own.action == RESERVE, own.size, -own.size)))
         level += final.size[final.device == device].sum() - level[-1]
-        parts.append(Totals.of(device=device, time=np.append(start, own.time), reserved=level))
+        if level.min() >= 0:  # or else `skip_actions` has left out the releases
+            parts.append(Totals.of(device=device, time=np.append(start, own.time), reserved=level))
     totals = Totals.of().concat(*parts)
     return totals.take(np.argsort(totals.time, kind="stable"))
 

@@ -2,20 +2,25 @@
 
 import itertools
 import threading
+from types import SimpleNamespace
 from unittest.mock import patch
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import memprof
 from tests.support import GIB, MIB, ROOT
 from tests.support.findings import recorded, trainer
 from tests.support.gpu import device, on_gpu
+from tests.support.runs import profiled, report_on_accelerator
 from tests.support.scripts import PROGRAMS, python
 
 pytestmark = pytest.mark.xdist_group("gpu")
-HIP = 6  # in c10::DeviceType
+HIP, XPU = 6, 12  # in c10::DeviceType
 
 
 def step():
@@ -93,3 +98,87 @@ def test_a_librarys_workspaces_are_labelled_so():
 def test_a_first_backward_keeps_its_modules_under_reentrant_checkpoints(tmp_path):
     done = python(tmp_path, PROGRAMS / "first_backward.py", PYTHONPATH=str(ROOT))
     assert done.stdout.splitlines() == ["1.1 0.1"] * 2, done.stderr
+
+
+@on_gpu
+def test_backwards_thread_keeps_its_own_id_and_its_modules_under_checkpoints():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(3))).cuda()
+
+    def loss():
+        x = torch.ones(32, 64, device="cuda")
+        for layer in model:
+            x = checkpoint(layer, x, use_reentrant=False)
+        return x.sum()
+
+    work = trainer(model, loss)
+    work()
+    profile = recorded(work, 2)
+    rows = profile.allocations.query("op == 'aten::tanh_backward'")
+    assert rows["module"].tolist() == ["2.1", "1.1", "0.1"] * 2
+    nodes = pd.DataFrame(data for _, data in profile.graph.nodes(data=True))
+    threads = nodes.groupby("name")["thread"].agg(set)
+    assert threads["aten::tanh_backward"].isdisjoint(threads["aten::sum"] & threads["aten::ones"])
+
+
+class RuntimeCall(SimpleNamespace):
+    """Kineto's event, which only a real CUDA runtime gives."""
+
+
+def adopted(event, name):
+    """The event tree, with each backward node inside a call of the runtime."""
+    children = [adopted(each, name) for each in event.children]
+    fields = ["name", "extra_fields", "start_time_ns", "end_time_ns", "start_tid"]
+    copy = SimpleNamespace(**{each: getattr(event, each) for each in fields}, children=children)
+    if not event.name.startswith("autograd::engine"):
+        return copy
+    call = {"name": name, "extra_fields": RuntimeCall(), "children": [copy], "start_tid": 1}
+    return SimpleNamespace(**vars(copy) | call)
+
+
+@pytest.mark.parametrize("name", ["cudaHostAlloc", "cudaGraphLaunch"])
+@on_gpu
+def test_a_runtime_call_hides_nothing_and_a_graphs_launch_gets_a_note(name):
+    work = step()
+    work()
+    prof = profiled(work)
+    roots = [adopted(each, name) for each in prof.profiler.kineto_results.experimental_event_tree()]
+    with patch("memprof.readers.live.walk._KINETO", RuntimeCall):
+        profile = memprof.categorize(SimpleNamespace(experimental_event_tree=lambda: roots))
+    columns = ["bytes", "phase", "category", "op", "module"]
+    assert profile.allocations[columns].equals(memprof.categorize(prof).allocations[columns])
+    assert any("CUDA graphs" in note for note in profile.notes) == ("Graph" in name)
+
+
+def test_an_xpu_keeps_its_own_name_totals_and_size(alone):
+    backend = {
+        "is_initialized": lambda: True,
+        "device_count": lambda: 1,
+        "memory_allocated": lambda _: 5 * MIB,
+        "memory_reserved": lambda _: 20 * MIB,
+        "get_device_properties": lambda _: SimpleNamespace(total_memory=16 * GIB),
+    }
+    with patch.multiple(torch.xpu, **backend):
+        with memprof.record() as recording:
+            report_on_accelerator(0, 1 << 40, MIB, 6 * MIB, 20 * MIB, kind=XPU)
+        profile = memprof.categorize(recording)
+    assert (profile.devices[0], profile.peak().bytes) == ("xpu:0", 6 * MIB)
+    assert profile.timeline().iloc[0].sum() == 5 * MIB
+    assert profile._ledger.trace.capacity["xpu:0"] == 16 * GIB
+
+
+def test_on_the_cpu_a_block_that_is_given_out_again_went_after_its_last_use(alone):
+    """glibc maps large blocks, each at the top of what is free."""
+
+    def work():
+        for size in range(40, 60, 4):
+            box = [torch.empty(size * MIB, dtype=torch.uint8)]
+            box[0][:1].add(1)
+            worker = threading.Thread(target=box.clear)
+            worker.start()
+            worker.join()
+
+    rows = recorded(work).allocations.query("bytes > 1e6")
+    first = np.array([key.storage for key in rows["key"]])
+    stop = first + rows["bytes"].to_numpy()
+    is_reused = [((first[n + 1 :] < stop[n]) & (stop[n + 1 :] > first[n])).any() for n in range(5)]
+    assert rows["end_ns"].notna().tolist() == is_reused

@@ -8,7 +8,7 @@ from torch.profiler import profile, schedule
 
 import memprof
 from tests.support import MIB, line_of
-from tests.support.runs import FLAGS, Loop, profiled, report_on_cuda
+from tests.support.runs import FLAGS, Loop, profiled, report_on_accelerator
 
 
 def test_every_form_of_result_gives_the_same_peak():
@@ -160,9 +160,9 @@ def test_a_sum_inside_a_modules_call_keeps_its_line():
 def test_accelerator_events_follow_the_allocators_totals():
     def work():
         torch.ones(10 * MIB, dtype=torch.uint8)
-        report_on_cuda(0, 4096, MIB, MIB, 2 * MIB)
-        report_on_cuda(1, 4096, MIB, 6 * MIB, 20 * MIB)
-        report_on_cuda(1, 8192, -2 * MIB, 4 * MIB, 20 * MIB)
+        report_on_accelerator(0, 4096, MIB, MIB, 2 * MIB)
+        report_on_accelerator(1, 4096, MIB, 6 * MIB, 20 * MIB)
+        report_on_accelerator(1, 8192, -2 * MIB, 4 * MIB, 20 * MIB)
 
     result = memprof.categorize(profiled(work))
     assert result.devices == ["cuda:1", "cuda:0", "cpu"]
