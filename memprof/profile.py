@@ -20,6 +20,7 @@ from memprof.analyses.peak import find_peak
 from memprof.analyses.summary import summarize
 from memprof.analyses.timeline import stack, timeline
 from memprof.analyses.whole_run import with_run_notes
+from memprof.analyses.windows import time_span
 from memprof.edits import apply_edits
 from memprof.errors import InputError
 from memprof.files import StrPath, atomic_write
@@ -137,15 +138,20 @@ class MemoryProfile:
                 WRITERS[suffix](stream, Request(self._ledger, device))
 
     def window(
-        self, step: int | Iterable[int] | None = None, scope: str | None = None
+        self,
+        step: int | Iterable[int] | None = None,
+        scope: str | None = None,
+        time: tuple[int | None, int | None] | None = None,
     ) -> "MemoryProfile":
-        """One or more steps, or every run of a scope. Memory already live is carried in."""
+        """One or more steps, every run of a scope, or the `time` from a start up to an end, on the
+        clock of `timeline()`. Memory already live is carried in."""
         steps = None if step is None else list(step) if isinstance(step, Iterable) else [step]
         if not all(isinstance(each, Integral) for each in steps or ()) or not isinstance(
             scope, str | None
         ):
             raise InputError("window takes a step's number, or several, and a scope's name.")
-        return self._with("window", steps=steps and list(map(int, steps)), scope=scope)
+        span = {} if time is None else {"time": time_span(time)}
+        return self._with("window", steps=steps and list(map(int, steps)), scope=scope, **span)
 
     def relabel(
         self, mask: "pd.Series[bool] | Sequence[bool] | Callable[[pd.DataFrame], Any]", label: str

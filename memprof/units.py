@@ -7,22 +7,33 @@ from numbers import Integral
 from memprof.errors import InputError
 
 _BINARY = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
-_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgtpe])(i?)b|b)?\s*", re.IGNORECASE)
+_NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?"
+_SIZE = re.compile(rf"\s*({_NUMBER})\s*(?:([kmgtpe])(i?))?b?\s*", re.IGNORECASE)
+_TIME_UNITS = {"s": 10**9, "ms": 10**6, "µs": 10**3, "us": 10**3, "ns": 1, "min": 60 * 10**9}
+_DURATION = re.compile(rf"\s*({_NUMBER})\s*({'|'.join(_TIME_UNITS)})\s*", re.IGNORECASE)
 
 
 def parse_size(size: int | float | str) -> int:
-    """Bytes in `size`: an integer, or text such as "24GiB" (binary) or "1.5 GB" (decimal)."""
+    """Bytes in `size`: a whole number, or text such as "24GiB" and "24Gi" (binary), "1.5 GB" and
+    "24G" (decimal), or "2e9"."""
     size = int(size) if isinstance(size, float) and size.is_integer() else size
     if isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 0:
         return int(size)
     match = _SIZE.fullmatch(size) if isinstance(size, str) else None
-    if match is None or ("." in match[1] and not match[2]):
+    # "24.0" is more likely to lack its unit than to mean bytes.
+    if match is None or (not match[2] and "." in match[1] and "e" not in match[1].lower()):
         raise InputError(
             f"{size!r} is not a size. Give whole bytes, or a number and a unit such as '24GiB'."
         )
     number, prefix, binary = match.groups()
     power = "kmgtpe".index(prefix.lower()) + 1 if prefix else 0
     return int(Fraction(number) * (1024 if binary else 1000) ** power)
+
+
+def parse_duration(text: str) -> int | None:
+    """Nanoseconds in a text such as "1.5s" or "250 ms", or None."""
+    match = _DURATION.fullmatch(text)
+    return int(Fraction(match[1]) * _TIME_UNITS[match[2].lower()]) if match else None
 
 
 def fitting_unit(size: int) -> tuple[str, int]:

@@ -24,16 +24,20 @@ def devices(ledger: Ledger) -> list[str]:
 
 
 def choose(ledger: Ledger, device: object) -> str:
+    """A kind with no number, such as `cuda` or `gpu`, is the fullest of its kind."""
     present = devices(ledger)
     if device is None:
         return present[0]
-    name = f"cuda:{device}" if isinstance(device, int) else str(device)
-    name = "cpu" if name == "cpu:0" else name
-    of_type = [each for each in present if each.partition(":")[0] == name]
-    if name in present or len(of_type) == 1:
-        return name if name in present else of_type[0]
+    name = str(device).strip().lower()
+    kind, _, index = (f"gpu:{name}" if name.isdecimal() else name).partition(":")
+    for each in present:
+        own_kind, _, own_index = each.lower().partition(":")
+        is_of_kind = kind == own_kind or (kind == "gpu" and each != "cpu")
+        if is_of_kind and index in ("", own_index or "0"):
+            return each
     raise InputError(
-        f"This profile has no memory on the device {name!r}. Choose one of: {', '.join(present)}."
+        f"This profile has no memory on the device {str(device)!r}. "
+        f"Choose one of: {', '.join(present)}."
     )
 
 

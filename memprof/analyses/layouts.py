@@ -9,6 +9,7 @@ from memprof.analyses.devices import choose, devices, rows_on
 from memprof.analyses.groups import BY_CATEGORY, require_times
 from memprof.analyses.timeline import timeline
 from memprof.ledger import Ledger
+from memprof.semantics.marks import PROFILER_STEP
 from memprof.trace import BEFORE, NEVER, Category, Gaps, Ints, Spans
 from memprof.trace.columns import strictly_rising
 from memprof.trace.names import TIMELINE_FILE_CATEGORIES
@@ -60,6 +61,11 @@ def tracks(ledger: Ledger) -> Tracks:
         "steps": _named(steps, ledger.steps),
         "phases": _named(ledger.strings.decode(ledger.phases.name), ledger.phases),
     }
+    scopes = ledger.scopes.take(~ledger.strings.where(ledger.scopes.name, PROFILER_STEP.match))
+    for number, thread in enumerate(dict.fromkeys(scopes.thread.tolist())):  # they nest in each
+        own = scopes.take(scopes.thread == thread)
+        track = f"scopes of thread {number + 1}" if number else "scopes"
+        spans[track] = _named(ledger.strings.decode(own.name), own)
     if len(ledger.gaps):
         spans["gaps"] = _named(["not recorded"] * len(ledger.gaps), ledger.gaps)
     counters = {device: timeline(ledger, device, BY_CATEGORY) for device in devices(ledger)}

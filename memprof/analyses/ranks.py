@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from statistics import median_low
 from typing import Any
@@ -12,6 +12,7 @@ import pandas as pd
 
 from memprof.analyses.groups import stacking_order
 from memprof.analyses.peak import find_peak
+from memprof.files import readable
 from memprof.ledger import Ledger
 from memprof.trace.names import MISSING
 
@@ -49,6 +50,10 @@ def summarize(path: str, ledger: Ledger) -> RankSummary:
 
 
 def compare(summaries: list[RankSummary]) -> pd.DataFrame:
+    summaries = [
+        replace(each, path=readable(each.path), error=each.error and readable(each.error))
+        for each in summaries
+    ]
     read = [each for each in summaries if each.peak is not None]
     usual_peak = median_low([each.peak or 0 for each in read]) if read else 0
     usual = _medians([each.categories for each in read])

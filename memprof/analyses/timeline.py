@@ -1,6 +1,8 @@
 """Memory over time."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -8,11 +10,14 @@ import pandas as pd
 from memprof.analyses.counted import counted_peak
 from memprof.analyses.devices import choose, rows_on
 from memprof.analyses.groups import Grouping, require_times, stacking_order
+from memprof.analyses.runs import Runs, RunsDtype
 from memprof.analyses.squeezing import squeezed
 from memprof.ledger import Ledger, Rows
 from memprof.trace import NEVER, Gaps, Ints, Spans
 from memprof.trace.columns import run_starts, total
 from memprof.trace.names import OTHERS
+
+_FEW_GROUPS, _FEW_CELLS = 32, 1 << 19  # up to either, a timeline is a plain table
 
 
 def totals(rows: Rows, start: int) -> tuple[Ints, Ints]:
@@ -41,8 +46,22 @@ def timeline(ledger: Ledger, device: object, grouping: Grouping) -> pd.DataFrame
     rows = rows_on(ledger, choose(ledger, device))
     time, _ = totals(rows, ledger.start)
     group, labels = grouping.split(rows, ledger.strings)
-    table = levels(rows, group, len(labels), time)
-    return pd.DataFrame(table.T, pd.Index(time, name="time_ns"), labels, copy=False)
+    index = pd.Index(time, name="time_ns")
+    if len(labels) <= _FEW_GROUPS or len(labels) * len(time) <= _FEW_CELLS:
+        return pd.DataFrame(levels(rows, group, len(labels), time).T, index, labels, copy=False)
+    table = pd.DataFrame(dict(enumerate(_runs(rows, group, len(labels), time))), index, copy=False)
+    table.columns = labels
+    return table
+
+
+def _runs(rows: Rows, group: Ints, count: int, time: Ints) -> Iterator[Runs]:
+    order = np.argsort(group, kind="stable")
+    edges = np.searchsorted(group[order], np.arange(count + 1))
+    for column, (first, stop) in enumerate(pairwise(edges.tolist())):
+        own = order[first:stop]
+        lives = Rows.of(bytes=rows.bytes[own], start=rows.start[own], end=rows.end[own])
+        changes, level = totals(lives, int(time[0]))
+        yield Runs(np.searchsorted(time, changes), level, len(time), RunsDtype(column))
 
 
 def thin(time: Ints, level: Ints, bins: int) -> Ints:

@@ -1,9 +1,11 @@
-"""Narrowing a run to some of its steps or scopes."""
+"""Narrowing a run to some of its steps or scopes, or to a stretch of time."""
 
 from dataclasses import replace
 from difflib import get_close_matches
+from numbers import Real
 
 import numpy as np
+import pandas as pd
 
 from memprof.analyses.groups import require_times
 from memprof.errors import InputError
@@ -11,12 +13,17 @@ from memprof.ledger import Ledger
 from memprof.trace import BEFORE, NEVER, Ints, Spans, pick
 from memprof.trace.columns import greatest
 from memprof.trace.nesting import union
+from memprof.units import format_duration
 
 
-def window(ledger: Ledger, steps: list[int] | None, scope: str | None) -> Ledger:
+def window(
+    ledger: Ledger, steps: list[int] | None, scope: str | None, time: list[int] | None = None
+) -> Ledger:
     """Where the window has several parts, what happens in a gap shows when the next part starts."""
     require_times(ledger)
     start, end = _parts(ledger, steps, scope)
+    if time is not None:
+        start, end = _within(ledger, start, end, *time)
     following = np.append(start, NEVER)
 
     def snapped(time: Ints) -> Ints:
@@ -56,6 +63,31 @@ def window(ledger: Ledger, steps: list[int] | None, scope: str | None) -> Ledger
         totals=totals,
         ooms=ledger.ooms.take(snapped(ledger.ooms.time) == ledger.ooms.time),
     )
+
+
+def time_span(time: object) -> list[int]:
+    """A start and an end from a pair in which None leaves that side open."""
+    pair = list(time) if isinstance(time, list | tuple | np.ndarray | pd.Index) else []
+    ends = [
+        edge if each is None else each for each, edge in zip(pair, (BEFORE, NEVER), strict=False)
+    ]
+    is_pair = len(pair) == 2 and all(isinstance(each, Real) and each == each for each in ends)
+    if not is_pair or ends[0] >= ends[1]:
+        raise InputError(
+            "time is a start and a later end in nanoseconds, as in timeline()'s index, "
+            f"not {time!r:.80}."
+        )
+    return [int(min(max(each, BEFORE), NEVER)) for each in ends]
+
+
+def _within(ledger: Ledger, start: Ints, end: Ints, first: int, stop: int) -> tuple[Ints, Ints]:
+    start, end = start.clip(first), end.clip(max=stop)
+    if not (start < end).any():
+        raise InputError(
+            f"Nothing of this profile, or of the part chosen, lies in that time. It lasts "
+            f"{format_duration(ledger.end - ledger.start)}, from {ledger.start} to {ledger.end} ns."
+        )
+    return start[start < end], end[start < end]
 
 
 def _parts(ledger: Ledger, steps: list[int] | None, scope: str | None) -> tuple[Ints, Ints]:

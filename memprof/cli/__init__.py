@@ -3,8 +3,10 @@
 import argparse
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 
 from memprof.cli import check, convert, diff, leaks, plot, ranks, run, simulate, suggest, summary
 from memprof.cli.common import ERROR, complain
@@ -17,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="memprof",
         description="Explains PyTorch memory. FILE is a .memprof file, a Chrome trace, an "
-        "allocator snapshot or an export_memory_timeline file, gzipped or not.",
+        "allocator snapshot or an export_memory_timeline file, packed or not.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in _COMMANDS:
@@ -31,18 +33,31 @@ def main(argv: Sequence[str] | None = None) -> int:
     if options.execute is run.execute:
         return _run_script(options)
     try:
+        return _answer(options)
+    except OSError as error:  # readers and writers of files raise their own errors
+        if not isinstance(error, BrokenPipeError):  # such as `| head`
+            with suppress(OSError):
+                complain(f"the answer could not be given ({error}). Check where it is sent.")
+        for descriptor in (1, 2):  # Python would fail on them again as it exits
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    except Exception:  # a fault of memprof's own. Python's status would be 1, which is a verdict.
+        traceback.print_exc()
+    return ERROR
+
+
+def _answer(options: argparse.Namespace) -> int:
+    try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", MemprofWarning)
             warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
             status: int = options.execute(options) or 0
-        sys.stdout.flush()
+        if sys.stdout:
+            sys.stdout.flush()
         return status
     except MemprofError as error:
         complain(str(error))
     except MemoryError:
         complain("this machine ran out of memory. Use a larger one, or record fewer steps.")
-    except BrokenPipeError:  # such as `| head`; Python would complain again as it exits
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         return 130
     return ERROR

@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     import memprof
-    from memprof.tasks.checks import check_run, run_peak
+    from memprof.tasks.checks import check_run, require_comparable, require_whole_baseline, run_peak
     from memprof.units import parse_size
     from memprof.views import plain, wording
 
@@ -32,6 +32,7 @@ def execute(options: argparse.Namespace) -> int:
     profile, changes = memprof.load(options.file), []
     if options.baseline is not None:
         baseline = memprof.load(options.baseline)
+        require_comparable(baseline, profile, options.device)
         old = run_peak(baseline, options.device)
         limits.append(old + _growth(options.max_growth or "0%", old))
         changes = [
@@ -39,6 +40,8 @@ def execute(options: argparse.Namespace) -> int:
         ]
     checks = check_run(profile, options.file, limits, options.device)
     passed = all(each.passed for each in checks)
+    if options.baseline is not None and not passed and all(each.passed for each in checks[:-1]):
+        require_whole_baseline(baseline, options.baseline, options.device)
     parts = [
         *wording.checks(checks),
         *([] if passed else changes),

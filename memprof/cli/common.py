@@ -3,11 +3,13 @@
 import argparse
 import json
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
-from memprof.errors import InputError
+from memprof.errors import FileError, InputError
+from memprof.files import resolved
 
 if TYPE_CHECKING:
     from memprof.views.document import Part
@@ -22,7 +24,9 @@ def add_file(parser: argparse.ArgumentParser) -> None:
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="such as cuda:1; by default the fullest accelerator")
+    parser.add_argument(
+        "--device", help="such as cuda:1, 1 or cpu; by default the fullest accelerator"
+    )
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +37,7 @@ def add_grouping(parser: argparse.ArgumentParser, default: str | None = "categor
     parser.add_argument(
         "--by",
         default=default,
-        type=lambda text: [name.strip() for name in text.split(",")],
+        type=lambda text: list(dict.fromkeys(name.strip() for name in text.split(","))),
         metavar="COLUMNS",
         help="group by these columns, such as module or category,source",
     )
@@ -44,14 +48,42 @@ def add_grouping(parser: argparse.ArgumentParser, default: str | None = "categor
 def add_window(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--step", type=int, metavar="N", help="only this step")
     parser.add_argument("--scope", metavar="NAME", help="only this record_function scope")
+    parser.add_argument(
+        "--time", metavar="FROM:TO", help="only this time from the start, such as 1.5s:2s or :300ms"
+    )
 
 
 def load_window(options: argparse.Namespace) -> Any:
     import memprof
+    from memprof.tasks.summary import start_of
 
     profile = memprof.load(options.file)
-    is_narrowed = options.step is not None or options.scope is not None
-    return profile.window(options.step, options.scope) if is_narrowed else profile
+    if (options.step, options.scope, options.time) == (None, None, None):
+        return profile
+    time = None if options.time is None else _time(options.time, start_of(profile))
+    return profile.window(options.step, options.scope, time)
+
+
+def _time(text: str, start: int) -> tuple[int | None, int | None]:
+    """With a unit, a time counts from `start`, as on a chart. Without, it is a `time_ns`."""
+    from memprof.units import parse_duration
+
+    def moment(part: str) -> int | None:
+        if (since := parse_duration(part)) is not None:
+            return start + since
+        if part.strip().isdecimal() and (int(part) >= start or not int(part)):
+            return int(part)
+        if part.strip() or len(parts) != 2:
+            raise InputError(
+                f"--time {text}: give FROM:TO, each with its unit, such as 1.5s:2s or :300ms."
+            )
+        return None
+
+    parts = re.split("[:,]", text)
+    first, last = map(moment, parts if len(parts) == 2 else ("", ""))
+    if first is not None and last is not None and first >= last:
+        raise InputError(f"--time {text}: give the earlier time first.")
+    return first, last
 
 
 def say_if_simulated(*profiles: Any) -> None:
@@ -63,8 +95,9 @@ def say_if_simulated(*profiles: Any) -> None:
 
 
 def require_other_file(output: str, *inputs: str) -> None:
-    if os.path.exists(output) and any(
-        os.path.exists(i) and os.path.samefile(i, output) for i in inputs
+    target = resolved(output)
+    if os.path.exists(target) and any(
+        os.path.exists(each) and target.samefile(each) for each in map(resolved, inputs)
     ):
         raise InputError(f"{output} is the input, and would be lost. Choose another name for -o.")
 
@@ -75,15 +108,21 @@ def show(options: argparse.Namespace, parts: "Sequence[Part]", data: Any) -> Non
 
     from memprof.views import document, plain
 
+    if sys.stdout is None:
+        raise FileError("stdout is closed, so the answer cannot be written.")
     if options.json:
         print(json.dumps(plain.plain(data), indent=2))
         return
     if hasattr(sys.stdout, "reconfigure"):  # a name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
-    document.write(parts, Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH))
+    console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+    with console.capture() as text:  # on a broken pipe, rich itself would exit with 1
+        document.write(parts, console)
+    sys.stdout.write(text.get())
 
 
 def complain(message: str, stream: TextIO | None = None) -> None:
     """One line on stderr. File names in it may hold control codes."""
     line = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in message)
-    (stream or sys.stderr).write(f"memprof: {line}\n")
+    if stream := stream or sys.stderr:
+        stream.write(f"memprof: {line}\n")

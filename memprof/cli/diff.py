@@ -16,6 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     import memprof
+    from memprof.files import readable
     from memprof.tasks.charts import save_comparison
     from memprof.units import format_size
     from memprof.views import formats, wording
@@ -23,12 +24,16 @@ def execute(options: argparse.Namespace) -> None:
 
     if options.output:
         formats.suffix_of(options.output, formats.PICTURES)  # fail before a long load
+        common.require_other_file(options.output, options.before, options.after)
     before, after = memprof.load(options.before), memprof.load(options.after)
     common.say_if_simulated(before, after)
     device, depth, fold = options.device, options.depth, options.fold
     table = memprof.diff(before, after, options.by, device=device, depth=depth, fold=fold)
     if options.output:
-        titled = {f"Before: {options.before}": before, f"After: {options.after}": after}
+        titled = {
+            f"Before: {readable(options.before)}": before,
+            f"After: {readable(options.after)}": after,
+        }
         save_comparison(titled, options.output, device, (options.by, depth, fold))
     old, new = before.peak(device), after.peak(device)
     sizes = f"{format_size(old.bytes)} on {old.device} to {format_size(new.bytes)} on {new.device}"

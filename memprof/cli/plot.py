@@ -27,8 +27,8 @@ def execute(options: argparse.Namespace) -> None:
 
     suffix = formats.suffix_of(options.output, (*formats.PICTURES, ".html"))
     common.require_other_file(options.output, options.file)
-    if suffix == ".html" and (options.reserved or options.depth or len(options.by) > 1):
-        raise InputError("--reserved, --depth and several columns need a picture, such as .png.")
+    if suffix == ".html" and (options.depth or len(options.by) > 1):
+        raise InputError("--depth and several columns need a picture, such as .png.")
     profile = common.load_window(options)
     style = options.by, options.depth, options.fold
     save_chart(profile, options.output, options.device, style, options.reserved)

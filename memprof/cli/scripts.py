@@ -46,7 +46,7 @@ def command(options: argparse.Namespace) -> list[str]:
 
 def output_path(output: str) -> Path:
     """Checked before the run, and absolute since the script may change directory."""
-    path = Path(output).expanduser().absolute()
+    path = Path(os.path.expanduser(output)).absolute()
     if path.suffix != ".memprof":
         raise InputError(f"{output}: this writes a .memprof file. Convert or plot it afterwards.")
     if not os.access(path.parent, os.W_OK) or path.is_dir():

@@ -1,8 +1,10 @@
 """the peak, what to change, and what makes it up"""
 
 import argparse
+import re
 
 from memprof.cli import common
+from memprof.errors import InputError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +25,8 @@ def execute(options: argparse.Namespace) -> None:
     from memprof.views.document import Paragraph
     from memprof.views.summary import summary
 
+    if re.fullmatch(r"\s*(\d{1,6}|\d*\.\d*)\s*", size := options.capacity or ""):
+        raise InputError(f"--capacity {size} needs its unit: {size}GiB or {size}MiB, say.")
     profile = common.load_window(options)
     if options.explain is not None or options.fragmentation or options.by:
         common.say_if_simulated(profile)

@@ -5,7 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import Any, BinaryIO
+from typing import Annotated, Any, BinaryIO
 
 import msgspec
 import numpy as np
@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from memprof.errors import FileError
-from memprof.readers.events import MAX_TOTAL_BYTES
+from memprof.readers.events import MAX_TIME, MAX_TOTAL_BYTES
 from memprof.readers.streams import MAX_WHOLE_BYTES
 from memprof.trace import NONE, Edit, Evidence, Strings, Table, Trace
 from memprof.trace.model import EDITION, Simulation
@@ -33,6 +33,8 @@ _ADDED_IN = {
 }
 _MANIFEST = "manifest.json"
 _TIMES = ("start", "end", "time")
+_Time = Annotated[int, msgspec.Meta(ge=-MAX_TIME, le=MAX_TIME)]
+_Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOTAL_BYTES)]
 
 
 class _Version(msgspec.Struct):
@@ -43,16 +45,21 @@ class _Version(msgspec.Struct):
 class _Manifest(_Version, kw_only=True):
     source: str
     evidence: list[Evidence]
-    start: int
-    end: int
-    capacity: dict[str, int]
-    rank: int | None
+    start: _Time
+    end: _Time
+    capacity: dict[str, _Count]
+    rank: _Count | None
     notes: list[str]
     is_expandable: bool | None = None
     doubt: str | None = None
     simulation: Simulation | None = None
     edition: int = 1
     edits: list[tuple[str, dict[str, Any]]]
+
+
+class _Relabel(msgspec.Struct):
+    ids: list[_Count]
+    label: str
 
 
 def write(stream: BinaryIO, trace: Trace, edits: Sequence[Edit]) -> None:
@@ -127,7 +134,7 @@ def _read(archive: zipfile.ZipFile) -> tuple[Trace, tuple[Edit, ...]]:
     if stamp.format != "memprof":
         raise FileError(
             "it is a zip archive (a model checkpoint, perhaps) but not a .memprof file. "
-            "If it holds a trace, unzip it first."
+            "If it holds a trace, unpack it first."
         )
     if stamp.version > VERSION:
         raise FileError(
@@ -145,6 +152,8 @@ def _read(archive: zipfile.ZipFile) -> tuple[Trace, tuple[Edit, ...]]:
         columns = [c for c in kind.names() if stamp.version >= _ADDED_IN.get(f"{name}.{c}", 0)]
         tables[name] = kind.of(**{column: _integers(stored[column]) for column in columns})
     _check(tables, len(texts))
+    if manifest.end < manifest.start:
+        raise ValueError("it ends before it starts")
     trace = Trace(
         source=manifest.source,
         evidence=frozenset(manifest.evidence),
@@ -165,7 +174,9 @@ def _read(archive: zipfile.ZipFile) -> tuple[Trace, tuple[Edit, ...]]:
 
 def _edition(manifest: _Manifest, recorded_rows: int) -> int:
     """A file gains from later inference, unless that could move one of its labels."""
-    labelled = (each.get("ids", ()) for kind, each in manifest.edits if kind == "relabel")
+    labelled = [
+        msgspec.convert(each, _Relabel).ids for kind, each in manifest.edits if kind == "relabel"
+    ]
     names_added_rows = any(max(ids, default=NONE) >= recorded_rows for ids in labelled)
     return manifest.edition if names_added_rows else EDITION
 

@@ -1,6 +1,8 @@
 """Opening any supported file, by what it holds and not by its name."""
 
 import io
+import lzma
+import os
 import re
 import zlib
 from pathlib import Path
@@ -8,18 +10,26 @@ from pathlib import Path
 from memprof.errors import FileError, InputError, MemprofError
 from memprof.files import StrPath
 from memprof.readers import archive, chrome, snapshot, timeline
-from memprof.readers.streams import Progress, open_plain, read_whole
+from memprof.readers.streams import UNPACKERS, Progress, open_plain, read_whole
 from memprof.trace import Edit, Trace
 
 FORMATS = (
     "memprof opens .memprof files, Chrome traces from torch.profiler, allocator snapshots and "
     "their pages, and export_memory_timeline files."
 )
+_ARCHIVES = {
+    "tar": rb"(?s).{257}ustar[\0 ]",
+    "zstd": rb"\x28\xb5\x2f\xfd",
+    "7z": rb"7z\xbc\xaf",
+    "rar": rb"Rar!",
+    "lz4": rb"\x04\x22\x4d\x18",
+    "nested": b"|".join(map(re.escape, UNPACKERS)),
+}
 
 
 def read(path: StrPath, progress: Progress | None = None) -> tuple[Trace, tuple[Edit, ...]]:
     try:
-        file = Path(path).expanduser()
+        file = Path(os.path.expanduser(Path(path)))
     except TypeError:
         raise InputError(
             f"load() takes a path, not {type(path).__name__}. For a profiler, use categorize()."
@@ -29,7 +39,7 @@ def read(path: StrPath, progress: Progress | None = None) -> tuple[Trace, tuple[
             return _read(stream)
     except MemprofError as error:
         raise type(error)(f"{path}: {error}") from error.__cause__
-    except (zlib.error, OverflowError) as error:
+    except (zlib.error, lzma.LZMAError, OverflowError) as error:
         raise FileError(f"{path}: it is damaged: {error}. Copy or record it again.") from error
     except (OSError, ValueError) as error:
         if isinstance(error, ValueError) and "\0" not in str(path):
@@ -42,6 +52,8 @@ def read(path: StrPath, progress: Progress | None = None) -> tuple[Trace, tuple[
 
 def _read(stream: io.BufferedReader) -> tuple[Trace, tuple[Edit, ...]]:
     head = stream.peek(1 << 16)
+    if kind := next((name for name, mark in _ARCHIVES.items() if re.match(mark, head)), None):
+        raise FileError(f"it is a {kind} archive. Unpack it first, and give the trace in it.")
     if head.startswith(b"PK"):
         return archive.read(read_whole(stream))
     if re.match(rb"\x80[\x02-\x05]", head):

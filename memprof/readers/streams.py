@@ -1,8 +1,10 @@
 """Opening a file as plain bytes: unpacked, without a byte-order mark, and within limits."""
 
+import bz2
 import codecs
 import gzip
 import io
+import lzma
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,14 +19,20 @@ MAX_WHOLE_BYTES = 8 << 30  # for the formats that cannot be streamed
 MAX_PACKING_RATIO = 500  # real traces unpack to between 10 and 100 times their size
 _ALWAYS_UNPACKED = 64 << 20
 _CHUNK = 1 << 20
+UNPACKERS: dict[bytes, Callable[[BinaryIO], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\xfd7zXZ\0": lzma.open,
+    b"BZh": bz2.open,
+}
 
 
 class _Plain(io.RawIOBase):
     def __init__(self, file: io.BufferedReader, progress: Progress | None) -> None:
         self._file, self._progress = file, progress
         self._size = os.fstat(file.fileno()).st_size
-        self._packed = file.peek(2)[:2] == b"\x1f\x8b"
-        self._source: Any = gzip.GzipFile(fileobj=file) if self._packed else file
+        head = file.peek(8)
+        unpack = next((each for mark, each in UNPACKERS.items() if head.startswith(mark)), None)
+        self._source: Any = unpack(file) if unpack else file
         self._unpacked = 0
         self._utf16: codecs.IncrementalDecoder | None = None
         first = self._next()
@@ -53,7 +61,7 @@ class _Plain(io.RawIOBase):
         if self._unpacked > max(_ALWAYS_UNPACKED, MAX_PACKING_RATIO * position):
             raise FileError(
                 f"it unpacks to over {MAX_PACKING_RATIO} times its size, which no real trace "
-                "does. If you trust it, gunzip it first."
+                "does. If you trust it, unpack it first."
             )
         if self._progress:
             self._progress(position, self._size)

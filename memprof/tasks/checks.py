@@ -26,6 +26,21 @@ def check_run(
     return checks
 
 
+def require_comparable(baseline: MemoryProfile, profile: MemoryProfile, device: Device) -> None:
+    old, new = (each.peak(device).device for each in (baseline, profile))
+    if (old == "cpu") != (new == "cpu"):
+        raise EvidenceError(
+            f"the baseline ran on {old} and this run on {new}, so comparing them proves nothing. "
+            "Record both on the same kind of device."
+        )
+
+
+def require_whole_baseline(baseline: MemoryProfile, name: str, device: Device) -> None:
+    """For a run that is over it: growth is unproven if the baseline's own peak may be too low."""
+    if doubt := budget.doubt(baseline._ledger, run_peak(baseline, device), device):
+        raise EvidenceError(f"{name} is no baseline: {doubt}")
+
+
 def limits_of_test(peak: int | str | None, categories: Mapping[str, int | str]) -> dict[str, int]:
     given = {**({} if peak is None else {TOTAL: peak}), **categories}
     if not given:

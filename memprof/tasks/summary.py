@@ -8,5 +8,9 @@ def summary_of(profile: MemoryProfile, device: Device = None) -> Summary:
     return summarize(profile._ledger, device)
 
 
+def start_of(profile: MemoryProfile) -> int:
+    return profile._ledger.start
+
+
 def is_simulated(profile: MemoryProfile) -> bool:
     return profile._ledger.is_simulated

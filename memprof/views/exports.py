@@ -40,7 +40,7 @@ def _perfetto_events(tracks: Tracks, base: int) -> Iterator[str]:
         yield f'{{"ph": "M", {where}, "name": "thread_name", "args": {{"name": "{track}"}}}}'
         for name, start, end in spans:
             when = f'"ts": {microseconds(start - base)}, "dur": {microseconds(end - start)}'
-            yield f'{{"ph": "X", {where}, "name": "{name}", {when}}}'
+            yield f'{{"ph": "X", {where}, "name": {json.dumps(name)}, {when}}}'
     for device, table in tracks.counters.items():
         name = json.dumps(f"{device} bytes")
         for time, sizes in zip(table.index.tolist(), table.to_numpy().tolist(), strict=True):

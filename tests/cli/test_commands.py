@@ -94,6 +94,12 @@ def test_check_has_three_statuses(call, sample, tmp_path):
         "check a.memprof",
         "ranks absent",
         "run absent.py",
+        "summary a.memprof --capacity 80",
+        "summary a.memprof --time 1:2",
+        "summary a.memprof --time 2s:1s",
+        "summary a.memprof --time 1s",
+        "summary a.memprof --time 90min:",
+        "summary ~nobody-at-all/a.memprof",
     ],
 )
 def test_an_error_is_one_line(call, tmp_path, line):

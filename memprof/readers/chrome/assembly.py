@@ -136,6 +136,7 @@ def read(stream: BinaryIO) -> Trace:
         ),
         capacity=header.capacity,
         rank=header.rank,
+        doubt=_CUT_SHORT if events.cut_short else None,
         notes=tuple(note for note, holds in facts.items() if holds),
     )
 

@@ -157,7 +157,7 @@ def _tables(data: dict[str, Any]) -> Trace:
         ),
         blocks=Blocks(final.device, final.segment, final.size, final_rows, final.is_private),
         is_expandable=_is_expandable(data),
-        doubt=_ONE_SIDED if is_one_sided else None,
+        doubt=next((each for each in (_ONE_SIDED, _NO_HISTORY) if facts[each]), None),
         notes=tuple(note for note, holds in facts.items() if holds),
     )
 

@@ -1,0 +1,69 @@
+"""A timeline of many groups, against the plain table of the same sums."""
+
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tests.support import made
+
+
+def layered(folder, layers):
+    """Each layer keeps a result until the end."""
+    events = []
+    for at in range(layers):
+        events += [made.op(f"nn.Module: Layer_{at}", 10 * at, 5, "python_function")]
+        events += [made.memory(10 * at + 1, at + 1, 64 * at + 64)]
+    events += [made.memory(10 * (2 * layers - at), -at - 1, 64 * at + 64) for at in range(layers)]
+    return made.load(folder, made.chrome(events)).timeline(by="module")
+
+
+def test_ten_times_the_layers_take_ten_times_the_memory(tmp_path):
+    small, large = (layered(tmp_path, n).memory_usage().sum() for n in (600, 6000))
+    assert large < 11 * small
+
+
+@pytest.fixture(scope="module")
+def tables(tmp_path_factory):
+    found = layered(tmp_path_factory.mktemp("runs"), 600)
+    layer = np.array([int(name.removeprefix("Layer_")) for name in found.columns])
+    row = np.arange(len(found))[:, None]
+    plain = pd.DataFrame(
+        (layer + 1) * ((row > layer) & (row < 1200 - layer)), found.index, found.columns
+    )
+    return found.iloc[:, :4], plain.iloc[:, :4]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "t",
+        "t.sum(axis=1)",
+        "t.max()",
+        "t.iloc[700]",
+        "t.to_numpy()",
+        "t/1024",
+        "t.diff()",
+        "t.T",
+        "t.describe().astype(float)",
+        "t.idxmax()",
+        "t[t>1]",
+        "t.clip(upper=2)",
+        "t.shift(1)",
+        "t.cummax()",
+        "t.iloc[::9]",
+        "t.iloc[:,:1].sum(axis=1)",
+        "t.stack()",
+        "t.groupby(t.index//99999).mean()",
+        "pd.concat([t,t])",
+        "t.dtypes=='int64'",
+        "t.reindex(t.index+1)",
+        "t.assign(Layer_1=t.Layer_1*2)",
+        "t.mask(t==0)",
+        "pd.read_parquet(io.BytesIO(t.to_parquet()))",
+    ],
+)
+def test_it_acts_as_the_plain_table(tables, use):
+    found, plain = (np.asarray(eval(use, {"t": t, "pd": pd, "io": io})) for t in tables)
+    np.testing.assert_array_equal(found, plain, strict=True)
