@@ -31,7 +31,7 @@ notebooks: .venv/.ready
 	.venv/bin/python -m tests.test_notebooks
 
 benchmarks: .venv/.ready
-	for name in speed recording run files ranks what_if what_if.search simulate; do .venv/bin/python -m benchmarks.$$name || exit; done
+	for name in speed recording run files older_weights ranks what_if what_if.search simulate; do .venv/bin/python -m benchmarks.$$name || exit; done
 
 .venv-demo/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo

@@ -16,6 +16,8 @@ from benchmarks.accuracy.snapshots import as_snapshot
 from benchmarks.what_if.models import CASES
 
 LOOPS = ("infer", "train", "accumulate", "accumulate and step", "compiled", "frozen")
+# The others of CASES take minutes to compile.
+MODELS = [name for name in CASES if name not in ("mamba", "deberta", "wav2vec2", "llava")]
 
 
 def loop(case, kind, scale=3):
@@ -57,7 +59,7 @@ def main(names):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     print(f"{'snapshot / Chrome':18}", *(f"{kind[-13:]:>13}" for kind in LOOPS))
-    for name in names or CASES:
+    for name in names or MODELS:
         cells = []
         for kind in LOOPS:
             torch.compiler.reset()

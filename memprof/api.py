@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterable
 from concurrent.futures import Executor, ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from memprof.analyses import diff as comparing
 from memprof.analyses import ranks
 from memprof.analyses.groups import Grouping
 from memprof.errors import FileError, InputError, MemprofError
-from memprof.files import StrPath
+from memprof.files import StrPath, readable
 from memprof.profile import By, Device, MemoryProfile
 from memprof.readers import detect
 from memprof.readers.streams import Progress
@@ -62,7 +63,7 @@ def load(path: StrPath) -> MemoryProfile:
 def _load(path: StrPath, progress: Progress | None) -> MemoryProfile:
     with collector_paused():
         trace, edits = detect.read(path, progress)
-        whole = ledger.build(trace)
+        whole = replace(ledger.build(trace), name=readable(Path(path).name))
     try:
         return MemoryProfile(whole, edits)
     except (KeyError, TypeError, ValueError, MemprofError) as error:
@@ -107,7 +108,8 @@ def compare_ranks(
 
 def _rank_files(paths: StrPath | Iterable[StrPath]) -> list[str]:
     files = []
-    for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
+    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        path = Path(os.path.expanduser(given))
         inside = (each for each in path.glob("[!.]*") if each.is_file())
         files += (
             sorted(inside, key=lambda each: (len(each.name), each.name))

@@ -6,13 +6,17 @@ import numpy as np
 
 from memprof.analyses.devices import rows_on
 from memprof.analyses.timeline import thin, totals
-from memprof.ledger import Ledger
-from memprof.trace import NONE, Ints
-from memprof.trace.columns import group_ids, total
+from memprof.ledger import Ledger, Rows
+from memprof.semantics.frames import is_users
+from memprof.trace import NONE, Frames, Ints, pick
+from memprof.trace.columns import group_ids, marked, rank_in_group, total
+from memprof.trace.nesting import levels, nearest
 
-KIND_COLUMNS = ("category", "phase", "module", "op", "source", "shape", "holder")
+_ALWAYS_KEPT = ("category", "phase", "reason")
+KIND_COLUMNS = (*_ALWAYS_KEPT, "module", "op", "source", "shape", "dtype", "holder")
 _MOST_MOMENTS = 30_000
 _FIRST_BINS = 4_000
+_MOST_MEMBERS = 24  # that a merged row lists
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,52 +24,84 @@ class Digest:
     device: str
     time: Ints
     peak: int  # an index into `time`
-    kinds: Ints  # a row of text codes for each distinct set of KIND_COLUMNS
+    kinds: Ints  # a row of text codes for each distinct set of KIND_COLUMNS and stack
+    stacks: Ints  # each kind's innermost row of `frames`
+    frames: Frames  # those outside torch
     # One entry for each group of allocations of a kind that are alive at the same kept moments.
     kind: Ints
     first: Ints
     stop: Ints
     bytes: Ints
     count: Ints
-    id: Ints  # of the group's first allocation
+    id: Ints  # of the group's largest allocation
+    members: Ints  # the largest of each merged group: rows of the group, an id and bytes
     all_moments: int
     all_allocations: int
-    unnamed: int  # allocations that kept only their category and phase
+    unnamed: int  # allocations that kept only the first few columns
 
 
 def digest(ledger: Ledger, device: str, most_rows: int, most_kinds: int) -> Digest:
     rows = rows_on(ledger, device)
     time, level = totals(rows, ledger.start)
-    columns = [getattr(rows, name) for name in KIND_COLUMNS]
+    frames = ledger.trace.frames
+    shown_frame = nearest(frames.parent, ledger.strings.where(frames.file, is_users))
+    columns = [*(getattr(rows, name) for name in KIND_COLUMNS), pick(shown_frame, rows.frame)]
     kind, examples = group_ids(*columns)
     rank = np.argsort(np.argsort(-total(kind, rows.bytes, len(examples)), kind="stable"))
     unnamed = rank[kind] >= most_kinds
     if unnamed.any():
-        columns[2:] = [np.where(unnamed, NONE, column) for column in columns[2:]]
+        named = len(_ALWAYS_KEPT)
+        columns[named:] = [np.where(unnamed, NONE, column) for column in columns[named:]]
         kind, examples = group_ids(*columns)
 
-    bins = len(time) if len(time) <= _MOST_MOMENTS else _FIRST_BINS
-    while True:
-        kept = thin(time, level, bins)
-        first, stop = np.searchsorted(time[kept], rows.start), np.searchsorted(time[kept], rows.end)
-        shown = np.flatnonzero(first < stop)
-        group, leaders = group_ids(first[shown], stop[shown], kind[shown])
-        if len(leaders) <= most_rows or bins == 1:
-            break
-        bins = min(bins, _FIRST_BINS) // 2
-    leaders = shown[leaders]
+    kept, shown, group = _merged(rows, kind, time, level, most_rows)
+    leaders = shown[np.unique(group, return_index=True)[1]]
+    count = total(group, 1, len(leaders))
+    is_listed = (count[group] > 1) & (rank_in_group(group) < _MOST_MEMBERS)
+    frames = frames.replace(parent=pick(shown_frame, frames.parent))
+    stacks, frames = _only_stacks_of(columns[-1][examples], frames)
     return Digest(
         device=device,
         time=time[kept],
         peak=int(level[kept].argmax()),
-        kinds=np.stack([column[examples] for column in columns], axis=1),
+        kinds=np.stack([column[examples] for column in columns[:-1]], axis=1),
+        stacks=stacks,
+        frames=frames,
         kind=kind[leaders],
-        first=first[leaders],
-        stop=stop[leaders],
+        first=np.searchsorted(time[kept], rows.start[leaders]),
+        stop=np.searchsorted(time[kept], rows.end[leaders]),
         bytes=total(group, rows.bytes[shown], len(leaders)),
-        count=total(group, 1, len(leaders)),
+        count=count,
         id=rows.id[leaders],
+        members=np.stack([group, rows.id[shown], rows.bytes[shown]], 1)[is_listed][
+            : most_rows // 2
+        ],
         all_moments=len(time),
         all_allocations=len(rows),
         unnamed=int(unnamed.sum()),
     )
+
+
+def _merged(rows: Rows, kind: Ints, time: Ints, level: Ints, most: int) -> tuple[Ints, Ints, Ints]:
+    """The kept moments, the rows that are alive at any, largest first, and their groups. Tensors
+    of unlike sizes share a group only where there is no room to tell them apart."""
+    order = np.argsort(-rows.bytes, kind="stable")
+    bins = len(time) if len(time) <= _MOST_MOMENTS else _FIRST_BINS
+    while True:
+        kept = thin(time, level, bins)
+        first, stop = np.searchsorted(time[kept], rows.start), np.searchsorted(time[kept], rows.end)
+        shown = order[(first < stop)[order]]
+        group, leaders = group_ids(first[shown], stop[shown], kind[shown])
+        if len(leaders) <= most or bins == 1:
+            by_size, leaders = group_ids(group, rows.bytes[shown])
+            return kept, shown, by_size if len(leaders) <= most else group
+        bins = min(bins, _FIRST_BINS) // 2
+
+
+def _only_stacks_of(innermost: Ints, frames: Frames) -> tuple[Ints, Frames]:
+    is_needed = marked(innermost, len(frames))
+    for level in reversed(list(levels(frames.parent))):
+        callers = frames.parent[level[is_needed[level]]]
+        is_needed[callers[callers >= 0]] = True
+    row = np.cumsum(is_needed) - 1
+    return pick(row, innermost), frames.replace(parent=pick(row, frames.parent)).take(is_needed)

@@ -4,16 +4,21 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from memprof.analyses.devices import choose, devices
 from memprof.analyses.digest import KIND_COLUMNS, digest
+from memprof.analyses.fragmentation import reserved_line
 from memprof.analyses.groups import require_times
+from memprof.analyses.peak import module_classes
 from memprof.analyses.squeezing import squeezed
 from memprof.analyses.summary import summarize
 from memprof.errors import EvidenceError, InputError
 from memprof.ledger import Ledger
 from memprof.predict.advice import suggest
+from memprof.semantics.marks import LIBRARY_SCOPES
 from memprof.trace import Gaps, Spans
+from memprof.trace.nesting import depths, parents
 from memprof.views.report import GROUPINGS, DevicePage, Page
 
 _MOST_ROWS, _MOST_KINDS = 120_000, 12_000  # over all devices; they keep the page under 10 MB
@@ -29,6 +34,7 @@ def page_of(ledger: Ledger, device: object, by: str) -> Page:
     has_steps = ledger.has_steps and len(steps) <= _MOST_SPANS
     has_phases = len(phases) <= _MOST_SPANS
     return Page(
+        name=ledger.name,
         first=names.index(choose(ledger, device)),
         by=by,
         devices=[_device(ledger, drawn, name, len(names)) for name in names],
@@ -36,7 +42,10 @@ def page_of(ledger: Ledger, device: object, by: str) -> Page:
         phases=_spans(ledger, ledger.strings.decode(phases.name), phases) if has_phases else [],
         steps=_spans(ledger, steps.name.tolist(), steps) if has_steps else [],
         unrecorded=_spans(ledger, drawn.gaps.steps.tolist(), drawn.gaps),
+        scopes=_scopes(drawn),
+        classes=module_classes(ledger),
         is_simulated=ledger.is_simulated,
+        has_modules=bool((ledger.rows.module >= 0).any()),
     )
 
 
@@ -45,21 +54,48 @@ def _spans(ledger: Ledger, names: list[Any], spans: Spans | Gaps) -> list[tuple[
     return list(zip(names, starts, ends, strict=True))
 
 
+def _scopes(ledger: Ledger) -> list[tuple[str, int, int, int]]:
+    """The user's own, the longest if there are many, each with its depth."""
+    scopes = ledger.scopes.take(~ledger.strings.where(ledger.scopes.name, LIBRARY_SCOPES.match))
+    longest = np.argsort(scopes.start - scopes.end, kind="stable")[:_MOST_SPANS]
+    scopes = scopes.take(np.sort(longest))
+    depth = depths(parents(scopes.start, scopes.end, np.zeros(len(scopes), np.int64)))
+    spans = _spans(ledger, ledger.strings.decode(scopes.name), scopes)
+    return [(*span, own) for span, own in zip(spans, depth.tolist(), strict=True)]
+
+
 def _device(ledger: Ledger, drawn: Ledger, device: str, among: int) -> DevicePage:
     found = digest(drawn, device, _MOST_ROWS // among, _MOST_KINDS // among)
     codes, kinds = np.unique(found.kinds, return_inverse=True)
     kinds = kinds.reshape(found.kinds.shape)
     is_own = (ledger.ooms.device == ledger.strings.find(device)) | (ledger.ooms.device < 0)
-    suggestions = None
-    if not ledger.is_edited:
-        with suppress(EvidenceError):
-            suggestions = suggest(ledger, None, device)
+    reserved: list[tuple[int, int]] = []
+    with suppress(EvidenceError):  # only a caching allocator has one
+        time, level = reserved_line(ledger, device)
+        reserved = list(zip((time - ledger.start).tolist(), level.tolist(), strict=True))
+    decode, frames = ledger.strings.decode, found.frames
+    places = decode(frames.file), frames.line.tolist(), decode(frames.function)
     return DevicePage(
         digest=found,
         summary=summarize(ledger, device),
-        suggestions=suggestions,
+        suggestions=_suggestions(ledger, device),
         gaps=np.diff(found.time, prepend=ledger.start).tolist(),
         failures=(drawn.ooms.time[is_own][-_MOST_SPANS:] - ledger.start).tolist(),
-        texts=ledger.strings.decode(codes),
+        reserved=reserved,
+        texts=decode(codes),
         kinds={name: kinds[:, at].tolist() for at, name in enumerate(KIND_COLUMNS)},
+        frames=list(zip(*places, strict=True)),
     )
+
+
+def _suggestions(ledger: Ledger, device: str) -> pd.DataFrame | str:
+    """Or why there are none."""
+    if ledger.is_edited:
+        return (
+            "This page shows a part of a run, a prediction or labels of your own. Make it from the "
+            "whole recording, or run `memprof suggest` on that."
+        )
+    try:
+        return suggest(ledger, None, device)
+    except EvidenceError as error:
+        return str(error)

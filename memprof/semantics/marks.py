@@ -10,6 +10,10 @@ PROFILER_STEP = re.compile(r"ProfilerStep#(\d{1,15})$")
 DATA_LOADER = re.compile(r"enumerate\(DataLoader\)#")
 # Old Chrome traces file torch's own scopes among the operators.
 TORCH_SCOPES = re.compile(rf"ProfilerStep#|Optimizer\.\w+#|{DATA_LOADER.pattern}")
+LIBRARY_SCOPES = re.compile(
+    rf"{TORCH_SCOPES.pattern}|FSDP::|(FullySharded|Distributed)?DataParallel\.|(nccl|gloo|rccl):"
+    r"|record_param_comms|Torch-Compiled|TorchDynamo|## Call CompiledFxGraph|(cu|cuda|hip)Graph"
+)
 
 MODULE_CALL = "nn.Module: "  # and then the class and the instance's number
 MODULE_CODE = Code(r"torch/nn/modules/module\.py$", "_call_impl$")

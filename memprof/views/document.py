@@ -119,12 +119,16 @@ def _escaped(text: str) -> str:
     return html.escape(printable(text)).replace("$", "<span>$</span>")
 
 
+def _with_code(text: str) -> str:
+    return re.sub("`([^`]+)`", r"<code>\1</code>", _escaped(text))
+
+
 def _html_paragraph(part: Paragraph | Listing) -> str:
     if isinstance(part, Listing):
         lines = "\n".join(map(_escaped, part.text.split("\n")))
         shown = f'<pre style="{_LISTING}">{lines}</pre>'
         return f"<details><summary>Code</summary>{shown}</details>" if part.is_folded else shown
-    return f'<p style="margin:6px 0"><b>{_escaped(part.lead)}</b> {_escaped(part.text)}</p>'
+    return f'<p style="margin:6px 0"><b>{_with_code(part.lead)}</b> {_with_code(part.text)}</p>'
 
 
 def _html_table(table: Table) -> str:

@@ -32,6 +32,15 @@ GROUP_COLOURS = (
 )
 OWN_LABEL_COLOURS = ("#B84000", "#99DDFF", "#666633", "#FFAABB", "#44BB99", "#BBCC33")
 GREYS = {MISSING: "#DDDDDD", OTHERS: "#999999"}
+# In a dark theme, for those that would vanish or glare.
+ON_DARK = {
+    "#222222": "#F5F5F5",
+    "#332288": "#7A68D8",
+    "#DDDDDD": "#55585E",
+    "#EEEEEE": "#3A3D42",
+    "#777777": "#9A9A9A",
+    "#882255": "#B03A74",
+}
 
 
 def colours(by: Sequence[str], labels: Sequence[str]) -> list[str]:

@@ -65,5 +65,5 @@ def _findings(found: Summary, most: int | None) -> list[Part]:
         ]
         said.append(f"{len(rest)} more in findings() or --json: {', '.join(named)}.")
     if found.leaks is None:
-        said.append("It takes three steps to find a leak, and this has fewer.")
+        said.append("To find a leak, record three steps or more: this has fewer.")
     return [*parts, *([Paragraph("", " ".join(said))] if said else [])]

@@ -1,36 +1,45 @@
 // The stacked timeline.
 
-const CHART_HEIGHT = 400;
+const CHART_HEIGHT = 380;
 const SNAP_PIXELS = 6; // the peak is often narrower than a pixel, so a click near it means it
+const DRAG_PIXELS = 10; // a hand that moves less is clicking
+const LANE_PIXELS = 17;
+const MOST_LANES = 3; // of nested scopes
+const KEY_STEPS = 200; // presses of an arrow across the width
 
 class Chart {
-  constructor(element, device, groups, { onHover, onPick }) {
-    this.device = device;
-    this.times = momentsInMs(device);
-    this.picked = device.peak;
+  constructor(element, device, groups, { showsReserved, onHover, onPick }) {
+    Object.assign(this, { device, onPick, times: momentsInMs(device), picked: device.peak });
     const tops = [];
     for (const { level } of groups) tops.push(level.map((size, at) => size + (tops.at(-1)?.[at] ?? 0)));
     this.peakBytes = tops.at(-1)?.[device.peak] ?? 0;
-    const power = unitPower(this.peakBytes);
+    this.reserved = showsReserved ? device.reserved : [];
+    const highest = this.reserved.reduce((most, [, bytes]) => Math.max(most, bytes), this.peakBytes);
+    const power = unitPower(highest);
     this.unit = 1024 ** power;
     this.end = Math.max(DATA.duration / 1e6, this.times.at(-1) + 1e-6);
+    this.lanes = Math.min(DATA.scopes.reduce((most, [, , , depth]) => Math.max(most, depth + 1), 0), MOST_LANES);
+    const style = getComputedStyle(element);
+    this.ink = Object.fromEntries(["text", "muted", "line", "panel", "alarm"].map((name) => [name, style.getPropertyValue(`--${name}`)]));
 
     // The tallest area is painted first, and each lower one over it.
     const paths = uPlot.paths.stepped({ align: 1 });
     const series = groups.map(({ colour }) => ({ fill: colour, stroke: colour, width: 0.5, paths, points: { show: false } }));
     const scaled = tops.map((top) => top.map((size) => size / this.unit));
+    const axis = { stroke: this.ink.text, grid: { stroke: this.ink.line, width: 1 }, ticks: { stroke: this.ink.line } };
+    const across = DATA.is_simulated
+      ? { label: DATA.notTime, splits: () => [], size: 8 }
+      : { label: `Time (ms)${DATA.unrecorded.length ? ", gaps not to scale" : ""}`, space: 80 };
     const options = {
       width: element.clientWidth,
-      height: CHART_HEIGHT,
-      padding: [20, 12, 0, 0],
+      height: CHART_HEIGHT + this.lanes * LANE_PIXELS,
+      padding: [20 + this.lanes * LANE_PIXELS, 12, 0, 0],
       legend: { show: false },
-      cursor: { y: false, points: { show: false }, drag: { dist: 4 } },
-      scales: { x: { time: false }, y: { range: [0, ((this.peakBytes || 1) / this.unit) * 1.15] } },
+      cursor: { y: false, points: { show: false }, drag: { dist: DRAG_PIXELS } },
+      scales: { x: { time: false }, y: { range: [0, ((highest || 1) / this.unit) * 1.15] } },
       axes: [
-        DATA.is_simulated
-          ? { label: DATA.notTime, grid: { show: false }, splits: () => [], size: 8 }
-          : { label: `Time (ms)${DATA.unrecorded.length ? ", gaps not to scale" : ""}`, grid: { show: false } },
-        { label: `${DATA.is_simulated ? "Simulated memory" : "Memory"} (${UNITS[power]})` },
+        { ...axis, ...across, grid: { show: false } },
+        { ...axis, label: `${DATA.is_simulated ? "Simulated memory" : "Memory"} (${UNITS[power]})` },
       ],
       series: [{}, ...series.reverse()],
       hooks: {
@@ -39,16 +48,66 @@ class Chart {
       },
     };
     this.plot = new uPlot(options, [[...this.times, this.end], ...scaled.reverse()], element);
-    this.plot.over.addEventListener("click", (event) => {
-      onPick(this.momentAt(this.plot, event.clientX - this.plot.over.getBoundingClientRect().left));
+    this.listen(this.plot.over);
+    element.onkeydown = (event) => this.press(event);
+  }
+
+  // uPlot swallows a click that moved at all, and resets the zoom on a double click.
+  listen(area) {
+    let pressedAt = null;
+    let before = this.picked;
+    area.addEventListener("mousedown", (event) => {
+      pressedAt = event.button === 0 ? event.clientX : null;
+      if (event.detail < 2) before = this.picked;
     });
+    area.addEventListener("mouseup", (event) => {
+      const isClick = pressedAt !== null && Math.abs(event.clientX - pressedAt) < DRAG_PIXELS;
+      if (isClick && event.detail < 2) this.onPick(this.momentAt(this.plot, pressedAt - area.getBoundingClientRect().left));
+      pressedAt = null;
+    });
+    area.addEventListener("dblclick", () => this.onPick(before));
+  }
+
+  press(event) {
+    if (event.altKey || event.ctrlKey || event.metaKey) return;
+    const { min, max } = this.plot.scales.x;
+    const stride = ((max - min) / KEY_STEPS) * (event.shiftKey ? 10 : 1);
+    const now = this.times[this.picked];
+    const actions = {
+      ArrowLeft: () => this.goTo(Math.min(this.lastBy(now - stride), this.picked - 1)),
+      ArrowRight: () => this.goTo(Math.max(this.lastBy(now + stride), this.picked + 1)),
+      Home: () => this.goTo(0),
+      End: () => this.goTo(Infinity),
+      p: () => this.goTo(this.device.peak),
+      "+": () => this.centre((max - min) / 2),
+      "=": () => this.centre((max - min) / 2),
+      "-": () => this.centre((max - min) * 2),
+      0: () => this.resetZoom(),
+    };
+    if (!Object.hasOwn(actions, event.key)) return;
+    event.preventDefault();
+    actions[event.key]();
+  }
+
+  goTo(moment) {
+    const { min, max } = this.plot.scales.x;
+    this.onPick(Math.max(Math.min(moment, this.times.length - 1), 0));
+    if (this.times[this.picked] < min || this.times[this.picked] > max) this.centre(max - min);
+  }
+
+  centre(wanted) {
+    const span = Math.min(Math.max(wanted, 1e-5), this.end);
+    const min = Math.min(Math.max(this.times[this.picked] - span / 2, 0), this.end - span);
+    this.plot.setScale("x", { min, max: min + span });
+  }
+
+  lastBy(ms) {
+    return Math.max(this.times.findLastIndex((time) => time <= ms), 0);
   }
 
   momentAt(plot, left) {
     if (Math.abs(plot.valToPos(this.times[this.device.peak], "x") - left) <= SNAP_PIXELS) return this.device.peak;
-    const time = plot.posToVal(left, "x");
-    const nearest = Math.min(plot.valToIdx(time), this.times.length - 1);
-    return this.times[nearest] > time ? Math.max(nearest - 1, 0) : nearest;
+    return this.lastBy(plot.posToVal(left, "x"));
   }
 
   pick(moment) {
@@ -62,60 +121,19 @@ class Chart {
 
   decorate(plot) {
     const { ctx, bbox } = plot;
-    const pixel = devicePixelRatio;
-    const x = (ms) => plot.valToPos(ms, "x", true);
-    const rule = (at, colour, width) => {
-      ctx.fillStyle = colour;
-      ctx.fillRect(at - (width * pixel) / 2, bbox.top, width * pixel, bbox.height);
-    };
-    const label = (text, at, y) => {
-      const flips = at > bbox.left + bbox.width * 0.8;
-      ctx.textAlign = flips ? "right" : "left";
-      ctx.fillText(text, at + (flips ? -6 : 6) * pixel, y);
-    };
     ctx.save();
     ctx.beginPath();
-    ctx.rect(bbox.left - 4 * pixel, 0, bbox.width + 8 * pixel, bbox.top + bbox.height);
+    ctx.rect(bbox.left - 4 * devicePixelRatio, 0, bbox.width + 8 * devicePixelRatio, bbox.top + bbox.height);
     ctx.clip();
-    ctx.font = `${12 * pixel}px system-ui, sans-serif`;
-    ctx.textBaseline = "alphabetic";
-    ctx.textAlign = "left";
-    for (const [name, start, end] of DATA.phases) {
-      ctx.fillStyle = DATA.colours.phase[name];
-      ctx.fillRect(x(start / 1e6), bbox.top, x(end / 1e6) - x(start / 1e6), 9 * pixel);
-    }
-    for (const [steps, start, end] of DATA.unrecorded) {
-      const [left, right] = [x(start / 1e6), x(end / 1e6)];
-      ctx.fillStyle = "#eee";
-      ctx.fillRect(left, bbox.top, right - left, bbox.height);
-      if (right - left < 12 * pixel) continue;
-      ctx.save();
-      ctx.translate((left + right) / 2 + 4 * pixel, bbox.top + bbox.height / 2);
-      ctx.rotate(-Math.PI / 2);
-      ctx.fillStyle = "#555";
-      ctx.textAlign = "center";
-      ctx.fillText(`${steps > 0 ? `${steps.toLocaleString("en")} step(s) ` : ""}not recorded`, 0, 0);
-      ctx.restore();
-    }
-    let free = -Infinity;
-    for (const [number, start] of DATA.steps) {
-      const at = x(start / 1e6);
-      if (at < free) continue;
-      rule(at, "#0003", 1);
-      ctx.fillStyle = "#555";
-      ctx.fillText(`step ${number}`, at, bbox.top - 5 * pixel);
-      free = at + 70 * pixel;
-    }
-    rule(x(this.times[this.picked]), "#222", 1);
-    ctx.font = `bold ${13 * pixel}px system-ui, sans-serif`;
-    const peakX = x(this.times[this.device.peak]);
-    const peakY = plot.valToPos(this.peakBytes / this.unit, "y", true);
-    ctx.beginPath();
-    ctx.arc(peakX, peakY, 3.5 * pixel, 0, 2 * Math.PI);
-    ctx.fill();
-    label(`peak ${formatSize(this.peakBytes)}`, peakX, peakY - 4 * pixel);
-    for (const time of this.device.failures) rule(x(time / 1e6), "#c00000", 2);
-    for (const time of this.device.failures.slice(-1)) label("out of memory", x(time / 1e6), bbox.top + 22 * pixel);
+    const marks = new Marks(plot, this.ink);
+    marks.phases();
+    marks.gaps();
+    marks.scopes(this.lanes);
+    marks.steps(this.lanes);
+    marks.reserved(this.reserved.map(([time, bytes]) => [time / 1e6, bytes / this.unit]), this.end);
+    marks.rule(this.times[this.picked], this.ink.text, 1);
+    marks.peak(this.times[this.device.peak], this.peakBytes / this.unit, `peak ${formatSize(this.peakBytes)}`);
+    marks.failures(this.device.failures);
     ctx.restore();
   }
 }

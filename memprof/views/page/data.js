@@ -2,7 +2,13 @@
 
 const DATA = JSON.parse(document.getElementById("data").textContent);
 const MOST_GROUPS = 10;
+const LONGEST_LABEL = 32;
+const DARK = matchMedia("(prefers-color-scheme: dark)");
 const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
+
+function themed(colour) {
+  return (DARK.matches && DATA.colours.onDark[colour]) || colour;
+}
 
 function unitPower(bytes) {
   let power = 0;
@@ -30,17 +36,64 @@ function aliveAt(device, moment) {
   const alive = [];
   for (let row = 0; row < kind.length; row++) {
     if (first[row] > moment || stop[row] <= moment) continue;
-    const entry = { bytes: bytes[row], count: count[row], id: id[row] };
+    const entry = { row, bytes: bytes[row], count: count[row], id: id[row], frame: device.stacks[kind[row]] };
     for (const column in device.kinds) entry[column] = textOf(device, column, kind[row]);
     alive.push(entry);
   }
   return alive;
 }
 
-// Repeated layers are folded into one group, as `layers.*.mlp`.
+function sumOf(rows, column = "bytes") {
+  return rows.reduce((sum, row) => sum + row[column], 0);
+}
+
+// Outermost first, without torch's own frames.
+function stackOf(device, frame) {
+  const stack = [];
+  for (; frame >= 0; frame = device.callers[frame]) stack.push(device.frames[frame]);
+  return stack.filter((each, at) => each !== stack[at + 1]).reverse();
+}
+
+// The largest tensors of a merged row, each as its id and its bytes.
+function membersOf(device, row) {
+  return device.members.filter(([own]) => own === row).map(([, ...member]) => member);
+}
+
+function classOf(module) {
+  return Object.hasOwn(DATA.classes, module) ? DATA.classes[module] : null;
+}
+
+// Repeated layers are folded into one group, as `layers.*.mlp`. Where that would leave no name,
+// as in a bare Sequential, layers are grouped by their class.
 function groupName(device, by, kind) {
   const text = textOf(device, by, kind);
-  return by === "module" ? text.replace(/(^|[._])\d+(?=\.|$)/g, "$1*") : text;
+  if (by !== "module") return text;
+  const folded = text.replace(/_\d+(?=\.|$)/g, () => (/^[A-Z]/.test(text) ? "" : "_*")).replace(/(^|\.)\d+(?=\.|$)/g, "$1*");
+  if (!folded.endsWith("*")) return folded;
+  const kindOfLayer = classOf(text);
+  if (/^[*.]+$/.test(folded)) return kindOfLayer ? `${kindOfLayer} layers` : text;
+  return kindOfLayer ? `${folded} (${kindOfLayer})` : folded;
+}
+
+// The end of each path, with as many parts as tell it from the others.
+function shortNames(names) {
+  const tail = (name, parts) => name.split(".").slice(-parts).join(".");
+  return names.map((name) => {
+    if (name.length <= LONGEST_LABEL) return name;
+    let parts = 2;
+    while (tail(name, parts) !== name && names.some((other) => other !== name && tail(other, parts) === tail(name, parts))) parts++;
+    return tail(name, parts) === name ? name : `…${tail(name, parts)}`;
+  });
+}
+
+// The innermost of the spans that hold a time.
+function spanAt(spans, ms) {
+  const around = spans.filter(([, start, end]) => start / 1e6 <= ms && ms <= end / 1e6);
+  return around.sort((a, b) => a[1] - b[1] || b[2] - a[2]).at(-1)?.[0];
+}
+
+function reservedAt(device, ms) {
+  return device.reserved.findLast(([time]) => time / 1e6 <= ms)?.[1];
 }
 
 function orderedNames(device, by, names) {
@@ -66,9 +119,13 @@ function groupsOf(device, by) {
   const fixed = new Map(Object.entries({ ...DATA.colours[by], ...DATA.colours.greys }));
   const spare = by === "category" ? DATA.colours.own : DATA.colours.groups;
   let used = 0;
-  const groups = orderedNames(device, by, names).map((name) => ({
+  const ordered = orderedNames(device, by, names);
+  const labels = by === "module" ? shortNames(ordered) : ordered;
+  const groups = ordered.map((name, at) => ({
     name,
-    colour: fixed.get(name) ?? spare[used++ % spare.length],
+    label: labels[at],
+    meaning: Object.hasOwn(DATA.meanings[by], name) ? DATA.meanings[by][name] : "",
+    colour: themed(fixed.get(name) ?? spare[used++ % spare.length]),
     level: new Float64Array(device.gaps.length + 1),
   }));
   const byName = new Map(groups.map((group) => [group.name, group]));

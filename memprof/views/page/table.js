@@ -1,40 +1,22 @@
-// The legend, the table of allocations and the module tree. Names only ever become text nodes.
+// The table of what is alive. A row opens to say who holds it, where it was made, and why it has its category.
 
-const PAGE_ROWS = 50;
-const COLUMNS = ["bytes", "count", "category", "module", "op", "source", "shape", "id"];
-const NUMBERS = new Set(["bytes", "count", "id"]);
-
-function element(tag, properties, ...children) {
-  const node = Object.assign(document.createElement(tag), properties);
-  node.append(...children);
-  return node;
-}
-
-function swatch(colour) {
-  const node = element("span", { className: "swatch" });
-  node.style.background = colour;
-  return node;
-}
-
-function sizeCell(tag, bytes) {
-  return element(tag, { className: "number", title: `${bytes.toLocaleString("en")} bytes` }, formatSize(bytes));
-}
-
-function showLegend(table, groups, moment) {
-  const line = (name, bytes) => element("tr", {}, element("td", {}, ...name), sizeCell("td", bytes));
-  const total = groups.reduce((sum, { level }) => sum + level[moment], 0);
-  const lines = groups.map(({ name, colour, level }) => line([swatch(colour), name], level[moment]));
-  table.replaceChildren(...lines.reverse(), line([element("b", {}, "total")], total));
-}
+const PAGE_ROWS = 25;
+const COLUMNS = ["bytes", "count", "category", "module", "op", "source", "shape"];
+const TITLES = { bytes: "size", count: "tensors" };
+const NUMBERS = new Set(["bytes", "count"]);
 
 class AllocationTable {
   constructor(table, more) {
-    Object.assign(this, { table, more, column: "bytes", direction: -1 });
+    Object.assign(this, { table, more, column: "bytes", direction: -1, opened: new Set() });
     more.onclick = () => this.draw(this.limit * 4);
+    // The headings are made once, so that the one that was pressed keeps the focus.
+    this.headings = new Map(COLUMNS.map((name) => [name, this.heading(name)]));
+    table.tHead.append(element("tr", {}, ...this.headings.values()));
   }
 
-  show(rows, colours) {
-    Object.assign(this, { rows, colours });
+  show(device, rows, colours) {
+    if (device !== this.device) this.opened.clear();
+    Object.assign(this, { device, rows, colours });
     this.draw(PAGE_ROWS);
   }
 
@@ -49,54 +31,73 @@ class AllocationTable {
     this.limit = limit;
     const compare = NUMBERS.has(column) ? (a, b) => a - b : new Intl.Collator("en", { numeric: true }).compare;
     rows.sort((a, b) => direction * compare(a[column], b[column]) || b.bytes - a.bytes);
-    this.table.tHead.replaceChildren(element("tr", {}, ...COLUMNS.map((name) => this.heading(name))));
-    const lines = rows.slice(0, limit).map((row) => element("tr", {}, ...COLUMNS.map((name) => this.cell(row, name))));
-    this.table.tBodies[0].replaceChildren(...lines);
+    for (const [name, heading] of this.headings) {
+      heading.ariaSort = name !== column ? null : direction > 0 ? "ascending" : "descending";
+    }
+    this.table.tBodies[0].replaceChildren(...rows.slice(0, limit).flatMap((row) => this.lines(row)));
     const rest = rows.slice(limit);
     this.more.hidden = rest.length === 0;
     this.more.textContent = `Show more (${rest.length} rows, ${formatSize(sumOf(rest))})`;
   }
 
   heading(name) {
-    const button = element("button", {}, name === "bytes" ? "size" : name);
-    const cell = element("th", { className: NUMBERS.has(name) ? "number" : "", onclick: () => this.sortBy(name) }, button);
-    if (name === this.column) cell.setAttribute("aria-sort", this.direction > 0 ? "ascending" : "descending");
-    return cell;
+    const className = NUMBERS.has(name) ? "number" : name;
+    return element("th", { className, onclick: () => this.sortBy(name) }, element("button", {}, TITLES[name] ?? name));
+  }
+
+  lines(row) {
+    const line = element("tr", { className: "row" }, ...COLUMNS.map((name) => this.cell(row, name)));
+    const opener = element("button", { className: "opener", ariaLabel: "Details" });
+    const details = element("tr", { className: "details" });
+    const update = () => {
+      const isOpen = this.opened.has(row.row);
+      opener.ariaExpanded = isOpen;
+      details.hidden = !isOpen;
+      if (isOpen) details.replaceChildren(element("td", { colSpan: COLUMNS.length }, this.details(row)));
+    };
+    line.cells[0].prepend(opener);
+    line.onclick = (event) => {
+      if (event.target !== opener && !getSelection().isCollapsed) return; // a name is being copied
+      if (!this.opened.delete(row.row)) this.opened.add(row.row);
+      update();
+    };
+    update();
+    return [line, details];
   }
 
   cell(row, name) {
     if (name === "bytes") return sizeCell("td", row.bytes);
+    if (name === "count") return element("td", { className: "number" }, row.count > 1 ? `${row.count.toLocaleString("en")} merged` : "1");
     const mark = name === "category" ? [swatch(this.colours.get(row.category))] : [];
-    const text = row[name] === "(none)" ? "" : String(row[name]);
-    return element("td", { className: NUMBERS.has(name) ? "number" : name }, ...mark, text);
+    return element("td", { className: name }, ...mark, ...breakable(row[name] === "(none)" ? "" : row[name]));
   }
-}
 
-function sumOf(rows) {
-  return rows.reduce((sum, row) => sum + row.bytes, 0);
-}
-
-function showTree(container, rows) {
-  const root = { bytes: sumOf(rows), children: new Map() };
-  for (const row of rows) {
-    let node = root;
-    for (const part of row.module.split(".")) {
-      if (!node.children.has(part)) node.children.set(part, { bytes: 0, children: new Map() });
-      node = node.children.get(part);
-      node.bytes += row.bytes;
-    }
+  details(row) {
+    const known = (text) => (text === "(none)" ? "" : text);
+    const stack = stackOf(this.device, row.frame);
+    const facts = {
+      why: [`${row.category}: ${row.reason}`],
+      holder: [known(row.holder) || "none is known"],
+      made: [[row.phase === "(none)" ? "before the recording" : `in the ${row.phase} phase`, known(row.op) && `by ${row.op}`, known(row.module) && `in ${row.module}`].filter(Boolean).join(" ")],
+      tensor: [`${known(row.dtype)} ${known(row.shape)}`.trim()].filter(Boolean),
+      stack: stack.length ? stack : ["none was recorded"],
+      [row.count > 1 ? "merged" : "id"]: row.count > 1 ? this.members(row) : [`${row.id}, for --explain`],
+    };
+    const entries = Object.entries(facts).filter(([, lines]) => lines.length);
+    const described = (lines) => element("dd", {}, ...lines.map((line) => element("div", {}, ...breakable(line))));
+    return element("dl", {}, ...entries.flatMap(([name, lines]) => [element("dt", {}, name), described(lines)]));
   }
-  const branches = (node) =>
-    [...node.children].sort(([, a], [, b]) => b.bytes - a.bytes).map(([name, child]) => branch(name, child));
-  const branch = (name, node) => {
-    const title = [sizeCell("span", node.bytes), name];
-    if (node.children.size === 0) return element("div", { className: "leaf" }, ...title);
-    const details = element("details", { open: node.bytes > root.bytes / 3 }, element("summary", {}, ...title));
-    // Children are made on first opening, which keeps a large model quick.
-    const fill = () => details.childElementCount === 1 && details.append(...branches(node));
-    if (details.open) fill();
-    details.ontoggle = fill;
-    return details;
-  };
-  container.replaceChildren(element("b", {}, "modules"), ...branches(root));
+
+  members(row) {
+    const members = membersOf(this.device, row.row);
+    const rest = row.count - members.length;
+    const restBytes = row.bytes - members.reduce((sum, [, bytes]) => sum + bytes, 0);
+    const idsBySize = new Map();
+    for (const [id, bytes] of members) idsBySize.set(bytes, [...(idsBySize.get(bytes) ?? []), id]);
+    return [
+      `${row.count.toLocaleString("en")} tensors that are alike in all of the above, and alive at the same moments:`,
+      ...[...idsBySize].map(([bytes, ids]) => `${formatSize(bytes)} each: id ${ids.join(", ")}`),
+      ...(rest ? [`${rest.toLocaleString("en")} more, ${formatSize(restBytes)} in all`] : []),
+    ];
+  }
 }
