@@ -2,14 +2,15 @@ PYTHON ?= python3
 
 .PHONY: demo test thorough lint notebooks benchmarks clean
 
-# Analyses a recorded sample. Its environment has no torch.
+# Analyses recorded samples. Its environment has no torch.
 demo: .venv-demo/.ready
 	mkdir -p demo
 	.venv-demo/bin/memprof summary data/transformer.memprof > demo/summary.txt
 	.venv-demo/bin/memprof plot data/transformer.memprof -o demo/memory.png
 	.venv-demo/bin/memprof plot data/transformer.memprof -o demo/report.html
-	@cat demo/summary.txt
-	@echo; echo "Wrote demo/summary.txt, demo/memory.png and demo/report.html"
+	.venv-demo/bin/memprof summary data/finetune-l4.memprof > demo/simulated.txt
+	@cat demo/summary.txt; echo; head -n 2 demo/simulated.txt
+	@echo; echo "Wrote demo/summary.txt, demo/simulated.txt, demo/memory.png and demo/report.html"
 
 # Many tests start a process, and some environments forbid those to cache their bytecode.
 test: .venv/.ready

@@ -36,6 +36,11 @@ def parse_duration(text: str) -> int | None:
     return int(Fraction(match[1]) * _TIME_UNITS[match[2].lower()]) if match else None
 
 
+def matters(size: int, peak: int) -> bool:
+    """Less than a hundredth of the peak is worth no finding, no advice and no warning."""
+    return size > 0 and 100 * size >= peak
+
+
 def fitting_unit(size: int) -> tuple[str, int]:
     """The largest binary unit that `size` fills, with its bytes."""
     power = min(max(abs(int(size)).bit_length() - 1, 0) // 10, len(_BINARY) - 1)

@@ -63,6 +63,15 @@ def test_links_lead_somewhere(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
+def test_the_readme_quotes_the_samples(sample):
+    said = repr(sample) + repr(memprof.load(ROOT / "data" / "finetune-l4.memprof"))
+    quoted = re.findall(r"```text\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
+    lines = [line.strip() for each in quoted for line in each.splitlines()]
+    assert len(lines) == 3 and all(
+        " ".join(line.split()) in " ".join(said.split()) for line in lines
+    )
+
+
 def test_the_reference_is_complete(sample, capsys):
     def missing(names, page):
         text = (ROOT / "docs" / page).read_text()

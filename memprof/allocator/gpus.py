@@ -64,5 +64,9 @@ def nearest_card(memory: int) -> Gpu:
     return min(CARDS, key=lambda card: abs(card.memory - memory))
 
 
+def usual_context(memory: int, is_distributed: bool) -> int:
+    return nearest_card(memory).context(ranks=1 + is_distributed)
+
+
 def _key(name: str) -> str:
     return re.sub(r"nvidia|tesla|geforce|rtx|[\W_]|gi?b?$", "", name.lower())

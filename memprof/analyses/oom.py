@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from memprof.allocator.caching import segment_for
-from memprof.allocator.gpus import nearest_card
+from memprof.allocator.gpus import usual_context
 from memprof.analyses.causes import State, Verdict, judge
 from memprof.analyses.devices import choose, rows_on
 from memprof.analyses.groups import Grouping
@@ -117,7 +117,7 @@ def _verdict(ledger: Ledger, device: str, state: State) -> Verdict:
         is_expandable=trace.is_expandable,
     )
     if state.capacity and not trace.simulation:  # whose capacity is without the context
-        context = nearest_card(state.capacity).context(1 if trace.rank is None else 2)
+        context = usual_context(state.capacity, trace.rank is not None)
         state = replace(state, context=min(context, state.capacity // _MOST_CONTEXT))
     cause, words = judge(state)
     if size(state.segment) != size(state.requested):

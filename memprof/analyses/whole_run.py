@@ -15,8 +15,8 @@ from memprof.ledger import Ledger
 from memprof.trace import NONE, Ints
 from memprof.trace.columns import greatest
 from memprof.units import format_size as size
+from memprof.units import matters
 
-_NEGLIGIBLE = 100  # a hundredth of the peak is not worth a warning
 _FEWEST_FOR_A_TREND = 8  # fewer values rise in a row by chance
 _MOST_STEPS_ADVISED = 50
 _LONGER = "--seconds 600"
@@ -58,7 +58,7 @@ def with_run_notes(ledger: Ledger) -> Ledger:
 
 def _notes(ledger: Ledger, device: str) -> Iterator[str]:
     recorded, counted = find_peak(ledger, device).bytes, counted_peak(ledger, device)
-    if counted and (counted.bytes - recorded) * _NEGLIGIBLE > recorded:
+    if counted and matters(counted.bytes - recorded, recorded):
         when, remedy = f"in the script's step {counted.step}", f"--skip {counted.step}"
         if counted.step == NONE:
             when, remedy = "before the first step", "memprof.record() around that part"
@@ -73,7 +73,7 @@ def _notes(ledger: Ledger, device: str) -> Iterator[str]:
             f"The run's true peak on {device}, by the allocator's counters, is "
             f"{size(counted.bytes)}, and this recording reaches it."
         )
-    still = [g for g in growths(ledger, device) if g.rate * g.missed * _NEGLIGIBLE > recorded]
+    still = [g for g in growths(ledger, device) if matters(g.rate * g.missed, recorded)]
     for rate, missed, _, unit, flag in still:
         yield (
             f"Memory on {device} was still growing by {size(rate)} a {unit} when recording "
@@ -91,7 +91,7 @@ def _slow_growth(ledger: Ledger, device: str, is_recorded: bool) -> Iterator[str
     if len(own) < _FEWEST_FOR_A_TREND:
         return
     first, middle, last = (int(part.min()) for part in np.array_split(own.allocated, 3))
-    if not (first <= middle < last and (last - first) * _NEGLIGIBLE > first):
+    if not (first <= middle < last and matters(last - first, first)):
         return
     floor = np.minimum.accumulate(own.allocated[::-1])[::-1]
     rises = np.flatnonzero(np.diff(floor) > 0) + 1

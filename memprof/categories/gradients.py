@@ -1,9 +1,6 @@
 """The pass for gradients that no one has stated."""
 
-import numpy as np
-
 from memprof.categories.labels import Labels
-from memprof.graph.flow import id_of
 from memprof.graph.matching import in_scope
 from memprof.graph.phases import BACKWARD
 from memprof.graph.structure import Structure
@@ -19,12 +16,14 @@ def find_gradients(run: Structure, labels: Labels) -> Labels:
     recording may start or end between the passes, so the other rules take whichever end of a
     gradient's life was seen."""
     allocations = run.trace.allocations
-    is_workspace = (allocations.tensor < 0) & (allocations.end == NEVER) & ~run.lives.on_cpu
+    may_be_workspace = (allocations.tensor < 0) & (allocations.end == NEVER) & ~run.lives.on_cpu
     return (
         labels.give(Category.GRADIENT, "kept or added to by AccumulateGrad", _accumulated(run))
         .give(Category.GRADIENT, "filled by backward and read by the optimizer", _stepped(run))
         .give(Category.GRADIENT, "cleared by zero_grad", cleared(run))
-        .give(Category.GRADIENT, "made by backward and alive after it", left(run) & ~is_workspace)
+        .give(
+            Category.GRADIENT, "made by backward and alive after it", left(run) & ~may_be_workspace
+        )
     )
 
 
@@ -53,7 +52,7 @@ def is_seed(run: Structure) -> Mask:
 def _accumulated(run: Structure) -> Mask:
     """A reentrant checkpoint's input is a leaf too, but its gradient dies inside the pass."""
     lives = run.lives
-    stored = np.array([id_of(each.gradient) for each in run.accumulations], np.int64)
+    _, stored, _ = run.arrivals
     lasts = lives.is_old | ((lives.phase == BACKWARD) & lives.outlives_stretch)
     found: Mask = marked(stored, len(lasts)) & lasts
     return found

@@ -13,9 +13,8 @@ from memprof.graph.matching import ops_named
 from memprof.graph.phases import FORWARD
 from memprof.graph.structure import Structure
 from memprof.semantics import marks, operators
-from memprof.trace import NONE, Category, Evidence, Ints, Mask, pick
+from memprof.trace import Category, Evidence, Ints, Mask, pick
 from memprof.trace.columns import greatest, group_ids, least, marked
-from memprof.trace.nesting import nearest
 
 
 def made_late(run: Structure, labels: Labels) -> Mask:
@@ -75,7 +74,7 @@ def _turns(run: Structure) -> Ints:
     """For each operator, a number for its pass. Passes with no backward between them are one
     stretch, and differ in the outermost module's call."""
     calls = run.trace.calls
-    outermost = pick(nearest(calls.parent, calls.parent == NONE), run.trace.ops.call)
+    outermost = pick(calls.outermost(), run.trace.ops.call)
     return group_ids(run.phases.stretch_of_op, outermost)[0]
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import shlex
 import sys
 from typing import TYPE_CHECKING
 
@@ -49,12 +50,15 @@ def execute(options: argparse.Namespace) -> int:
         low, high = _range(options.largest, order)
         number, outcome = simulation.largest(order, low, high, _tell)
         lead, answer = [largest(number, low, high)], {"largest": number}
+    if outcome.verdict.extent and sys.stderr:
+        sys.stderr.write("\n")  # a script that is stopped leaves its progress bar unfinished
     profile = outcome.profile()
     profile.save(path)
     found = summary_of(profile)
     common.show(options, [*lead, *summary(found)], plain.summary(found) | answer)
     sys.stdout.flush()
-    common.complain(f"saved {path}")
+    remedy = f". For a plan that fits: memprof suggest {shlex.quote(options.output)}"
+    common.complain(f"saved {path}{'' if outcome.verdict.fits else remedy}")
     return 0 if outcome.verdict.fits else common.FAILED
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from memprof.graph.accumulation import Accumulation, Leaf, find_accumulations, find_leaves
 from memprof.graph.autograd import Autograd, link
-from memprof.graph.flow import FlowGraph, Saves
+from memprof.graph.flow import FlowGraph, Saves, id_of
 from memprof.graph.lives import Lives, find_lives
 from memprof.graph.nested import Nested, find_nested
 from memprof.graph.phases import Phases, divide
@@ -16,7 +16,7 @@ from memprof.graph.saving import freed_by_backward
 from memprof.graph.steps import Steps, find_steps
 from memprof.graph.usage import Usage
 from memprof.graph.wiring import wire
-from memprof.trace import Evidence, Mask, Strings, Trace
+from memprof.trace import Evidence, Ints, Mask, Strings, Trace
 from memprof.trace.columns import marked
 
 
@@ -82,6 +82,15 @@ class Structure:
     @cached_property
     def accumulations(self) -> list[Accumulation]:
         return list(find_accumulations(self.trace, self.autograd, self.lives, self.flow))
+
+    @cached_property
+    def arrivals(self) -> tuple[Ints, Ints, Ints]:
+        """The accumulations as columns: the incoming gradient, the `.grad`, and the node."""
+        rows = [
+            (id_of(each.incoming), id_of(each.gradient), each.node) for each in self.accumulations
+        ]
+        incoming, gradient, node = np.array(rows, np.int64).reshape(-1, 3).T
+        return incoming, gradient, node
 
     def leaves(self, candidates: Mask) -> list[Leaf]:
         return list(find_leaves(self.trace, self.flow, self.accumulations, candidates))

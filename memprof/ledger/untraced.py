@@ -50,12 +50,14 @@ def untraced_notes(run: Structure, rows: Rows) -> Iterator[str]:
         len(old) and run.trace.source == "snapshot"
     ):
         return
+    probably = _probably(run, own, old)
+    if probably == _ODDS_AND_ENDS and Evidence.CENSUS in run.trace.evidence:
+        return  # every tensor is counted, and this is the rounding of their blocks
     said = f"`untraced` is {format_size(int(old.bytes.sum()))} from before the recording"
     if (old.origin == Origin.INFERRED).any():
         said += f" that only the allocator's total shows{_largest_argument(run, own, old)}"
     else:
         said += f": {_block_sizes(old)}"
-    probably = _probably(run, own, old)
     yield f"{said}. It is probably {probably}." + f" {_remedy(run)}" * (
         probably not in (_WORKSPACES, _ODDS_AND_ENDS)
     )

@@ -46,6 +46,8 @@ class Trial:
 
     def __init__(self, order: Order, post: Post) -> None:
         self._order, self._post, self._process = order, post, os.getpid()
+        # First, since the profiler keeps for good the `sys.path` by which it shortens file names.
+        self._program = Program(order.command[0], order.command[1:], order.is_module)
         self._device = setup.install(order.gpu, order.ranks or 1, self)
         self._writes = Writes(self._device)
         self._ending = Ending(self._device, order.skip + order.steps)
@@ -58,12 +60,10 @@ class Trial:
         self._last_word = threading.RLock()
 
     def run(self) -> None:
-        command = self._order.command
-        program = Program(command[0], command[1:], self._order.is_module)
         atexit.register(self._at_exit)
         self._writes.install()
         self._session.attach()
-        program.run(self._script_ended)
+        self._program.run(self._script_ended)
 
     def before_work(self) -> None:
         """It stops only now, so that a script with no more to run comes to its own end."""

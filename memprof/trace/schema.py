@@ -7,7 +7,8 @@ from typing import Annotated
 
 import numpy as np
 
-from memprof.trace.columns import BEFORE, NEVER, Ints, Mask, Table
+from memprof.trace.columns import BEFORE, NEVER, NONE, Ints, Mask, Table
+from memprof.trace.nesting import nearest
 
 # Columns of row numbers in the named table, or NONE. The reader of files checks them.
 Text = Annotated[Ints, "strings"]
@@ -163,6 +164,10 @@ class Calls(Table):
     label: Text  # class and instance number, such as Linear_3
     name: Text  # from `named_modules()`
     training: Ints  # the module's mode when it was last seen; NONE if it never was
+
+    def outermost(self) -> Ints:
+        """For each call, the one around it that has no parent."""
+        return nearest(self.parent, self.parent == NONE)
 
 
 @dataclass(frozen=True, eq=False)

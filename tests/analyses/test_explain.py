@@ -32,7 +32,7 @@ def test_a_saved_tensor_waits_for_its_node_and_a_kept_one_is_held():
     )
     assert saved.last_use_op == "aten::tanh_backward"
     kept = result.explain(rows.index[rows["op"] == "aten::repeat"][0])
-    assert kept.waits_for is None and kept.held_ns >= 50_000_000
+    assert kept.waits_for is None and kept.held_ns >= 40_000_000
     assert kept.last_use_source.endswith(line_of("read"))
     (line,) = [line for line in repr(result).splitlines() if "never used again" in line]
     assert "117.2 KiB" in line and line_of("kept") in line

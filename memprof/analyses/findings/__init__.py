@@ -56,7 +56,14 @@ def findings(ledger: Ledger, device: object = None) -> pd.DataFrame:
         raise InputError("Findings need a measurement. Ask the profile that was recorded.")
     table = pd.DataFrame(
         [
-            (kind, each.bytes, each.source, each.holder, each.message, each.fix)
+            (
+                kind,
+                each.bytes,
+                each.source,
+                each.holder,
+                each.message,
+                f"{each.fix} {each.effect}".rstrip(),
+            )
             for kind, each in find_all(ledger, device)
         ],
         columns=["kind", "bytes", "source", "holder", "message", "fix"],

@@ -44,5 +44,5 @@ def find(scene: Scene, free: Mask) -> Iterator[Finding]:
     elif words.is_in_library(scene, int(rows.frame[shown])):
         fix += ' (in transformers, `attn_implementation="sdpa"`)'
     fix += ", without dropout on a CPU" * (scene.peak.device == "cpu")
-    fix += f". {words.bound(scene, members, size)}"
-    yield Finding(members, size, words.source(scene, shown), None, message, fix)
+    effect = words.bound(scene, members, size)
+    yield Finding(members, size, words.source(scene, shown), None, message, f"{fix}.", effect)

@@ -55,7 +55,9 @@ def _in_a_cycle(scene: Scene, rows: Ints, gain: int, holder: Holder) -> Finding:
         cycle = f"It was last seen as {scene.strings.text(earlier[-1])}, which is in a cycle"
     fix = f"{cycle}. Use a weak reference, or clear it after use. Or call `gc.collect()`."
     size, release = scene.highest(rows)[0], Release(rows, last_seen_alive(scene)[rows] + 1)
-    return Finding(rows, size, words.source(scene, shown), holder.name, message, fix, release)
+    return Finding(
+        rows, size, words.source(scene, shown), holder.name, message, fix, release=release
+    )
 
 
 def at_the_peak(scene: Scene, free: Mask) -> Iterator[Finding]:
@@ -73,6 +75,9 @@ def _garbage(scene: Scene, own: Ints) -> Iterator[Finding]:
         shown, size = scene.largest(own), scene.size(own)
         message = f"Only a reference cycle holds {words.several(scene, own, shown)}."
         loop = f", or break the cycle at `{holder.detail}`" if holder.detail else ""
-        fix = f"Call `gc.collect()` after dropping it{loop}. {words.bound(scene, own, size)}"
+        fix = f"Call `gc.collect()` after dropping it{loop}."
+        effect = words.bound(scene, own, size)
         release = Release(own, last_seen_alive(scene)[own] + 1)
-        yield Finding(own, size, words.source(scene, shown), holder.name, message, fix, release)
+        yield Finding(
+            own, size, words.source(scene, shown), holder.name, message, fix, effect, release
+        )

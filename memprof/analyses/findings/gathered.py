@@ -69,10 +69,10 @@ def _finding(scene: Scene, pieces: Ints, members: Ints, joined: Mask) -> Iterato
     fix = f"Reduce each batch to its `argmax` or a metric before it goes into {where}{elsewhere}."
     if scene.run.usage.made_under(TRAINER_EVALUATION)[shown]:
         fix = "Give `Trainer` a `preprocess_logits_for_metrics` that returns the `argmax`."
-    fix += f" {words.bound(scene, members, size)}"
+    effect = words.bound(scene, members, size)
     release = Release(members, scene.rows.start[members] + ~joined[members])
     source = words.source(scene, shown)
-    yield Finding(members, size, source, holder and holder.name, message, fix, release)
+    yield Finding(members, size, source, holder and holder.name, message, fix, effect, release)
 
 
 def _ranking(scene: Scene, pieces: Ints, members: Ints) -> str | None:

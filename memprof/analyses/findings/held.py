@@ -59,7 +59,14 @@ def _used_up(scene: Scene, own: Ints, hold: Ints) -> Iterator[Finding]:
         f"{holder.subject if holder else 'Something'} holds {words.several(scene, own, shown)} "
         "at the peak, never used again."
     )
-    size, fix = scene.size(own), f"{advice} {words.effect(scene.drop(release))}"
+    size, effect = scene.size(own), words.effect(scene.drop(release))
     yield Finding(
-        own, size, words.source(scene, shown), holder and holder.name, message, fix, release
+        own,
+        size,
+        words.source(scene, shown),
+        holder and holder.name,
+        message,
+        advice,
+        effect,
+        release,
     )

@@ -20,7 +20,6 @@ from memprof.trace.shapes import parse_shape, view_bytes
 from memprof.units import format_size
 
 _FEWEST_DIMENSIONS = 3  # sequences, tokens and features
-TURN_IT_OFF = "No later pass reads it. If you do not generate, turn it off: `use_cache=False`."
 
 
 def find(scene: Scene, free: Mask) -> Iterator[Finding]:
@@ -44,8 +43,9 @@ def find(scene: Scene, free: Mask) -> Iterator[Finding]:
     message += _per_token(scene, whole, shown) if run.has_flow else "."
     fix = "Generate fewer tokens or sequences at once, or quantize the cache."
     if is_needless:
-        fix = TURN_IT_OFF
-    yield Finding(spare, size, words.source(scene, shown), name_of(scene, whole), message, fix)
+        fix = "No later pass reads it. If you do not generate, turn it off: `use_cache=False`."
+    source, holder = words.source(scene, shown), name_of(scene, whole)
+    yield Finding(spare, size, source, holder, message, fix, is_needless_cache=bool(is_needless))
 
 
 def _one_cache(scene: Scene, is_cache: Mask, time: int) -> Ints:

@@ -115,7 +115,7 @@ def _gaining(scene: Scene, rows: Ints, size: int, gain: int, hold: Ints) -> Find
     turn_end = np.append(scene.turn_ends, NEVER)[scene.turn_of(start)]
     release = Release(alike, np.where(start == BEFORE, BEFORE, turn_end))
     source = words.source(scene, front)
-    return Finding(rows, size, source, holder and holder.name, message, fix, release)
+    return Finding(rows, size, source, holder and holder.name, message, fix, release=release)
 
 
 def _fix(holder: Holder | None, is_mostly_graph: bool, made_at: str | None) -> str:

@@ -42,6 +42,7 @@ def find(scene: Scene, _: Mask) -> Iterator[Finding]:
     )
     fix = (
         "Run the head and the loss on a chunk of rows at a time, each under `checkpoint`, or use "
-        f"a fused linear cross-entropy. {words.bound(scene, members, size)}"
+        "a fused linear cross-entropy."
     )
-    yield Finding(members, size, words.source(scene, shown), None, message, fix)
+    effect = words.bound(scene, members, size)
+    yield Finding(members, size, words.source(scene, shown), None, message, fix, effect)

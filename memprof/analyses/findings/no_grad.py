@@ -91,5 +91,7 @@ def _finding(scene: Scene, rows: Ints, frame: int, count: int) -> Finding:
     message = f"An autograd graph is built at {place}{times}, and never run backward."
     if holder and holder.grip is Grip.GRAPH:
         message += f" {holder.subject} keeps it."
-    fix = f"Run {caller or source} under `with torch.no_grad():`. {words.bound(scene, rows, size)}"
-    return Finding(rows, size, source, holder and holder.name, message, fix)
+    fix = f"Run {caller or source} under `with torch.no_grad():`."
+    return Finding(
+        rows, size, source, holder and holder.name, message, fix, words.bound(scene, rows, size)
+    )

@@ -6,7 +6,6 @@ import numpy as np
 
 from memprof.analyses.findings import words
 from memprof.analyses.findings.scene import Finding, Release, Scene
-from memprof.graph.flow import id_of
 from memprof.graph.matching import ops_named, scopes_named
 from memprof.graph.phases import BACKWARD, FORWARD, OPTIMIZER
 from memprof.semantics.operators import ZEROES
@@ -28,7 +27,7 @@ def find(scene: Scene, free: Mask) -> Iterator[Finding]:
     own = np.flatnonzero(is_gradient & is_zeroed)
     if len(own) and not _accumulates(scene):
         size, _ = scene.highest(own)
-        fix = f"Call `optimizer.zero_grad(set_to_none=True)`. {words.bound(scene, own, size)}"
+        fix = "Call `optimizer.zero_grad(set_to_none=True)`."
         line = scene.strings.text(run.places.op_source[zeroes][-1])
         yield Finding(
             own,
@@ -37,6 +36,7 @@ def find(scene: Scene, free: Mask) -> Iterator[Finding]:
             None,
             f"{_MESSAGE}, filled with zeros.",
             fix,
+            words.bound(scene, own, size),
             _unzeroed(scene, own, zeroes),
         )
 
@@ -45,8 +45,7 @@ def _unzeroed(scene: Scene, own: Ints, zeroes: Mask) -> Release:
     """They go when they are first zeroed. What backward would add to one then takes its place."""
     uses, ops = scene.trace.uses, scene.trace.ops
     uses = uses.take(zeroes[uses.op] & (uses.writes > 0))
-    arrivals = [(id_of(a.incoming), id_of(a.gradient), a.node) for a in scene.run.accumulations]
-    added, gradient, node = np.array(arrivals, np.int64).reshape(-1, 3).T
+    added, gradient, node = scene.run.arrivals
     is_added = np.isin(gradient, own) & (added != gradient)
     asked = np.append(own, gradient[is_added])
     since = np.append(np.zeros_like(own), node[is_added])
@@ -73,11 +72,18 @@ def _dropped_late(scene: Scene, is_gradient: Mask) -> Iterator[Finding]:
         size = int(total(last_forward[own], rows.bytes[own], len(forward)).max())
         release = Release(own, since[own])
         effect = words.effect(scene.drop(release))
-        fix = f"Call `optimizer.zero_grad()` right after `optimizer.step()`. {effect}"
+        fix = "Call `optimizer.zero_grad()` right after `optimizer.step()`."
         if not len(scopes_named(scene.trace, STEP)) and scene.trace.source != "snapshot":
-            fix = f"Drop them once they have served, with `model.zero_grad()` or `del`. {effect}"
+            fix = "Drop them once they have served, with `model.zero_grad()` or `del`."
         yield Finding(
-            own, size, _line(scene, int(until[own].max())), None, f"{_MESSAGE}.", fix, release
+            own,
+            size,
+            _line(scene, int(until[own].max())),
+            None,
+            f"{_MESSAGE}.",
+            fix,
+            effect,
+            release,
         )
 
 

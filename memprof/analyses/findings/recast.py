@@ -42,11 +42,11 @@ def find(scene: Scene, free: Mask) -> Iterator[Finding]:
         fix = f"Cast {name} once, ahead of the loop."
     elif _is_frozen(scene)[worst]:
         fix = "Store frozen weights in the lower precision: autocast caches only those that train."
-    fix += f" {words.bound(scene, spare, size)}"
+    effect = words.bound(scene, spare, size)
     freed_in = scene.run.phases.stretches.start.searchsorted(scene.rows.end[copy])
     again = copy[rank_in_group(group_ids(weight, freed_in)[0]) > 0]
     release, holder = Release(again, scene.rows.start[again]), name_of(scene, spare)
-    yield Finding(copy, size, words.source(scene, shown), holder, message, fix, release)
+    yield Finding(copy, size, words.source(scene, shown), holder, message, fix, effect, release)
 
 
 def cached_casts(scene: Scene) -> tuple[Ints, Ints]:

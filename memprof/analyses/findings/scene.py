@@ -14,10 +14,9 @@ from memprof.graph.phases import BACKWARD
 from memprof.ledger import Ledger
 from memprof.trace import BEFORE, NONE, Calls, Category, Ints, Mask, pick
 from memprof.trace.columns import greatest, group_ids, marked, total
-from memprof.trace.nesting import nearest
 from memprof.trace.shapes import element_counts
+from memprof.units import matters
 
-_NEGLIGIBLE = 100  # a hundredth of the peak
 _MOST_OF_A_KIND = 20
 
 
@@ -36,7 +35,9 @@ class Finding(NamedTuple):
     holder: str | None
     message: str
     fix: str
+    effect: str = ""  # of the fix on the peak, as a sentence
     release: Release | None = None  # if the fix changes no more than that
+    is_needless_cache: bool = False
 
 
 class Scene:
@@ -70,7 +71,7 @@ class Scene:
         self.trains = self.run.phases.trains()
 
     def matters(self, size: int) -> bool:
-        return size > 0 and size * _NEGLIGIBLE >= self.peak.bytes
+        return matters(size, self.peak.bytes)
 
     def turn_of(self, time: Any) -> Any:
         return self.turn_ends.searchsorted(time)
@@ -136,7 +137,7 @@ class Scene:
     def outlives_its_pass(self) -> Mask:
         """Or was made in none."""
         calls = self.trace.calls
-        outermost = pick(nearest(calls.parent, calls.parent == NONE), self.trace.allocations.call)
+        outermost = pick(calls.outermost(), self.trace.allocations.call)
         found: Mask = self.rows.end > pick(calls.end, outermost)
         return found
 

@@ -64,5 +64,7 @@ def _unused(scene: Scene, own: Ints, holder: Holder, is_partly_used: bool) -> Fi
     message = (
         f"{holder.subject} holds {words.several(scene, own, shown)}, unused by any recorded pass."
     )
-    size, fix = scene.size(own), f"{fix} {words.effect(scene.drop(release))}"
-    return Finding(own, size, words.source(scene, shown), holder.name, message, fix, release)
+    size, effect = scene.size(own), words.effect(scene.drop(release))
+    return Finding(
+        own, size, words.source(scene, shown), holder.name, message, fix, effect, release
+    )

@@ -39,13 +39,15 @@ def find(scene: Scene, free: Mask) -> Iterator[Finding]:
                 f"{words.origin(scene, shown)} is {verb} whole, and only "
                 f"{format_size(int(read[shown]))} of it is read."
             )
-            fix = f"{_fix(scene, heads, casts)} {words.bound(scene, chain, size)}"
+            fix, effect = _fix(scene, heads, casts), words.bound(scene, chain, size)
             source = words.source(scene, shown)
             alike = np.isin(scene.site, scene.site[chain]) & (rows.bytes >= elements)
             cut = np.flatnonzero(alike)
             kept = np.ceil(rows.bytes[cut] * (read[shown] / rows.bytes[shown])).astype(np.int64)
             release, holder = Release(cut, rows.start[cut], kept), name_of(scene, own)
-            yield Finding(np.union1d(own, chain), size, source, holder, message, fix, release)
+            yield Finding(
+                np.union1d(own, chain), size, source, holder, message, fix, effect, release
+            )
 
 
 def _fix(scene: Scene, heads: list[int], casts: list[int]) -> str:

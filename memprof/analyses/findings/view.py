@@ -76,5 +76,5 @@ def _finding(scene: Scene, release: Release, size: int, cut_by: Ints) -> Iterato
     copy = "copy" if holder.via == Via.ARRAY else "clone"
     fix = f"Call `.{copy}()` on the view that goes into {holder.container}."
     source = words.source_at(scene, frame)
-    fix += f" {words.bound(scene, own, size)}"
-    yield Finding(own, size, source, holder.name, message, fix, release)
+    effect = words.bound(scene, own, size)
+    yield Finding(own, size, source, holder.name, message, fix, effect, release)

@@ -1,7 +1,5 @@
 """The phrases that findings share."""
 
-import re
-
 import numpy as np
 
 from memprof.analyses.findings.scene import Scene
@@ -52,11 +50,6 @@ def origin(scene: Scene, row: int) -> str:
 def several(scene: Scene, rows: Ints, shown: int) -> str:
     like = f"{len(rows):,} tensors like " if len(rows) > 1 else ""
     return like + origin(scene, shown)
-
-
-def without_effect(fix: str) -> str:
-    """A fix, less the sentence that `effect` or `bound` ends it with."""
-    return re.sub(r" That (alone would|lowers|saves) .*$", "", fix)
 
 
 def effect(drop: int) -> str:

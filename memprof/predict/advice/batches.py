@@ -30,6 +30,11 @@ class Batches:
 
     def resized(self, size: int, title: str) -> Option:
         code = Code.of(self._where(size), f"batch_size = {size}  # was {self.size}")
+        if self._passes and under(self._trace, marks.TRAINER).any():
+            code = Code.of(
+                "Give this to TrainingArguments.",
+                f"per_device_train_batch_size = {size}  # was {self.size}",
+            )
         cost = Cost.TRAINING if self._passes else Cost.TIME
         return Option(title, cost, code, Change(batch_scale=size / self.size))
 

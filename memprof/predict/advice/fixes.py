@@ -5,10 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from memprof.analyses.findings import kv_cache, words
 from memprof.analyses.findings.scene import Finding
 from memprof.graph.matching import scopes_named
-from memprof.graph.unused import Unused
 from memprof.predict.advice.code import Code
 from memprof.predict.advice.names import Names
 from memprof.predict.advice.option import Cost, Option
@@ -35,6 +33,7 @@ _TITLES = {
     "recast": "cast each weight once",
     "upcast": "compute only the slice that is read",
 }
+_UNNAMED = {"gathered": "the list that gathers them", "leak": "what each step keeps"}
 
 
 def fixes(step: Step, findings: Sequence[tuple[str, Finding]]) -> Iterator[Option]:
@@ -44,7 +43,7 @@ def fixes(step: Step, findings: Sequence[tuple[str, Finding]]) -> Iterator[Optio
             "build no graph where backward never comes", Cost.FREE, code, Change(no_grad=True)
         )
     for kind, each in findings:
-        if each.fix == kv_cache.TURN_IT_OFF and _can_turn_off(step):
+        if each.is_needless_cache and _can_turn_off(step):
             yield Option("turn the key-value cache off", Cost.FREE, NO_CACHE, edits=(drop_cache,))
         elif each.release:
             yield _releasing(step, kind, each)
@@ -63,10 +62,10 @@ def _releasing(step: Step, kind: str, found: Finding) -> Option:
     fix, ledger = found.release, step.facts.ledger
     if kind in ("leak", "gathered"):
         fix = with_variables(step, fix, fix.end)
-    title = _TITLES[kind].format(found.holder or "what is held")
+    title = _TITLES[kind].format(found.holder or _UNNAMED.get(kind, "what is held"))
     if found.source and kind != "old_gradients":
         title += f", from {found.source}"
-    code = Code.of(f"In your script: {words.without_effect(found.fix)}")
+    code = Code.of(f"In your script: {found.fix}")
     if kind == "old_gradients" and len(scopes_named(ledger.trace, STEP)):
         where = "Right after optimizer.step(), in place of the zero_grad that you have."
         code = Code.of(where, "optimizer.zero_grad(set_to_none=True)")
@@ -75,7 +74,7 @@ def _releasing(step: Step, kind: str, found: Finding) -> Option:
 
 def _no_grad_code(step: Step, findings: list[Finding]) -> Code:
     """A module that never trains can be switched for good. Any other call needs a `with` block."""
-    ledger, unused = step.facts.ledger, Unused(step.facts.ledger.structure)
+    ledger, unused = step.facts.ledger, step.facts.unused
     module = ledger.structure.places.call_module
     is_unused = marked(unused.call, len(module))
     own = np.isin(module, module[is_unused]) & step.facts.modules.has_run
@@ -84,7 +83,7 @@ def _no_grad_code(step: Step, findings: list[Finding]) -> Code:
     chosen = list(dict.fromkeys(ledger.strings.decode(module[is_unused])))
     has_bare_pass = is_bare[ledger.rows.maker[np.concatenate([f.rows for f in findings])]].all()
     if has_bare_pass or (own & ~is_unused).any() or not all(map(names.can_reach, chosen)):
-        edits = (f"In your script: {words.without_effect(each.fix)}" for each in findings)
+        edits = (f"In your script: {each.fix}" for each in findings)
         return sum(map(Code.of, edits), Code())
     places = ", ".join(dict.fromkeys(filter(None, (each.source for each in findings))))
     where = f"Once, before the first call. If it trains later, put only {places or 'that call'} "

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from memprof.allocator.gpus import nearest_card
+from memprof.allocator.gpus import usual_context
 from memprof.analyses.peak import find_peak
 from memprof.analyses.timeline import totals
 from memprof.ledger import Ledger
@@ -11,8 +11,7 @@ from memprof.predict.advice.option import Option, together
 from memprof.predict.changes.warm import warm_up
 from memprof.predict.step import replayable
 from memprof.predict.step.blocks import Allocators
-
-_NEGLIGIBLE = 100  # a hundredth of the peak
+from memprof.units import matters
 
 
 class Result(NamedTuple):
@@ -49,7 +48,7 @@ class Trials:
         return self.matters(self.unchanged.peak - self.result(option).peak)
 
     def matters(self, size: int) -> bool:
-        return size > 0 and size * _NEGLIGIBLE >= self.unchanged.peak
+        return matters(size, self.unchanged.peak)
 
     def fits(self, option: Option) -> bool:
         return self.budget is not None and self.result(option).needed <= self.budget
@@ -62,4 +61,4 @@ def _context(ledger: Ledger, device: str, budget: int | None) -> int:
         return 0
     if trace.simulation:
         return trace.simulation.context
-    return nearest_card(budget).context(1 if trace.rank is None else 2)
+    return usual_context(budget, trace.rank is not None)

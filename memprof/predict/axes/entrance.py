@@ -15,7 +15,6 @@ from memprof.predict.axes.views import Views
 from memprof.semantics.axes import Kind
 from memprof.trace import NONE, Category, Ints, pick
 from memprof.trace.columns import group_ids, marked
-from memprof.trace.nesting import nearest
 
 _MOST_GUESSES = 6
 _NO_INPUT = (
@@ -45,7 +44,7 @@ class Entrance:
         self._ledger, self._views = ledger, views
         self._of_weights = ledger.structure.flow.dependents(ledger.labelled(Category.PARAMETER))
         calls, self._trained = ledger.trace.calls, leading_to_backward(ledger.structure)
-        self._call = pick(nearest(calls.parent, calls.parent == NONE), ledger.trace.ops.call)
+        self._call = pick(calls.outermost(), ledger.trace.ops.call)
         self._uses = self._entering()
         op, trained_calls = views.uses.op[self._uses], marked(self._call[self._trained], len(calls))
         self._trains = self._trained[op] | pick(trained_calls, self._call[op], False)

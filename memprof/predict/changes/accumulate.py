@@ -13,7 +13,6 @@ from memprof.predict.step import By, Step
 from memprof.trace import BEFORE, NEVER, NONE, Category, Ints, Mask, Phase, Spans, pick
 from memprof.trace.clock import retimed
 from memprof.trace.columns import greatest, group_ids, least, marked, rank_in_group
-from memprof.trace.nesting import nearest
 
 MOST_PASSES = 4  # that are shown; the peak of each later one is the same, but for a leak
 _LASTING = (Category.PARAMETER, Category.BUFFER, Category.OPTIMIZER_STATE, Category.UNTRACED)
@@ -97,7 +96,7 @@ def _spans(step: Step) -> list[_Span]:
     ledger, phases = step.facts.ledger, step.phases
     run, ops, calls = ledger.structure, ledger.trace.ops, ledger.trace.calls
     stretch, forward = run.phases.stretch_of_op, run.autograd.forward
-    outermost = pick(nearest(calls.parent, calls.parent == NONE), ops.call)
+    outermost = pick(calls.outermost(), ops.call)
     entered = step.clock(np.where(outermost >= 0, pick(calls.start, outermost), ops.start))
     is_first_run = pick(run.phases.of_op, forward, BACKWARD) != BACKWARD
     first_op = least(stretch[is_first_run], forward[is_first_run], len(phases))

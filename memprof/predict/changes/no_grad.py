@@ -1,7 +1,6 @@
 """No graph for the passes that are never run backward."""
 
 from memprof.graph.matching import ops_named, under
-from memprof.graph.unused import Unused
 from memprof.predict.compiled import require_eager
 from memprof.predict.step import Step
 from memprof.predict.step.unrun import given_to_hooks
@@ -30,7 +29,7 @@ _NO_OUTLINES = (
 
 def drop_graphs(step: Step) -> Step:
     ledger, run = step.facts.ledger, step.facts.ledger.structure
-    unused, ops, uses = Unused(run), ledger.trace.ops, ledger.trace.uses
+    unused, ops, uses = step.facts.unused, ledger.trace.ops, ledger.trace.uses
     reads_weight = marked(uses.op[ledger.labelled(Category.PARAMETER)[uses.allocation]], len(ops))
     is_bare = unused.ops & (ops.call == NONE)
     inside = unused.call >= 0

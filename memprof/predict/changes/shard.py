@@ -11,7 +11,6 @@ from dataclasses import replace
 import numpy as np
 
 from memprof.errors import EvidenceError
-from memprof.graph.flow import id_of
 from memprof.graph.matching import scopes_named
 from memprof.ledger import Rows
 from memprof.predict.changes.batch import OTHER_KERNEL
@@ -94,12 +93,7 @@ def _gather(step: Step, units: Units, padded: Ints) -> Step:
 def _scatter(step: Step, units: Units, shares: Rows, ranks: int) -> Step:
     ledger, finishes = step.facts.ledger, units.moments[-1]
     owner = greatest(ledger.pairs.other, ledger.pairs.parameter, len(shares))
-    arrivals = ledger.structure.accumulations
-    incoming, kept, node = (
-        np.array([(id_of(a.incoming), id_of(a.gradient), a.node) for a in arrivals], np.int64)
-        .reshape(-1, 3)
-        .T
-    )
+    incoming, kept, node = ledger.structure.arrivals
     call = units.finishing(pick(units.of_weight, owner[kept]), step.ops.start[node])
     incoming, kept, node, call = (each[call >= 0] for each in (incoming, kept, node, call))
     run = ledger.structure

@@ -37,7 +37,7 @@ class Units:
         self.device = int(total(weights.device, weights.bytes, len(strings.texts)).argmax())
 
         position = greatest(self.calls, np.arange(len(self.calls)), len(is_unit))
-        self.root = position[nearest(trace.calls.parent, trace.calls.parent == NONE)[self.calls]]
+        self.root = position[trace.calls.outermost()[self.calls]]
         of_op = pick(position, pick(nearest(trace.calls.parent, is_unit), trace.ops.call))
         call = pick(np.where(run.phases.of_op == FORWARD, of_op, NONE), run.autograd.forward)
         nodes = np.flatnonzero((call >= 0) & (run.autograd.node == np.arange(len(call))))

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from memprof.graph.flow import id_of
 from memprof.ledger import Ledger
 from memprof.predict.step.facts import Facts
 from memprof.predict.step.model import By, Holds, Step
@@ -53,9 +52,7 @@ def _holds(facts: Facts) -> Holds:
 
 def _on_the_way_to_grad(ledger: Ledger, is_gradient: Mask) -> Holds:
     """A gradient is in use until its AccumulateGrad has run, whether or not that keeps it."""
-    rows, arrivals = ledger.rows, ledger.structure.accumulations
-    tensor = np.array([id_of(each.gradient) for each in arrivals], np.int64)
-    node = np.array([each.node for each in arrivals], np.int64)
+    rows, (_, tensor, node) = ledger.rows, ledger.structure.arrivals
     arrived = least(tensor, ledger.trace.ops.end[node], len(rows))
     made = np.flatnonzero(is_gradient & (rows.maker != NONE))
     end = np.maximum(arrived[made], ledger.trace.ops.end[rows.maker[made]])

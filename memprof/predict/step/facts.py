@@ -7,6 +7,7 @@ import numpy as np
 from memprof.graph.flow import Saves
 from memprof.graph.matching import ops_named, under
 from memprof.graph.phases import BACKWARD
+from memprof.graph.unused import Unused
 from memprof.graph.workspaces import workspaces
 from memprof.ledger import Ledger
 from memprof.predict.axes import Batch
@@ -40,6 +41,10 @@ class Facts:
     @cached_property
     def modules(self) -> Modules:
         return Modules(self.ledger)
+
+    @cached_property
+    def unused(self) -> Unused:
+        return Unused(self.ledger.structure)
 
     @cached_property
     def saves(self) -> Saves:

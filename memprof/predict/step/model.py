@@ -15,9 +15,7 @@ from memprof.predict.step.facts import Facts
 from memprof.trace import BEFORE, NEVER, NONE, Category, Ints, Mask, Origin, Spans, Table, pick
 from memprof.trace.clock import Warp, retimed
 from memprof.trace.columns import greatest
-from memprof.units import format_size
-
-_NEGLIGIBLE = 100  # a hundredth of the peak
+from memprof.units import format_size, matters
 
 
 class By(IntEnum):
@@ -159,6 +157,6 @@ def doubts(steps: Iterable[Step], device: int) -> list[str]:
         own = step.tensors.device == device
         for tensors, note in step.doubts:
             size = step.highest(own & np.isin(step.like, tensors))
-            if size * _NEGLIGIBLE >= max(step.highest(own), 1):
+            if matters(size, step.highest(own)):
                 sizes[note] = max(size, sizes.get(note, 0))
     return [note.replace("{size}", format_size(size)) for note, size in sizes.items()]

@@ -9,7 +9,6 @@ from memprof.ledger import Ledger
 from memprof.predict.step.variables import Variables
 from memprof.trace import BEFORE, NEVER, NONE, Ints, Mask, pick
 from memprof.trace.columns import greatest, marked
-from memprof.trace.nesting import nearest
 
 
 def in_variables_until(ledger: Ledger, counts_containers: bool = True) -> Ints:
@@ -59,7 +58,7 @@ def _in_autocasts_cache(ledger: Ledger) -> tuple[Ints, Ints]:
     casts, weights = cached_casts(Scene(ledger, None))
     is_forward = phases.of_op[rows.maker[casts]] == FORWARD
     casts, weights = casts[is_forward], weights[is_forward]
-    maker, outermost = rows.maker[casts], nearest(trace.calls.parent, trace.calls.parent == NONE)
+    maker, outermost = rows.maker[casts], trace.calls.outermost()
     begun = pick(trace.calls.start, pick(outermost, trace.ops.call[maker]), BEFORE)
     begun = np.where(begun > BEFORE, begun, rows.start[casts])
     order, again = np.lexsort((begun, weights)), np.full(len(casts), NEVER)
