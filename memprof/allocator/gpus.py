@@ -55,6 +55,8 @@ def find_gpu(text: str) -> Gpu:
     with suppress(InputError):
         if (memory := parse_size(text)) >= MIB:
             return _A100._replace(name=f"a GPU of {format_size(memory)}", memory=memory)
+    if alike := [card.name for card in CARDS if card.name.upper().startswith(f"{text.upper()}-")]:
+        raise InputError(f"--gpu {text}: say which, {' or '.join(alike)}.")
     names = ", ".join(card.name for card in CARDS)
     raise InputError(f"--gpu {text}: give a size with its unit, such as 24GiB, or one of {names}.")
 

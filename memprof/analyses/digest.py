@@ -5,15 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from memprof.analyses.devices import rows_on
+from memprof.analyses.peak import alive_at
 from memprof.analyses.timeline import thin, totals
 from memprof.ledger import Ledger, Rows
 from memprof.semantics.frames import is_users
-from memprof.trace import NONE, Frames, Ints, pick
+from memprof.trace import NONE, Frames, Ints, Mask, pick
 from memprof.trace.columns import group_ids, marked, rank_in_group, total
 from memprof.trace.nesting import levels, nearest
 
-_ALWAYS_KEPT = ("category", "phase", "reason")
-KIND_COLUMNS = (*_ALWAYS_KEPT, "module", "op", "source", "shape", "dtype", "holder")
+_ALWAYS_KEPT = ("category", "phase", "reason", "module")
+KIND_COLUMNS = (*_ALWAYS_KEPT, "op", "source", "shape", "dtype", "holder")
 _MOST_MOMENTS = 30_000
 _FIRST_BINS = 4_000
 _MOST_MEMBERS = 24  # that a merged row lists
@@ -25,6 +26,7 @@ class Digest:
     time: Ints
     peak: int  # an index into `time`
     kinds: Ints  # a row of text codes for each distinct set of KIND_COLUMNS and stack
+    is_brief: Mask  # the kinds that kept only the first few columns
     stacks: Ints  # each kind's innermost row of `frames`
     frames: Frames  # those outside torch
     # One entry for each group of allocations of a kind that are alive at the same kept moments.
@@ -37,7 +39,7 @@ class Digest:
     members: Ints  # the largest of each merged group: rows of the group, an id and bytes
     all_moments: int
     all_allocations: int
-    unnamed: int  # allocations that kept only the first few columns
+    unnamed: int  # allocations of those
 
 
 def digest(ledger: Ledger, device: str, most_rows: int, most_kinds: int) -> Digest:
@@ -47,12 +49,13 @@ def digest(ledger: Ledger, device: str, most_rows: int, most_kinds: int) -> Dige
     shown_frame = nearest(frames.parent, ledger.strings.where(frames.file, is_users))
     columns = [*(getattr(rows, name) for name in KIND_COLUMNS), pick(shown_frame, rows.frame)]
     kind, examples = group_ids(*columns)
-    rank = np.argsort(np.argsort(-total(kind, rows.bytes, len(examples)), kind="stable"))
+    at_peak = total(kind, rows.bytes * alive_at(rows, int(time[level.argmax()])), len(examples))
+    rank = np.argsort(np.lexsort((-total(kind, rows.bytes, len(examples)), -at_peak)))
     unnamed = rank[kind] >= most_kinds
     if unnamed.any():
         named = len(_ALWAYS_KEPT)
         columns[named:] = [np.where(unnamed, NONE, column) for column in columns[named:]]
-        kind, examples = group_ids(*columns)
+        kind, examples = group_ids(*columns, unnamed)
 
     kept, shown, group = _merged(rows, kind, time, level, most_rows)
     leaders = shown[np.unique(group, return_index=True)[1]]
@@ -65,6 +68,7 @@ def digest(ledger: Ledger, device: str, most_rows: int, most_kinds: int) -> Dige
         time=time[kept],
         peak=int(level[kept].argmax()),
         kinds=np.stack([column[examples] for column in columns[:-1]], axis=1),
+        is_brief=unnamed[examples],
         stacks=stacks,
         frames=frames,
         kind=kind[leaders],

@@ -110,6 +110,12 @@ class Runs(np.lib.mixins.NDArrayOperatorsMixin, ExtensionArray):
         whole[where] = value
         vars(self).update(vars(self._like(whole)))
 
+    def __getattr__(self, name: str) -> Any:
+        """`.values` of a plain column is a NumPy array, and programs call its methods."""
+        if name.startswith("_") or not callable(getattr(np.ndarray, name, None)):
+            raise AttributeError(name)
+        return getattr(np.asarray(self), name)
+
     def __iter__(self) -> Any:
         return iter(np.asarray(self).tolist())
 
@@ -125,6 +131,9 @@ class Runs(np.lib.mixins.NDArrayOperatorsMixin, ExtensionArray):
 
     def map(self, mapper: Any, na_action: Any = None) -> Any:
         return self._plain("map", mapper, na_action).to_numpy()
+
+    def interpolate(self, **_: Any) -> Runs:
+        return self._like(self._plain("interpolate")) if self.isna().any() else self.copy()
 
     def unique(self) -> Any:
         return pd.unique(self._values)

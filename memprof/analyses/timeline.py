@@ -93,6 +93,7 @@ class Stack:
     steps: Spans
     gaps: Gaps
     failures: Ints  # the times of out-of-memory events
+    partial: list[str]  # the labels that are at least as large as drawn
     is_predicted: bool
     is_simulated: bool
 
@@ -133,6 +134,7 @@ def stack(
         steps=ledger.steps if ledger.has_steps else Spans.of(),
         gaps=ledger.gaps,
         failures=ooms.time[(ooms.device == ledger.strings.find(name)) | (ooms.device < 0)],
+        partial=ledger.partial_on(name) if grouping.columns == ("category",) else [],
         is_predicted=ledger.prediction is not None,
         is_simulated=ledger.is_simulated,
     )

@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import re
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TextIO
@@ -43,47 +42,6 @@ def add_grouping(parser: argparse.ArgumentParser, default: str | None = "categor
     )
     parser.add_argument("--depth", type=int, metavar="N", help="keep N parts of module names")
     parser.add_argument("--fold", action="store_true", help="merge repeated layers")
-
-
-def add_window(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--step", type=int, metavar="N", help="only this step")
-    parser.add_argument("--scope", metavar="NAME", help="only this record_function scope")
-    parser.add_argument(
-        "--time", metavar="FROM:TO", help="only this time from the start, such as 1.5s:2s or :300ms"
-    )
-
-
-def load_window(options: argparse.Namespace) -> Any:
-    import memprof
-    from memprof.tasks.summary import start_of
-
-    profile = memprof.load(options.file)
-    if (options.step, options.scope, options.time) == (None, None, None):
-        return profile
-    time = None if options.time is None else _time(options.time, start_of(profile))
-    return profile.window(options.step, options.scope, time)
-
-
-def _time(text: str, start: int) -> tuple[int | None, int | None]:
-    """With a unit, a time counts from `start`, as on a chart. Without, it is a `time_ns`."""
-    from memprof.units import parse_duration
-
-    def moment(part: str) -> int | None:
-        if (since := parse_duration(part)) is not None:
-            return start + since
-        if part.strip().isdecimal() and (int(part) >= start or not int(part)):
-            return int(part)
-        if part.strip() or len(parts) != 2:
-            raise InputError(
-                f"--time {text}: give FROM:TO, each with its unit, such as 1.5s:2s or :300ms."
-            )
-        return None
-
-    parts = re.split("[:,]", text)
-    first, last = map(moment, parts if len(parts) == 2 else ("", ""))
-    if first is not None and last is not None and first >= last:
-        raise InputError(f"--time {text}: give the earlier time first.")
-    return first, last
 
 
 def say_if_simulated(*profiles: Any) -> None:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from memprof.cli import common
+from memprof.cli import common, windows
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         required=True,
         help=".memprof, .csv, .parquet, .perfetto.json, .json, .json.gz, .raw.json.gz, or a chart",
     )
-    common.add_window(parser)
+    windows.add_options(parser)
 
 
 def execute(options: argparse.Namespace) -> None:
@@ -21,4 +21,4 @@ def execute(options: argparse.Namespace) -> None:
 
     suffix_of(options.output)  # fail before a long load
     common.require_other_file(options.output, options.file)
-    common.load_window(options).save(options.output, device=options.device)
+    windows.load(options).save(options.output, device=options.device)

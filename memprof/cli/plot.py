@@ -2,7 +2,7 @@
 
 import argparse
 
-from memprof.cli import common
+from memprof.cli import common, windows
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default="memory.png",
         help=".png, .svg, .pdf or .html (default: %(default)s)",
     )
-    common.add_window(parser)
+    windows.add_options(parser)
     common.add_grouping(parser)
     parser.add_argument(
         "--reserved", action="store_true", help="in a picture, add the reserved total"
@@ -29,7 +29,7 @@ def execute(options: argparse.Namespace) -> None:
     common.require_other_file(options.output, options.file)
     if suffix == ".html" and (options.depth or len(options.by) > 1):
         raise InputError("--depth and several columns need a picture, such as .png.")
-    profile = common.load_window(options)
+    profile = windows.load(options)
     style = options.by, options.depth, options.fold
     save_chart(profile, options.output, options.device, style, options.reserved)
     for note in profile.notes:

@@ -17,7 +17,7 @@ _FEWEST_STEPS = 2  # in the first, an optimizer has no state yet
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--gpu", required=True, help="a card, such as A100-80GB, or a size")
+    parser.add_argument("--gpu", help="a card, such as A100-80GB, or a size")
     parser.add_argument(
         "--ranks", type=int, metavar="N", help="run as the first of N under torchrun"
     )
@@ -34,6 +34,10 @@ def execute(options: argparse.Namespace) -> int:
     from memprof.views.summary import summary
     from memprof.views.verdict import largest
 
+    if options.gpu is None:
+        raise InputError(
+            "give --gpu, such as --gpu L4, before the script: what follows is its own."
+        )
     gpu, command = simulation.find_gpu(options.gpu), scripts.command(options)
     path = scripts.output_path(options.output)
     if options.skip + options.steps < _FEWEST_STEPS:

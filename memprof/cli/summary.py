@@ -3,13 +3,13 @@
 import argparse
 import re
 
-from memprof.cli import common
+from memprof.cli import common, windows
 from memprof.errors import InputError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     common.add_file(parser)
-    common.add_window(parser)
+    windows.add_options(parser)
     common.add_grouping(parser, default=None)
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument("--explain", type=int, metavar="ID", help="explain one allocation")
@@ -27,7 +27,7 @@ def execute(options: argparse.Namespace) -> None:
 
     if re.fullmatch(r"\s*(\d{1,6}|\d*\.\d*)\s*", size := options.capacity or ""):
         raise InputError(f"--capacity {size} needs its unit: {size}GiB or {size}MiB, say.")
-    profile = common.load_window(options)
+    profile = windows.load(options)
     if options.explain is not None or options.fragmentation or options.by:
         common.say_if_simulated(profile)
     if options.explain is not None:

@@ -13,7 +13,18 @@ from memprof.categories.pairs import Pairs
 from memprof.graph.structure import Structure
 from memprof.ledger import ends, overlaps
 from memprof.ledger.unseen import unseen_frees
-from memprof.trace import NEVER, NONE, Allocations, Category, Evidence, Ints, Mask, Origin, pick
+from memprof.trace import (
+    BEFORE,
+    NEVER,
+    NONE,
+    Allocations,
+    Category,
+    Evidence,
+    Ints,
+    Mask,
+    Origin,
+    pick,
+)
 from memprof.trace.columns import greatest, least, marked
 
 
@@ -76,7 +87,11 @@ def _neighbours(
     known: Allocations, is_silent: Mask, first_seen: Ints, last_seen: Ints
 ) -> _Neighbours:
     """The allocator never gives out memory that is in use."""
-    own, other = overlaps.overlapping(known, is_silent, known.origin == Origin.REPORTED)
+    # The free of an old block can carry the size of one that was there in an earlier profile, and
+    # so seem to reach into its neighbours.
+    is_reported = known.origin == Origin.REPORTED
+    sure = known.replace(bytes=np.where(is_reported & (known.start == BEFORE), 1, known.bytes))
+    own, other = overlaps.overlapping(sure, is_silent, is_reported)
     is_before, is_after = known.end[other] <= first_seen[own], known.start[other] > last_seen[own]
     is_around = ~is_before & ~is_after & (known.address[other] <= known.address[own])
     return _Neighbours(

@@ -13,7 +13,7 @@ from memprof.ledger.model import Rows, level_at
 from memprof.ledger.untraced import untraced_notes
 from memprof.ledger.weight_shapes import weight_shapes
 from memprof.semantics import marks
-from memprof.trace import Evidence, Mask, Trace
+from memprof.trace import Category, Evidence, Mask, Origin, Trace
 from memprof.units import format_size
 
 _WITHOUT_HOLDERS = (
@@ -49,6 +49,14 @@ def notes_on(run: Structure, rows: Rows, guessed_ends: Mask) -> Iterator[str]:
                 "memprof.record() counts every live tensor."
             )
             yield from _weights_left_out(run)
+    is_guessed = (rows.origin == Origin.INFERRED) & (rows.shape >= 0)
+    is_guessed &= rows.category == strings.find(Category.PARAMETER)
+    if not len(trace.calls) and is_guessed.any() and not run.phases.trains():
+        yield (
+            "With no stacks and no gradients, weights are counted by the order of the layers. One "
+            "that layers share counts for each, and an output layer is taken as tied to an "
+            "embedding of its shape. with_stack=True tells layers apart."
+        )
     if len(caught := trace.ooms.take(is_worked_around(trace))):
         yield (
             f"{len(caught)} request(s) failed that a library worked around, as cuDNN does with "

@@ -10,6 +10,7 @@ from memprof.categories.inferred.shapes import Shaped, arguments
 from memprof.graph.phases import BACKWARD
 from memprof.graph.structure import Structure
 from memprof.ledger.model import Rows
+from memprof.ledger.weight_shapes import trained_shapes
 from memprof.semantics.scratch import BIAS_WORKSPACE, BLAS_WORKSPACES, MOST_WORKSPACES
 from memprof.trace import BEFORE, NEVER, Category, Evidence, Mask, Origin
 from memprof.trace.columns import group_ids
@@ -33,12 +34,22 @@ def partial_categories(run: Structure, rows: Rows) -> Iterator[tuple[str, Catego
         own, name = rows.take(rows.device == device), run.strings.texts[device]
         old = _untraced(run, own)
         hidden = _beyond_workspaces(old.take(~_is_freed(old)))
-        if name == "cpu" and (len(trace.ooms) or not run.phases.trains()):
-            hidden = NEVER  # no total says what is missing
-        for category in (Category.PARAMETER, Category.OPTIMIZER_STATE):
+        if name == "cpu" and _may_lack_weights(run, own):
+            yield name, Category.PARAMETER
+        for category in (Category.PARAMETER, Category.OPTIMIZER_STATE) * (name != "cpu"):
             known = own.take(own.category == run.strings.find(category))
             if (known.start == BEFORE).any() and hidden > int(known.bytes.sum()) // _TOLERANCE:
                 yield name, category
+
+
+def _may_lack_weights(run: Structure, own: Rows) -> bool:
+    """The CPU has no total to say so. Gradients show every trained weight, and layers only some
+    of the frozen ones. Without stacks there may as well be too many."""
+    weights = own.take(own.category == run.strings.find(Category.PARAMETER))
+    if not len(run.trace.calls) or not (weights.start == BEFORE).any():
+        return False
+    trained = sum(each.bytes for each in trained_shapes(run).elements())
+    return bool(weights.bytes.sum() > trained)
 
 
 def untraced_notes(run: Structure, rows: Rows) -> Iterator[str]:

@@ -21,7 +21,7 @@ from memprof.trace import Gaps, Spans
 from memprof.trace.nesting import depths, parents
 from memprof.views.report import GROUPINGS, DevicePage, Page
 
-_MOST_ROWS, _MOST_KINDS = 120_000, 12_000  # over all devices; they keep the page under 10 MB
+_MOST_ROWS, _MOST_KINDS = 120_000, 40_000  # over all devices; they keep the page under 10 MB
 _MOST_SPANS = 5_000
 
 

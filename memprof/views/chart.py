@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _HEADROOM = 1.2
 _STRIP = (0.965, 0.035)  # the bottom and height of the phase strip, as parts of the axes
+_STEP_LABEL_SHARE = 0.07  # of the width
 _MOST_STEP_LABELS = 12
 _INK, _ALARM = "#222222", "#C00000"
 
@@ -117,7 +118,8 @@ def _areas(stack: Stack, ax: Axes, scale: _Scale) -> list[tuple[Artist, str]]:
             top = floor + scale.y(np.append(level, level[-1]))
             area = ax.fill_between(x, floor, top, step="post", color=colour, linewidth=0)
             name = printable(shortened(label, 44))
-            entries.insert(0, (area, f"{name}  {format_size(int(level[stack.peak]))}"))
+            size = "at least " * (label in stack.partial) + format_size(int(level[stack.peak]))
+            entries.insert(0, (area, f"{name}  {size}"))
             floor = top
     # A spike can be narrower than a pixel; its outline is not.
     ax.step(x, floor, where="post", color=_INK, linewidth=0.35)
@@ -159,8 +161,11 @@ def _steps(stack: Stack, ax: Axes, scale: _Scale) -> None:
     every = -(-len(steps) // _MOST_STEP_LABELS) or 1
     starts = scale.x(steps.start[::every])
     ax.vlines(starts[1:], 0, 1, transform=along, color="#555555", linewidth=0.6, linestyle=":")
+    free, width = -np.inf, float(scale.x(stack.end)) * _STEP_LABEL_SHARE
     for number, x in zip(steps.name[::every].tolist(), starts.tolist(), strict=True):
-        ax.text(x, 1.01, f"step {number}", transform=along, fontsize=8, color="#555555")
+        if x >= free:
+            ax.text(x, 1.01, f"step {number}", transform=along, fontsize=8, color="#555555")
+            free = x + width
 
 
 def _marks(stack: Stack, ax: Axes, scale: _Scale, peak: int, duration: int) -> None:

@@ -119,6 +119,7 @@ def _device(device: DevicePage, has_modules: bool) -> dict[str, Any]:
         "reserved": device.reserved,
         "texts": list(map(_text, texts)),
         "kinds": device.kinds,
+        "brief": found.is_brief.astype(int).tolist(),
         "stacks": found.stacks.tolist(),
         "callers": found.frames.parent.tolist(),
         "frames": [_text(f"{file}:{line} in {function}") for file, line, function in device.frames],
@@ -140,6 +141,6 @@ def _merged(found: Digest) -> list[str]:
         )
     if found.unnamed:
         said.append(
-            f"{found.unnamed:,} of the smallest allocations show only their category and phase."
+            f"{found.unnamed:,} small allocations show only their category, phase and module."
         )
     return said

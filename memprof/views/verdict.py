@@ -5,6 +5,7 @@ from memprof.units import format_size as size
 from memprof.views.document import Paragraph, Part
 
 NOT_TIME = "Order of events (simulated: not the GPU's time)"
+_DOUBT_OF_SIZE = 200 << 20
 
 
 def qualified(noun: str, is_predicted: bool, is_simulated: bool) -> str:
@@ -21,7 +22,7 @@ def verdict(found: Simulation, leak_rate: int) -> list[Part]:
         if (cache := found.reserved - found.allocated) > max(found.room, found.allocated):
             room += f", beside {size(cache)} of cache that PyTorch gives back as needed"
         fits = Paragraph(f"Fits on {where} (simulated):", f"{peaks}. With {context}, {room}.")
-        return [fits, *_leak(found, leak_rate)]
+        return [fits, *_tight(found), *_leak(found, leak_rate)]
     need = f"{'at least' if found.is_lower_bound else 'about'} {size(found.memory - found.room)}"
     excess = f"{size(-found.room)} more than its {size(found.memory)}"
     when = "before the first step" if failure.step is None else f"in step {failure.step}"
@@ -36,6 +37,14 @@ def verdict(found: Simulation, leak_rate: int) -> list[Part]:
             f"at {failure.place}, where {asked} with {size(failure.allocated)} alive.",
         ),
     ]
+
+
+def _tight(found: Simulation) -> list[Part]:
+    """The cache can be given back, so it is what is allocated that must leave room."""
+    if max(found.room, (found.usable - found.allocated) // 2) >= _DOUBT_OF_SIZE:
+        return []
+    varies = f"a card's size varies by up to {size(_DOUBT_OF_SIZE)} with its driver."
+    return [Paragraph("That is too close to rely on:", varies)]
 
 
 def _leak(found: Simulation, rate: int) -> list[Part]:

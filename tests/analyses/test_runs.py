@@ -46,6 +46,8 @@ def tables(tmp_path_factory):
         "t/1024",
         "t.diff()",
         "t.T",
+        "t.iloc[:, 1].values.reshape(-1, 1).max()",
+        "t.interpolate()",
         "t.describe().astype(float)",
         "t.idxmax()",
         "t[t>1]",

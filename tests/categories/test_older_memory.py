@@ -112,6 +112,7 @@ def test_state_that_lies_idle_is_described_and_not_taken_for_weights(tmp_path):
     (note,) = [each for each in profile.notes if "untraced" in each]
     assert "24 x 108.0 KiB" in note and "optimizer state" in note and "history on" in note
     assert re.search(r"parameter +at least 1\.4\d MiB", repr(profile))
+    assert any("at least" in each.get_text() for each in profile.plot().get_legend().get_texts())
 
 
 def test_a_cache_and_a_data_set_are_no_weights(tmp_path):
@@ -152,6 +153,15 @@ def test_a_chrome_trace_without_stacks_finds_each_weight_once(tmp_path, backward
     model[1:4].requires_grad_(False)
     profile = in_chrome(tmp_path, warm(model, backward, clear=True), times=3)
     assert profile.peak().by("category")["parameter"] == nbytes(model.parameters())
+
+
+def test_frozen_weights_on_the_cpu_are_a_lower_bound_only_with_stacks(tmp_path):
+    model = language_model().requires_grad_(False)
+    model[3].requires_grad_(True)
+    step = warm(model, clear=True)
+    assert "at least" in repr(in_chrome(tmp_path, step, with_stack=True))
+    bare = repr(in_chrome(tmp_path, warm(model, backward=False)))
+    assert "at least" not in bare and "layers share counts for each" in bare
 
 
 def test_one_bare_pass_on_the_cpu_gives_its_weights_in_a_note(tmp_path):

@@ -1,4 +1,5 @@
 import gc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,9 +10,11 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import memprof
+from memprof import ledger
 from memprof.ledger.overlaps import once
-from memprof.trace import Allocations
+from memprof.trace import BEFORE, Allocations, Origin
 from tests.support.runs import profiled
+from tests.support.text import Writer
 
 pytestmark = pytest.mark.usefixtures("alone")
 
@@ -77,3 +80,15 @@ def test_a_run_without_memory_says_so(mode):
         model = net()
         result = recorded(lambda: model(torch.ones(8, 256)).mul(2).sum().backward())
     assert "meta or fake tensors" in result.notes[0]
+
+
+def test_a_stale_size_does_not_make_a_neighbour_seem_new():
+    """The profiler keeps the size of a block that is freed while it is off, for the next free
+    at that address."""
+    trace = Writer("old freed state; del freed; sum(state)").trace()
+    blocks = trace.allocations.replace(
+        address=np.array([4096, 4096 + 256]),
+        bytes=np.array([16384, 128]),
+        origin=np.array([Origin.REPORTED, Origin.SEEN]),
+    )
+    assert ledger.build(replace(trace, allocations=blocks)).rows.start[1] == BEFORE

@@ -94,6 +94,7 @@ def test_check_has_three_statuses(call, sample, tmp_path):
         "check a.memprof",
         "ranks absent",
         "run absent.py",
+        "simulate absent.py --gpu L4",
         "summary a.memprof --capacity 80",
         "summary a.memprof --time 1:2",
         "summary a.memprof --time 2s:1s",

@@ -11,7 +11,7 @@ import memprof
 from benchmarks.what_if.models import CASES
 from benchmarks.what_if.runs import Run, measure
 from memprof.allocator.gpus import find_gpu
-from tests.support import FILES
+from tests.support import FILES, scripts
 from tests.support.findings import recorded, trainer
 from tests.support.gpu import device, on_gpu
 from tests.support.runs import Loop, profiled
@@ -312,3 +312,10 @@ def test_complex_weights_keep_their_optimizer():
     profile = recorded(step, 2)
     assert profile.peak().phase == "optimizer" and "optimizer =" not in repr(profile.suggest())
     assert not profile.suggest()["fused_optimizer"].any()
+
+
+def test_passes_that_were_not_recorded_still_count_in_a_step(tmp_path):
+    done = scripts.run(tmp_path, "--skip", "1", "--steps", "1", scripts.script("accumulating.py"))
+    profile = memprof.load(tmp_path / "run.memprof")
+    assert "long loop" in done.stdout
+    assert "accumulate 60 batches of 32" in profile.suggest()["change"].tolist()

@@ -105,6 +105,8 @@ def test_a_merged_page_keeps_the_exact_peak_and_says_so(browser, sample, tmp_pat
     with opened(browser, sample, tmp_path) as page:
         assert f"({sample.peak().bytes:,} bytes)" in page.inner_text("#moment")
         assert f"merges {len(sample.allocations):,} allocations" in page.inner_text("#notes")
+        layers = page.get_attribute("#tree summary:has-text('layers') .number", "title")
+        assert layers == f"{sample.peak().by('module', depth=1)['layers']:,} bytes"
 
 
 SPAN = "chart.plot.scales.x.max - chart.plot.scales.x.min"

@@ -65,6 +65,9 @@ def _unused(scene: Scene, own: Ints, holder: Holder, is_partly_used: bool) -> Fi
         f"{holder.subject} holds {words.several(scene, own, shown)}, unused by any recorded pass."
     )
     size, effect = scene.size(own), words.effect(scene.drop(release))
+    if scene.labelled(Category.PARAMETER)[own].any():  # a search finds one way to each module
+        fix += " Do the same for any model that wraps it."
+        effect = words.bound(scene, own, size)
     return Finding(
         own, size, words.source(scene, shown), holder.name, message, fix, effect, release
     )

@@ -16,7 +16,7 @@ _VECTOR_BYTES = range(128, (128 << 10) + 1)  # one number for each unit of a mod
 _MOST_ROWS = 8  # of a layer's matrix, for each byte of its width. A key-value cache has more.
 _MOST_TABLES = 2  # of one size: the embedding, and the output layer
 _MOST_COPIES = 5
-_MOST_LOGITS = 1 / 3  # of a forward pass's results
+_MOST_LOGITS = 0.1  # of a forward pass's results
 
 
 def infer_layers(run: Structure, labels: Labels) -> Labels:
@@ -66,7 +66,9 @@ def _weights(counts: Counter[int], known: Counter[int], results: Ints) -> dict[i
     ]
     if max(in_layers, default=0) <= width:
         return {}
-    tables = [size for size in has_rows if _is_table(size, width, results)]
+    tables = [
+        size for size in has_rows if size not in in_layers and _is_table(size, width, results)
+    ]
     tables = [max(tables)] if tables and counts[max(tables)] <= _MOST_COPIES * _MOST_TABLES else []
     return {size: counts[size] for size in (*in_layers, *tables)}
 

@@ -59,17 +59,18 @@ class Batches:
 
     def _loop(self, size: int, passes: int) -> Code:
         was = f"  # was {self.size}"
+        were = f"  # was {self._passes}" * (self._passes > 1)
         if under(self._trace, marks.TRAINER).any():
             return Code.of(
                 "Give these to TrainingArguments.",
                 f"per_device_train_batch_size = {size}{was}",
-                f"gradient_accumulation_steps = {passes}",
+                f"gradient_accumulation_steps = {passes}{were}",
             )
         if under(self._trace, marks.LIGHTNING).any():
             return Code.of(
                 "Give the first to the DataLoader, and the second to the Trainer.",
                 f"batch_size = {size}{was}",
-                f"accumulate_grad_batches = {passes}",
+                f"accumulate_grad_batches = {passes}{were}",
             )
         return Code.of(
             self._where(size),

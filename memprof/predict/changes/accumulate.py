@@ -69,8 +69,16 @@ def accumulate(step: Step, passes: int) -> Step:
 
 
 def passes_in_a_step(step: Step) -> int:
-    """0 if no pass gives the weights their gradients."""
-    return max((each.number for each in _spans(step)), default=0)
+    """0 if no pass gives the weights their gradients. Where a script's step was recorded in part,
+    its loop's turns were still counted, and tell if each one has a pass."""
+    spans, laps = _spans(step), step.facts.ledger.trace.laps
+    counts, ends = [each.number for each in spans], np.array([each.end for each in spans], np.int64)
+    for loop in np.unique(laps.loop[laps.loop > 0]).tolist():
+        own = laps.take(laps.loop == loop)
+        in_each_turn = np.diff(np.searchsorted(ends, step.clock(own.time)))
+        if len(own) > 1 and (in_each_turn == 1).all() and own.step[0] == own.step[-1]:
+            counts.append(len(own) + int(own.missed[-1]))
+    return max(counts, default=0)
 
 
 def _passes(step: Step) -> list[_Pass]:

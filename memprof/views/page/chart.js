@@ -20,15 +20,15 @@ class Chart {
     this.end = Math.max(DATA.duration / 1e6, this.times.at(-1) + 1e-6);
     this.lanes = Math.min(DATA.scopes.reduce((most, [, , , depth]) => Math.max(most, depth + 1), 0), MOST_LANES);
     const style = getComputedStyle(element);
-    this.ink = Object.fromEntries(["text", "muted", "line", "panel", "alarm"].map((name) => [name, style.getPropertyValue(`--${name}`)]));
+    this.ink = Object.fromEntries(["text", "muted", "line", "panel", "page", "alarm"].map((name) => [name, style.getPropertyValue(`--${name}`)]));
 
     // The tallest area is painted first, and each lower one over it.
     const paths = uPlot.paths.stepped({ align: 1 });
     const series = groups.map(({ colour }) => ({ fill: colour, stroke: colour, width: 0.5, paths, points: { show: false } }));
     const scaled = tops.map((top) => top.map((size) => size / this.unit));
     const axis = { stroke: this.ink.text, grid: { stroke: this.ink.line, width: 1 }, ticks: { stroke: this.ink.line } };
-    const across = DATA.is_simulated
-      ? { label: DATA.notTime, splits: () => [], size: 8 }
+    const across = DATA.is_simulated || this.times.length === 1
+      ? { label: DATA.is_simulated ? DATA.notTime : "One moment only", splits: () => [], size: 8 }
       : { label: `Time (ms)${DATA.unrecorded.length ? ", gaps not to scale" : ""}`, space: 80 };
     const options = {
       width: element.clientWidth,

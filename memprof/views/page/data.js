@@ -36,7 +36,7 @@ function aliveAt(device, moment) {
   const alive = [];
   for (let row = 0; row < kind.length; row++) {
     if (first[row] > moment || stop[row] <= moment) continue;
-    const entry = { row, bytes: bytes[row], count: count[row], id: id[row], frame: device.stacks[kind[row]] };
+    const entry = { row, bytes: bytes[row], count: count[row], id: id[row], frame: device.stacks[kind[row]], isBrief: device.brief[kind[row]] };
     for (const column in device.kinds) entry[column] = textOf(device, column, kind[row]);
     alive.push(entry);
   }
@@ -75,14 +75,16 @@ function groupName(device, by, kind) {
   return kindOfLayer ? `${folded} (${kindOfLayer})` : folded;
 }
 
-// The end of each path, with as many parts as tell it from the others.
+// The start and the end of each path, with as many parts as tell it from the others.
 function shortNames(names) {
-  const tail = (name, parts) => name.split(".").slice(-parts).join(".");
+  const cut = (name, kept) => {
+    const parts = name.split(".");
+    return parts.length > kept + 2 ? `${parts[0]}.….${parts.slice(-kept).join(".")}` : name;
+  };
   return names.map((name) => {
-    if (name.length <= LONGEST_LABEL) return name;
-    let parts = 2;
-    while (tail(name, parts) !== name && names.some((other) => other !== name && tail(other, parts) === tail(name, parts))) parts++;
-    return tail(name, parts) === name ? name : `…${tail(name, parts)}`;
+    let kept = 2;
+    while (cut(name, kept) !== name && names.some((other) => other !== name && cut(other, kept) === cut(name, kept))) kept++;
+    return name.length <= LONGEST_LABEL ? name : cut(name, kept);
   });
 }
 

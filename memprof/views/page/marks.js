@@ -37,6 +37,8 @@ class Marks {
   beside(text, colour, x, y) {
     const flips = x + this.pen.measureText(text).width + 6 * this.pixel > this.box.left + this.box.width;
     this.pen.textAlign = flips ? "right" : "left";
+    Object.assign(this.pen, { strokeStyle: this.ink.page, lineWidth: 4 * this.pixel, lineJoin: "round" });
+    this.pen.strokeText(text, x + (flips ? -6 : 6) * this.pixel, y);
     this.write(text, colour, x + (flips ? -6 : 6) * this.pixel, y);
   }
 

@@ -75,12 +75,13 @@ class AllocationTable {
   details(row) {
     const known = (text) => (text === "(none)" ? "" : text);
     const stack = stackOf(this.device, row.frame);
+    const absent = (text) => (row.isBrief ? "left out of this page; --explain has it" : text);
     const facts = {
       why: [`${row.category}: ${row.reason}`],
-      holder: [known(row.holder) || "none is known"],
+      holder: [known(row.holder) || absent("none is known")],
       made: [[row.phase === "(none)" ? "before the recording" : `in the ${row.phase} phase`, known(row.op) && `by ${row.op}`, known(row.module) && `in ${row.module}`].filter(Boolean).join(" ")],
       tensor: [`${known(row.dtype)} ${known(row.shape)}`.trim()].filter(Boolean),
-      stack: stack.length ? stack : ["none was recorded"],
+      stack: stack.length ? stack : [absent("none was recorded")],
       [row.count > 1 ? "merged" : "id"]: row.count > 1 ? this.members(row) : [`${row.id}, for --explain`],
     };
     const entries = Object.entries(facts).filter(([, lines]) => lines.length);

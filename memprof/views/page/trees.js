@@ -1,6 +1,7 @@
 // What is alive, as a tree of modules and as a flame graph.
 
 const NARROWEST_FLAME = 0.003; // of the width
+const NARROWEST_STOP = 0.08; // for the Tab key; widening its parent reaches a narrower bar
 
 // Each node has its whole path as its key, the bytes under it, and those that are its own.
 function treeOf(rows, pathOf) {
@@ -85,7 +86,7 @@ class FlameGraph {
   }
 
   show(device, rows, by, colours) {
-    const stackPath = (row) => (row.frame >= 0 ? stackOf(device, row.frame).map(functionFirst) : ["(no stack)"]);
+    const stackPath = (row) => (row.frame >= 0 ? stackOf(device, row.frame).map(functionFirst) : [row.isBrief ? "(left out of this page)" : "(no stack)"]);
     const pathOf = by === "module" ? modulePath : stackPath;
     this.root = treeOf(rows, (row) => [...pathOf(row), row.category]);
     this.colours = colours;
@@ -119,6 +120,7 @@ class FlameGraph {
     const share = `${formatSize(node.bytes)}, ${((100 * node.bytes) / (this.root.bytes || 1)).toFixed(1)}%`;
     const bar = element("button", { title: `${node.name}\n${share}`, value: node.key }, `${node.name} · ${formatSize(node.bytes)}`);
     Object.assign(bar.style, { left: `${100 * left}%`, width: `${100 * width}%`, top: `calc(${depth} * var(--bar))` });
+    bar.tabIndex = width < NARROWEST_STOP ? -1 : 0;
     if (node.children.size === 0) bar.style.boxShadow = `inset 0 -5px ${this.colours.get(node.name)}`;
     bar.onclick = () => {
       this.focus = node.key;

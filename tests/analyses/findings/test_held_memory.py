@@ -183,3 +183,14 @@ def test_casts(how):
     found = of_kind(recorded(step, 2), "recast")
     assert [row.bytes for row in found] == [5 * 128 * 128 * 2] * (how != "cached")
     assert all({"frozen": "frozen", "by hand": "once"}[how] in row.fix for row in found)
+
+
+def test_no_saving_is_promised_for_a_module_that_another_may_wrap():
+    def main():
+        base = nn.Linear(1024, 1024)
+        wrapped, small = nn.Sequential(base), nn.Linear(8, 8)
+        profile = recorded(trainer(small, lambda: small(torch.ones(4, 8)).sum()), 3)
+        return profile, wrapped
+
+    (found,) = of_kind(main()[0], "held")
+    assert "any model that wraps it" in found.fix and "at most 4.00 MiB" in found.fix
