@@ -16,7 +16,8 @@ from memprof.trace import NEVER, Category, Evidence, Strings, pick
 from memprof.trace.columns import greatest, total
 from memprof.trace.shapes import parse_shape
 
-_TEXT = pd.StringDtype("pyarrow", na_value=np.nan)
+# The "str" of pandas 3. In pandas 2 that name would turn a missing value into "None".
+TEXT = pd.StringDtype("pyarrow", na_value=np.nan)
 
 
 def allocations(rows: Rows, strings: Strings) -> pd.DataFrame:
@@ -37,7 +38,7 @@ def allocations(rows: Rows, strings: Strings) -> pd.DataFrame:
             shapes = (text and parse_shape(text) for text in strings.decode(codes))
             columns[column] = np.fromiter(shapes, object, len(codes))[key]
         else:
-            columns[column] = pd.array(pool.take(pa.array(values, mask=values < 0)), _TEXT)
+            columns[column] = pd.array(pool.take(pa.array(values, mask=values < 0)), TEXT)
     return pd.DataFrame(columns, pd.Index(rows.id, name="id"), copy=False)
 
 
@@ -61,7 +62,7 @@ def parameters(ledger: Ledger) -> pd.DataFrame:
     state = total(pairs.parameter[is_state], pairs.bytes[is_state], count)[weights.id]
     unpaired = np.full(len(weights), Evidence.TENSORS not in ledger.trace.evidence)
     columns = {
-        "name": pd.array(strings.decode(weights.name), _TEXT),
+        "name": pd.array(strings.decode(weights.name), TEXT),
         "key": np.fromiter(keys_of(weights, strings), object),
         "gradient_key": np.fromiter(
             (next(gradient_keys) if at >= 0 else None for at in latest), object

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from memprof.analyses.dataframes import TEXT
 from memprof.analyses.devices import choose, rows_on
 from memprof.analyses.groups import require_times
 from memprof.analyses.timeline import levels
@@ -58,10 +59,10 @@ def gains(ledger: Ledger, device: str, ends: Ints) -> pd.DataFrame:
 
     return pd.DataFrame(
         {
-            "source": pd.array(names(rows.source), "str"),
-            "category": pd.array(names(rows.category), "str"),
+            "source": pd.array(names(rows.source), TEXT),
+            "category": pd.array(names(rows.category), TEXT),
             "bytes_per_step": per_step[found],
-            "op": pd.array(names(rows.op), "str"),
+            "op": pd.array(names(rows.op), TEXT),
         }
     )
 

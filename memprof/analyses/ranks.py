@@ -10,6 +10,7 @@ from typing import Any
 
 import pandas as pd
 
+from memprof.analyses.dataframes import TEXT
 from memprof.analyses.groups import stacking_order
 from memprof.analyses.peak import find_peak
 from memprof.files import readable
@@ -90,7 +91,7 @@ def compare(summaries: list[RankSummary]) -> pd.DataFrame:
             }
         )
     table = pd.DataFrame(rows, dtype=object)
-    kinds = {name: "Int64" if name.endswith("_bytes") else "str" for name in table.columns}
+    kinds = {name: "Int64" if name.endswith("_bytes") else TEXT for name in table.columns}
     table = table.astype(kinds | {"rank": "int64", "outlier": "bool", "out_of_memory": "bool"})
     return table.sort_values("rank", kind="stable", ignore_index=True)
 

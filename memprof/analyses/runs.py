@@ -91,7 +91,10 @@ class Runs(np.lib.mixins.NDArrayOperatorsMixin, ExtensionArray):
         if any(isinstance(each, pd.Series | pd.DataFrame | pd.Index) for each in inputs):
             return NotImplemented
         plain = (np.asarray(each) if isinstance(each, Runs) else each for each in inputs)
-        return getattr(ufunc, method)(*plain, **options)
+        if options.get("out", (None,))[0] is not self:
+            return getattr(ufunc, method)(*plain, **options)
+        self[:] = getattr(ufunc, method)(*plain)
+        return self
 
     def __arrow_array__(self, type: Any = None) -> Any:
         import pyarrow

@@ -160,7 +160,8 @@ def test_cards_are_found_as_people_write_them(text, name):
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        ("--gpu A100 {}", "A100-40GB, A100-80GB, H100"),
+        ("--gpu A100 {}", "A100-40GB or A100-80GB"),
+        ("--gpu B9 {}", "A100-40GB, A100-80GB, H100"),
         ("--gpu 24 {}", "with its unit"),
         ("--gpu 100MiB {}", "context alone"),
         ("--gpu L4 --ranks 0 {}", "at least 1"),

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from memprof.analyses.dataframes import TEXT
 from memprof.analyses.findings import (
     attention,
     gathered,
@@ -67,5 +68,5 @@ def findings(ledger: Ledger, device: object = None) -> pd.DataFrame:
             for kind, each in find_all(ledger, device)
         ],
         columns=["kind", "bytes", "source", "holder", "message", "fix"],
-    ).astype({"bytes": np.int64} | dict.fromkeys(_TEXTS, "str"))
+    ).astype({"bytes": np.int64} | dict.fromkeys(_TEXTS, TEXT))
     return table.sort_values("bytes", ascending=False, kind="stable", ignore_index=True)

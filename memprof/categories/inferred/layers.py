@@ -41,7 +41,7 @@ def infer_layers(run: Structure, labels: Labels) -> Labels:
         rows = np.flatnonzero(candidates & is_there & (is_frozen | ~np.isin(made.bytes, known)))
         results = made.bytes[is_there & (lives.phase == FORWARD)]
         weights = _weights(Counter(made.bytes[rows].tolist()), Counter(known.tolist()), results)
-        copies = 1 if len(run.phases.updates) else _copies(weights)
+        copies = 1 if len(run.phases.updates) and len(known) else _copies(weights)
         quota = np.array(
             [weights.get(size, 0) // copies for size in made.bytes[rows].tolist()], np.int64
         )

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from memprof.analyses.dataframes import TEXT
 from memprof.analyses.findings import find_all
 from memprof.analyses.operators import require_flow
 from memprof.errors import EvidenceError
@@ -21,20 +22,20 @@ from memprof.predict.advice.plan import largest_batch, plan
 from memprof.predict.advice.trials import Trials
 from memprof.predict.advice.unguessed import unguessed
 
-_COLUMNS = {
-    "change": "str",
+_COLUMNS: dict[str, Any] = {
+    "change": TEXT,
     "peak_bytes": "int64",
     "saved_bytes": "int64",
     "cost_ns": "int64",
     "fits": "bool",
-    "code": "str",
+    "code": TEXT,
     "checkpoint": "object",
     "batch_scale": "float64",
     "fused_optimizer": "bool",
     "accumulate": "int64",
     "optimizer": "object",
     "no_grad": "bool",
-    "cost": "str",
+    "cost": TEXT,
     "reserved_bytes": "Int64",
 }
 
