@@ -92,7 +92,11 @@ def test_the_largest_batch_that_fits_is_that():
 @pytest.mark.xdist_group("gpu")
 @on_gpu
 def test_on_a_gpu_a_plan_leaves_room_for_the_cache_and_the_context():
-    case, context = CASES["gpt2"], find_gpu("T4").context(1)  # the card nearest to such a budget
+    ranks = 1 + torch.distributed.is_initialized()  # by an earlier test in this process
+    case, context = (
+        CASES["gpt2"],
+        find_gpu("T4").context(ranks),
+    )  # the card nearest to such a budget
     profile = measure(case, Run(4), device(), 3).profile
     budget = profile.peak().bytes + context  # which the tensors alone would fit in
     best = profile.suggest(budget).iloc[0]

@@ -52,12 +52,14 @@ def test_a_run_that_does_not_fit_says_where_and_how_much_it_needs(tmp_path):
     assert profile.peak().bytes < memprof.units.parse_size(need[1]) < profile.peak().bytes + 2 * GIB
 
 
+@pytest.mark.thorough
 def test_a_model_that_is_too_large_fails_before_the_first_step(tmp_path):
     done = simulate(tmp_path, "--gpu 760MiB", "mlp.py", 8)
     assert done.returncode == 1 and "out of memory before the first step" in done.stdout
     assert memprof.load(tmp_path / "simulated.memprof").oom().allocated_bytes < WEIGHTS / 2
 
 
+@pytest.mark.thorough
 def test_the_largest_number_fits_and_the_next_does_not(tmp_path):
     (tmp_path / "fill.py").write_text(
         "import sys, torch; x = torch.empty(int(sys.argv[1][2:]), 25 << 20, device='cuda')"
@@ -94,7 +96,7 @@ def test_saving_ends_it_and_one_step_is_not_taken_for_the_whole(tmp_path):
     ("way", "status", "said"),
     [
         ("evaluates first", 1, "Does not fit"),
-        ("takes turns", 1, "Does not fit"),
+        pytest.param("takes turns", 1, "Does not fit", marks=pytest.mark.thorough),
         ("saves first", 2, "too early to tell"),
     ],
 )
@@ -134,7 +136,7 @@ def test_another_torch_gets_one_line(tmp_path, body):
 @pytest.mark.parametrize(
     "run",
     [
-        run
+        pytest.param(run, marks=[pytest.mark.thorough] * (not run["command"].startswith("bert")))
         for run in PUBLISHED
         if run["command"].startswith(("bert", "lora.py 160m", "language_model.py 129m"))
     ],

@@ -35,6 +35,7 @@ def test_lightning_trains_and_saves_nothing(tmp_path):
     assert not list(tmp_path.rglob("*.ckpt"))
 
 
+@pytest.mark.thorough
 def test_generation_runs_to_its_last_token_and_the_recording_follows(tmp_path):
     found, output = summary(tmp_path, "--gpu L4 --json", "generation.py")
     cache = 2 * 4 * 256 * 73 * 512 * 2
