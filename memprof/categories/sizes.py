@@ -6,7 +6,7 @@ from memprof.categories.labels import Labels
 from memprof.graph.structure import Structure
 from memprof.semantics.optimizers import MOST_STATE_TENSORS
 from memprof.trace import NEVER, Category, Ints, Mask
-from memprof.trace.columns import greatest, group_ids, marked, rank_in_group
+from memprof.trace.columns import greatest, group_ids, within_quota
 from memprof.trace.nesting import covered
 
 
@@ -32,8 +32,10 @@ def match_sizes(run: Structure, labels: Labels) -> Labels:
 
 def _state_tensors(run: Structure, labels: Labels, further: Mask) -> int:
     """For each weight. Frozen weights add to some sizes, so the size with the fewest tells."""
+    if run.has_flow or run.trace.edition < 4:
+        return MOST_STATE_TENSORS
     size, sizes, gradients = _gradients_by_size(run, labels)
-    if run.has_flow or run.trace.edition < 4 or not gradients.any():
+    if not gradients.any():
         return MOST_STATE_TENSORS
     is_old_state = run.lives.is_old & (
         labels.of(Category.OPTIMIZER_STATE) | (further & labels.missing)
@@ -73,4 +75,4 @@ def _up_to_quota(
     quota -= np.bincount(size[labels.of(category) & lives.is_old], minlength=len(sizes))
     rows = np.flatnonzero(candidates)
     rows = rows[np.argsort(-allocations.end[rows], kind="stable")]
-    return marked(rows[rank_in_group(size[rows]) < quota[size[rows]]], len(allocations))
+    return within_quota(size, rows, quota)

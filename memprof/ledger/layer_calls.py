@@ -8,9 +8,8 @@ import numpy as np
 
 from memprof.categories.inferred.shapes import Shaped, layer_weights
 from memprof.graph.matching import ops_named
-from memprof.graph.phases import FORWARD
 from memprof.graph.structure import Structure
-from memprof.semantics.operators import EMBEDDINGS, weight_positions
+from memprof.semantics.operators import EMBEDDINGS
 from memprof.trace import Ints, Mask
 from memprof.trace.columns import greatest, group_ids, least, marked, run_starts
 
@@ -39,8 +38,7 @@ def is_unconfirmed(run: Structure) -> bool:
 
 def _in_one_turn(run: Structure) -> Iterator[tuple[int, Shaped]]:
     """Of each shape, as many as any one turn of the model has."""
-    is_layer = run.strings.where(run.trace.ops.name, weight_positions)
-    given = list(layer_weights(run, np.flatnonzero(is_layer & (run.phases.of_op == FORWARD))))
+    given = list(layer_weights(run, np.arange(len(run.trace.ops))))
     if not given:
         return
     op = np.array([row for row, _ in given], np.int64)

@@ -89,6 +89,11 @@ def rank_in_group(groups: Ints) -> Ints:
     return ranks
 
 
+def within_quota(groups: Ints, rows: Ints, quota: Ints) -> Mask:
+    """The first of `rows` in each group, up to that group's quota."""
+    return marked(rows[rank_in_group(groups[rows]) < quota[groups[rows]]], len(groups))
+
+
 def expand(first: Ints, stop: Ints) -> tuple[Ints, Ints]:
     """Every pair (i, j) with `first[i] <= j < stop[i]`."""
     counts = np.maximum(stop - first, 0)

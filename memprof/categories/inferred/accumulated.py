@@ -9,7 +9,7 @@ from memprof.graph.phases import BACKWARD
 from memprof.graph.structure import Structure
 from memprof.semantics.optimizers import MOST_STATE_TENSORS
 from memprof.trace import NEVER, Category, Evidence, Ints, Mask
-from memprof.trace.columns import greatest, group_ids, marked, rank_in_group
+from memprof.trace.columns import greatest, group_ids, within_quota
 
 _AGREEMENT = 0.9  # of the bytes. Buffers and batches may have a weight's size too.
 _MOST_COPIES = 2 + MOST_STATE_TENSORS
@@ -50,7 +50,7 @@ def infer_accumulated(run: Structure, labels: Labels) -> Labels:
     def of_each_size(order: Ints, chosen: Mask, count: int) -> Mask:
         rows = np.flatnonzero(chosen)
         rows = rows[np.argsort(order[rows], kind="stable")]
-        return marked(rows[rank_in_group(size[rows]) < count * weights[size[rows]]], len(size))
+        return within_quota(size, rows, count * weights)
 
     lasts, steps = is_old & (allocations.end == NEVER), len(run.phases.updates) > 0
     # A fused step makes no request, and may not show. Its two tensors are no gradients.

@@ -8,7 +8,7 @@ from memprof.graph.structure import Structure
 from memprof.semantics import marks
 from memprof.semantics.scratch import BLAS_WORKSPACES, MOST_WORKSPACES, USUAL_WORKSPACE
 from memprof.trace import NEVER, Category, Evidence, Mask, pick
-from memprof.trace.columns import group_ids, marked, rank_in_group, run_starts
+from memprof.trace.columns import group_ids, run_starts, within_quota
 
 
 def infer_workspaces(run: Structure, labels: Labels) -> Labels:
@@ -58,4 +58,4 @@ def _one_for_each(run: Structure, candidates: Mask, is_weight: Mask) -> Mask:
     made = run.trace.allocations
     size, sizes = group_ids(made.device, made.bytes)
     quota, rows = np.bincount(size[is_weight], minlength=len(sizes)), np.flatnonzero(candidates)
-    return marked(rows[rank_in_group(size[rows]) < quota[size[rows]]], len(made))
+    return within_quota(size, rows, quota)
