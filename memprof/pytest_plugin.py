@@ -24,7 +24,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
     if marker is None:
         return (yield)
     from memprof.tasks.checks import check_test
-    from memprof.views import document, wording
+    from memprof.views import document
+    from memprof.views.checks import check_parts
 
     try:
         limits, device = _limits(*marker.args, **marker.kwargs)
@@ -43,7 +44,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
     except MemprofError as error:
         raise pytest.fail.Exception(f"memprof_budget: {error}", pytrace=False) from None
     if failed := [check for check in checks if not check.passed]:
-        pytest.fail(f"Over the memory budget.\n{document.as_text(wording.checks(failed))}", False)
+        pytest.fail(f"Over the memory budget.\n{document.as_text(check_parts(failed))}", False)
     return outcome
 
 

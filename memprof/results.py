@@ -6,14 +6,19 @@ from typing import TYPE_CHECKING, Any, Self
 import pandas as pd
 
 from memprof.analyses import explain, fragmentation, oom, peak
+from memprof.analyses.evidence import require_flow
 from memprof.analyses.groups import BY_CATEGORY
-from memprof.analyses.operators import require_flow
+from memprof.analyses.modules import module_classes
 from memprof.analyses.path import Step
 from memprof.analyses.timeline import stack
 from memprof.errors import EvidenceError
 from memprof.ledger import Ledger
-from memprof.views import wording
+from memprof.views.allocator import fragmentation_parts, out_of_memory
 from memprof.views.document import Part, as_html, as_text
+from memprof.views.explanation import NO_PATH, explanation_parts, path_parts
+from memprof.views.peak import peak_parts
+from memprof.views.phrases import note_parts
+from memprof.views.suggestions import suggestion_parts
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -56,8 +61,8 @@ class Peak(_Shown, peak.Peak):
     """The moment of greatest memory on one device."""
 
     def _parts(self) -> list[Part]:
-        classes = peak.module_classes(self._ledger)
-        return [*wording.peak(self, classes), *wording.notes(self._ledger.notes)]
+        classes = module_classes(self._ledger)
+        return [*peak_parts(self, classes), *note_parts(self._ledger.notes)]
 
     def _repr_html_(self) -> str:
         return chart_tag(self._ledger, self.device) + super()._repr_html_()
@@ -67,7 +72,7 @@ class OutOfMemory(_Shown, oom.OutOfMemory):
     """The last request that failed, and why."""
 
     def _parts(self) -> list[Part]:
-        return [*wording.out_of_memory(self), *wording.notes(self._ledger.notes)]
+        return [*out_of_memory(self), *note_parts(self._ledger.notes)]
 
     def _repr_html_(self) -> str:
         return chart_tag(self._ledger, self.device) + super()._repr_html_()
@@ -81,13 +86,13 @@ class Path(_Shown, tuple[Step, ...]):
         from memprof.views import flow_chart
 
         if not self:
-            raise EvidenceError(wording.NO_PATH)
+            raise EvidenceError(NO_PATH)
         ax = axes_or_new(ax, height=0.3 + 0.62 * min(len(self), flow_chart.MOST_STEPS), width=7)
         flow_chart.draw_path(self, ax)
         return ax
 
     def _parts(self) -> list[Part]:
-        return wording.path(self)
+        return path_parts(self)
 
 
 class Explanation(_Shown, explain.Explanation):
@@ -111,14 +116,14 @@ class Explanation(_Shown, explain.Explanation):
         return ax
 
     def _parts(self) -> list[Part]:
-        return wording.explanation(self)
+        return explanation_parts(self)
 
 
 class Fragmentation(_Shown, fragmentation.Fragmentation):
     """Reserved against allocated memory."""
 
     def _parts(self) -> list[Part]:
-        return wording.fragmentation(self)
+        return fragmentation_parts(self)
 
 
 class Suggestions(pd.DataFrame):
@@ -140,9 +145,9 @@ class Suggestions(pd.DataFrame):
         return has_columns and self["peak_bytes"].dtype == "int64" and not was_emptied
 
     def __repr__(self) -> str:
-        return as_text(wording.suggestions(self)) if self._is_whole() else super().__repr__()
+        return as_text(suggestion_parts(self)) if self._is_whole() else super().__repr__()
 
     def _repr_html_(self) -> str | None:
         if self._is_whole():
-            return as_html(wording.suggestions(self))
+            return as_html(suggestion_parts(self))
         return super()._repr_html_()  # type: ignore[misc,no-any-return]

@@ -4,10 +4,10 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
+from memprof.allocator.caching import MIB
 from memprof.errors import InputError
 from memprof.units import format_size, parse_size
 
-MIB = 1 << 20
 _NCCL = 656 * MIB  # the most reported for one communicator
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from memprof.analyses.counted import counted_peak
 from memprof.analyses.devices import choose, devices, rows_on
-from memprof.analyses.groups import require_times
+from memprof.analyses.evidence import require_times
 from memprof.analyses.peak import Peak, find_peak
 from memprof.analyses.whole_run import growths
 from memprof.errors import InputError

@@ -11,7 +11,7 @@ from memprof.analyses.groups import COLUMNS, NUMBERS, Grouping, is_missing, valu
 from memprof.analyses.keys import KeyArray, keys_of
 from memprof.analyses.timeline import totals
 from memprof.errors import InputError
-from memprof.ledger import Ledger, Rows
+from memprof.ledger import Ledger, Rows, alive_at
 from memprof.trace import NEVER, Category, Evidence, Strings, pick
 from memprof.trace.columns import greatest, total
 from memprof.trace.shapes import parse_shape
@@ -78,10 +78,8 @@ def usage(ledger: Ledger, device: object, grouping: Grouping) -> pd.DataFrame:
     rows = rows_on(ledger, choose(ledger, device))
     group, labels = grouping.split(rows, ledger.strings)
     time, level = totals(rows, ledger.start)
-    peak = time[level.argmax()]
-    at_peak: Any = total(
-        group, rows.bytes * ((rows.start <= peak) & (rows.end > peak)), len(labels)
-    )
+    peak = int(time[level.argmax()])
+    at_peak: Any = total(group, rows.bytes * alive_at(rows, peak), len(labels))
     if Evidence.TIMES not in ledger.trace.evidence:
         at_peak = pd.array([None] * len(labels), "Int64")
     columns = {

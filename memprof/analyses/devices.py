@@ -6,6 +6,7 @@ import numpy as np
 
 from memprof.errors import InputError
 from memprof.ledger import Ledger, Rows, level_at
+from memprof.trace import Ooms
 
 _ranked: WeakKeyDictionary[Ledger, list[str]] = WeakKeyDictionary()
 
@@ -44,6 +45,13 @@ def choose(ledger: Ledger, device: object) -> str:
 def rows_on(ledger: Ledger, device: str) -> Rows:
     own = ledger.rows.device == ledger.strings.find(device)
     return ledger.rows if own.all() else ledger.rows.take(own)
+
+
+def failures_on(ledger: Ledger, device: str) -> Ooms:
+    """One whose device the profiler hid is taken for the default's."""
+    failures, find = ledger.ooms, ledger.strings.find
+    named = np.where(failures.device < 0, find(devices(ledger)[0]), failures.device)
+    return failures.take(named == find(device))
 
 
 def _highest(ledger: Ledger, device: str) -> int:

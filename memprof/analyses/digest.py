@@ -5,13 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from memprof.analyses.devices import rows_on
-from memprof.analyses.peak import alive_at
 from memprof.analyses.timeline import thin, totals
-from memprof.ledger import Ledger, Rows
+from memprof.ledger import Ledger, Rows, alive_at
 from memprof.semantics.frames import is_users
 from memprof.trace import NONE, Frames, Ints, Mask, pick
 from memprof.trace.columns import group_ids, marked, rank_in_group, total
-from memprof.trace.nesting import levels, nearest
+from memprof.trace.nesting import nearest, with_ancestors
 
 _ALWAYS_KEPT = ("category", "phase", "reason", "module")
 KIND_COLUMNS = (*_ALWAYS_KEPT, "op", "source", "shape", "dtype", "holder")
@@ -103,9 +102,6 @@ def _merged(rows: Rows, kind: Ints, time: Ints, level: Ints, most: int) -> tuple
 
 
 def _only_stacks_of(innermost: Ints, frames: Frames) -> tuple[Ints, Frames]:
-    is_needed = marked(innermost, len(frames))
-    for level in reversed(list(levels(frames.parent))):
-        callers = frames.parent[level[is_needed[level]]]
-        is_needed[callers[callers >= 0]] = True
+    is_needed = with_ancestors(frames.parent, marked(innermost, len(frames)))
     row = np.cumsum(is_needed) - 1
     return pick(row, innermost), frames.replace(parent=pick(row, frames.parent)).take(is_needed)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from memprof.allocator.caching import SMALL_SEGMENT
 from memprof.analyses.devices import choose, rows_on
-from memprof.analyses.groups import require_times
+from memprof.analyses.evidence import require_times
 from memprof.analyses.squeezing import squeezed
 from memprof.analyses.timeline import thin, totals
 from memprof.errors import EvidenceError
@@ -14,7 +15,6 @@ from memprof.ledger import Ledger
 from memprof.trace import Ints, pick
 from memprof.trace.columns import greatest, group_ids, total
 
-_SMALL_SEGMENT = 2 << 20  # the allocator's pool for small blocks, which is expected to be sparse
 _PINNED_BELOW = 4  # a segment is pinned if under a quarter of it is in use
 
 
@@ -64,7 +64,8 @@ def fragmentation(ledger: Ledger, device: object = None) -> Fragmentation:
     is_live = blocks.allocation >= 0
     size = total(segment, blocks.bytes, len(first))[segment]
     used = total(segment, blocks.bytes * is_live, len(first))[segment]
-    pins = np.flatnonzero(is_live & (size > _SMALL_SEGMENT) & (used * _PINNED_BELOW < size))
+    # The pool for small blocks is expected to be sparse.
+    pins = np.flatnonzero(is_live & (size > SMALL_SEGMENT) & (used * _PINNED_BELOW < size))
     pins = pins[np.argsort((used - size)[pins], kind="stable")]
     rows = ledger.rows
     row = greatest(rows.id, np.arange(len(rows)), len(ledger.trace.allocations) + len(rows))

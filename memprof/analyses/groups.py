@@ -1,6 +1,5 @@
-"""Choosing a device, and grouping rows by the public columns."""
+"""Grouping rows by the public columns."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +8,10 @@ import numpy as np
 import pandas as pd
 
 from memprof.analyses.keys import keys_of
-from memprof.errors import EvidenceError, InputError
-from memprof.ledger import Ledger, Rows
-from memprof.trace import BEFORE, NEVER, NONE, Category, Evidence, Ints, Strings
+from memprof.analyses.modules import folded
+from memprof.errors import InputError
+from memprof.ledger import Rows
+from memprof.trace import BEFORE, NEVER, NONE, Category, Ints, Strings
 from memprof.trace.columns import group_ids
 from memprof.trace.names import MISSING, ROOT_MODULE
 
@@ -42,7 +42,6 @@ COLUMNS = {
     "caller": "caller",
 }
 NUMBERS = {"bytes", "start_ns", "end_ns", "tensor_id", "allocation_id", "step", "node"}
-_INDEX = re.compile(r"(?<![^._])\d+(?![^.])")
 
 
 @dataclass(frozen=True)
@@ -101,10 +100,6 @@ class Grouping:
 BY_CATEGORY = Grouping(("category",))
 
 
-def folded(module: str) -> str:
-    return _INDEX.sub("*", module)
-
-
 def stacking_order(label: str) -> tuple[int, str]:
     """The user's own labels go on top."""
     known = [str(category) for category in Category]
@@ -120,12 +115,3 @@ def values_of(rows: Rows, column: str) -> Ints:
 
 def is_missing(column: str, values: Any) -> Any:
     return values == {"start_ns": BEFORE, "end_ns": NEVER}.get(column, NONE)
-
-
-def require_times(ledger: Ledger) -> None:
-    if Evidence.TIMES not in ledger.trace.evidence:
-        raise EvidenceError(
-            "This profile has no timeline: the legacy profiler, which RPC needs, gives each "
-            "operator's net bytes but no addresses or lifetimes. Use usage(by=['node', 'op']), "
-            "or run memprof.record() on each worker."
-        )

@@ -6,15 +6,15 @@ import numpy as np
 import pandas as pd
 
 from memprof.analyses.devices import choose, devices, rows_on
-from memprof.analyses.groups import BY_CATEGORY, require_times
+from memprof.analyses.evidence import require_times
+from memprof.analyses.groups import BY_CATEGORY
 from memprof.analyses.timeline import timeline
 from memprof.ledger import Ledger
 from memprof.semantics.marks import PROFILER_STEP
 from memprof.trace import BEFORE, NEVER, Category, Gaps, Ints, Spans
 from memprof.trace.columns import strictly_rising
-from memprof.trace.names import TIMELINE_FILE_CATEGORIES
+from memprof.trace.names import CREATE, DESTROY, PREEXISTING, TIMELINE_FILE_CATEGORIES
 
-_PREEXISTING, _CREATE, _DESTROY = 1, 2, 4
 NamedSpan = tuple[str, int, int]
 
 
@@ -43,10 +43,10 @@ def raw_timeline(ledger: Ledger, device: object) -> Ints:
     rows = rows.take((rows.bytes > 0) & (rows.start < rows.end))
     category = ledger.strings.map(rows.category, _file_category)
     is_old, ends = rows.start == BEFORE, rows.end < NEVER
-    frees = [rows.end[ends], np.full(ends.sum(), _DESTROY), -rows.bytes[ends], category[ends]]
+    frees = [rows.end[ends], np.full(ends.sum(), DESTROY), -rows.bytes[ends], category[ends]]
     claims = [
         np.where(is_old, -1, rows.start),
-        np.where(is_old, _PREEXISTING, _CREATE),
+        np.where(is_old, PREEXISTING, CREATE),
         rows.bytes,
         category,
     ]

@@ -5,7 +5,7 @@ import pandas as pd
 
 from memprof.analyses.dataframes import TEXT
 from memprof.analyses.devices import choose, rows_on
-from memprof.analyses.groups import require_times
+from memprof.analyses.evidence import require_times
 from memprof.analyses.timeline import levels
 from memprof.errors import EvidenceError
 from memprof.graph.matching import under

@@ -8,10 +8,10 @@ import pandas as pd
 from memprof.allocator.caching import segment_for
 from memprof.allocator.gpus import usual_context
 from memprof.analyses.causes import State, Verdict, judge
-from memprof.analyses.devices import choose, rows_on
+from memprof.analyses.devices import choose, failures_on, rows_on
 from memprof.analyses.groups import Grouping
-from memprof.analyses.peak import alive_at, breakdown, phase_at
-from memprof.ledger import Ledger
+from memprof.analyses.peak import breakdown, phase_at
+from memprof.ledger import Ledger, alive_at
 from memprof.trace import pick
 from memprof.units import format_size as size
 
@@ -54,11 +54,8 @@ def out_of_memory(
 ) -> OutOfMemory | None:
     """The last failure on that device or on any, since a program that catches earlier ones dies
     of that one."""
-    failures, text = ledger.ooms, ledger.strings.text
-    if device is not None:
-        own = ledger.strings.find(choose(ledger, device))
-        unnamed = ledger.strings.find(choose(ledger, None))
-        failures = failures.take(np.where(failures.device < 0, unnamed, failures.device) == own)
+    failures = ledger.ooms if device is None else failures_on(ledger, choose(ledger, device))
+    text = ledger.strings.text
     if not len(failures):
         return None
     last = failures.take(np.array([-1]))

@@ -6,7 +6,7 @@ from typing import Any
 import networkx as nx
 import numpy as np
 
-from memprof.errors import EvidenceError
+from memprof.analyses.evidence import require_flow
 from memprof.graph.bulk import Builder, each
 from memprof.graph.flow import FlowGraph
 from memprof.graph.phases import PHASES
@@ -14,15 +14,6 @@ from memprof.ledger import Ledger
 from memprof.trace import Ints
 from memprof.trace.collector import collector_paused
 from memprof.trace.columns import marked, run_starts
-
-
-def require_flow(ledger: Ledger, purpose: str) -> None:
-    if not ledger.structure.has_flow:
-        raise EvidenceError(
-            f"{purpose} needs data flow, and this trace does not say which tensors each operator "
-            "was given. Record with memprof.record() or `memprof run`, or pass a live profiler "
-            "with record_shapes=True to memprof.categorize."
-        )
 
 
 def operator_graph(ledger: Ledger) -> "nx.DiGraph[int]":

@@ -1,6 +1,5 @@
 """The moment of greatest memory, and what is alive then."""
 
-from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,11 +7,12 @@ import pandas as pd
 
 from memprof.analyses import dataframes
 from memprof.analyses.devices import choose, rows_on
-from memprof.analyses.groups import Grouping, folded, require_times
+from memprof.analyses.evidence import require_times
+from memprof.analyses.groups import Grouping
 from memprof.analyses.timeline import totals
-from memprof.ledger import Ledger, Rows
-from memprof.trace import BEFORE, Ints, Mask, Phase, Spans
-from memprof.trace.columns import group_ids, total
+from memprof.ledger import Ledger, Rows, alive_at
+from memprof.trace import BEFORE, Ints, Phase, Spans
+from memprof.trace.columns import total
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -67,10 +67,6 @@ def find_peak(ledger: Ledger, device: object = None, rows: Rows | None = None) -
     return Peak(int(level.max()), moment, phase, step, name, ledger, alive)
 
 
-def alive_at(rows: Rows, time: int) -> Mask:
-    return (rows.start <= time) & (rows.end > time)
-
-
 def phase_at(ledger: Ledger, time: int) -> str | None:
     if not len(ledger.phases):
         return None
@@ -85,19 +81,6 @@ def breakdown(ledger: Ledger, rows: Rows, grouping: Grouping) -> "pd.Series[int]
     group, labels = grouping.split(rows, ledger.strings)
     sizes: Ints = total(group, rows.bytes, len(labels))
     return pd.Series(sizes, labels, name="bytes").sort_values(ascending=False, kind="stable")
-
-
-def module_classes(ledger: Ledger) -> dict[str, str]:
-    """For each module whose name ends in a number, and for each folded name with just one class."""
-    calls, decode = ledger.trace.calls, ledger.strings.decode
-    calls = calls.take(calls.name >= 0)
-    calls = calls.take(group_ids(calls.name)[1])
-    classes = defaultdict(set)
-    for name, label in zip(decode(calls.name), decode(calls.label), strict=True):
-        if name.rpartition(".")[2].isdigit():
-            for each in (name, folded(name)):
-                classes[each].add(label.rpartition("_")[0])
-    return {name: own.pop() for name, own in classes.items() if len(own) == 1}
 
 
 def _name_at(spans: Spans, time: int) -> int | None:

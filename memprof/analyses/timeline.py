@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 
 from memprof.analyses.counted import counted_peak
-from memprof.analyses.devices import choose, rows_on
-from memprof.analyses.groups import Grouping, require_times, stacking_order
+from memprof.analyses.devices import choose, failures_on, rows_on
+from memprof.analyses.evidence import require_times
+from memprof.analyses.groups import Grouping, stacking_order
 from memprof.analyses.runs import Runs, RunsDtype
 from memprof.analyses.squeezing import squeezed
-from memprof.ledger import Ledger, Rows
+from memprof.ledger import Ledger, Rows, alive_at
 from memprof.trace import NEVER, Gaps, Ints, Spans
 from memprof.trace.columns import run_starts, total
 from memprof.trace.names import OTHERS
@@ -119,7 +120,7 @@ def stack(
     labels = [", ".join(map(str, each)) if type(each) is tuple else str(each) for each in index]
     if grouping.columns != ("category",):
         group, labels = _largest(rows, group, labels, int(time[kept[peak]]), ledger, most_groups)
-    phases, ooms = ledger.phases, ledger.ooms
+    phases = ledger.phases
     spans = ledger.strings.decode(phases.name), phases.start.tolist(), phases.end.tolist()
     return Stack(
         device=name,
@@ -133,7 +134,7 @@ def stack(
         phases=list(zip(*spans, strict=True)),
         steps=ledger.steps if ledger.has_steps else Spans.of(),
         gaps=ledger.gaps,
-        failures=ooms.time[(ooms.device == ledger.strings.find(name)) | (ooms.device < 0)],
+        failures=failures_on(ledger, name).time,
         partial=ledger.partial_on(name) if grouping.columns == ("category",) else [],
         is_predicted=ledger.prediction is not None,
         is_simulated=ledger.is_simulated,
@@ -146,7 +147,7 @@ def _largest(
     """Keeps the groups that matter most at the peak or on average, and merges the rest."""
     life = rows.end.clip(max=ledger.end) - rows.start.clip(ledger.start)
     mean = np.bincount(group, rows.bytes * (life / max(ledger.end - ledger.start, 1)), len(labels))
-    at_peak = total(group, rows.bytes * ((rows.start <= peak) & (rows.end > peak)), len(labels))
+    at_peak = total(group, rows.bytes * alive_at(rows, peak), len(labels))
     order = np.argsort(-np.maximum(mean, at_peak), kind="stable")
     if len(labels) <= most:
         return np.argsort(order)[group], [labels[at] for at in order]

@@ -7,7 +7,7 @@ from numbers import Real
 import numpy as np
 import pandas as pd
 
-from memprof.analyses.groups import require_times
+from memprof.analyses.evidence import require_times
 from memprof.errors import InputError
 from memprof.ledger import Ledger
 from memprof.trace import BEFORE, NEVER, Ints, Spans, pick

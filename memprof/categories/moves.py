@@ -38,7 +38,7 @@ def moved_by_a_module(run: Structure) -> Mask:
     before it ends."""
     ops, made = run.trace.ops, run.trace.allocations
     broadcast = pick(nearest(ops.parent, ops_named(run.trace, operators.BROADCAST)), made.op)
-    is_moved = np.logical_or.reduce([run.usage.made_under(code) for code in marks.MOVING_WEIGHTS])
+    is_moved = run.usage.made_under(*marks.MOVING_WEIGHTS)
     found: Mask = is_moved & ~run.lives.is_scratch & (made.end > pick(ops.end, broadcast))
     return found
 

@@ -22,7 +22,9 @@ def execute(options: argparse.Namespace) -> int:
     import memprof
     from memprof.tasks.checks import check_run, require_comparable, require_whole_baseline, run_peak
     from memprof.units import parse_size
-    from memprof.views import plain, wording
+    from memprof.views import plain
+    from memprof.views.checks import check_parts
+    from memprof.views.phrases import frame, note_parts
 
     if options.max_peak is None and options.baseline is None:
         raise InputError("there is nothing to check. Give --max-peak, or --baseline.")
@@ -35,17 +37,15 @@ def execute(options: argparse.Namespace) -> int:
         require_comparable(baseline, profile, options.device)
         old = run_peak(baseline, options.device)
         limits.append(old + _growth(options.max_growth or "0%", old))
-        changes = [
-            wording.frame(memprof.diff(baseline, profile, device=options.device).reset_index())
-        ]
+        changes = [frame(memprof.diff(baseline, profile, device=options.device).reset_index())]
     checks = check_run(profile, options.file, limits, options.device)
     passed = all(each.passed for each in checks)
     if options.baseline is not None and not passed and all(each.passed for each in checks[:-1]):
         require_whole_baseline(baseline, options.baseline, options.device)
     parts = [
-        *wording.checks(checks),
+        *check_parts(checks),
         *([] if passed else changes),
-        *wording.notes(profile.notes),
+        *note_parts(profile.notes),
     ]
     common.show(options, parts, plain.checks(checks))
     return 0 if passed else common.FAILED

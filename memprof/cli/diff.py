@@ -19,8 +19,9 @@ def execute(options: argparse.Namespace) -> None:
     from memprof.files import readable
     from memprof.tasks.charts import save_comparison
     from memprof.units import format_size
-    from memprof.views import formats, wording
+    from memprof.views import formats
     from memprof.views.document import Paragraph
+    from memprof.views.phrases import frame
 
     if options.output:
         formats.suffix_of(options.output, formats.PICTURES)  # fail before a long load
@@ -38,4 +39,4 @@ def execute(options: argparse.Namespace) -> None:
     old, new = before.peak(device), after.peak(device)
     sizes = f"{format_size(old.bytes)} on {old.device} to {format_size(new.bytes)} on {new.device}"
     change = Paragraph(f"Peak {format_size(new.bytes - old.bytes, signed=True)}:", f"from {sizes}")
-    common.show(options, [change, wording.frame(table.reset_index())], table)
+    common.show(options, [change, frame(table.reset_index())], table)

@@ -12,11 +12,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     import memprof
-    from memprof.views import wording
     from memprof.views.document import Paragraph
+    from memprof.views.phrases import frame
 
     profile = memprof.load(options.file)
     common.say_if_simulated(profile)
     table = profile.leaks(device=options.device)
     nothing = Paragraph("No leaks:", "no line gains memory from step to step.")
-    common.show(options, [wording.frame(table) if len(table) else nothing], table)
+    common.show(options, [frame(table) if len(table) else nothing], table)

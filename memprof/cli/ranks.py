@@ -17,8 +17,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     import memprof
-    from memprof.views import wording
     from memprof.views.document import Paragraph, Part
+    from memprof.views.phrases import frame
 
     with _executor(options.scheduler) as executor:
         table = memprof.compare_ranks(options.paths, executor)
@@ -31,7 +31,7 @@ def execute(options: argparse.Namespace) -> None:
     if failed := table["rank"][table["out_of_memory"]].tolist():
         ranks = f"Rank{'s' * (len(failed) > 1)} {', '.join(map(str, failed))}"
         verdict = f"{ranks} ran out of memory, with a peak that is cut short. {verdict}"
-    parts: list[Part] = [Paragraph("", verdict), wording.frame(shown.rename(columns=titles))]
+    parts: list[Part] = [Paragraph("", verdict), frame(shown.rename(columns=titles))]
     common.show(options, [*parts, *(Paragraph("Not read:", error) for error in errors)], table)
 
 

@@ -15,9 +15,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     import memprof
-    from memprof.views import wording
+    from memprof.views.peak import headline
+    from memprof.views.suggestions import suggestion_parts
 
     profile = memprof.load(options.file)
     table = profile.suggest(options.budget, device=options.device)
-    parts = [wording.headline(profile.peak(options.device)), *wording.suggestions(table)]
+    parts = [headline(profile.peak(options.device)), *suggestion_parts(table)]
     common.show(options, parts, table)

@@ -21,8 +21,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     from memprof.tasks.summary import summary_of
-    from memprof.views import plain, wording
+    from memprof.views import plain
+    from memprof.views.allocator import fragmentation_parts, out_of_memory
     from memprof.views.document import Paragraph
+    from memprof.views.explanation import explanation_parts
+    from memprof.views.phrases import frame
     from memprof.views.summary import summary
 
     if re.fullmatch(r"\s*(\d{1,6}|\d*\.\d*)\s*", size := options.capacity or ""):
@@ -32,18 +35,18 @@ def execute(options: argparse.Namespace) -> None:
         common.say_if_simulated(profile)
     if options.explain is not None:
         found = profile.explain(options.explain)
-        common.show(options, wording.explanation(found), found)
+        common.show(options, explanation_parts(found), found)
     elif options.oom or options.capacity:
         found = profile.oom(capacity=options.capacity, device=options.device)
         nothing = [Paragraph("", f"Memory did not run out on {options.device or 'any device'}.")]
-        common.show(options, wording.out_of_memory(found) if found else nothing, found)
+        common.show(options, out_of_memory(found) if found else nothing, found)
     elif options.fragmentation:
         found = profile.fragmentation(device=options.device)
-        common.show(options, wording.fragmentation(found), found)
+        common.show(options, fragmentation_parts(found), found)
     elif options.by or options.depth is not None or options.fold:
         by = options.by or "module"
         table = profile.usage(by, device=options.device, depth=options.depth, fold=options.fold)
-        common.show(options, [wording.frame(table.reset_index())], table)
+        common.show(options, [frame(table.reset_index())], table)
     else:
         found = summary_of(profile, options.device)
         common.show(options, summary(found), plain.summary(found))

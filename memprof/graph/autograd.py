@@ -16,6 +16,7 @@ class Autograd:
 
     node: Ints  # the backward node that it is, or runs in: the engine's event, where there is one
     function: Ints  # that node's own event, which is given the gradients
+    is_engine: Mask  # whether it is the engine's event around a node
     is_inside: Mask  # whether it is neither of the two, but runs in them
     last_inside: Ints  # the last operator that does, in the same node
     forward: Ints  # the operator that made that node
@@ -62,6 +63,7 @@ def link(trace: Trace) -> Autograd:
     return Autograd(
         node=node,
         function=np.where(function >= 0, function, node),
+        is_engine=is_engine,
         is_inside=is_inside,
         last_inside=last_inside,
         forward=pick(forward, node),

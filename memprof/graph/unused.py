@@ -5,7 +5,7 @@ import numpy as np
 from memprof.graph.structure import Structure
 from memprof.trace import NONE, Mask, pick
 from memprof.trace.columns import marked
-from memprof.trace.nesting import levels, outermost
+from memprof.trace.nesting import outermost, with_ancestors
 
 
 class Unused:
@@ -16,10 +16,8 @@ class Unused:
         trace, calls, ops = run.trace, run.trace.calls, run.trace.ops
         self.has_run = marked(run.autograd.forward, len(ops))
         self.ops = run.autograd.makes_node & (run.autograd.node < 0) & ~self.has_run
-        ran = np.append(marked(ops.call[self.has_run], len(calls)), False)
-        for level in reversed(levels(calls.parent)):
-            ran[calls.parent[level[ran[level]]]] = True
-        call = pick(outermost(calls.parent, ~ran[:-1]), ops.call)
+        ran = with_ancestors(calls.parent, marked(ops.call[self.has_run], len(calls)))
+        call = pick(outermost(calls.parent, ~ran), ops.call)
         # Inside a model that trains, it is a teacher or a backbone whose result is detached.
         given = trace.uses.take(self.has_run[trace.uses.op])
         is_fed_on = marked(pick(call, trace.allocations.op[given.allocation]), len(calls))

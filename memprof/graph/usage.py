@@ -49,8 +49,10 @@ class Usage:
     def made_by(self, ops: Mask) -> Mask:
         return pick(ops, self._trace.allocations.op, False)
 
-    def made_under(self, code: Code) -> Mask:
-        return pick(under(self._trace, code), self._trace.allocations.frame, False)
+    def made_under(self, *codes: Code) -> Mask:
+        """Any of them."""
+        frames = np.logical_or.reduce([under(self._trace, code) for code in codes])
+        return pick(frames, self._trace.allocations.frame, False)
 
     def as_argument(self, pattern: re.Pattern[str]) -> Mask:
         """The uses whose argument has such a name."""

@@ -28,7 +28,7 @@ def build(trace: Trace) -> Ledger:
     allocations, guessed_ends = settle(run, labels, pairs)
     rows = with_older(run, _rows(run, labels, allocations, pairs))
     rows = rows.replace(id=np.arange(len(rows)))
-    stretches = run.phases.stretches
+    stretches, is_caught = run.phases.stretches, is_worked_around(trace)
     return Ledger(
         structure=run,
         recorded=rows,
@@ -42,8 +42,8 @@ def build(trace: Trace) -> Ledger:
         scopes=trace.scopes,
         gaps=trace.gaps,
         totals=trace.totals,
-        ooms=trace.ooms.take(~is_worked_around(trace)),
-        notes=(*trace.notes, *notes_on(run, rows, guessed_ends)),
+        ooms=trace.ooms.take(~is_caught),
+        notes=(*trace.notes, *notes_on(run, rows, guessed_ends, int(is_caught.sum()))),
         partial=tuple(partial_categories(run, rows)),
     )
 

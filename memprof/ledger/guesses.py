@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memprof.categories.inferred.shapes import UNTYPED, Shaped, arguments, first_arguments
+from memprof.categories.inferred.shapes import Shaped, arguments, first_arguments
 from memprof.graph.matching import ops_named, scopes_named
 from memprof.graph.phases import BACKWARD, FORWARD, OPTIMIZER
 from memprof.graph.structure import Structure
@@ -63,7 +63,8 @@ def _gradient_blocks(run: Structure, known: Rows) -> tuple[Counter[Shaped], Coun
     stretch = pick(run.phases.stretch_of_op, known.maker)
 
     def sizes(chosen: Mask) -> Counter[Shaped]:
-        return Counter(Shaped((size,), UNTYPED) for size in known.bytes[chosen].tolist())
+        """Only a block's size is known, so each stands as that many bytes."""
+        return Counter(Shaped((size,), "uint8") for size in known.bytes[chosen].tolist())
 
     passes, most = np.unique(stretch[is_backwards]).tolist(), Counter[Shaped]()
     for each in passes:

@@ -107,6 +107,10 @@ class Ledger:
         return bool(len(self.step_ends) or len(self.trace.steps))
 
 
+def alive_at(rows: Rows, time: int) -> Mask:
+    return (rows.start <= time) & (rows.end > time)
+
+
 def level_at(rows: Rows, time: Ints) -> Ints:
     """The bytes of `rows` that are alive at each time."""
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from memprof.graph.matching import is_in, scopes_named
 from memprof.graph.structure import Structure
-from memprof.ledger.failures import is_worked_around
 from memprof.ledger.layer_calls import is_unconfirmed
 from memprof.ledger.model import Rows, level_at
 from memprof.ledger.untraced import untraced_notes
@@ -23,7 +22,7 @@ _WITHOUT_HOLDERS = (
 _FEW_KINDS = "Findings can only be leaks, old gradients and key-value caches, with no holders."
 
 
-def notes_on(run: Structure, rows: Rows, guessed_ends: Mask) -> Iterator[str]:
+def notes_on(run: Structure, rows: Rows, guessed_ends: Mask, caught: int) -> Iterator[str]:
     trace, strings = run.trace, run.strings
     if trace.source in ("chrome", "snapshot"):
         signs = "shapes" if (trace.ops.shapes >= 0).any() else "sizes"
@@ -57,9 +56,9 @@ def notes_on(run: Structure, rows: Rows, guessed_ends: Mask) -> Iterator[str]:
             "that layers share counts for each, and an output layer is taken as tied to an "
             "embedding of its shape. with_stack=True tells layers apart."
         )
-    if len(caught := trace.ooms.take(is_worked_around(trace))):
+    if caught:
         yield (
-            f"{len(caught)} request(s) failed that a library worked around, as cuDNN does with "
+            f"{caught} request(s) failed that a library worked around, as cuDNN does with "
             "another algorithm. The run went on, perhaps more slowly."
         )
     if guessed_ends.any():

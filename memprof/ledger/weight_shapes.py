@@ -9,7 +9,6 @@ from memprof.graph.matching import ops_named
 from memprof.graph.phases import FORWARD
 from memprof.graph.structure import Structure
 from memprof.ledger.layer_calls import given_to_layers
-from memprof.semantics.autograd import ENGINE
 from memprof.semantics.operators import ADDS, EMBEDDINGS, SELECTS, weight_positions
 from memprof.trace import NONE, Ints, pick
 
@@ -66,8 +65,7 @@ def _used_again(run: Structure, trained: Counter[Shaped], used: Counter[Shaped])
     ops, phases = run.trace.ops, run.phases
     cuts = np.flatnonzero(ops_named(run.trace, SELECTS) & (phases.of_op == FORWARD))
     wholes = [each.shape for each in first_arguments(run, cuts) if each in trained]
-    in_engine = run.strings.where(ops.name, lambda name: name.startswith(ENGINE))
-    is_sum = ops_named(run.trace, ADDS) & pick(in_engine, ops.parent, False)
+    is_sum = ops_named(run.trace, ADDS) & pick(run.autograd.is_engine, ops.parent, False)
     sums = Counter[tuple[int, ...]]()
     for tensor, count in _most_in_a_pass(run, np.flatnonzero(is_sum)).items():
         sums[tensor.shape] += count

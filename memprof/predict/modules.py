@@ -9,14 +9,15 @@ from itertools import accumulate
 
 import numpy as np
 
-from memprof.analyses.groups import folded
+from memprof.analyses.modules import folded
 from memprof.errors import EvidenceError, InputError, MemprofError
 from memprof.graph.phases import FORWARD
 from memprof.ledger import Ledger
 from memprof.predict.compiled import HIDDEN, is_compiled, require_eager
+from memprof.semantics.marks import class_in
 from memprof.trace import Category, Mask
 from memprof.trace.columns import group_ids, marked
-from memprof.trace.nesting import levels
+from memprof.trace.nesting import with_ancestors
 
 
 def described(names: Sequence[str]) -> str:
@@ -38,9 +39,8 @@ class Modules:
                 "of nn.Module with memprof.record(), or with with_stack=True."
             )
         computing = ledger.trace.ops.call[ledger.structure.phases.of_op == FORWARD]
-        self.has_run = marked(computing, len(calls))
-        for level in reversed(levels(calls.parent)[1:]):  # its children may do all the computing
-            self.has_run[calls.parent[level[self.has_run[level]]]] = True
+        # Its children may do all the computing.
+        self.has_run = with_ancestors(calls.parent, marked(computing, len(calls)))
         codes = ledger.structure.places.call_module[self.has_run]
         self.names: list[str] = ledger.strings.decode(codes[np.sort(group_ids(codes)[1])])
 
@@ -92,7 +92,7 @@ class Modules:
         ledger, own = self._ledger, self.has_run
         names = ledger.strings.decode(ledger.structure.places.call_module[own])
         labels = ledger.strings.decode(ledger.trace.calls.label[own])
-        return {name: label.rpartition("_")[0] for name, label in zip(names, labels, strict=True)}
+        return {name: class_in(label) for name, label in zip(names, labels, strict=True)}
 
     def calls_of(self, patterns: Sequence[str]) -> Mask:
         """A pattern is a module's own name, or else a glob."""

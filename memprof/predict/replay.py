@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from memprof.analyses.devices import choose
-from memprof.analyses.operators import require_flow
+from memprof.analyses.evidence import require_flow
 from memprof.categories.pairs import Pairs
 from memprof.ledger import Ledger, Rows
 from memprof.predict.change import Change

@@ -19,9 +19,8 @@ from memprof.trace import (
     Witness,
 )
 from memprof.trace.columns import run_starts
-from memprof.trace.names import TIMELINE_FILE_CATEGORIES
+from memprof.trace.names import DESTROY, NEW_VERSION, PREEXISTING, TIMELINE_FILE_CATEGORIES
 
-_PREEXISTING, _NEW_VERSION = 1, 3
 _DEVICE = "unknown"
 _NOTE = (
     "This export_memory_timeline file has no device name, operators, modules or source lines, "
@@ -45,13 +44,15 @@ def read(content: bytes) -> Trace:
 
 def _raw(rows: list[tuple[int, int, int, int]]) -> Trace:
     time, action, size, category = np.array(rows, np.int64).T
-    if not (np.isin(action, range(1, 5)).all() and np.isin(category, range(8)).all()):
+    if not (
+        np.isin(action, range(PREEXISTING, DESTROY + 1)).all() and np.isin(category, range(8)).all()
+    ):
         raise ValueError("an action or a category is unknown")
     # A new version is written as a release and a claim. Most leave the category as it was.
-    same = (action[:-1] == _NEW_VERSION) & (action[1:] == _NEW_VERSION) & (size[:-1] < 0)
+    same = (action[:-1] == NEW_VERSION) & (action[1:] == NEW_VERSION) & (size[:-1] < 0)
     same &= (size[:-1] == -size[1:]) & (category[:-1] == category[1:])
     kept = ~(np.append(same, False) | np.append(False, same))
-    old = (action == _PREEXISTING) | (time < 0)
+    old = (action == PREEXISTING) | (time < 0)
     start = int(time[~old].min()) - 1 if not old.all() else 0
     # The tensor column carries the category through the sort.
     time = np.where(old, start - len(time), time)

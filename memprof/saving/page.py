@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from memprof.analyses.devices import choose, devices
+from memprof.analyses.devices import choose, devices, failures_on
 from memprof.analyses.digest import KIND_COLUMNS, digest
+from memprof.analyses.evidence import require_times
 from memprof.analyses.fragmentation import reserved_line
-from memprof.analyses.groups import require_times
-from memprof.analyses.peak import module_classes
+from memprof.analyses.modules import module_classes
 from memprof.analyses.squeezing import squeezed
 from memprof.analyses.summary import summarize
 from memprof.errors import EvidenceError, InputError
@@ -68,7 +68,6 @@ def _device(ledger: Ledger, drawn: Ledger, device: str, among: int) -> DevicePag
     found = digest(drawn, device, _MOST_ROWS // among, _MOST_KINDS // among)
     codes, kinds = np.unique(found.kinds, return_inverse=True)
     kinds = kinds.reshape(found.kinds.shape)
-    is_own = (ledger.ooms.device == ledger.strings.find(device)) | (ledger.ooms.device < 0)
     reserved: list[tuple[int, int]] = []
     with suppress(EvidenceError):  # only a caching allocator has one
         time, level = reserved_line(ledger, device)
@@ -80,7 +79,7 @@ def _device(ledger: Ledger, drawn: Ledger, device: str, among: int) -> DevicePag
         summary=summarize(ledger, device),
         suggestions=_suggestions(ledger, device),
         gaps=np.diff(found.time, prepend=ledger.start).tolist(),
-        failures=(drawn.ooms.time[is_own][-_MOST_SPANS:] - ledger.start).tolist(),
+        failures=(failures_on(drawn, device).time[-_MOST_SPANS:] - ledger.start).tolist(),
         reserved=reserved,
         texts=decode(codes),
         kinds={name: kinds[:, at].tolist() for at, name in enumerate(KIND_COLUMNS)},

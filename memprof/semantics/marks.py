@@ -10,6 +10,7 @@ PROFILER_STEP = re.compile(r"ProfilerStep#(\d{1,15})$")
 DATA_LOADER = re.compile(r"enumerate\(DataLoader\)#")
 # Old Chrome traces file torch's own scopes among the operators.
 TORCH_SCOPES = re.compile(rf"ProfilerStep#|Optimizer\.\w+#|{DATA_LOADER.pattern}")
+TORCHS_OWN = re.compile("::|^(Torch|detach|triton_)")  # there, any other name is a user's scope
 LIBRARY_SCOPES = re.compile(
     rf"{TORCH_SCOPES.pattern}|FSDP::|(FullySharded|Distributed)?DataParallel\.|(nccl|gloo|rccl):"
     r"|record_param_comms|Torch-Compiled|TorchDynamo|## Call CompiledFxGraph|(cu|cuda|hip)Graph"
@@ -58,3 +59,8 @@ GRAPH_CODE = Code(r"torch/cuda/graphs\.py$|torch/_inductor/cudagraph_trees\.py$"
 WORKSPACE = Code("", "at::cuda::")
 # The only C++ frames that say what memory is for.
 TELLING_CPP = re.compile(r"torch::autograd::Engine::|at::cuda::\w*(Blas(Lt)?Handle|Workspace)")
+
+
+def class_in(label: str) -> str:
+    """`Linear` from `Linear_3`, which is how the profiler labels a module's call."""
+    return label.rpartition("_")[0]

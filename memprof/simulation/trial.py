@@ -6,7 +6,6 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import NoReturn
@@ -20,23 +19,19 @@ from memprof.recording.script.pace import Pace
 from memprof.recording.script.plan import Request
 from memprof.recording.script.program import Program
 from memprof.recording.script.session import Session
-from memprof.semantics.libraries import CATCHING_FAILURES
 from memprof.simulation import places, private, setup
+from memprof.simulation.answer import Answer
 from memprof.simulation.ending import Ending
 from memprof.simulation.memory import Levels
 from memprof.simulation.order import Order, Post
 from memprof.simulation.writes import Writes
 from memprof.trace import Trace
-from memprof.trace.model import Shortfall, Simulation
-from memprof.units import format_size
 
-_SIMULATED = "This run was simulated. Its times give the order of events, and are not the GPU's."
 _NO_GPU_WORK = (
     "the script put nothing on the GPU. Check that it moves its model to cuda, and not only in a "
     "process that it starts."
 )
 _LACKING = "If it runs on a real GPU, it needs something that is not simulated."
-_CAUGHT = "The script may catch running out of memory, at {}. It was not given that error."
 _ABOUT_RANKS = re.compile(r"RANK|WORLD_SIZE|process group|machine only has")
 
 
@@ -51,12 +46,12 @@ class Trial:
         self._device = setup.install(order.gpu, order.ranks or 1, self)
         self._writes = Writes(self._device)
         self._ending = Ending(self._device, order.skip + order.steps)
+        self._answer = Answer(self._device, self._ending)
         request = Request(order.skip, order.steps, order.seconds, follows_peak=True)
         self._session = Session(request, self._keep, self.refuse, self)
         self._trace: Trace | None = None
-        self._shortfall: Shortfall | None = None
         self._error: str | None = None
-        self._is_enough = self._was_in_first_step = False
+        self._is_enough = False
         self._last_word = threading.RLock()
 
     def run(self) -> None:
@@ -79,14 +74,7 @@ class Trial:
         self._is_enough = self._ending.is_enough(kind, pace)
 
     def overflows(self, requested: int, levels: Levels) -> None:
-        device, has_begun = self._device, self._session.has_begun
-        step = self._ending.pace.step if has_begun else None
-        self._was_in_first_step = not self._ending.pace.updates
-        self._shortfall = Shortfall(
-            requested, levels.allocated, device.operator, places.here(), step
-        )
-        if places.mentions(CATCHING_FAILURES):
-            device.notes.add(_CAUGHT)
+        self._answer.note_overflow(requested, levels, self._session.has_begun)
         if not private.report_failure(requested, levels.allocated, levels.reserved):
             spared = torch.OutOfMemoryError(f"Tried to allocate {requested} bytes.")
             self._session.fail(spared, is_fatal=False)
@@ -117,7 +105,7 @@ class Trial:
         """A run that has not failed yet proves nothing if its largest step is still to come."""
         ending, memory = self._ending, self._device.memory
         is_early |= ending.misses_training() or ending.second_step() > memory.usable
-        if is_early and not self._shortfall:
+        if is_early and not self._answer.shortfall:
             self.refuse(f"{said} That is too early to tell whether it fits. {remedy}")
         self._finish(f"{said} {caveat}", is_early)
 
@@ -131,7 +119,7 @@ class Trial:
             wants_ranks = self._order.ranks is None and _ABOUT_RANKS.search(str(error))
             hint = "Under torchrun, give --ranks." if wants_ranks else _LACKING
             self._error = f"the script failed with {type(error).__name__}. {hint}"
-        if self._error and not self._shortfall:
+        if self._error and not self._answer.shortfall:
             self._session.abandon()
         elif error is not None:
             self._session.fail(error)
@@ -141,7 +129,7 @@ class Trial:
     def _at_exit(self) -> None:
         if os.getpid() != self._process:
             return
-        if self._error and not self._shortfall:
+        if self._error and not self._answer.shortfall:
             self.refuse(" ".join([self._error, *self._device.notes]))
         self._finish(self._error and "The script failed before its end.", bool(self._error))
 
@@ -152,49 +140,17 @@ class Trial:
                 self._exit()
             if not self._device.memory.run_peak.allocated:
                 self.refuse(_NO_GPU_WORK)
-            notes = tuple(self._notes(how))
+            notes = tuple(self._answer.notes(how))
             if self._trace is None:
                 self._session.take_stock()
             self._session.finish()
             if self._trace is None:
                 self.refuse(f"nothing was recorded: {self._session.why_nothing()}")
-            verdict = self._simulation(self._ending.extent if how else None, is_lower_bound)
+            verdict = self._answer.verdict(self._ending.extent if how else None, is_lower_bound)
             trace = replace(self._trace, simulation=verdict, notes=(*notes, *self._trace.notes))
             with atomic_write(self._post.result) as stream:
                 archive.write(stream, trace, ())
             self._exit()
-
-    def _simulation(self, extent: str | None, is_lower_bound: bool) -> Simulation:
-        device, peak, shortfall = self._device, self._device.memory.run_peak, self._shortfall
-        if shortfall and shortfall.step and self._ending.pace.updates and self._was_in_first_step:
-            shortfall = replace(shortfall, step=0)  # its turns were counted until an optimizer ran
-        return Simulation(
-            gpu=device.gpu.name,
-            memory=device.memory.usable + device.context,
-            context=device.context,
-            ranks=device.ranks,
-            allocated=peak.allocated,
-            reserved=peak.reserved,
-            shortfall=shortfall,
-            extent=extent,
-            is_lower_bound=is_lower_bound,
-        )
-
-    def _notes(self, how: str | None) -> Iterator[str]:
-        ending, memory = self._ending, self._device.memory
-        yield _SIMULATED
-        if how:
-            yield how
-        if (later := ending.second_step()) > memory.run_peak.allocated * 1.01:
-            yield (
-                "Only one step ran, so the optimizer's state was never in memory with a pass. "
-                f"A second step would allocate about {format_size(later)}."
-            )
-        elif ending.pace.updates != 1 and ending.misses_an_optimizer():
-            yield "An optimizer made fewer than two steps, so what it trains is not covered."
-        if memory.retries and not self._shortfall:
-            yield "The allocator filled the GPU and had to give its cache back, which is slow."
-        yield from self._device.notes
 
     def _exit(self) -> NoReturn:
         for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):

@@ -70,3 +70,5 @@ TIMELINE_FILE_CATEGORIES = (
     Category.AUTOGRAD_DETAIL,
     Category.UNKNOWN,
 )
+# And the actions in their raw form.
+PREEXISTING, CREATE, NEW_VERSION, DESTROY = range(1, 5)

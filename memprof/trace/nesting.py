@@ -66,6 +66,13 @@ def levels(parent: Ints) -> list[Ints]:
     return np.split(order, np.flatnonzero(np.diff(depth[order])) + 1)
 
 
+def with_ancestors(parent: Ints, wanted: Mask) -> Mask:
+    found = np.append(wanted, False)
+    for level in reversed(levels(parent)):
+        found[parent[level[found[level]]]] = True
+    return found[:-1]
+
+
 def covered(start: Ints, end: Ints, time: Ints) -> Mask:
     """Whether each instant lies in any interval."""
     return np.searchsorted(np.sort(start), time, "right") > np.searchsorted(np.sort(end), time)

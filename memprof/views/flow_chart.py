@@ -11,8 +11,8 @@ from matplotlib.colors import to_rgb
 from matplotlib.text import Text
 
 from memprof.units import format_size
-from memprof.views import wording
 from memprof.views.document import printable, shortened
+from memprof.views.explanation import about
 from memprof.views.figures import LITERAL
 from memprof.views.palette import colours
 
@@ -57,8 +57,8 @@ def draw_path(steps: Sequence[Step], ax: Axes) -> None:
         name = printable(shortened(step.name, 60)) if step else f"{hidden} more steps"
         box = _box(ax, (0, -row), name, fill[step.category if step else None], is_bold=False)
         if step:
-            about = printable(shortened(wording.about(step), 52))
-            ax.annotate(about, (1, 0.5), (10, 0), box, "offset points", **aside)
+            facts = printable(shortened(about(step), 52))
+            ax.annotate(facts, (1, 0.5), (10, 0), box, "offset points", **aside)
         if above:
             _arrow(ax, above, (0.5, 0), box, (0.5, 1))
             ax.annotate(

@@ -14,8 +14,11 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from memprof.trace.names import MISSING, ROOT_MODULE
-from memprof.views import meanings, palette, wording
+from memprof.views import meanings, palette
 from memprof.views.document import Paragraph, Part, as_html, printable, shortened
+from memprof.views.peak import headline
+from memprof.views.phrases import note_parts
+from memprof.views.suggestions import suggestion_parts
 from memprof.views.summary import opening, verdicts
 from memprof.views.verdict import NOT_TIME
 
@@ -98,19 +101,17 @@ def _text(text: str) -> str:
 
 def _device(device: DevicePage, has_modules: bool) -> dict[str, Any]:
     found, summary, table = device.digest, device.summary, device.suggestions
-    headline = [wording.headline(summary.peak, summary.other_peaks)] if summary.peak else []
+    lead = [headline(summary.peak, summary.other_peaks)] if summary.peak else []
     notes = [*summary.notes, *[meanings.NO_MODULES] * (not has_modules), *_merged(found)]
     fixes: list[Part] = (
-        [Paragraph("No predictions.", table)]
-        if isinstance(table, str)
-        else wording.suggestions(table)
+        [Paragraph("No predictions.", table)] if isinstance(table, str) else suggestion_parts(table)
     )
     texts = (MISSING if text is None else text or ROOT_MODULE for text in device.texts)
     return {
         "name": found.device,
-        "headline": as_html([*opening(summary), *headline]),
+        "headline": as_html([*opening(summary), *lead]),
         "findings": as_html(verdicts(summary)),
-        "notes": as_html(wording.notes(notes)),
+        "notes": as_html(note_parts(notes)),
         "fixes": as_html(fixes),
         "atLeast": summary.peak.partial_categories if summary.peak else [],
         "gaps": device.gaps,

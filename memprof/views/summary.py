@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from memprof.units import format_size
-from memprof.views import wording
+from memprof.views.allocator import out_of_memory
 from memprof.views.document import Paragraph, Part
+from memprof.views.peak import peak_parts
+from memprof.views.phrases import frame, note_parts
 from memprof.views.verdict import verdict
 
 if TYPE_CHECKING:
@@ -21,12 +23,12 @@ def summary(found: Summary) -> list[Part]:
     if found.peak is None:
         usage = found.usage if found.usage is not None else pd.DataFrame()
         return [
-            wording.frame(usage[["allocated_bytes", "count"]].head(20).reset_index()),
-            *wording.notes(found.notes),
+            frame(usage[["allocated_bytes", "count"]].head(20).reset_index()),
+            *note_parts(found.notes),
         ]
-    lead, *parts = wording.peak(found.peak, found.classes, found.other_peaks)
+    lead, *parts = peak_parts(found.peak, found.classes, found.other_peaks)
     most = _MOST_FINDINGS - (len(found.notes) > 1 or found.oom is not None)
-    return [*opening(found), lead, *verdicts(found, most), *parts, *wording.notes(found.notes)]
+    return [*opening(found), lead, *verdicts(found, most), *parts, *note_parts(found.notes)]
 
 
 def opening(found: Summary) -> list[Part]:
@@ -34,7 +36,7 @@ def opening(found: Summary) -> list[Part]:
 
 
 def verdicts(found: Summary, most: int | None = None) -> list[Part]:
-    failure = wording.out_of_memory(found.oom)[:2] if found.oom and not found.verdict else []
+    failure = out_of_memory(found.oom)[:2] if found.oom and not found.verdict else []
     return [*_higher_peak(found), *failure, *_findings(found, most)]
 
 

@@ -8,8 +8,8 @@ from memprof.analyses.findings import words
 from memprof.analyses.findings.holding import holder_of
 from memprof.analyses.findings.scene import Finding, Release, Scene
 from memprof.analyses.leaks import FEWEST_STEPS, turns_outlived
-from memprof.analyses.peak import alive_at
 from memprof.graph.matching import ops_named
+from memprof.ledger import alive_at
 from memprof.semantics.marks import TRAINER_EVALUATION
 from memprof.semantics.operators import JOINS, MOVES, RANKS
 from memprof.trace import Category, Ints, Mask

@@ -9,9 +9,8 @@ from memprof.analyses.findings import words
 from memprof.analyses.findings.holding import name_of
 from memprof.analyses.findings.scene import Finding, Scene
 from memprof.analyses.leaks import turns_outlived
-from memprof.analyses.peak import alive_at
 from memprof.graph.matching import ops_named
-from memprof.ledger import level_at
+from memprof.ledger import alive_at, level_at
 from memprof.semantics.marks import KEY_VALUE_CACHE
 from memprof.semantics.operators import ANY_PRODUCT, FUSED_ATTENTION, JOINS, MOVES
 from memprof.trace import Ints, Mask

@@ -8,10 +8,10 @@ import numpy as np
 
 from memprof.analyses.devices import rows_on
 from memprof.analyses.leaks import turn_ends, turns_outlived
-from memprof.analyses.peak import alive_at, find_peak
+from memprof.analyses.peak import find_peak
 from memprof.analyses.timeline import totals
 from memprof.graph.phases import BACKWARD
-from memprof.ledger import Ledger
+from memprof.ledger import Ledger, alive_at
 from memprof.trace import BEFORE, NONE, Calls, Category, Ints, Mask, pick
 from memprof.trace.columns import greatest, group_ids, marked, total
 from memprof.trace.shapes import element_counts

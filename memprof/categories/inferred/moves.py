@@ -15,7 +15,7 @@ from memprof.trace.shapes import BLOCK_UNIT
 
 def infer_moved_weights(run: Structure, labels: Labels) -> Labels:
     """Whatever a module moves is a weight, even if it is soon moved back."""
-    is_loaded = np.logical_or.reduce([run.usage.made_under(code) for code in marks.MAKING_WEIGHTS])
+    is_loaded = run.usage.made_under(*marks.MAKING_WEIGHTS)
     is_loaded &= (run.trace.allocations.end == NEVER) & ~run.usage.made_under(marks.MODULE_CODE)
     return labels.give(
         Category.PARAMETER,

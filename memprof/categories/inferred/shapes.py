@@ -15,7 +15,6 @@ from memprof.trace.columns import group_ids
 from memprof.trace.shapes import item_size, parse_list
 
 _LARGEST = 1 << 50
-UNTYPED = "uint8 of a block"  # where only a size is known, which is then the shape
 
 
 class Shaped(NamedTuple):

@@ -11,7 +11,7 @@ def infer_state(run: Structure, labels: Labels) -> Labels:
     """What a constructor or an update makes and does not free is state. A module's buffers cannot
     be told from its weights, and count among them."""
     lives, made_under = run.lives, run.usage.made_under
-    is_built = made_under(marks.BUILDING_A_LAYER) | made_under(marks.LOADING_WEIGHTS)
+    is_built = made_under(marks.BUILDING_A_LAYER, marks.LOADING_WEIGHTS)
     is_built &= run.trace.allocations.end == NEVER
     is_kept = outlives_its_update(run)
     if Evidence.OPERATORS not in run.trace.evidence:  # a snapshot does not show an update's end

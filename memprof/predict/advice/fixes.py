@@ -36,25 +36,25 @@ _TITLES = {
 _UNNAMED = {"gathered": "the list that gathers them", "leak": "what each step keeps"}
 
 
-def fixes(step: Step, findings: Sequence[tuple[str, Finding]]) -> Iterator[Option]:
+def fixes(step: Step, names: Names, findings: Sequence[tuple[str, Finding]]) -> Iterator[Option]:
     if unused := [each for kind, each in findings if kind == "no_grad"]:
-        code = _no_grad_code(step, unused)
+        code = _no_grad_code(step, names, unused)
         yield Option(
             "build no graph where backward never comes", Cost.FREE, code, Change(no_grad=True)
         )
     for kind, each in findings:
-        if each.is_needless_cache and _can_turn_off(step):
+        if each.is_needless_cache and _can_turn_off(step, names):
             yield Option("turn the key-value cache off", Cost.FREE, NO_CACHE, edits=(drop_cache,))
         elif each.release:
             yield _releasing(step, kind, each)
 
 
-def _can_turn_off(step: Step) -> bool:
+def _can_turn_off(step: Step, names: Names) -> bool:
     """The cache is that of transformers, starts empty in each pass, and is `model`'s."""
     facts, ledger = step.facts, step.facts.ledger
     modules = ledger.strings.decode(np.unique(ledger.rows.module[facts.is_cache]))
     is_extended = pick(facts.changes_state, ledger.rows.maker[facts.is_cache], False).any()
-    return bool(modules) and not is_extended and all(map(Names(ledger).can_reach, modules))
+    return bool(modules) and not is_extended and all(map(names.can_reach, modules))
 
 
 def _releasing(step: Step, kind: str, found: Finding) -> Option:
@@ -72,14 +72,13 @@ def _releasing(step: Step, kind: str, found: Finding) -> Option:
     return Option(title, Cost.FREE, code, edits=(partial(release, fix=fix),))
 
 
-def _no_grad_code(step: Step, findings: list[Finding]) -> Code:
+def _no_grad_code(step: Step, names: Names, findings: list[Finding]) -> Code:
     """A module that never trains can be switched for good. Any other call needs a `with` block."""
     ledger, unused = step.facts.ledger, step.facts.unused
     module = ledger.structure.places.call_module
     is_unused = marked(unused.call, len(module))
     own = np.isin(module, module[is_unused]) & step.facts.modules.has_run
     is_bare = unused.ops & (ledger.trace.ops.call == NONE)
-    names = Names(ledger)
     chosen = list(dict.fromkeys(ledger.strings.decode(module[is_unused])))
     has_bare_pass = is_bare[ledger.rows.maker[np.concatenate([f.rows for f in findings])]].all()
     if has_bare_pass or (own & ~is_unused).any() or not all(map(names.can_reach, chosen)):

@@ -12,7 +12,6 @@ from memprof.graph.matching import calls_running, is_in
 from memprof.graph.phases import FORWARD
 from memprof.predict.advice.code import Code
 from memprof.predict.advice.fixes import NO_CACHE
-from memprof.predict.advice.names import Names
 from memprof.predict.advice.option import Cost, Option
 from memprof.predict.advice.trials import Trials
 from memprof.predict.change import Change
@@ -31,6 +30,7 @@ class Layers:
 
     def __init__(self, trials: Trials) -> None:
         self._trials, self._facts, self._ledger = trials, trials.step.facts, trials.ledger
+        self._spelling = trials.names
         self.names: list[str] = []
         with suppress(EvidenceError):  # it has no modules, no backward pass, or is compiled
             self.names = self._best()
@@ -90,10 +90,6 @@ class Layers:
         for level in reversed(levels(parent)[1:]):
             np.add.at(counts, parent[level], counts[level])
         return counts
-
-    @cached_property
-    def _spelling(self) -> Names:
-        return Names(self._ledger)
 
     def first(self, count: int) -> Option:
         """Early layers hold their activations longest, so they go first."""

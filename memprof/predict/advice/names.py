@@ -7,6 +7,7 @@ import numpy as np
 
 from memprof.ledger import Ledger
 from memprof.predict.advice.code import WIDTH, Code
+from memprof.semantics.marks import class_in
 from memprof.trace import NONE
 
 
@@ -20,7 +21,7 @@ class Names:
         self._named = set(decode(np.unique(calls.name[calls.name >= 0])))
         outermost = decode(np.unique(calls.name[(calls.parent == NONE) & (calls.name >= 0)]))
         # A further model goes by its class.
-        self._others = {n for n in outermost if self.class_of(n) in (n, n.rpartition("_")[0])}
+        self._others = {n for n in outermost if self.class_of(n) in (n, class_in(n))}
         trained: Counter[str] = Counter()
         weights = ledger.rows.take(np.unique(ledger.pairs.parameter))
         for name, size in zip(decode(weights.module), weights.bytes.tolist(), strict=True):
@@ -33,7 +34,7 @@ class Names:
         return first if first in self._others else ""
 
     def class_of(self, name: str) -> str:
-        return self._label[name].rpartition("_")[0]
+        return class_in(self._label[name])
 
     def can_reach(self, name: str) -> bool:
         """One that is made inside `forward` has no name."""

@@ -7,15 +7,14 @@ from typing import Any
 import pandas as pd
 
 from memprof.analyses.dataframes import TEXT
+from memprof.analyses.evidence import require_flow
 from memprof.analyses.findings import find_all
-from memprof.analyses.operators import require_flow
 from memprof.errors import EvidenceError
 from memprof.ledger import Ledger
 from memprof.predict.advice import updates
 from memprof.predict.advice.batches import Batches
 from memprof.predict.advice.fixes import fixes
 from memprof.predict.advice.layers import Layers
-from memprof.predict.advice.names import Names
 from memprof.predict.advice.notes import notes
 from memprof.predict.advice.option import Option, together
 from memprof.predict.advice.plan import largest_batch, plan
@@ -47,7 +46,9 @@ def suggest(ledger: Ledger, budget: int | None, device: object = None) -> pd.Dat
     if budget is None and simulation and not simulation.fits and str(device) != "cpu":
         budget = simulation.memory
     trials, findings = Trials(ledger, device, budget), find_all(ledger, device)
-    free = list(_predictable(trials, [*fixes(trials.step, findings), updates.fused(ledger)]))
+    free = list(
+        _predictable(trials, [*fixes(trials.step, trials.names, findings), updates.fused(ledger)])
+    )
     swap = next(_predictable(trials, [updates.smaller_state(ledger)]), None)
     layers, batches = Layers(trials), Batches(trials.step)
 
@@ -74,8 +75,7 @@ def _predictable(trials: Trials, options: list[Option | None]) -> Iterator[Optio
 
 
 def _table(trials: Trials, options: list[Option]) -> pd.DataFrame:
-    names = Names(trials.ledger)
-    rows = [_row(trials, each, names) for each in options]
+    rows = [_row(trials, each) for each in options]
     table = pd.DataFrame(
         {
             name: pd.Series([row[name] for row in rows], dtype=kind)
@@ -89,7 +89,7 @@ def _table(trials: Trials, options: list[Option]) -> pd.DataFrame:
     return table.assign(cost_ns=None) if trials.ledger.is_simulated else table
 
 
-def _row(trials: Trials, option: Option, names: Names) -> dict[str, Any]:
+def _row(trials: Trials, option: Option) -> dict[str, Any]:
     result = trials.result(option)
     return {
         **vars(option.change),
@@ -101,5 +101,5 @@ def _row(trials: Trials, option: Option, names: Names) -> dict[str, Any]:
         "cost": option.cost.name.lower(),
         "cost_ns": result.recomputed_ns,
         "fits": trials.fits(option),
-        "code": str(names.introducing(option.code)),
+        "code": str(trials.names.introducing(option.code)),
     }

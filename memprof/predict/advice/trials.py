@@ -7,6 +7,7 @@ from memprof.allocator.gpus import usual_context
 from memprof.analyses.peak import find_peak
 from memprof.analyses.timeline import totals
 from memprof.ledger import Ledger
+from memprof.predict.advice.names import Names
 from memprof.predict.advice.option import Option, together
 from memprof.predict.changes.warm import warm_up
 from memprof.predict.step import replayable
@@ -26,6 +27,7 @@ class Trials:
         self.ledger, self.budget, self.peak = ledger, budget, find_peak(ledger, device)
         self.step, self.device = replayable(ledger), ledger.strings.find(self.peak.device)
         self.context = _context(ledger, self.peak.device, budget)
+        self.names = Names(ledger)
         self._allocators = Allocators(self.step)
         self._results: dict[Hashable, Result] = {}
         self.step = warm_up(self.step)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from memprof.analyses.findings.scene import Finding
-from memprof.analyses.peak import alive_at
+from memprof.ledger import alive_at
 from memprof.predict.advice.trials import Trials
 from memprof.trace import Category, Mask
 from memprof.trace.columns import marked

@@ -4,7 +4,6 @@ from memprof.graph.matching import ops_named, under
 from memprof.predict.compiled import require_eager
 from memprof.predict.step import Step
 from memprof.predict.step.unrun import given_to_hooks
-from memprof.predict.step.unsaved import maybe_gathered
 from memprof.semantics.marks import HAS_FAST_PATH
 from memprof.semantics.operators import RECURRENT
 from memprof.trace import NONE, Category, pick
@@ -43,7 +42,7 @@ def drop_graphs(step: Step) -> Step:
     is_saved = pick(wrapped, step.holds.forward, False)
     saved = marked(step.like[step.holds.tensor[is_saved]], len(ledger.rows))
     step = step.doubting(saved & given_to_hooks(ledger), _HOOKED)
-    if size := step.highest(step.as_recorded(saved & maybe_gathered(ledger))):
+    if size := step.highest(step.as_recorded(saved & step.facts.maybe_gathered)):
         step = step.saying(_GATHERED.format(format_size(size)))
     if not step.facts.has_outlines:
         step = step.saying(_NO_OUTLINES)

@@ -6,7 +6,8 @@ import numpy as np
 
 from memprof.analyses.findings.scene import Release
 from memprof.predict.step import By, Step
-from memprof.predict.step.unsaved import in_variables_until
+from memprof.predict.step.unsaved import last_readers
+from memprof.predict.step.variables import Variables
 from memprof.trace import BEFORE, NEVER, NONE, Ints, pick
 from memprof.trace.columns import greatest, group_ids
 from memprof.trace.nesting import latest, nearest
@@ -33,7 +34,8 @@ def with_variables(step: Step, fix: Release, turn: Ints) -> Release:
     what its turn made, through a graph."""
     ledger = step.facts.ledger
     group, first = group_ids(turn)
-    held_until = in_variables_until(ledger, counts_containers=False)[fix.rows]
+    variables = Variables(ledger.structure, last_readers(ledger), counts_containers=False)
+    held_until = variables.until[fix.rows]
     # Where the script's source could not be read, a variable is taken to have it until the next.
     own, frames = ledger.rows.take(fix.rows), ledger.trace.frames
     caller = pick(nearest(frames.parent, ledger.structure.places.is_own), own.frame)

@@ -13,7 +13,8 @@ from memprof.ledger import Ledger
 from memprof.predict.axes import Batch
 from memprof.predict.modules import Modules
 from memprof.predict.step.requests import requested_bytes
-from memprof.predict.step.unsaved import let_go_at
+from memprof.predict.step.unsaved import last_readers, let_go_at
+from memprof.predict.step.variables import Variables
 from memprof.semantics.marks import KEY_VALUE_CACHE
 from memprof.semantics.operators import BATCH_NORMS, CONVOLUTIONS, JOINS
 from memprof.trace import NONE, Category, Ints, Mask, pick
@@ -59,7 +60,17 @@ class Facts:
 
     @cached_property
     def let_go_at(self) -> tuple[Ints, Ints]:
-        return let_go_at(self.ledger)
+        return let_go_at(self.ledger, self._variables)
+
+    @cached_property
+    def maybe_gathered(self) -> Mask:
+        """What a list may hold for longer than any variable was seen to."""
+        found = np.array(list(self._variables.maybe_gathered), np.int64)
+        return marked(found, len(self.ledger.rows))
+
+    @cached_property
+    def _variables(self) -> Variables:
+        return Variables(self.ledger.structure, last_readers(self.ledger))
 
     @cached_property
     def is_cache(self) -> Mask:

@@ -5,7 +5,7 @@ No node frees them, so nothing proves it. It is taken to hold unless there is a 
 
 import numpy as np
 
-from memprof.analyses.groups import folded
+from memprof.analyses.modules import folded
 from memprof.graph.matching import calls_running, is_in, ops_named
 from memprof.ledger import Ledger
 from memprof.predict.step.facts import Facts
@@ -41,7 +41,7 @@ def _seen_in_a_variable(ledger: Ledger) -> Mask:
     """By the last search that saw it, and once its model had returned."""
     holds, calls, count = ledger.trace.holds, ledger.trace.calls, len(ledger.rows)
     made_in = ledger.trace.allocations.call[holds.allocation]
-    returned = pick(calls.end, pick(nearest(calls.parent, calls.parent < 0), made_in), BEFORE)
+    returned = pick(calls.end, pick(calls.outermost(), made_in), BEFORE)
     is_last = holds.time == greatest(holds.allocation, holds.time, count)[holds.allocation]
     is_direct = np.isin(holds.grip, (Grip.TENSOR, Grip.TENSOR_WITH_GRAPH))
     return marked(holds.allocation[is_direct & is_last & (holds.time > returned)], count)
@@ -51,7 +51,7 @@ def _outlives_its_graph(ledger: Ledger, candidates: Mask) -> Mask:
     """A graph dies at once, with most of what the modules of one parent saved."""
     rows, trace = ledger.rows, ledger.trace
     call, above = pick(trace.ops.call, rows.maker), trace.calls.parent
-    outermost = pick(nearest(above, above < 0), call)
+    outermost = pick(trace.calls.outermost(), call)
     parent, first = group_ids(pick(above, call), outermost, rows.step)
     moment = trace.ops.start.searchsorted(rows.end)
     return moment > lower_medians(parent[candidates], moment[candidates], len(first))[parent]

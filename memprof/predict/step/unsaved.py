@@ -7,31 +7,20 @@ from memprof.analyses.findings.scene import Scene
 from memprof.graph.phases import FORWARD
 from memprof.ledger import Ledger
 from memprof.predict.step.variables import Variables
-from memprof.trace import BEFORE, NEVER, NONE, Ints, Mask, pick
-from memprof.trace.columns import greatest, marked
+from memprof.trace import BEFORE, NEVER, NONE, Ints, pick
+from memprof.trace.columns import greatest
 
 
-def in_variables_until(ledger: Ledger, counts_containers: bool = True) -> Ints:
-    """For each row. Without containers, it is when the last plain variable lets go."""
-    until = Variables(ledger.structure, _last_reader(ledger), counts_containers).until
-    return np.append(until, np.full(len(ledger.rows) - len(until), BEFORE))
-
-
-def maybe_gathered(ledger: Ledger) -> Mask:
-    """Rows that a list may hold for longer than any variable was seen to."""
-    found = Variables(ledger.structure, _last_reader(ledger)).maybe_gathered
-    return marked(np.array(list(found), np.int64), len(ledger.rows))
-
-
-def _last_reader(ledger: Ledger) -> Ints:
+def last_readers(ledger: Ledger) -> Ints:
+    """For each row, the last operator outside backward that made it or was given it."""
     rows, uses = ledger.rows, ledger.trace.uses
     uses = uses.take(ledger.structure.autograd.node[uses.op] < 0)
     return np.maximum(greatest(uses.allocation, uses.op, len(rows)), rows.maker)
 
 
-def let_go_at(ledger: Ledger) -> tuple[Ints, Ints]:
+def let_go_at(ledger: Ledger, variables: Variables) -> tuple[Ints, Ints]:
     """For each row: the end of its last use outside backward, and of the program's last hold."""
-    rows, reader, in_variable = ledger.rows, _last_reader(ledger), in_variables_until(ledger)
+    rows, reader, in_variable = ledger.rows, last_readers(ledger), variables.until.copy()
     used = np.maximum(pick(ledger.trace.ops.end, reader, BEFORE), rows.start) + 1
     # A node that frees a tensor proves that no variable had it by then.
     in_variable[(rows.freeing_node >= 0) & (in_variable >= rows.end)] = BEFORE

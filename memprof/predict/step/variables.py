@@ -64,12 +64,13 @@ class _Running:
 
 
 class Variables:
-    """`until` is when the last variable that was seen to hold each allocation let go of it."""
+    """`until` is when the last variable that was seen to hold each row let go of it.
+    Without `counts_containers`, only plain variables count."""
 
     def __init__(self, run: Structure, last_reader: Ints, counts_containers: bool = True) -> None:
         self._run, trace, self._counts_containers = run, run.trace, counts_containers
         self._last_reader = last_reader.tolist()
-        self._until = [BEFORE] * len(trace.allocations)
+        self._until = [BEFORE] * len(last_reader)
         self.maybe_gathered: set[int] = set()
         self._stack: list[_Running] = []
         self._op, self._now = NONE, BEFORE

@@ -16,6 +16,7 @@ from memprof.readers.chrome.stacks import PythonStacks, script_frame, script_mod
 from memprof.readers.events import MAX_TIME, MemoryEvents, pair
 from memprof.readers.frames import FrameTree
 from memprof.semantics.autograd import ACCUMULATE_GRAD
+from memprof.semantics.marks import TORCHS_OWN
 from memprof.semantics.operators import ATEN
 from memprof.trace import (
     NONE,
@@ -158,11 +159,7 @@ def _split_scopes(operators: Operators, scopes: Timed, columns: Columns) -> tupl
     names, values = columns.names.items_seen, columns.values.items_seen
     if columns.has_annotations:
         return operators, scopes
-    plain = _where(
-        operators.name,
-        names,
-        lambda name: "::" not in name and not name.startswith(("Torch", "detach", "triton_")),
-    )
+    plain = _where(operators.name, names, lambda name: not TORCHS_OWN.search(name))
     plain &= (operators.sequence < 0) & ~_where(operators.origin, values, any)
     moved = operators.take(plain)
     scopes = scopes.concat(Timed(*(getattr(moved, name) for name in Timed.names())))

@@ -1,0 +1,23 @@
+"""Refusing a question for which the trace lacks the evidence, with how to record it."""
+
+from memprof.errors import EvidenceError
+from memprof.ledger import Ledger
+from memprof.trace import Evidence
+
+
+def require_times(ledger: Ledger) -> None:
+    if Evidence.TIMES not in ledger.trace.evidence:
+        raise EvidenceError(
+            "This profile has no timeline: the legacy profiler, which RPC needs, gives each "
+            "operator's net bytes but no addresses or lifetimes. Use usage(by=['node', 'op']), "
+            "or run memprof.record() on each worker."
+        )
+
+
+def require_flow(ledger: Ledger, purpose: str) -> None:
+    if not ledger.structure.has_flow:
+        raise EvidenceError(
+            f"{purpose} needs data flow, and this trace does not say which tensors each operator "
+            "was given. Record with memprof.record() or `memprof run`, or pass a live profiler "
+            "with record_shapes=True to memprof.categorize."
+        )

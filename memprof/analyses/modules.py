@@ -1,0 +1,27 @@
+"""The names of modules: with repeated layers folded, and with a class where they say nothing."""
+
+import re
+from collections import defaultdict
+
+from memprof.ledger import Ledger
+from memprof.semantics.marks import class_in
+from memprof.trace.columns import group_ids
+
+_INDEX = re.compile(r"(?<![^._])\d+(?![^.])")
+
+
+def folded(module: str) -> str:
+    return _INDEX.sub("*", module)
+
+
+def module_classes(ledger: Ledger) -> dict[str, str]:
+    """For each module whose name ends in a number, and for each folded name with just one class."""
+    calls, decode = ledger.trace.calls, ledger.strings.decode
+    calls = calls.take(calls.name >= 0)
+    calls = calls.take(group_ids(calls.name)[1])
+    classes = defaultdict(set)
+    for name, label in zip(decode(calls.name), decode(calls.label), strict=True):
+        if name.rpartition(".")[2].isdigit():
+            for each in (name, folded(name)):
+                classes[each].add(class_in(label))
+    return {name: own.pop() for name, own in classes.items() if len(own) == 1}

@@ -1,0 +1,80 @@
+"""What a peak is made of."""
+
+from __future__ import annotations
+
+from collections import Counter
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from memprof.trace.names import MISSING
+from memprof.units import format_size
+from memprof.views.document import Beside, Paragraph, Part, Table, shortened
+from memprof.views.phrases import NAME_WIDTH, shares
+from memprof.views.verdict import qualified
+
+if TYPE_CHECKING:
+    from memprof.analyses.peak import Peak
+
+_MOST_ROWS, _MOST_TENSORS = 3, 10_000
+
+
+def headline(found: Peak, others: dict[str, int] | None = None) -> Paragraph:
+    kind = qualified("peak", found.is_predicted, found.is_simulated).capitalize()
+    when = [f"in the {found.phase} phase"] if found.phase not in (None, "other") else []
+    when += [f"{'of' if when else 'in'} step {found.step}"] if found.step is not None else []
+    rest = ", ".join(f"{device} {format_size(size)}" for device, size in (others or {}).items())
+    lead = f"{kind} {format_size(found.bytes)} on {found.device}"
+    return Paragraph(lead, " ".join([*when, *([f"(also {rest})"] if rest else [])]))
+
+
+def peak_parts(
+    found: Peak, classes: dict[str, str] | None, others: dict[str, int] | None = None
+) -> list[Part]:
+    """`classes` are for the modules whose names do not say what they are."""
+    modules = found.by("module", fold=True)
+    if not all(name.strip("*.") for name in modules.index[:4]):  # a bare Sequential folds to `*`
+        modules = found.by("module")
+    modules = modules.drop(MISSING, errors="ignore").head(_MOST_ROWS)
+    modules = modules.rename({name: f"{name} ({each})" for name, each in (classes or {}).items()})
+    beside = [
+        each for each in (_largest(found), shares("top modules", modules, found.bytes)) if each.rows
+    ]
+    lines = _top_lines(found)
+    return [
+        headline(found, others),
+        Beside(categories(found), beside),
+        *([lines] if lines.rows else []),
+    ]
+
+
+def categories(found: Peak) -> Table:
+    return shares("category", found.by("category"), found.bytes, found.partial_categories)
+
+
+def _largest(found: Peak) -> Table:
+    """Tensors that differ only in their layer share a row."""
+    rows = found.allocations.head(_MOST_TENSORS).dropna(subset="shape")
+    alike = Counter(
+        zip(*(rows[name] for name in ("bytes", "dtype", "shape", "category")), strict=True)
+    )
+    listed = [
+        (f"{dtype} {list(shape)}", category, f"{count} x " * (count > 1) + format_size(size))
+        for (size, dtype, shape, category), count in islice(alike.items(), _MOST_ROWS)
+    ]
+    return Table(("largest tensors", "", "size"), listed, "llr")
+
+
+def _top_lines(found: Peak) -> Table:
+    """Beside a library's line stands the user's own that led to most of its memory."""
+    lines = found.by("source").drop(MISSING, errors="ignore").head(_MOST_ROWS)
+    table, pairs = shares("top lines", lines, found.bytes), found.by("source", "caller")
+    callers = [next(iter(pairs[line].index)) for line in lines.index]
+    beside = [
+        "" if c in (MISSING, line) else c for line, c in zip(lines.index, callers, strict=True)
+    ]
+    if not any(beside):
+        return table
+    rows = [
+        (*row, shortened(c, NAME_WIDTH // 2)) for row, c in zip(table.rows, beside, strict=True)
+    ]
+    return Table((*table.header, "called from"), rows, table.align + "l")

@@ -1,0 +1,36 @@
+"""Ranked advice, with its code."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from memprof.units import format_duration, format_size
+from memprof.views.document import Listing, Paragraph, Part
+from memprof.views.phrases import note_parts
+
+if TYPE_CHECKING:
+    pass
+
+_COSTS = {"free": "Free", "time": "Costs time", "training": "Changes training"}
+
+
+def suggestion_parts(table: pd.DataFrame) -> list[Part]:
+    parts: list[Part] = []
+    for number, row in enumerate(table.to_dict("records"), 1):
+        saved, reserved = row["saved_bytes"], row["reserved_bytes"]
+        effect = f"{'Saves' if saved >= 0 else 'Adds'} {format_size(abs(saved))}"
+        effect += f", for a peak of {format_size(row['peak_bytes'])}"
+        effect += f" ({format_size(reserved)} reserved)" if reserved else ""
+        effect += {True: ", which fits", False: ", which does not fit", None: ""}[row.get("fits")]
+        effect += f". {_COSTS[row['cost']]}"
+        effect += f": recomputes {format_duration(row['cost_ns'])} a step" if row["cost_ns"] else ""
+        title = f"{number}. {row['change'][:1].upper()}{row['change'][1:]}."
+        parts += [
+            Paragraph(title, f"{effect}."),
+            Listing(row["code"], number > 1 and row.get("fits") is False),
+        ]
+    if not parts:
+        parts.append(Paragraph("", "No change that can be predicted lowers the peak by 1%."))
+    return parts + note_parts(table.attrs.get("notes", ()))
