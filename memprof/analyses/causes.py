@@ -9,7 +9,7 @@ _ADDRESS_SPACE = 1 << 48
 _SHRINK = "Shrink the largest categories below."
 _NO_CAPACITY = (
     "A snapshot does not give the device's size, so it cannot tell how much is held outside "
-    "PyTorch; pass oom(capacity=...) to check."
+    "PyTorch; give it to check, with --capacity or oom(capacity=...)."
 )
 Verdict = tuple[str, str]  # the cause, and the same in words
 
@@ -57,7 +57,7 @@ def judge(state: State) -> Verdict:
     if capacity is None and state.free is None:
         return "unknown", (
             f"The trace cannot tell: {state.arithmetic}, but it gives neither the device's size "
-            "nor its free memory. Pass the size as oom(capacity=...)."
+            "nor its free memory. Give the size with --capacity or oom(capacity=...)."
         )
     return _Parts(state, state.reserved).weighed()
 
@@ -98,7 +98,10 @@ class _Parts:
             (foreign * (foreign + reusable + self._free >= state.requested), "outside"),
         )
         room = reusable + self._free - state.requested
-        if blamed[0] < _REAL_SHARE * self._whole:
+        least = _REAL_SHARE * self._whole
+        if blamed[0] < least <= state.private and room + state.private >= 0:
+            cause, words = "full", self._in_private_pools(room + state.private)
+        elif blamed[0] < least:
             cause, words = self._full(-room)
         elif blamed[1] == "fragmented":
             cause, words = "fragmented", self._fragmented(room)
@@ -135,6 +138,13 @@ class _Parts:
             f"The cache was fragmented: {size(self._reserved)} reserved - {size(state.allocated)} "
             f"alive = {size(self._idle)} unused, but no one piece held the "
             f"{size(state.requested)} requested. {remedy} up to {size(room)} of room."
+        )
+
+    def _in_private_pools(self, room: int) -> str:
+        return (
+            f"Private pools filled the device: {self._state.arithmetic} would fit, but they keep "
+            f"{size(self._state.private)} unused for themselves. Capture fewer CUDA graphs, or "
+            f"let them share one pool. Without them it would have up to {size(room)} of room."
         )
 
     def _held_outside(self, room: int) -> str:

@@ -33,7 +33,8 @@ def reserved(ledger: Ledger, device: str) -> tuple[Ints, Ints]:
     if not own.reserved.any():
         raise EvidenceError(
             f"The {device} memory of this trace has no reserved total: only a caching allocator, "
-            "such as CUDA's, keeps one. Use a recording or a snapshot from an accelerator."
+            "such as CUDA's, keeps one. Use a recording from an accelerator, or a snapshot with "
+            "its segments' actions, which skip_actions can leave out."
         )
     return own.time, own.reserved
 

@@ -31,6 +31,7 @@ class RankSummary:
     phase: str | None = None
     peak: int | None = None
     has_failed: bool = False
+    is_simulated: bool = False
     categories: dict[str, int] = field(default_factory=dict)
     modules: dict[tuple[str, str], int] = field(default_factory=dict)  # by category and module
 
@@ -45,6 +46,7 @@ def summarize(path: str, ledger: Ledger) -> RankSummary:
         phase=peak.phase,
         peak=peak.bytes,
         has_failed=bool(len(ledger.ooms)),
+        is_simulated=ledger.is_simulated,
         categories={str(name): size for name, size in peak.by("category").items()},
         modules=dict(zip(modules.index, modules.tolist(), strict=True)),
     )
@@ -93,6 +95,7 @@ def compare(summaries: list[RankSummary]) -> pd.DataFrame:
     table = pd.DataFrame(rows, dtype=object)
     kinds = {name: "Int64" if name.endswith("_bytes") else TEXT for name in table.columns}
     table = table.astype(kinds | {"rank": "int64", "outlier": "bool", "out_of_memory": "bool"})
+    table.attrs["is_simulated"] = any(each.is_simulated for each in summaries)
     return table.sort_values("rank", kind="stable", ignore_index=True)
 
 

@@ -42,6 +42,8 @@ def execute(options: argparse.Namespace) -> int:
     passed = all(each.passed for each in checks)
     if options.baseline is not None and not passed and all(each.passed for each in checks[:-1]):
         require_whole_baseline(baseline, options.baseline, options.device)
+    if not passed:
+        common.say_if_bytes("--max-peak", options.max_peak)
     parts = [
         *check_parts(checks),
         *([] if passed else changes),

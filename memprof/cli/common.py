@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TextIO
@@ -50,6 +51,16 @@ def say_if_simulated(*profiles: Any) -> None:
 
     if any(map(is_simulated, profiles)):
         complain("note: this comes from a simulation, and was not measured.")
+
+
+def lacks_unit(size: str | None) -> bool:
+    """No one means so few bytes."""
+    return bool(re.fullmatch(r"\s*(\d{1,6}|\d*\.\d*)\s*", size or ""))
+
+
+def say_if_bytes(flag: str, size: str | None) -> None:
+    if lacks_unit(size):
+        complain(f"note: {flag} {size} has no unit, so it is bytes. Did you mean {size}GiB?")
 
 
 def require_other_file(output: str, *inputs: str) -> None:

@@ -21,4 +21,6 @@ def execute(options: argparse.Namespace) -> None:
 
     suffix_of(options.output)  # fail before a long load
     common.require_other_file(options.output, options.file)
-    windows.load(options).save(options.output, device=options.device)
+    profile = windows.load(options)
+    profile.save(options.output, device=options.device)
+    common.say_if_simulated(profile)

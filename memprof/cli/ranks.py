@@ -17,22 +17,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     import memprof
-    from memprof.views.document import Paragraph, Part
-    from memprof.views.phrases import frame
+    from memprof.views.ranks import rank_parts
 
     with _executor(options.scheduler) as executor:
         table = memprof.compare_ranks(options.paths, executor)
     errors = table["error"].dropna().tolist()
     if len(errors) == len(table):
         raise FileError(f"no file could be read. {errors[0]}")
-    shown = table[["rank", "peak_bytes", "excess_bytes", "phase", "category", "module"]]
-    titles = {"category": "differs in", "module": "of module"}
-    verdict = f"{table['outlier'].sum()} of {len(table)} ranks are over 5% from the median peak."
-    if failed := table["rank"][table["out_of_memory"]].tolist():
-        ranks = f"Rank{'s' * (len(failed) > 1)} {', '.join(map(str, failed))}"
-        verdict = f"{ranks} ran out of memory, with a peak that is cut short. {verdict}"
-    parts: list[Part] = [Paragraph("", verdict), frame(shown.rename(columns=titles))]
-    common.show(options, [*parts, *(Paragraph("Not read:", error) for error in errors)], table)
+    common.show(options, rank_parts(table), table)
 
 
 @contextmanager

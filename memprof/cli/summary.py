@@ -1,7 +1,6 @@
 """the peak, what to change, and what makes it up"""
 
 import argparse
-import re
 
 from memprof.cli import common, windows
 from memprof.errors import InputError
@@ -28,22 +27,24 @@ def execute(options: argparse.Namespace) -> None:
     from memprof.views.phrases import frame
     from memprof.views.summary import summary
 
-    if re.fullmatch(r"\s*(\d{1,6}|\d*\.\d*)\s*", size := options.capacity or ""):
+    if common.lacks_unit(size := options.capacity):
         raise InputError(f"--capacity {size} needs its unit: {size}GiB or {size}MiB, say.")
     profile = windows.load(options)
-    if options.explain is not None or options.fragmentation or options.by:
+    is_grouped = options.by or options.depth is not None or options.fold
+    is_about_failure = options.oom or options.capacity
+    if options.explain is not None or is_about_failure or options.fragmentation or is_grouped:
         common.say_if_simulated(profile)
     if options.explain is not None:
         found = profile.explain(options.explain)
         common.show(options, explanation_parts(found), found)
-    elif options.oom or options.capacity:
+    elif is_about_failure:
         found = profile.oom(capacity=options.capacity, device=options.device)
         nothing = [Paragraph("", f"Memory did not run out on {options.device or 'any device'}.")]
         common.show(options, out_of_memory(found) if found else nothing, found)
     elif options.fragmentation:
         found = profile.fragmentation(device=options.device)
         common.show(options, fragmentation_parts(found), found)
-    elif options.by or options.depth is not None or options.fold:
+    elif is_grouped:
         by = options.by or "module"
         table = profile.usage(by, device=options.device, depth=options.depth, fold=options.fold)
         common.show(options, [frame(table.reset_index())], table)

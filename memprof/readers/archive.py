@@ -31,6 +31,8 @@ _ADDED_IN = {
     "calls.training": 6,
     "blocks.is_private": 6,
 }
+# Before version 7, only these notes said that a file is not the whole of a run.
+_DOUBTS = ("This trace was cut short", "This snapshot has no history")
 _MANIFEST = "manifest.json"
 _TIMES = ("start", "end", "time")
 _Time = Annotated[int, msgspec.Meta(ge=-MAX_TIME, le=MAX_TIME)]
@@ -164,12 +166,16 @@ def _read(archive: zipfile.ZipFile) -> tuple[Trace, tuple[Edit, ...]]:
         is_expandable=manifest.is_expandable,
         rank=manifest.rank,
         notes=tuple(manifest.notes),
-        doubt=manifest.doubt,
+        doubt=manifest.doubt or _doubt_among(manifest.notes),
         simulation=manifest.simulation,
         edition=_edition(manifest, len(tables["allocations"])),
         **tables,
     )
     return trace, tuple(manifest.edits)
+
+
+def _doubt_among(notes: list[str]) -> str | None:
+    return next((note for note in notes if note.startswith(_DOUBTS)), None)
 
 
 def _edition(manifest: _Manifest, recorded_rows: int) -> int:

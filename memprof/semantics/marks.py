@@ -5,7 +5,6 @@ import re
 from memprof.semantics.frames import Code
 
 MEMORY_EVENT, FAILURE_EVENT = "[memory]", "[OutOfMemory]"
-ALLOCATOR_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # environment variables
 PROFILER_STEP = re.compile(r"ProfilerStep#(\d{1,15})$")
 DATA_LOADER = re.compile(r"enumerate\(DataLoader\)#")
 # Old Chrome traces file torch's own scopes among the operators.

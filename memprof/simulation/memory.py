@@ -1,7 +1,5 @@
 """The device's memory: the allocator's model, heard by the profiler and never quite full."""
 
-import os
-import re
 import threading
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
@@ -9,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from memprof.allocator import Allocator, Block, ExpandableAllocator
-from memprof.semantics.marks import ALLOCATOR_SETTINGS
+from memprof.readers.live import machine
 from memprof.simulation import private
 from memprof.simulation.places import Notes
 
@@ -126,9 +124,7 @@ class Memory:
 
     def _configured(self) -> Allocator:
         """The settings are read at the first request, as a script may set them until then."""
-        text = next(filter(None, map(os.environ.get, ALLOCATOR_SETTINGS)), "")
-        settings = dict(re.findall(r"(\w+)\s*:\s*(\[.*?\]|[\w.]+)", text))
-        is_expandable = settings.pop("expandable_segments", None) == "True"
-        if ignored := [name for name in settings if not name.startswith("pinned_")]:
+        is_expandable, ignored = machine.allocator_settings()
+        if ignored:
             self._notes.add(f"These allocator settings are not simulated: {', '.join(ignored)}.")
         return (ExpandableAllocator if is_expandable else Allocator)(self.usable)

@@ -64,6 +64,11 @@ def test_failures_that_people_reported(tmp_path, request_, device, free, alive, 
         ({}, "fragmented", "If it is not set yet"),
         ({"is_expandable": True}, "fragmented", "expandable already"),
         ({"segment_pool_id": (0, 1)}, "full", "8.00 GiB of it in private pools"),
+        (
+            {"segment_pool_id": (0, 1)},
+            "full",
+            "Without them it would have up to 6.00",
+        ),
     ],
 )
 def test_only_a_cache_that_could_serve_is_fragmented(tmp_path, facts, cause, said):

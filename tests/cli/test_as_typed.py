@@ -83,7 +83,7 @@ def test_check_gives_2_where_it_would_prove_nothing(call, tmp_path):
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="no device is always full")
 @pytest.mark.parametrize("sink", [">/dev/full", ">&-"])
 def test_an_answer_that_cannot_be_written_is_an_error(sink):
-    line = f'"$0" -m memprof check "$1" --max-peak 1 {sink}'
+    line = f'"$0" -m memprof check "$1" --max-peak 1B {sink}'
     command = ["sh", "-c", line, sys.executable, FILES / "backend.json"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
@@ -96,6 +96,26 @@ def test_an_answer_that_cannot_be_written_is_an_error(sink):
 def test_devices(call, tmp_path, typed, size):
     (tmp_path / "two.json").write_bytes(on_devices(5, 10, 20))
     assert json.loads(call(f"summary two.json --json --device {typed}")[1])["peak_bytes"] == size
+
+
+def test_a_limit_without_a_unit_is_said_to_be_bytes(call):
+    status, _, said = call("check t.json --max-peak 24")
+    assert status == 1 and "Did you mean 24GiB?" in said
+    status, _, said = call(f"suggest {FILES / 'gpu-generation.memprof'} --budget 24")
+    assert status == 0 and "Did you mean 24GiB?" in said
+
+
+@pytest.mark.parametrize(
+    "line", ["summary {} --oom", "summary {} --fold", "convert {} -o rows.csv", "ranks {}"]
+)
+def test_every_answer_from_a_simulation_says_so(call, line):
+    status, *said = call(line.format(FILES / "version5.memprof"))
+    assert status == 0 and "from a simulation" in "".join(said)
+
+
+def test_a_cut_trace_that_an_earlier_release_converted_cannot_pass(call):
+    status, _, said = call(f"check {FILES / 'version1-cut.memprof'} --max-peak 1GiB")
+    assert status == 2 and "cut short" in said
 
 
 def test_a_cpu_run_has_no_gpu(call):

@@ -114,6 +114,12 @@ def test_skipped_actions_leave_the_peak(tmp_path, skipped):
     assert made.load(tmp_path, two_blocks_in_turn(skipped)).peak().bytes == 3 * MIB + 512
 
 
+def test_a_reserved_total_that_cannot_hold_the_peak_is_left_out(tmp_path):
+    profile = made.load(tmp_path, two_blocks_in_turn("segment_alloc", "segment_free"))
+    with pytest.raises(memprof.MemprofError, match="skip_actions"):
+        profile.fragmentation()
+
+
 @pytest.mark.parametrize("skipped", [["alloc"], ["free_requested", "free_completed"]])
 def test_a_history_of_one_side_gives_no_peak(tmp_path, skipped):
     profile = made.load(tmp_path, two_blocks_in_turn(*skipped))

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from memprof.semantics.marks import ALLOCATOR_SETTINGS
+from memprof.allocator.settings import Settings
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -50,9 +50,11 @@ def allocator_levels(device: str) -> tuple[int, int]:
     return levels["current"], levels["peak"]
 
 
-def is_expandable() -> bool:
-    settings = (os.environ.get(name, "") for name in ALLOCATOR_SETTINGS)
-    return any("expandable_segments:True" in each.replace(" ", "") for each in settings)
+def allocator_settings() -> Settings:
+    """torch reads the environment for good when it is first asked, and a script that has not
+    started its accelerator may still set that."""
+    ask = getattr(torch._C, "_accelerator_getAllocatorSettings", None)
+    return Settings.of(os.environ, ask() if ask and any(_accelerators()) else "")
 
 
 def rank() -> int | None:

@@ -205,7 +205,7 @@ def _tables(
         totals=_opening_totals(census, start, walk).concat(events.totals()),
         ooms=failures.replace(op=pick(op_row, failures.op)),
         capacity=machine.capacities(),
-        is_expandable=machine.is_expandable(),
+        is_expandable=machine.allocator_settings().is_expandable,
         rank=census.rank if census else machine.rank(),
         notes=tuple(notes),
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from memprof.allocator.caching import SMALL_SEGMENT
 from memprof.errors import EvidenceError, FileError
 from memprof.readers.events import MemoryEvents, check_range, pair
 from memprof.readers.snapshot.columns import (
@@ -117,7 +118,7 @@ def _tables(data: dict[str, Any]) -> Trace:
             "this snapshot holds no allocations. Call torch.cuda.memory._record_memory_history() "
             "before the run, and dump the snapshot while the model is alive."
         )
-    totals = _reserved(entries, final, start) if len(final) else Totals.of()
+    totals = _reserved(entries, changes, final, start) if len(final) else Totals.of()
     at_failure = latest(totals.device, totals.time, failed.device, failed.time)
     # Each request stands for the operator that made it; a snapshot knows no more of them.
     asked = born.concat(failed)
@@ -202,14 +203,18 @@ def _add_untouched(allocations: Allocations, final: FinalBlocks) -> tuple[Alloca
     return allocations.concat(earlier), row
 
 
-def _reserved(entries: Entries, final: FinalBlocks, start: int) -> Totals:
+def _reserved(entries: Entries, changes: Entries, final: FinalBlocks, start: int) -> Totals:
     """Reserved bytes over time, counted back from the final segments."""
     parts = []
     for device in np.unique(np.append(final.device, entries.device)).tolist():
         own = entries.take(np.isin(entries.action, (RESERVE, RELEASE)) & (entries.device == device))
         level = np.cumsum(np.append(0, np.where(own.action == RESERVE, own.size, -own.size)))
         level += final.size[final.device == device].sum() - level[-1]
-        if level.min() >= 0:  # or else `skip_actions` has left out the releases
+        used = changes.take(changes.device == device)
+        allocated = np.cumsum(np.append(0, np.where(used.action == ALLOC, used.size, -used.size)))
+        allocated += final.requested[final.device == device].sum() - allocated[-1]
+        # Otherwise `skip_actions` has left out the release of a segment or more.
+        if level.min() >= 0 and allocated.max() - level.max() < SMALL_SEGMENT:
             parts.append(Totals.of(device=device, time=np.append(start, own.time), reserved=level))
     totals = Totals.of().concat(*parts)
     return totals.take(np.argsort(totals.time, kind="stable"))

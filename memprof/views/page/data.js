@@ -79,7 +79,7 @@ function groupName(device, by, kind) {
 function shortNames(names) {
   const cut = (name, kept) => {
     const parts = name.split(".");
-    return parts.length > kept + 2 ? `${parts[0]}.….${parts.slice(-kept).join(".")}` : name;
+    return parts.length > kept + 2 ? `${parts[0]}…${parts.slice(-kept).join(".")}` : name;
   };
   return names.map((name) => {
     let kept = 2;

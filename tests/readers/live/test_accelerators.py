@@ -88,6 +88,21 @@ def test_the_context_is_not_another_process(outside, cause):
 
 
 @on_gpu
+def test_expandable_segments_that_a_script_turned_on_are_not_advised():
+    from memprof.simulation import private
+
+    turn = torch._C._accelerator_setAllocatorSettings
+    verdicts = []
+    for setting in ("expandable_segments:True", "expandable_segments:False"):
+        turn(setting)
+        with memprof.record() as recording:
+            kept = torch.empty(MIB, device="cuda")
+            private.report_failure(GIB, kept.nbytes, device().gpu.memory - GIB // 2)
+        verdicts.append(memprof.categorize(recording).oom().verdict)
+    assert "expandable already" in verdicts[0] and "expandable_segments:True would" in verdicts[1]
+
+
+@on_gpu
 def test_a_librarys_workspaces_are_labelled_so():
     """An H200 has one for each thread, and cuBLASLt's for adding the bias."""
     rows = recorded(step(), 2).allocations
