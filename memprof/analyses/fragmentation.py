@@ -31,11 +31,13 @@ def reserved(ledger: Ledger, device: str) -> tuple[Ints, Ints]:
     own = ledger.totals
     own = own.take((own.device == ledger.strings.find(device)) & (own.reserved >= 0))
     if not own.reserved.any():
-        raise EvidenceError(
-            f"The {device} memory of this trace has no reserved total: only a caching allocator, "
-            "such as CUDA's, keeps one. Use a recording from an accelerator, or a snapshot with "
-            "its segments' actions, which skip_actions can leave out."
+        why = (
+            "only a caching allocator, such as CUDA's, keeps one. Use a recording or a snapshot "
+            "from an accelerator."
         )
+        if ledger.trace.source == "snapshot":
+            why = "it lacks some of its segments' actions. Leave those out of skip_actions."
+        raise EvidenceError(f"The {device} memory of this trace has no reserved total: {why}")
     return own.time, own.reserved
 
 

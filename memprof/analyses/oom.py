@@ -12,10 +12,15 @@ from memprof.analyses.devices import choose, failures_on, rows_on
 from memprof.analyses.groups import Grouping
 from memprof.analyses.peak import breakdown, phase_at
 from memprof.ledger import Ledger, alive_at
-from memprof.trace import pick
+from memprof.trace import Evidence, pick
 from memprof.units import format_size as size
+from memprof.units import matters
 
 _MOST_CONTEXT = 8  # an eighth of the device
+_ONLY_THE_END = (
+    "The trace cannot tell: it shows what was alive when the snapshot was taken, and not at the "
+    "failure. Leave allocations and frees out of skip_actions."
+)
 _HIDDEN = (
     "The trace cannot tell: this version of torch hides the size of the request from a plain "
     "profiler. Record with memprof.record(), or load the Chrome export."
@@ -67,12 +72,16 @@ def out_of_memory(
         int(column[0]) if column[0] >= 0 else None
         for column in (last.requested, last.reserved, last.free)
     )
-    reserved = None if device == "cpu" else reserved
+    # A snapshot's is counted back from its end, and is too low if it skipped the releases.
+    if device == "cpu" or (reserved is not None and matters(allocated - reserved, allocated)):
+        reserved = None
     simulation = ledger.trace.simulation
     known = simulation.usable if simulation else ledger.trace.capacity.get(device)
     capacity = known if capacity is None else capacity
     cause, verdict = "unknown", _HIDDEN
-    if requested is not None:
+    if Evidence.END_ONLY in ledger.trace.evidence:
+        verdict = _ONLY_THE_END
+    elif requested is not None:
         state = State(requested, requested, allocated, reserved, free, capacity)
         cause, verdict = _verdict(ledger, device, state)
     places = ledger.structure.places

@@ -51,6 +51,7 @@ WITHOUT_TENSOR_IDS: tuple[Pass, ...] = (
     inferred.infer_gradients,
     inferred.infer_state,
     sizes.match_sizes,
+    sizes.match_wider_sizes,
     inferred.infer_layers,
     inferred.infer_by_stacks,
     inferred.infer_data,
@@ -67,6 +68,7 @@ _FIRST_EDITION: dict[Pass, int] = {
     inferred.infer_workspaces: 4,
     inferred.infer_moved_weights: 4,
     inferred.infer_accumulated: 4,
+    sizes.match_wider_sizes: 4,
     inferred.infer_layers: 4,
     inferred.infer_by_stacks: 4,
 }

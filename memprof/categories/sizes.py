@@ -1,13 +1,14 @@
 """The pass for old allocations of which only the size is known."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from memprof.categories.labels import Labels
 from memprof.graph.structure import Structure
 from memprof.semantics.optimizers import MOST_STATE_TENSORS
-from memprof.trace import NEVER, Category, Ints, Mask
+from memprof.trace import NEVER, Category, Ints, Mask, pick
 from memprof.trace.columns import greatest, group_ids, within_quota
-from memprof.trace.nesting import covered
+from memprof.trace.nesting import covered, latest
 
 
 def match_sizes(run: Structure, labels: Labels) -> Labels:
@@ -30,6 +31,39 @@ def match_sizes(run: Structure, labels: Labels) -> Labels:
     return labels.give(kind, "sized like a gradient, and more than its weight", state)
 
 
+def match_wider_sizes(run: Structure, labels: Labels) -> Labels:
+    """Weights in half precision may be updated in single. Then each has the same number of lasting
+    blocks of twice its size: a master copy, two tensors of state, or all three."""
+    made, lives = run.trace.allocations, run.lives
+    candidates = labels.missing & lives.is_old & ~run.usage.is_mentioned & (made.end == NEVER)
+    if not (len(run.phases.updates) and candidates.any()):
+        return labels
+    size, sizes, gradients = _gradients_by_size(run, labels)
+    device = greatest(size, made.device, len(sizes))
+    half = latest(sizes, device, sizes // 2, device)
+    wider = pick(gradients, half, 0) * (pick(device, half) == device) * (sizes % 2 == 0)
+    if not gradients.any() or 2 * (wider @ sizes) < 3 * (gradients @ sizes):
+        return labels
+    copies = int(_for_each_gradient(size[candidates], wider, sizes).min())
+    rows = np.flatnonzero(candidates)
+    masters = within_quota(size, rows, wider * (copies % 2))
+    state = within_quota(size, rows[~masters[rows]], wider * 2 * (copies > 1))
+    reason = "old, lasting, and twice the size of a gradient"
+    return labels.give(Category.PARAMETER, reason, masters).give(
+        Category.OPTIMIZER_STATE, reason, state
+    )
+
+
+def _for_each_gradient(size: Ints, gradients: Ints, sizes: Ints) -> NDArray[np.float64]:
+    """How many blocks there are, of each size that has a hundredth of the gradients' bytes."""
+    held = gradients * sizes
+    is_large = 100 * held >= held.sum()
+    each: NDArray[np.float64] = (
+        np.bincount(size, minlength=len(sizes))[is_large] / gradients[is_large]
+    )
+    return each
+
+
 def _state_tensors(run: Structure, labels: Labels, further: Mask) -> int:
     """For each weight. Frozen weights add to some sizes, so the size with the fewest tells."""
     if run.has_flow or run.trace.edition < 4:
@@ -40,9 +74,7 @@ def _state_tensors(run: Structure, labels: Labels, further: Mask) -> int:
     is_old_state = run.lives.is_old & (
         labels.of(Category.OPTIMIZER_STATE) | (further & labels.missing)
     )
-    held = gradients * sizes
-    is_large = 100 * held >= held.sum()
-    each = np.bincount(size[is_old_state], minlength=len(sizes))[is_large] / gradients[is_large]
+    each = _for_each_gradient(size[is_old_state], gradients, sizes)
     # Only AMSGrad has as many as the most, and then every size has just that.
     is_most = len(each) and np.median(each) == each.min() == MOST_STATE_TENSORS
     return (

@@ -24,7 +24,7 @@ def execute(options: argparse.Namespace) -> None:
     from memprof.views.allocator import fragmentation_parts, out_of_memory
     from memprof.views.document import Paragraph
     from memprof.views.explanation import explanation_parts
-    from memprof.views.phrases import frame
+    from memprof.views.phrases import frame, note_parts
     from memprof.views.summary import summary
 
     if common.lacks_unit(size := options.capacity):
@@ -40,7 +40,8 @@ def execute(options: argparse.Namespace) -> None:
     elif is_about_failure:
         found = profile.oom(capacity=options.capacity, device=options.device)
         nothing = [Paragraph("", f"Memory did not run out on {options.device or 'any device'}.")]
-        common.show(options, out_of_memory(found) if found else nothing, found)
+        parts = out_of_memory(found) if found else nothing
+        common.show(options, [*parts, *note_parts(profile.notes)], found)
     elif options.fragmentation:
         found = profile.fragmentation(device=options.device)
         common.show(options, fragmentation_parts(found), found)

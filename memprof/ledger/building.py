@@ -28,7 +28,7 @@ def build(trace: Trace) -> Ledger:
     allocations, guessed_ends = settle(run, labels, pairs)
     rows = with_older(run, _rows(run, labels, allocations, pairs))
     rows = rows.replace(id=np.arange(len(rows)))
-    stretches, is_caught = run.phases.stretches, is_worked_around(trace)
+    stretches, is_caught = run.phases.stretches, is_worked_around(run)
     return Ledger(
         structure=run,
         recorded=rows,

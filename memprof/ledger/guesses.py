@@ -15,6 +15,9 @@ from memprof.ledger.weight_shapes import trained_shapes, weight_shapes
 from memprof.semantics import operators, optimizers
 from memprof.trace import NEVER, NONE, Category, Ints, Mask, Phase, pick
 from memprof.trace.nesting import covered
+from memprof.trace.shapes import holds_one_of
+
+_Weights = list[tuple[Shaped, int]]  # each with its module
 
 
 class Guess(NamedTuple):
@@ -25,7 +28,20 @@ class Guess(NamedTuple):
 
 
 def guesses(run: Structure, known: Rows) -> Iterator[Guess]:
-    """The surest first, since an accelerator's total may leave no room for the last."""
+    """The surest first, since an accelerator's total may leave no room for the last. Weights and
+    state of a size that comes and goes are offloaded, and have rows of their own."""
+    passing = known.take((known.made > 0) & (known.end < NEVER) & (run.trace.edition > 3))
+    offloaded = {
+        each: np.unique(passing.bytes[passing.category == run.strings.find(each)])
+        for each in (Category.PARAMETER, Category.OPTIMIZER_STATE)
+    }
+    for guess in _every_guess(run, known):
+        sizes = offloaded.get(guess.category, np.zeros(0, np.int64))
+        if not (len(sizes) and holds_one_of(sizes, np.array([guess.tensor.bytes])).any()):
+            yield guess
+
+
+def _every_guess(run: Structure, known: Rows) -> Iterator[Guess]:
     if (run.trace.ops.dtypes >= 0).any():
         untaken, added_to = trained_shapes(run), _gradients_added_to(run)
         weights = weight_shapes(run, untaken)
@@ -34,7 +50,8 @@ def guesses(run: Structure, known: Rows) -> Iterator[Guess]:
         weights = [(tensor, NONE) for tensor in untaken.elements()]
     if not weights:
         return
-    yield from (Guess(Category.PARAMETER, tensor, module) for tensor, module in weights)
+    weights, unsure = (weights, []) if len(run.trace.calls) else _trained_first(weights, untaken)
+    yield from (Guess(Category.PARAMETER, *each) for each in weights)
 
     yield from (Guess(Category.GRADIENT, tensor) for tensor in added_to.elements())
 
@@ -49,7 +66,18 @@ def guesses(run: Structure, known: Rows) -> Iterator[Guess]:
             if cleared is not None:
                 yield Guess(Category.GRADIENT, tensor, module, end=cleared)
 
+    yield from (Guess(Category.PARAMETER, *each) for each in unsure)
     yield from (Guess(Category.INPUT, tensor) for tensor in _batch(run))
+
+
+def _trained_first(weights: _Weights, trained: Counter[Shaped]) -> tuple[_Weights, _Weights]:
+    """Without stacks, each use of a frozen layer passes for another layer."""
+    parts: tuple[_Weights, _Weights] = [], []
+    seen = Counter[Shaped]()
+    for tensor, module in weights:
+        seen[tensor] += 1
+        parts[seen[tensor] > trained[tensor]].append((tensor, module))
+    return parts
 
 
 def _gradient_blocks(run: Structure, known: Rows) -> tuple[Counter[Shaped], Counter[Shaped]]:
@@ -68,9 +96,22 @@ def _gradient_blocks(run: Structure, known: Rows) -> tuple[Counter[Shaped], Coun
 
     passes, most = np.unique(stretch[is_backwards]).tolist(), Counter[Shaped]()
     for each in passes:
-        most |= sizes((is_added | is_kept) & (stretch == each))
+        most = _in_either(most, sizes((is_added | is_kept) & (stretch == each)))
     in_first = np.isin(stretch, passes[:1])
     return most, sizes(is_added & in_first) - sizes(is_gradient & ~is_kept & in_first)
+
+
+def _in_either(one: Counter[Shaped], other: Counter[Shaped]) -> Counter[Shaped]:
+    """A weight's gradient may get a larger block in one pass than in another. Take the less."""
+    only_one, only_other = (sorted(each.elements()) for each in (one - other, other - one))
+    twice = Counter[Shaped]()
+    while only_one and only_other:
+        smaller, larger = sorted((only_one, only_other), key=lambda blocks: blocks[-1])
+        block = larger.pop()
+        if holds_one_of(np.array([block.bytes]), np.array([smaller[-1].bytes]))[0]:
+            twice[block] += 1
+            smaller.pop()
+    return (one | other) - twice
 
 
 def _gradients_added_to(run: Structure) -> Counter[Shaped]:

@@ -10,15 +10,16 @@ from memprof.graph.structure import Structure
 from memprof.ledger.layer_calls import is_unconfirmed
 from memprof.ledger.model import Rows, level_at
 from memprof.ledger.untraced import untraced_notes
-from memprof.ledger.weight_shapes import weight_shapes
+from memprof.ledger.weight_shapes import trained_shapes, weight_shapes
 from memprof.semantics import marks
-from memprof.trace import Category, Evidence, Mask, Origin, Trace
-from memprof.units import format_size
+from memprof.trace import BEFORE, Category, Evidence, Mask, Origin, Trace
+from memprof.units import format_size, matters
 
 _WITHOUT_HOLDERS = (
     "This recording does not say who holds each tensor, so findings leave out views, cycles and "
     "unused memory. memprof.record() and `memprof run` find holders."
 )
+_TOLD_BY_SIZE = (Category.PARAMETER, Category.GRADIENT, Category.OPTIMIZER_STATE)
 _FEW_KINDS = "Findings can only be leaks, old gradients and key-value caches, with no holders."
 
 
@@ -48,14 +49,8 @@ def notes_on(run: Structure, rows: Rows, guessed_ends: Mask, caught: int) -> Ite
                 "memprof.record() counts every live tensor."
             )
             yield from _weights_left_out(run)
-    is_guessed = (rows.origin == Origin.INFERRED) & (rows.shape >= 0)
-    is_guessed &= rows.category == strings.find(Category.PARAMETER)
-    if not len(trace.calls) and is_guessed.any() and not run.phases.trains():
-        yield (
-            "With no stacks and no gradients, weights are counted by the order of the layers. One "
-            "that layers share counts for each, and an output layer is taken as tied to an "
-            "embedding of its shape. with_stack=True tells layers apart."
-        )
+    yield from _weights_by_order(run, rows)
+    yield from _told_by_size(run, rows)
     if caught:
         yield (
             f"{caught} request(s) failed that a library worked around, as cuDNN does with "
@@ -83,6 +78,33 @@ def notes_on(run: Structure, rows: Rows, guessed_ends: Mask, caught: int) -> Ite
             "reserved: what a replay needs shows only where the graph was captured."
         )
     yield from untraced_notes(run, rows)
+
+
+def _weights_by_order(run: Structure, rows: Rows) -> Iterator[str]:
+    is_guessed = (rows.origin == Origin.INFERRED) & (rows.shape >= 0)
+    size = int(
+        rows.bytes[is_guessed & (rows.category == run.strings.find(Category.PARAMETER))].sum()
+    )
+    if len(run.trace.calls) or not size:
+        return
+    if matters(size - sum(each.bytes for each in trained_shapes(run).elements()), size):
+        yield (
+            "With no stacks, weights that get no gradient are counted by the order of the layers. "
+            "One that layers share counts for each, and an output layer is taken as tied to an "
+            "embedding of its shape. with_stack=True tells layers apart."
+        )
+
+
+def _told_by_size(run: Structure, rows: Rows) -> Iterator[str]:
+    is_state = np.isin(rows.category, run.strings.codes(_TOLD_BY_SIZE))
+    by_size = is_state & (rows.start == BEFORE) & (rows.frame < 0) & (rows.shape < 0)
+    size, old = (int(rows.bytes[own].sum()) for own in (by_size, rows.start == BEFORE))
+    if run.trace.source in ("chrome", "snapshot") and matters(size, old):
+        yield (
+            f"{format_size(size)} from before the recording is labelled "
+            "by its sizes alone. A copy of the model, such as an average or a reference, or a "
+            "cache with a weight's size, can pass for weights, gradients or optimizer state."
+        )
 
 
 def _weights_left_out(run: Structure) -> Iterator[str]:

@@ -9,8 +9,8 @@ import numpy as np
 from memprof.categories.inferred.shapes import Shaped, arguments
 from memprof.graph.phases import BACKWARD
 from memprof.graph.structure import Structure
-from memprof.ledger.model import Rows
-from memprof.ledger.weight_shapes import trained_shapes
+from memprof.ledger.model import Rows, level_at
+from memprof.ledger.weight_shapes import tied_bytes, trained_shapes
 from memprof.semantics.scratch import BIAS_WORKSPACE, BLAS_WORKSPACES, MOST_WORKSPACES
 from memprof.trace import BEFORE, NEVER, Category, Evidence, Mask, Origin
 from memprof.trace.columns import group_ids
@@ -19,6 +19,7 @@ from memprof.units import format_size
 
 _MOST_SIZES = 3
 _TOLERANCE = 20  # a category is whole if it can lack no more than a twentieth
+_STATE = (Category.PARAMETER, Category.OPTIMIZER_STATE, Category.GRADIENT)
 _WORKSPACES, _ODDS_AND_ENDS = "math libraries' workspaces", "buffers or a batch"
 
 
@@ -32,14 +33,26 @@ def partial_categories(run: Structure, rows: Rows) -> Iterator[tuple[str, Catego
         return
     for device in np.unique(rows.device).tolist():
         own, name = rows.take(rows.device == device), run.strings.texts[device]
-        old = _untraced(run, own)
-        hidden = _beyond_workspaces(old.take(~_is_freed(old)))
-        if name == "cpu" and _may_lack_weights(run, own):
+        if name != "cpu":
+            yield from ((name, category) for category in _STATE if _may_lack(run, own, category))
+        elif _may_lack_weights(run, own):
             yield name, Category.PARAMETER
-        for category in (Category.PARAMETER, Category.OPTIMIZER_STATE) * (name != "cpu"):
-            known = own.take(own.category == run.strings.find(category))
-            if (known.start == BEFORE).any() and hidden > int(known.bytes.sum()) // _TOLERANCE:
-                yield name, category
+
+
+def _may_lack(run: Structure, own: Rows, category: Category) -> bool:
+    """Weights and their state last, unless an update replaces them. Gradients are freed."""
+    old, known = _untraced(run, own), own.take(own.category == run.strings.find(category))
+    is_all_seen = category is not Category.PARAMETER and not (known.start == BEFORE).any()
+    if not len(known) or is_all_seen:
+        return False
+    freed, lasting = old.take(_is_freed(old)), old.take(~_is_freed(old))
+    hidden = int(freed.bytes[np.isin(freed.bytes, known.bytes)].sum())
+    hidden += _beyond_workspaces(lasting) * (category is not Category.GRADIENT)
+    least, whole = int(level_at(known, known.start).max()) // _TOLERANCE, lasting.bytes.sum()
+    if category is Category.PARAMETER and hidden <= least < whole:
+        # All but one of what passes for workspaces may be an output layer.
+        return bool(least < tied_bytes(run) <= whole - min(BLAS_WORKSPACES))
+    return hidden > least
 
 
 def _may_lack_weights(run: Structure, own: Rows) -> bool:
@@ -129,11 +142,12 @@ def _probably(run: Structure, own: Rows, old: Rows) -> str:
     has_state = (own.category == run.strings.find(Category.OPTIMIZER_STATE)).any()
     if 2 * _beyond_workspaces(old) < whole:
         return _WORKSPACES
-    if 2 * old.bytes[_is_freed(old)].sum() > whole:
+    is_like_weights = 2 * old.bytes[np.isin(old.bytes, weights.bytes)].sum() > whole
+    if 2 * old.bytes[_is_freed(old)].sum() > whole and not is_like_weights:
         return "what an earlier step left, since it is freed"
     if whole * _TOLERANCE < weights.bytes.sum():
         return _ODDS_AND_ENDS
-    if 2 * old.bytes[np.isin(old.bytes, weights.bytes)].sum() > whole:
+    if is_like_weights:
         return "gradients, optimizer state or other copies of the weights, whose sizes it has"
     if Evidence.CENSUS in run.trace.evidence:
         return "workspaces, or what an extension holds"

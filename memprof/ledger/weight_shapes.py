@@ -59,6 +59,17 @@ def weight_shapes(run: Structure, trained: Counter[Shaped]) -> list[tuple[Shaped
     return [(tensor, module) for tensor, own in weights.items() for module in own]
 
 
+def tied_bytes(run: Structure) -> int:
+    """Of the largest embedding that a layer is taken to share."""
+    given, trained = list(given_to_layers(run)), trained_shapes(run)
+    is_embedding = ops_named(run.trace, EMBEDDINGS)
+    tables, uses = (
+        {each for op, each in given if is_embedding[op]},
+        Counter(each for _, each in given),
+    )
+    return max((each.bytes for each in tables if uses[each] > max(trained[each], 1)), default=0)
+
+
 def _used_again(run: Structure, trained: Counter[Shaped], used: Counter[Shaped]) -> Counter[Shaped]:
     """How many of the uses of each shape were of a trained weight that is counted already: a slice
     of it, or a second use, for which the engine adds two gradients up."""

@@ -38,6 +38,7 @@ class Evidence(StrEnum):
     TENSORS = "tensors"  # operators name the storages they were given
     KERNELS = "kernels"  # work ran on an accelerator, whether or not its memory is here
     CENSUS = "census"  # live tensors were listed when the window opened and closed
+    END_ONLY = "end_only"  # things came and went, but only what was left at the end is known
     HOLDERS = "holders"  # Python's objects were searched for what holds each tensor
 
 

@@ -103,6 +103,33 @@ def test_a_failure_that_cudnn_works_around_is_no_failed_run(tmp_path, goes_on):
     assert main(["check", str(tmp_path / "file"), "--max-peak=1GiB"]) == (0 if goes_on else 2)
 
 
+CONVOLUTION = [frame("torch/nn/modules/conv.py", 9, "forward"), frame("train.py", 3)]
+
+
+@pytest.mark.parametrize(
+    ("stack", "unwinds", "is_caught"),
+    [(CONVOLUTION, False, True), (CONVOLUTION, True, False), ([], False, True), ([], True, False)],
+)
+def test_a_snapshot_tells_cudnns_retry_from_the_scripts(tmp_path, stack, unwinds, is_caught):
+    """Layers of a Sequential share a stack, and backward has none."""
+    history = [entry("alloc", MIB, 0, 1, CONVOLUTION), entry("alloc", MIB, 2 * MIB, 2, stack)]
+    history += [entry("oom", GIB, time=3, frames=stack, device_free=0)]
+    history += [entry("free_requested", MIB, 2 * MIB, 4)] * unwinds
+    history += [entry("alloc", MIB, 4 * MIB, 5, CONVOLUTION if unwinds else stack)]
+    assert (made.load(tmp_path, snapshot(history, [])).oom() is None) == is_caught
+
+
+@pytest.mark.parametrize("skipped", ["free_requested", "alloc", "segment_free"])
+def test_what_a_snapshot_skipped_is_not_blamed_on_anyone(tmp_path, skipped):
+    """It failed with 20 GiB alive, and was taken after that had been freed."""
+    history = [entry(each, 20 * GIB, 0) for each in ("alloc", "free_requested") * 2]
+    history.insert(3, entry("oom", 5 * GIB, device_free=GIB))
+    history += [entry("segment_free", 20 * GIB, 0)]
+    kept = [each for each in history if each["action"] != skipped]
+    profile = made.load(tmp_path, snapshot(kept, [segment(1 << 40, MIB, -GIB)]))
+    assert profile.oom(capacity="23GiB").cause == ("full" if "segment" in skipped else "unknown")
+
+
 def test_each_device_and_each_rank_has_its_own_verdict(tmp_path, capsys):
     used = [made.memory(1 + n, GIB, 64, n, GIB, GIB) for n in range(3)]
     failed = [made.memory(5 + n, (n + 1) * GIB, 0, n, GIB, GIB, "[OutOfMemory]") for n in range(2)]

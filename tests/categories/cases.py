@@ -300,6 +300,23 @@ case(
 )
 
 case(
+    "shaped like a weight, and copied for an update",
+    "m:optimizer_state",
+    "near:parameter",
+    """
+    old w[4,4] far[4,4] x
+    near[4,4] = to(w); *h = linear(x, near)
+    node h(h):
+        g[4,4] = mm(h)
+    m[4,4] = to(far)
+    step:
+        add_(near!, m)
+    """,
+    source="chrome",
+    device="cuda:0",
+)
+
+case(
     "a copy of a tensor shaped like a weight",
     "near:parameter",
     "data:activation",

@@ -7,32 +7,12 @@ import pytest
 import torch
 from torch import nn
 
-import memprof
-from benchmarks.accuracy.snapshots import as_snapshot
-from tests.support import GIB, made
+from tests.support import GIB
 from tests.support.gpu import on_gpu
-from tests.support.runs import FLAGS, nbytes
+from tests.support.runs import nbytes
+from tests.support.sources import seen_through
 
 pytestmark = pytest.mark.xdist_group("gpu")
-
-
-def seen_through(source, work, folder):
-    flags = {"bare": {"with_stack": False}, "sizes": {"with_stack": False, "record_shapes": False}}
-    is_counted = source in ("record", "snapshot")
-    recorder = (
-        memprof.record() if is_counted else torch.profiler.profile(**FLAGS | flags.get(source, {}))
-    )
-    with recorder as recording:
-        work()
-    if not is_counted and source != "profiler":
-        recording.export_chrome_trace(str(folder / "trace.json"))
-        return memprof.load(folder / "trace.json")
-    profile = memprof.categorize(recording)
-    if source == "snapshot":
-        return made.load(
-            folder, as_snapshot(profile, until=profile.oom() and profile.oom().time_ns)
-        )
-    return profile
 
 
 def net(layer=nn.Linear):

@@ -10,12 +10,14 @@ from memprof.graph.structure import Structure
 from memprof.semantics.marks import BUILDING, MODULE_CODE
 from memprof.trace import NEVER, Category, Evidence, Ints
 from memprof.trace.columns import rank_in_group
+from memprof.units import matters
 
 _FEWEST_LAYERS = 3
 _VECTOR_BYTES = range(128, (128 << 10) + 1)  # one number for each unit of a model's width
 _MOST_ROWS = 8  # of a layer's matrix, for each byte of its width. A key-value cache has more.
 _MOST_TABLES = 2  # of one size: the embedding, and the output layer
 _MOST_COPIES = 5
+_MOST_STRAYS = 0.03  # of the bytes
 _MOST_LOGITS = 0.1  # of a forward pass's results
 
 
@@ -84,10 +86,12 @@ def _copies(counts: dict[int, int]) -> int:
     """Gradients and an optimizer's state from before the recording repeat the whole pattern. Then
     even the rarest size comes more often than a model's two ends would explain."""
     whole = sum(size * count for size, count in counts.items())
-    large = [count for size, count in counts.items() if 100 * size * count >= whole]
-    for copies in range(1, _MOST_COPIES + 1):
-        if min(large, default=0) <= copies * _MOST_TABLES and not any(
-            count % copies for count in large
-        ):
-            return copies
-    return 1
+    rarest = min((n for size, n in counts.items() if matters(size * n, whole)), default=0)
+
+    def left_over(copies: int) -> int:
+        """A batch or a workspace may have a weight's size."""
+        return sum(size * (count % copies) for size, count in counts.items())
+
+    possible = [n for n in range(1, _MOST_COPIES + 1) if rarest // n <= _MOST_TABLES]
+    best = min(possible, key=left_over, default=1)
+    return best if left_over(best) <= _MOST_STRAYS * whole else 1

@@ -6,6 +6,7 @@ from memprof.categories.inferred.shapes import arguments, layer_weights
 from memprof.categories.labels import Labels
 from memprof.categories.moves import moved_by_a_module
 from memprof.graph.matching import ops_named
+from memprof.graph.phases import OPTIMIZER, OTHER
 from memprof.graph.structure import Structure
 from memprof.semantics import marks, operators
 from memprof.trace import NEVER, Category, Mask, pick
@@ -17,11 +18,14 @@ def infer_moved_weights(run: Structure, labels: Labels) -> Labels:
     """Whatever a module moves is a weight, even if it is soon moved back."""
     is_loaded = run.usage.made_under(*marks.MAKING_WEIGHTS)
     is_loaded &= (run.trace.allocations.end == NEVER) & ~run.usage.made_under(marks.MODULE_CODE)
-    return labels.give(
-        Category.PARAMETER,
-        "made as a module was built or moved",
-        moved_by_a_module(run) | is_loaded,
-    ).give(Category.PARAMETER, "a copy of a tensor shaped like a weight", _copied(run))
+    is_copy, following = _copied(run), np.append(run.phases.stretches.name[1:], OTHER)
+    is_for_update = (run.lives.phase == OTHER) & (pick(following, run.lives.stretch) == OPTIMIZER)
+    weight, is_moved = Category.PARAMETER, moved_by_a_module(run) | is_loaded
+    return (
+        labels.give(weight, "made as a module was built or moved", is_moved)
+        .give(weight, "a copy of a tensor shaped like a weight", is_copy & ~is_for_update)
+        .give(Category.OPTIMIZER_STATE, "shaped like a weight, and copied for an update", is_copy)
+    )
 
 
 def _copied(run: Structure) -> Mask:

@@ -132,7 +132,7 @@ def _tables(data: dict[str, Any]) -> Trace:
     }
     return Trace(
         source="snapshot",
-        evidence=frozenset({Evidence.TIMES}),
+        evidence=frozenset([Evidence.TIMES, *[Evidence.END_ONLY] * is_one_sided]),
         start=start,
         end=end,
         strings=strings,
