@@ -26,14 +26,15 @@ def readable(text: str) -> str:
 
 
 @contextmanager
-def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
-    """A binary stream that replaces `path` only if the block ends without an error."""
+def atomic_write(path: StrPath, set_aside: Path | None = None) -> Iterator[BinaryIO]:
+    """A binary stream that replaces `path` only if the block ends without an error. It keeps
+    the mode of the earlier file, which may have been `set_aside`."""
     target = resolved(path)
     draft = target.parent / f".memprof-{secrets.token_hex(6)}.tmp"
     try:
         with draft.open("xb") as stream:
             with suppress(FileNotFoundError):  # first, so that what was private never shows
-                shutil.copymode(target, draft)
+                shutil.copymode(set_aside or target, draft)
             yield stream
             stream.flush()
             os.fsync(stream.fileno())

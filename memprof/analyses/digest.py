@@ -6,6 +6,7 @@ import numpy as np
 
 from memprof.analyses.devices import rows_on
 from memprof.analyses.timeline import thin, totals
+from memprof.graph.places import is_echo
 from memprof.ledger import Ledger, Rows, alive_at
 from memprof.semantics.frames import is_users
 from memprof.trace import NONE, Frames, Ints, Mask, pick
@@ -45,7 +46,8 @@ def digest(ledger: Ledger, device: str, most_rows: int, most_kinds: int) -> Dige
     rows = rows_on(ledger, device)
     time, level = totals(rows, ledger.start)
     frames = ledger.trace.frames
-    shown_frame = nearest(frames.parent, ledger.strings.where(frames.file, is_users))
+    is_shown = ledger.strings.where(frames.file, is_users) & ~is_echo(ledger.trace)
+    shown_frame = nearest(frames.parent, is_shown)
     columns = [*(getattr(rows, name) for name in KIND_COLUMNS), pick(shown_frame, rows.frame)]
     kind, examples = group_ids(*columns)
     at_peak = total(kind, rows.bytes * alive_at(rows, int(time[level.argmax()])), len(examples))

@@ -7,7 +7,7 @@ import numpy as np
 
 from memprof.analyses.path import Step, path_to
 from memprof.errors import InputError
-from memprof.graph.places import stack_of
+from memprof.graph.places import is_echo, stack_of
 from memprof.ledger import Ledger
 from memprof.semantics.autograd import short_name
 from memprof.trace import BEFORE, NEVER, NONE, Category, Evidence, Mask
@@ -92,7 +92,8 @@ def explain(ledger: Ledger, allocation_id: int) -> Explanation:
 
 
 def _stack(ledger: Ledger, innermost: int) -> tuple[str, ...]:
-    frames = ledger.trace.frames.take(np.array(stack_of(ledger.trace, innermost), np.int64))
+    stack = np.array(stack_of(ledger.trace, innermost), np.int64)
+    frames = ledger.trace.frames.take(stack[~is_echo(ledger.trace)[stack] | (len(stack) == 1)])
     files, functions = map(ledger.strings.decode, (frames.file, frames.function))
     return tuple(map("{}:{} in {}".format, files, frames.line.tolist(), functions))
 

@@ -34,6 +34,11 @@ class Peak:
         return self._ledger.is_simulated
 
     @property
+    def part(self) -> str | None:
+        """Of the run, in words, if this is the peak of a window."""
+        return self._ledger.part
+
+    @property
     def partial_categories(self) -> list[str]:
         """Those that are at least as large as shown: more of them may be untraced."""
         return self._ledger.partial_on(self.device)

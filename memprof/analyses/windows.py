@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 
 from memprof.analyses.evidence import require_times
+from memprof.analyses.peak import find_peak
 from memprof.errors import InputError
 from memprof.ledger import Ledger
 from memprof.trace import BEFORE, NEVER, Ints, Spans, pick
 from memprof.trace.columns import greatest
 from memprof.trace.nesting import union
-from memprof.units import format_duration
+from memprof.units import format_duration, format_size
 
 
 def window(
@@ -50,8 +51,12 @@ def window(
         .replace(time=start[0])
         .concat(totals.take(snapped(totals.time) == totals.time))
     )
+    part = ", ".join(filter(None, [ledger.part, _in_words(ledger, steps, scope, time)])) or None
+    notes = [_about_the_whole(ledger)] if part and not ledger.part else []
     return replace(
         ledger,
+        part=part,
+        notes=(*notes, *ledger.notes),
         rows=rows,
         start=int(start[0]),
         end=int(end[-1]),
@@ -63,6 +68,25 @@ def window(
         totals=totals,
         ooms=ledger.ooms.take(snapped(ledger.ooms.time) == ledger.ooms.time),
     )
+
+
+def _in_words(
+    ledger: Ledger, steps: list[int] | None, scope: str | None, time: list[int] | None
+) -> str:
+    said = [f"step{'s' * (len(steps) > 1)} {', '.join(map(str, steps))}"] if steps else []
+    said += [f"the scope {scope}"] if scope else []
+    if time:
+        origin = ledger.trace.start
+        first, last = max(time[0], ledger.start), min(time[1], ledger.end)
+        said.append(f"{format_duration(first - origin)} to {format_duration(last - origin)}")
+    return ", ".join(said)
+
+
+def _about_the_whole(ledger: Ledger) -> str:
+    peak = find_peak(ledger)
+    failed = ", and ran out of memory" * bool(len(ledger.ooms))
+    size = f"{format_size(peak.bytes)} on {peak.device}"
+    return f"This is only a part. The whole recording has a peak of {size}{failed}."
 
 
 def time_span(time: object) -> list[int]:

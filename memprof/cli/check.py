@@ -34,7 +34,7 @@ def execute(options: argparse.Namespace) -> int:
     profile, changes = memprof.load(options.file), []
     if options.baseline is not None:
         baseline = memprof.load(options.baseline)
-        require_comparable(baseline, profile, options.device)
+        require_comparable(baseline, profile)
         old = run_peak(baseline, options.device)
         limits.append(old + _growth(options.max_growth or "0%", old))
         changes = [frame(memprof.diff(baseline, profile, device=options.device).reset_index())]

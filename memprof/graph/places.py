@@ -21,6 +21,15 @@ def scope_at(trace: Trace, time: Ints, thread: Ints) -> Ints:
     return pick(scopes.name, found)
 
 
+def is_echo(trace: Trace) -> Mask:
+    """For each frame. The tracer gives the outermost function, which has no caller, as its own."""
+    frames = trace.frames
+    repeats = (pick(frames.file, frames.parent) == frames.file) & (frames.parent >= 0)
+    repeats &= pick(frames.function, frames.parent) == frames.function
+    repeats &= pick(frames.parent, frames.parent, 0) == NONE
+    return marked(frames.parent[repeats & (trace.source != "snapshot")], len(frames))
+
+
 def stack_of(trace: Trace, frame: int) -> list[int]:
     """Outermost first."""
     stack = []

@@ -68,6 +68,7 @@ class Ledger:
     notes: tuple[str, ...]
     partial: tuple[tuple[str, Category], ...]  # on these devices, it is at least what is labelled
     prediction: str | None = None  # the changes that were replayed
+    part: str | None = None  # of the run that a window shows, in words
     name: str | None = None  # of the file that it was read from
     is_edited: bool = False  # relabelled, narrowed or predicted
 

@@ -17,7 +17,7 @@ from memprof.errors import EvidenceError, InputError
 from memprof.ledger import Ledger
 from memprof.predict.advice import suggest
 from memprof.semantics.marks import LIBRARY_SCOPES
-from memprof.trace import Gaps, Spans
+from memprof.trace import Evidence, Gaps, Spans
 from memprof.trace.nesting import depths, parents
 from memprof.views.report import GROUPINGS, DevicePage, Page
 
@@ -46,6 +46,7 @@ def page_of(ledger: Ledger, device: object, by: str) -> Page:
         classes=module_classes(ledger),
         is_simulated=ledger.is_simulated,
         has_modules=bool((ledger.rows.module >= 0).any()),
+        has_holders=Evidence.HOLDERS in ledger.trace.evidence,
     )
 
 

@@ -26,8 +26,9 @@ def check_run(
     return checks
 
 
-def require_comparable(baseline: MemoryProfile, profile: MemoryProfile, device: Device) -> None:
-    old, new = (each.peak(device).device for each in (baseline, profile))
+def require_comparable(baseline: MemoryProfile, profile: MemoryProfile) -> None:
+    """Whichever device is asked about: a GPU's run leaves next to nothing on the CPU."""
+    old, new = (each.devices[0] for each in (baseline, profile))
     if (old == "cpu") != (new == "cpu"):
         raise EvidenceError(
             f"the baseline ran on {old} and this run on {new}, so comparing them proves nothing. "

@@ -80,7 +80,7 @@ class Job:
 
         self._trace, self._problem = trace, None
         try:
-            with atomic_write(self._path) as stream:
+            with atomic_write(self._path, self._older) as stream:
                 archive.write(stream, trace, ())
         except MemprofError as error:  # the script goes on regardless
             self._problem = str(error)

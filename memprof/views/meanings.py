@@ -29,6 +29,7 @@ GROUPS: dict[str, dict[str, str]] = {
         Phase.OTHER: "made between the passes and the update",
     },
 }
+NO_HOLDERS = {MISSING: "this recording has no holders; memprof.record() and memprof run find them"}
 NO_MODULES = (
     "This has no modules: snapshots and timeline files never do, nor a trace without "
     "with_stack=True, nor a run that calls none. memprof.record() and `memprof run` record them."

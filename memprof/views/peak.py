@@ -24,7 +24,9 @@ def headline(found: Peak, others: dict[str, int] | None = None) -> Paragraph:
     when += [f"{'of' if when else 'in'} step {found.step}"] if found.step is not None else []
     rest = ", ".join(f"{device} {format_size(size)}" for device, size in (others or {}).items())
     lead = f"{kind} {format_size(found.bytes)} on {found.device}"
-    return Paragraph(lead, " ".join([*when, *([f"(also {rest})"] if rest else [])]))
+    when += [f"(also {rest})"] if rest else []
+    within = f"Within {found.part}: " if found.part else ""
+    return Paragraph(within + lead, " ".join(when))
 
 
 def peak_parts(

@@ -60,6 +60,7 @@ class Page:
     classes: dict[str, str]  # of the modules that are named by a number
     is_simulated: bool
     has_modules: bool
+    has_holders: bool
 
 
 def as_page(page: Page) -> str:
@@ -68,7 +69,7 @@ def as_page(page: Page) -> str:
         "notTime": NOT_TIME,
         "devices": [_device(each, page.has_modules) for each in page.devices],
         "scopes": [(_text(name), *rest) for name, *rest in page.scopes],
-        "meanings": meanings.GROUPS,
+        "meanings": meanings.GROUPS | ({} if page.has_holders else {"holder": meanings.NO_HOLDERS}),
         "colours": {
             "category": palette.CATEGORY_COLOURS,
             "phase": palette.PHASE_COLOURS,

@@ -41,6 +41,12 @@ def test_a_saved_tensor_waits_for_its_node_and_a_kept_one_is_held():
         result.explain(99999)
 
 
+def test_a_stack_starts_with_the_script_once(sample):
+    rows = sample.allocations
+    stack = sample.explain(rows.index[rows["category"] == "activation"][0]).stack
+    assert [frame.split(" in ")[1] for frame in stack[:2]] == ["<module>", "main"]
+
+
 def told(path):
     return [(step.link, step.category or step.name) for step in path]
 

@@ -17,9 +17,11 @@ import pytest
 
 import memprof
 from memprof.cli import main
-from tests.support import FILES, GIB, MIB, made
+from memprof.units import format_size
+from tests.support import FILES, GIB, MIB, ROOT, made
 from tests.support.made import entry, segment, snapshot
 
+DATA = ROOT / "data"
 TRACE = (FILES / "backend.json").read_bytes()
 
 
@@ -72,7 +74,7 @@ def test_check_gives_2_where_it_would_prove_nothing(call, tmp_path):
         "state.pickle --max-peak 1G": 2,
         "cpu.json --baseline gpu.json": 2,
         "gpu.json --baseline cpu.json": 2,
-        "cpu.json --baseline gpu.json --device cpu": 1,
+        "cpu.json --baseline gpu.json --device cpu": 2,
         "cpu.json --baseline cut.json": 2,
         "cpu.json --baseline cut.json --max-peak 1k": 1,
         "cpu.json --baseline t.json": 1,
@@ -116,6 +118,29 @@ def test_every_answer_from_a_simulation_says_so(call, line):
 def test_a_cut_trace_that_an_earlier_release_converted_cannot_pass(call):
     status, _, said = call(f"check {FILES / 'version1-cut.memprof'} --max-peak 1GiB")
     assert status == 2 and "cut short" in said
+
+
+@pytest.mark.parametrize("command", ["run", "simulate --gpu L4"])
+def test_a_script_is_not_replaced_through_a_link(call, tmp_path, command):
+    (tmp_path / "train.py").write_text("import torch")
+    (tmp_path / "out.memprof").symlink_to("train.py")
+    status, _, said = call(f"{command} -o out.memprof train.py")
+    assert status == 2 and "would be lost" in said
+
+
+def test_a_path_that_the_locale_cannot_spell_is_refused_before_the_run(call):
+    status, _, said = call("run " + "é.py".encode().decode("ascii", "surrogateescape"))
+    assert status == 2 and "PYTHONUTF8=1" in said
+
+
+@pytest.mark.parametrize("line", ["summary {}", "summary {} --oom", "check {} --max-peak 2G"])
+def test_a_window_says_what_the_whole_run_did(call, line):
+    whole = DATA / "gpu-late-failure.memprof"
+    assert call(f"convert {whole} --step 1 -o part.memprof")[0] == 0
+    _, said, _ = call(line.format("part.memprof"))
+    peak = format_size(memprof.load(whole).peak().bytes)
+    assert f"{peak} on cuda:0, and ran out of memory" in said
+    assert said.startswith("Within step 1: Peak") == (line == "summary {}")
 
 
 def test_a_cpu_run_has_no_gpu(call):

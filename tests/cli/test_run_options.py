@@ -3,6 +3,7 @@ import json
 import pytest
 
 import memprof
+from memprof.cli import main
 from tests.support.scripts import PROGRAMS, run
 
 SCRIPT = str(PROGRAMS / "train.py")
@@ -49,6 +50,15 @@ def test_an_older_file_neither_passes_for_this_run_nor_is_lost(tmp_path):
 def test_a_failure_after_the_recording_is_noted(tmp_path):
     assert run(tmp_path, SCRIPT, "8", "late").returncode == 1
     assert "--skip 8" in memprof.load(tmp_path / "run.memprof").notes[0]
+    assert main(["check", str(tmp_path / "run.memprof"), "--max-peak=1GiB"]) == 0
+
+
+def test_an_early_failure_passes_no_check_and_a_private_file_stays_so(tmp_path):
+    saved = tmp_path / "run.memprof"
+    saved.touch(0o600)
+    assert run(tmp_path, SCRIPT, "1", "late").returncode == 1
+    assert saved.stat().st_mode & 0o777 == 0o600
+    assert main(["check", str(saved), "--max-peak=1GiB"]) == 2
 
 
 def test_each_rank_of_torchrun_writes_its_own_file(tmp_path):

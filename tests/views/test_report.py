@@ -206,6 +206,35 @@ def test_a_gpus_lines_scopes_and_failures_and_going_back(browser, tmp_path):
         assert ("unknown" in page.inner_text("#legend")) == (page.input_value("#by") == "category")
 
 
+def test_pointing_names_where_the_pointer_is_and_finds_a_failure(browser, tmp_path):
+    """Nothing is allocated in the wait, and all goes right after the failure."""
+    events = [
+        made.op("load", 0, 10, "user_annotation"),
+        made.op("wait", 20, 9000, "user_annotation"),
+    ]
+    events += [made.memory(1, 8 * MIB, 64, 0, 8 * MIB), made.memory(5, -8 * MIB, 64, 0, 0)]
+    events += [made.memory(7499, 3 * MIB, 64, 0, 3 * MIB), made.memory(7501, -3 * MIB, 64, 0, 0)]
+    events += [made.memory(7500, MIB << 20, 0, 0, 3 * MIB, 0, "[OutOfMemory]")]
+    with opened(browser, made.load(tmp_path, made.chrome(events)), tmp_path) as page:
+        click_at(page, 0.5)
+        page.mouse.move(*(page.locator(".u-over").bounding_box()[at] + 200 for at in "xy"))
+        assert page.inner_text("#whereabouts") == "in wait"
+        click_at(page, 7500 / 9020 + 0.003)
+        assert f"({3 * MIB:,} bytes)" in page.inner_text("#moment")
+        assert page.inner_text("#whereabouts").startswith("out of memory")
+        page.select_option("#by", "holder")
+        assert "has no holders" in page.inner_text("#meanings")
+
+
+def test_hundreds_of_small_layers_are_gathered(browser, tmp_path, alone):
+    model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(400)))
+    with opened(browser, recorded(lambda: model(torch.ones(16))), tmp_path) as page:
+        assert re.search(r"\d{3} small ones.*parameter", page.inner_text("#flame"), re.DOTALL)
+        assert page.locator("#tree > *").count() == 25
+        page.click("#tree summary:has-text('more')")
+        assert page.locator("#tree .leaf").count() >= 400
+
+
 def test_a_bare_sequential_and_a_modules_own_bytes(browser, tmp_path, alone):
     class Doubled(nn.Sequential):
         def forward(self, x):

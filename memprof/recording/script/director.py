@@ -57,7 +57,7 @@ class Director:
         self._rising: tuple[int, str] | None = None  # a recorded failure that may come by again
         self.has_begun = self._is_turn_recorded = False
         self._peeks = self._failures = self._delivered_top = self._recorded_top = 0
-        self._follows_peak = request.follows_peak
+        self._follows_peak, self._steps_asked = request.follows_peak, request.skip + request.steps
 
     def is_open_here(self) -> bool:
         return self._window is not None and self._window.thread == threading.get_ident()
@@ -120,6 +120,7 @@ class Director:
         failure, window = failure_in(error), self._window if self.is_open_here() else None
         if is_fatal and not isinstance(error, SystemExit):
             self.notice.error = type(error).__name__
+            self.notice.has_failed_early = self.pace.step < self._steps_asked
             self.notice.error_step = None if window or failure else self.pace.step
         if failure is None or failure.identity == self._rising:
             return

@@ -25,6 +25,7 @@ class Notice:
     is_finished: bool = False
     error: str | None = None  # the class of the exception that ended the script
     error_step: int | None = None  # if that step was not recorded
+    has_failed_early: bool = False  # before it had run the steps that were asked for
     rival: str | None = None  # the script's profiler, which kept a wanted step from being recorded
     ran_elsewhere: bool = False
     has_threads: bool = False
@@ -74,6 +75,8 @@ class Notice:
             return _UNFINISHED
         if self.has_children and not self.trained:
             return _CHILDREN
+        if self.has_failed_early:
+            return f"the script failed with {self.error} before the steps that were asked for."
         if has_counters:
             return None
         if not self.saw_work:

@@ -1,7 +1,7 @@
 // The stacked timeline.
 
 const CHART_HEIGHT = 380;
-const SNAP_PIXELS = 6; // the peak is often narrower than a pixel, so a click near it means it
+const SNAP_PIXELS = 6; // a peak or a failure is narrower than a pixel, so a click near one means it
 const DRAG_PIXELS = 10; // a hand that moves less is clicking
 const LANE_PIXELS = 17;
 const MOST_LANES = 3; // of nested scopes
@@ -44,7 +44,7 @@ class Chart {
       series: [{}, ...series.reverse()],
       hooks: {
         draw: [(plot) => this.decorate(plot)],
-        setCursor: [(plot) => onHover(plot.cursor.left >= 0 ? this.momentAt(plot, plot.cursor.left) : null)],
+        setCursor: [(plot) => (plot.cursor.left >= 0 ? onHover(...this.pointedAt(plot, plot.cursor.left)) : onHover(null))],
       },
     };
     this.plot = new uPlot(options, [[...this.times, this.end], ...scaled.reverse()], element);
@@ -62,7 +62,7 @@ class Chart {
     });
     area.addEventListener("mouseup", (event) => {
       const isClick = pressedAt !== null && Math.abs(event.clientX - pressedAt) < DRAG_PIXELS;
-      if (isClick && event.detail < 2) this.onPick(this.momentAt(this.plot, pressedAt - area.getBoundingClientRect().left));
+      if (isClick && event.detail < 2) this.onPick(...this.pointedAt(this.plot, pressedAt - area.getBoundingClientRect().left));
       pressedAt = null;
     });
     area.addEventListener("dblclick", () => this.onPick(before));
@@ -105,9 +105,13 @@ class Chart {
     return Math.max(this.times.findLastIndex((time) => time <= ms), 0);
   }
 
-  momentAt(plot, left) {
-    if (Math.abs(plot.valToPos(this.times[this.device.peak], "x") - left) <= SNAP_PIXELS) return this.device.peak;
-    return this.lastBy(plot.posToVal(left, "x"));
+  // The moment whose memory holds there, and the time itself, which may be in a later phase.
+  pointedAt(plot, left) {
+    const distance = (ms) => Math.abs(plot.valToPos(ms, "x") - left);
+    const marks = [this.times[this.device.peak], ...this.device.failures.map((time) => time / 1e6)];
+    const nearest = marks.reduce((best, ms) => (distance(ms) < distance(best) - 1 ? ms : best));
+    const ms = distance(nearest) <= SNAP_PIXELS ? nearest : plot.posToVal(left, "x");
+    return [this.lastBy(ms), ms];
   }
 
   pick(moment) {

@@ -5,31 +5,32 @@ const moduleTree = new ModuleTree(byId("tree"));
 const flameGraph = new FlameGraph(byId("flame"));
 let device, groups, chart, alive, categoryColours;
 
-function momentName(moment) {
-  if (moment === device.peak) return "the peak";
-  return DATA.is_simulated ? `moment ${moment.toLocaleString("en")}` : `${chart.times[moment].toFixed(3)} ms`;
+function momentName(moment, ms = chart.times[moment]) {
+  if (ms === chart.times[device.peak]) return "the peak";
+  return DATA.is_simulated ? `moment ${moment.toLocaleString("en")}` : `${ms.toFixed(3)} ms`;
 }
 
-function whereabouts(moment) {
-  const ms = chart.times[moment];
+function whereabouts(ms) {
   const [step, scope] = [spanAt(DATA.steps, ms), spanAt(DATA.scopes, ms)];
   const parts = [step !== undefined && `step ${step}`, DATA.phases.length && (spanAt(DATA.phases, ms) ?? "between phases"), scope && `in ${scope}`];
+  if (device.failures.some((time) => time / 1e6 === ms)) return ["out of memory", ...parts].filter(Boolean).join(", ");
   return spanAt(DATA.unrecorded, ms) === undefined ? parts.filter(Boolean).join(", ") : "not recorded";
 }
 
-function hover(moment) {
+function hover(moment, pointed) {
   if (!chart) return;
   const shown = moment ?? chart.picked;
+  const ms = pointed ?? chart.times[shown];
   const line = (name, bytes, title = "", lead = "") => element("tr", { title }, element("td", {}, ...name), sizeCell("td", bytes, lead));
   const lines = groups.map(({ name, label, meaning, colour, level }) => {
     const isPartial = byId("by").value === "category" && device.atLeast.includes(name);
     return line([swatch(colour), ...breakable(label)], level[shown], meaning || name, isPartial ? "at least " : "");
   });
   const total = groups.reduce((sum, { level }) => sum + level[shown], 0);
-  const reserved = reservedAt(device, chart.times[shown]);
+  const reserved = reservedAt(device, ms);
   const more = reserved === undefined ? [] : [line([element("span", { className: "swatch stroke" }), "reserved"], reserved, "what the allocator has taken from the device")];
-  byId("legend-title").textContent = `At ${momentName(shown)}`;
-  byId("whereabouts").textContent = whereabouts(shown);
+  byId("legend-title").textContent = `At ${momentName(shown, ms)}`;
+  byId("whereabouts").textContent = whereabouts(ms);
   byId("legend").replaceChildren(...lines.reverse(), line([element("b", {}, "total")], total), ...more);
 }
 
@@ -37,7 +38,7 @@ function showFlames() {
   flameGraph.show(device, alive, byId("flame-by").value, categoryColours);
 }
 
-function pick(moment) {
+function pick(moment, pointed) {
   alive = aliveAt(device, moment);
   const [bytes, count] = [sumOf(alive), sumOf(alive, "count").toLocaleString("en")];
   byId("moment").textContent = `Alive at ${momentName(moment)}: ${formatSize(bytes)} (${bytes.toLocaleString("en")} bytes) in ${count} allocations`;
@@ -45,7 +46,7 @@ function pick(moment) {
   moduleTree.show(alive);
   showFlames();
   chart.pick(moment);
-  hover(moment);
+  hover(moment, pointed);
 }
 
 function drawChart() {

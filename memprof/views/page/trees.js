@@ -2,6 +2,7 @@
 
 const NARROWEST_FLAME = 0.003; // of the width
 const NARROWEST_STOP = 0.08; // for the Tab key; widening its parent reaches a narrower bar
+const MOST_BRANCHES = 24; // of one module; the rest open from a line of their own
 
 // Each node has its whole path as its key, the bytes under it, and those that are its own.
 function treeOf(rows, pathOf) {
@@ -51,7 +52,13 @@ class ModuleTree {
 
   branches(node) {
     const own = node.own ? [this.leaf("(its own)", node.own)] : [];
-    return [...largestFirst(node).map((child) => this.branch(child)), ...own];
+    const children = largestFirst(node);
+    if (children.length > MOST_BRANCHES + 1 && !node.isRest) {
+      const rest = children.splice(MOST_BRANCHES);
+      const name = `${rest.length.toLocaleString("en")} more`;
+      children.push({ name, key: `${node.key}\n\n`, bytes: sumOf(rest), children: new Map(rest.entries()), isRest: true });
+    }
+    return [...children.map((child) => this.branch(child)), ...own];
   }
 
   leaf(name, bytes) {
@@ -63,7 +70,7 @@ class ModuleTree {
   branch(node) {
     if (node.children.size === 0) return this.leaf(node.name, node.bytes);
     const summary = element("summary", {}, sizeCell("span", node.bytes), node.name);
-    const open = this.chosen.get(node.key) ?? node.bytes > this.root.bytes / 3;
+    const open = this.chosen.get(node.key) ?? (node.bytes > this.root.bytes / 3 && !node.isRest);
     const details = element("details", { open }, summary);
     // Children are made on first opening, which keeps a large model quick.
     const fill = () => details.childElementCount === 1 && details.append(...this.branches(node));
@@ -107,13 +114,29 @@ class FlameGraph {
       bars.push(this.bar(node, depth, start, node.bytes / (widest.bytes || 1)));
       depths = Math.max(depths, depth + 1);
       let left = start;
-      for (const child of largestFirst(node)) {
-        if (child.bytes >= widest.bytes * NARROWEST_FLAME) pending.push([child, depth + 1, left]);
+      const isWide = ({ bytes }) => bytes >= widest.bytes * NARROWEST_FLAME;
+      const children = largestFirst(node);
+      const narrow = children.filter((child) => !isWide(child));
+      for (const child of [...children.filter(isWide), ...(narrow.length > 1 && !node.isRest ? [this.byCategory(node, narrow)] : [])]) {
+        if (isWide(child)) pending.push([child, depth + 1, left]);
         left += child.bytes / widest.bytes;
       }
     }
     this.container.style.setProperty("--depths", depths);
     this.container.replaceChildren(...bars);
+  }
+
+  // Bars that are too narrow to see become one, with its categories below it.
+  byCategory(parent, nodes) {
+    const leaves = [];
+    for (const pending = [...nodes]; pending.length; ) {
+      const node = pending.pop();
+      if (node.children.size) pending.push(...node.children.values());
+      else leaves.push(node);
+    }
+    const { children } = treeOf(leaves, ({ name }) => [name]);
+    for (const child of children.values()) child.key = parent.key;
+    return { name: `${nodes.length.toLocaleString("en")} small ones`, key: parent.key, bytes: sumOf(nodes), children, isRest: true };
   }
 
   bar(node, depth, left, width) {
