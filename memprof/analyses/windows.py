@@ -51,7 +51,7 @@ def window(
         .replace(time=start[0])
         .concat(totals.take(snapped(totals.time) == totals.time))
     )
-    part = ", ".join(filter(None, [ledger.part, _in_words(ledger, steps, scope, time)])) or None
+    part = " of ".join(filter(None, [_in_words(ledger, steps, scope, time), ledger.part])) or None
     notes = [_about_the_whole(ledger)] if part and not ledger.part else []
     return replace(
         ledger,
@@ -86,7 +86,8 @@ def _about_the_whole(ledger: Ledger) -> str:
     peak = find_peak(ledger)
     failed = ", and ran out of memory" * bool(len(ledger.ooms))
     size = f"{format_size(peak.bytes)} on {peak.device}"
-    return f"This is only a part. The whole recording has a peak of {size}{failed}."
+    whole = "prediction" if ledger.prediction else "recording"
+    return f"This is only a part. The whole {whole} has a peak of {size}{failed}."
 
 
 def time_span(time: object) -> list[int]:

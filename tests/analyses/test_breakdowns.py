@@ -5,6 +5,7 @@ from torch.profiler import record_function
 
 import memprof
 from memprof.analyses.timeline import thin
+from memprof.units import format_size
 from tests.support import MIB, level_at
 from tests.support.runs import Loop, profiled
 
@@ -77,3 +78,10 @@ def test_thinning_keeps_the_extremes(seed):
     time, level = np.cumsum(generator.integers(1, 99, 50_000)), generator.integers(0, 2**50, 50_000)
     kept = thin(time, level, 20)
     assert len(kept) <= 80 and {0, len(time) - 1, level.argmax(), level.argmin()} <= set(kept)
+
+
+def test_a_part_names_what_it_is_a_part_of(sample):
+    assert sample.window(step=[1, 2]).window(step=1).peak().part == "step 1 of steps 1, 2"
+    predicted = sample.what_if(batch_scale=4)
+    whole = f"The whole prediction has a peak of {format_size(predicted.peak().bytes)}"
+    assert whole in predicted.window(step=1).notes[0]
