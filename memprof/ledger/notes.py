@@ -49,8 +49,10 @@ def notes_on(run: Structure, rows: Rows, guessed_ends: Mask, caught: int) -> Ite
                 "memprof.record() counts every live tensor."
             )
             yield from _weights_left_out(run)
-    yield from _weights_by_order(run, rows)
-    yield from _told_by_size(run, rows)
+    if not len(trace.calls):
+        yield from _weights_by_order(run, rows)
+    if trace.source in ("chrome", "snapshot"):
+        yield from _told_by_size(run, rows)
     if caught:
         yield (
             f"{caught} request(s) failed that a library worked around, as cuDNN does with "
@@ -82,12 +84,9 @@ def notes_on(run: Structure, rows: Rows, guessed_ends: Mask, caught: int) -> Ite
 
 def _weights_by_order(run: Structure, rows: Rows) -> Iterator[str]:
     is_guessed = (rows.origin == Origin.INFERRED) & (rows.shape >= 0)
-    size = int(
-        rows.bytes[is_guessed & (rows.category == run.strings.find(Category.PARAMETER))].sum()
-    )
-    if len(run.trace.calls) or not size:
-        return
-    if matters(size - sum(each.bytes for each in trained_shapes(run).elements()), size):
+    is_guessed &= rows.category == run.strings.find(Category.PARAMETER)
+    size = int(rows.bytes[is_guessed].sum())
+    if size and matters(size - sum(each.bytes for each in trained_shapes(run).elements()), size):
         yield (
             "With no stacks, weights that get no gradient are counted by the order of the layers. "
             "One that layers share counts for each, and an output layer is taken as tied to an "
@@ -96,10 +95,10 @@ def _weights_by_order(run: Structure, rows: Rows) -> Iterator[str]:
 
 
 def _told_by_size(run: Structure, rows: Rows) -> Iterator[str]:
-    is_state = np.isin(rows.category, run.strings.codes(_TOLD_BY_SIZE))
+    is_state = np.isin(rows.category, list(map(run.strings.find, _TOLD_BY_SIZE)))
     by_size = is_state & (rows.start == BEFORE) & (rows.frame < 0) & (rows.shape < 0)
     size, old = (int(rows.bytes[own].sum()) for own in (by_size, rows.start == BEFORE))
-    if run.trace.source in ("chrome", "snapshot") and matters(size, old):
+    if matters(size, old):
         yield (
             f"{format_size(size)} from before the recording is labelled "
             "by its sizes alone. A copy of the model, such as an average or a reference, or a "

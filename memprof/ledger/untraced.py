@@ -34,14 +34,15 @@ def partial_categories(run: Structure, rows: Rows) -> Iterator[tuple[str, Catego
     for device in np.unique(rows.device).tolist():
         own, name = rows.take(rows.device == device), run.strings.texts[device]
         if name != "cpu":
-            yield from ((name, category) for category in _STATE if _may_lack(run, own, category))
+            old = _untraced(run, own)
+            yield from ((name, each) for each in _STATE if _may_lack(run, own, old, each))
         elif _may_lack_weights(run, own):
             yield name, Category.PARAMETER
 
 
-def _may_lack(run: Structure, own: Rows, category: Category) -> bool:
+def _may_lack(run: Structure, own: Rows, old: Rows, category: Category) -> bool:
     """Weights and their state last, unless an update replaces them. Gradients are freed."""
-    old, known = _untraced(run, own), own.take(own.category == run.strings.find(category))
+    known = own.take(own.category == run.strings.find(category))
     is_all_seen = category is not Category.PARAMETER and not (known.start == BEFORE).any()
     if not len(known) or is_all_seen:
         return False

@@ -63,10 +63,8 @@ def tied_bytes(run: Structure) -> int:
     """Of the largest embedding that a layer is taken to share."""
     given, trained = list(given_to_layers(run)), trained_shapes(run)
     is_embedding = ops_named(run.trace, EMBEDDINGS)
-    tables, uses = (
-        {each for op, each in given if is_embedding[op]},
-        Counter(each for _, each in given),
-    )
+    tables = {each for op, each in given if is_embedding[op]}
+    uses = Counter(each for _, each in given)
     return max((each.bytes for each in tables if uses[each] > max(trained[each], 1)), default=0)
 
 

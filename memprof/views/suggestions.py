@@ -1,17 +1,10 @@
 """Ranked advice, with its code."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import pandas as pd
 
 from memprof.units import format_duration, format_size
 from memprof.views.document import Listing, Paragraph, Part
 from memprof.views.phrases import note_parts
-
-if TYPE_CHECKING:
-    pass
 
 _COSTS = {"free": "Free", "time": "Costs time", "training": "Changes training"}
 
