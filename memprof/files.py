@@ -1,16 +1,26 @@
-"""Writing a file whole or not at all."""
+"""Writing files without losing any: each whole or not at all, and by one run at a time."""
 
+import errno
 import os
+import re
 import secrets
 import shutil
-from collections.abc import Iterator
+import sys
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Self
 
 from memprof.errors import FileError
 
+if sys.platform != "win32":
+    import fcntl
+
 StrPath = str | os.PathLike[str]
+
+_BACKUP_SUFFIXES = ("old", "old2", "old3", "old4", "old5")
 
 
 def resolved(path: StrPath) -> Path:
@@ -26,24 +36,199 @@ def readable(text: str) -> str:
 
 
 @contextmanager
-def atomic_write(path: StrPath, set_aside: Path | None = None) -> Iterator[BinaryIO]:
+def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
     """A binary stream that replaces `path` only if the block ends without an error. It keeps
-    the mode of the earlier file, which may have been `set_aside`."""
+    the mode of the earlier file, which may have become a backup."""
     target = resolved(path)
     draft = target.parent / f".memprof-{secrets.token_hex(6)}.tmp"
     try:
         with draft.open("xb") as stream:
             with suppress(FileNotFoundError):  # first, so that what was private never shows
-                shutil.copymode(set_aside or target, draft)
+                shutil.copymode(target if target.exists() else [target, *backups(path)][-1], draft)
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
         draft.replace(target)
     except OSError as error:
-        raise FileError(
-            f"{path}: cannot be written ({error.strerror or error}). "
-            "Choose a file in a folder that exists, is writable and has room."
-        ) from error
+        raise _unwritable(path, error) from error
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def backups(path: StrPath) -> list[Path]:
+    """The earlier files that runs have moved away from `path` and not replaced, oldest first."""
+    return [each for each in _backup_names(resolved(path)) if os.path.isfile(each)]
+
+
+class OutputClaim:
+    """One run's exclusive use of an output path, until `release` or the end of a `with` block.
+
+    A file that is already there becomes a hidden backup, so that it cannot be taken for this
+    run's, and stays until `discard_backups`. If another run is using the path, this one gets an
+    unused name such as `run.2.memprof`, and `warn` is told. `path` is the name in use.
+
+    Raises `FileError` if the path cannot be written.
+    """
+
+    def __init__(self, path: StrPath, warn: Callable[[str], None]) -> None:
+        self.path = self._wanted = Path(os.path.expanduser(path)).absolute()
+        self._warn, self._target = warn, resolved(path)
+        self._checksum: int | None = None  # of what this run last saved
+        self._lock = _FileLock(self._target)
+        try:
+            if not self._is_numbered_name_in_use() and self._lock.acquire():
+                self._back_up()
+            else:
+                self._take_numbered_name()
+        except OSError as error:
+            self.release()
+            raise _unwritable(path, error) from error
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    @property
+    def backups(self) -> list[Path]:
+        return backups(self._target)
+
+    def save(self, write: Callable[[Path], object]) -> None:
+        """Calls `write` with the path to write to. This may be done many times.
+
+        Some network file systems do not share locks between machines, so a file that this run did
+        not write may have appeared. It is left alone.
+        """
+        try:
+            if _checksum(self._target) not in (None, self._checksum):
+                self._take_numbered_name()
+            write(self.path if resolved(self.path) == self._target else self._target)
+            self._checksum = _checksum(self._target)
+        except OSError as error:
+            raise _unwritable(self.path, error) from error
+
+    def discard_backups(self) -> bool:
+        """Call this once what was saved is a whole result. Returns whether there were any."""
+        found = self.backups if self._checksum is not None else []
+        for each in found:
+            with suppress(OSError):  # a backup that stays does no harm
+                each.unlink()
+        return bool(found)
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def _back_up(self) -> None:
+        """When all names are taken the last is reused, since the first holds the last whole run."""
+        if not os.path.lexists(self._target):
+            return
+        if not self._target.is_file():
+            raise OSError("it is not a regular file")
+        names = _backup_names(self._target)
+        self._target.replace(next((each for each in names if not os.path.lexists(each)), names[-1]))
+
+    def _is_numbered_name_in_use(self) -> bool:
+        """Then a sweep is going on, and the file at the plain name is one of its results."""
+        stem, suffix = map(re.escape, (self._wanted.stem, self._wanted.suffix))
+        for file in self._wanted.parent.glob(".*.lock"):
+            if found := re.fullmatch(rf"\.({stem}\.\d+{suffix})\.lock", file.name):
+                lock = _FileLock(resolved(file.with_name(found[1])))
+                if not lock.acquire():
+                    return True
+                lock.release()
+        return False
+
+    def _take_numbered_name(self) -> None:
+        for number in count(2):
+            path = self._wanted.with_suffix(f".{number}{self._wanted.suffix}")
+            lock = _FileLock(resolved(path.parent) / path.name)
+            if lock.acquire() and not os.path.lexists(path) and not backups(path):
+                break
+            lock.release()
+        self.release()
+        self.path, self._target, self._lock, self._checksum = path, resolved(path), lock, None
+        self._warn(f"another run is using {self._wanted}, so this one writes {path}.")
+
+
+class _FileLock:
+    """A lock on a hidden file beside `target`. The system releases it if the process is killed.
+    Where the file system has no locks, the hidden file's existence is the lock."""
+
+    def __init__(self, target: Path) -> None:
+        self._file = target.parent / f".{target.name}.lock"
+        self._descriptor: int | None = None
+
+    def acquire(self) -> bool:
+        """Returns False at once if another run holds it."""
+        while self._descriptor is None:
+            try:
+                descriptor = os.open(self._file, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+                is_new = True
+            except FileExistsError:
+                try:
+                    descriptor, is_new = os.open(self._file, os.O_RDWR), False
+                except OSError:  # it is another user's, or has just been released
+                    return False
+            if not _try_lock(descriptor, if_unsupported=is_new):
+                os.close(descriptor)
+                return False
+            if self._is_open_as(descriptor):
+                self._descriptor = descriptor
+            else:  # its holder removed it between the opening and the locking
+                os.close(descriptor)
+        if sys.platform != "win32":  # a data loader's workers can outlive a run that is killed
+            os.register_at_fork(after_in_child=self._close)
+        return True
+
+    def release(self) -> None:
+        if self._descriptor is None:
+            return
+        is_own = self._is_open_as(self._descriptor)
+        if sys.platform == "win32":  # which cannot remove an open file
+            self._close()
+        if is_own:
+            with suppress(OSError):
+                self._file.unlink()
+        self._close()
+
+    def _is_open_as(self, descriptor: int) -> bool:
+        try:
+            return os.path.samestat(os.fstat(descriptor), self._file.stat())
+        except OSError:
+            return False
+
+    def _close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            with suppress(OSError):  # the script may have closed every descriptor
+                os.close(descriptor)
+
+
+def _try_lock(descriptor: int, if_unsupported: bool) -> bool:
+    if sys.platform == "win32":
+        return if_unsupported
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return if_unsupported and error.errno not in (errno.EWOULDBLOCK, errno.EACCES)
+    return True
+
+
+def _backup_names(target: Path) -> list[Path]:
+    return [target.parent / f".{target.name}.{suffix}" for suffix in _BACKUP_SUFFIXES]
+
+
+def _checksum(file: Path) -> int | None:
+    try:
+        return zlib.crc32(file.read_bytes())
+    except FileNotFoundError:
+        return None
+
+
+def _unwritable(path: StrPath, error: OSError) -> FileError:
+    return FileError(
+        f"{path}: cannot be written ({error.strerror or error}). "
+        "Choose a file in a folder that exists, is writable and has room."
+    )

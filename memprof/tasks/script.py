@@ -7,8 +7,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from memprof.errors import InputError, MemprofError
-from memprof.files import atomic_write
+from memprof.errors import MemprofError
+from memprof.files import OutputClaim, atomic_write
 from memprof.recording import guard
 from memprof.recording.script.imports import when_imported
 from memprof.recording.script.program import Program
@@ -37,23 +37,28 @@ class Job:
     def __init__(
         self, order: Order, show: Callable[["Summary"], None], complain: Callable[[str], None]
     ) -> None:
-        self._order, self._path, self._show, self._complain = order, order.path, show, complain
+        self._order, self._show, self._complain = order, show, complain
         self._program = order.program
         self._process = os.getpid()
         self._session: Session | None = None
         self._trace: Trace | None = None
         self._problem: str | None = None
-        self._older = _set_aside(order.path)
+        self._has_exited = False  # by an exception or `sys.exit`, and not at its last line
+        self._has_failed = False
+        self._output = OutputClaim(order.path, complain)
 
     def __call__(self) -> None:
         # Ahead of the script's own, so that they run after them, the last one first.
         atexit.register(self._program.restore_exit)
+        atexit.register(self._output.release)
         atexit.register(self._finish)
         when_imported("torch", self._attach)
         self._program.run(self._ended)
 
     def _ended(self, error: BaseException | None) -> None:
         """The script's threads and exit handlers may still go on."""
+        self._has_exited = error is not None
+        self._has_failed = bool(error.code) if isinstance(error, SystemExit) else self._has_exited
         if self._session:
             if error is not None:
                 self._session.fail(error)
@@ -78,32 +83,58 @@ class Job:
     def _save(self, trace: "Trace") -> None:
         from memprof.readers import archive
 
+        def write(path: Path) -> None:
+            with atomic_write(path) as stream:
+                archive.write(stream, trace, ())
+
+        if self._has_failed_at_start() and not len(trace.ooms):
+            return
         self._trace, self._problem = trace, None
         try:
-            with atomic_write(self._path, self._older) as stream:
-                archive.write(stream, trace, ())
+            self._output.save(write)
         except MemprofError as error:  # the script goes on regardless
             self._problem = str(error)
-            return
-        if self._older:
-            self._older.unlink(missing_ok=True)
-            self._older = None
+
+    def _has_begun(self) -> bool:
+        return self._session is not None and self._session.has_begun
+
+    def _has_failed_at_start(self) -> bool:
+        return self._has_failed and not self._has_begun()
+
+    def _is_whole(self, trace: "Trace") -> bool:
+        """Whether this recording is worth the loss of the earlier one. A script may call its model
+        once and then exit at `--help`, so after any exit it must have run several steps."""
+        has_trained = trace.doubt is None and len(trace.steps) > 1
+        return self._has_begun() and (has_trained or not self._has_exited)
 
     def _finish(self) -> None:
         if os.getpid() != self._process:
             return
         if self._session:
             self._session.finish()
-        kept = f" The earlier file is now {self._older}." if self._older else ""
         if self._trace is None:
-            why = self._session.why_nothing() if self._session else "torch was never loaded."
-            self._complain(f"nothing was saved: {why}{kept}")
+            self._complain(f"nothing was saved: {self._why_nothing()}{self._where_backups_are()}")
             return
+        is_whole = not self._problem and self._is_whole(self._trace)
+        has_replaced = is_whole and self._output.discard_backups()
         try:
             self._summarize(self._trace)
         except Exception as error:
             self._complain(f"there is no summary ({guard.one_line(error)}).")
-        self._complain(f"{self._problem}{kept}" if self._problem else f"saved {self._path}")
+        if has_replaced:
+            self._complain("this recording replaces the earlier one of the same name.")
+        elif kept := self._where_backups_are():
+            self._complain(f"this run did not save a whole recording.{kept}")
+        self._complain(self._problem or f"saved {self._output.path}")
+
+    def _why_nothing(self) -> str:
+        if self._has_failed_at_start():
+            return "the script failed before its first step."
+        return self._session.why_nothing() if self._session else "torch was never loaded."
+
+    def _where_backups_are(self) -> str:
+        names = " and ".join(map(str, self._output.backups))
+        return names and f" What was recorded before is kept as {names}."
 
     def _summarize(self, trace: "Trace") -> None:
         from memprof import ledger
@@ -111,16 +142,3 @@ class Job:
         from memprof.tasks.summary import summary_of
 
         self._show(summary_of(MemoryProfile(ledger.build(trace))))
-
-
-def _set_aside(path: Path) -> Path | None:
-    """An older file must not pass for this run's, nor be lost to a run that saves nothing."""
-    real = path.resolve()
-    try:
-        return real.replace(real.with_name(f".{real.name}.old"))
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        raise InputError(
-            f"{path}: cannot be replaced ({error.strerror}). Choose another."
-        ) from error
