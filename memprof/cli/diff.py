@@ -1,6 +1,7 @@
 """what grew at the peak from one run to another"""
 
 import argparse
+from os.path import basename
 
 from memprof.cli import common
 
@@ -32,8 +33,8 @@ def execute(options: argparse.Namespace) -> None:
     table = memprof.diff(before, after, options.by, device=device, depth=depth, fold=fold)
     if options.output:
         titled = {
-            f"Before: {readable(options.before)}": before,
-            f"After: {readable(options.after)}": after,
+            f"Before: {readable(basename(options.before))}": before,
+            f"After: {readable(basename(options.after))}": after,
         }
         save_comparison(titled, options.output, device, (options.by, depth, fold))
     old, new = before.peak(device), after.peak(device)

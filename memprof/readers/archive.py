@@ -13,7 +13,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from memprof.errors import FileError
+from memprof.readers import parquet
 from memprof.readers.events import MAX_TIME, MAX_TOTAL_BYTES
+from memprof.readers.limits import ALWAYS_ALLOWED, MAX_EXPANSION, MemoryBudget, decoded_json_size
 from memprof.readers.streams import MAX_WHOLE_BYTES
 from memprof.trace import NONE, Edit, Evidence, Strings, Table, Trace
 from memprof.trace.model import EDITION, Simulation
@@ -34,6 +36,8 @@ _ADDED_IN = {
 # Before version 7, only these notes said that a file is not the whole of a run.
 _DOUBTS = ("This trace was cut short", "This snapshot has no history")
 _MANIFEST = "manifest.json"
+_MEMBER_BYTES = 1024  # for the zip module's record of one
+_EDIT_BYTES = 1 << 16  # each is replayed over all the rows
 _TIMES = ("start", "end", "time")
 _Time = Annotated[int, msgspec.Meta(ge=-MAX_TIME, le=MAX_TIME)]
 _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOTAL_BYTES)]
@@ -88,9 +92,15 @@ def write(stream: BinaryIO, trace: Trace, edits: Sequence[Edit]) -> None:
         def add(name: str, content: bytes) -> None:
             archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, 1)
 
-        add(_MANIFEST, msgspec.json.encode(manifest))
+        add(_MANIFEST, header := msgspec.json.encode(manifest))
         for name, columns in tables.items():
             add(f"{name}.parquet", _parquet(columns))
+        # A very regular recording can pack smaller than the limit on reading allows for its tables.
+        values = sum(column.nbytes for columns in tables.values() for column in columns.values())
+        expanded = 2 * (values + decoded_json_size(header))
+        packed = sum(member.compress_size for member in archive.infolist())
+        if expanded > max(ALWAYS_ALLOWED, packed * MAX_EXPANSION):
+            archive.writestr(zipfile.ZipInfo("padding"), bytes(expanded // MAX_EXPANSION))
 
 
 def _parquet(columns: dict[str, Any]) -> bytes:
@@ -109,17 +119,19 @@ def _parquet(columns: dict[str, Any]) -> bytes:
     return sink.getvalue()
 
 
-def read(content: bytes) -> tuple[Trace, tuple[Edit, ...]]:
+def read(content: bytes, budget: MemoryBudget | None = None) -> tuple[Trace, tuple[Edit, ...]]:
+    budget = budget or MemoryBudget(len(content))
+    budget.charge(content.count(b"PK\x01\x02") * _MEMBER_BYTES, "its list of members")
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            return _read(archive)
+            return _read(archive, budget)
     except (
         zipfile.BadZipFile,
         zlib.error,
         pa.ArrowException,
         msgspec.MsgspecError,
         EOFError,
-        KeyError,
+        LookupError,
         OSError,
         RuntimeError,
         TypeError,
@@ -128,10 +140,8 @@ def read(content: bytes) -> tuple[Trace, tuple[Edit, ...]]:
         raise FileError(f"it is damaged ({error}). Copy it again, or record again.") from error
 
 
-def _read(archive: zipfile.ZipFile) -> tuple[Trace, tuple[Edit, ...]]:
-    if sum(member.file_size for member in archive.infolist()) > MAX_WHOLE_BYTES:
-        raise ValueError(f"it claims to unpack to over {MAX_WHOLE_BYTES >> 30} GiB")
-    header = archive.read(_MANIFEST) if _MANIFEST in archive.namelist() else b"{}"
+def _read(archive: zipfile.ZipFile, budget: MemoryBudget) -> tuple[Trace, tuple[Edit, ...]]:
+    header = _member(archive, _MANIFEST, budget) if _MANIFEST in archive.namelist() else b"{}"
     stamp = msgspec.json.decode(header, type=_Version)
     if stamp.format != "memprof":
         raise FileError(
@@ -143,16 +153,18 @@ def _read(archive: zipfile.ZipFile) -> tuple[Trace, tuple[Edit, ...]]:
             f"it has format version {stamp.version}, and this memprof reads up to version "
             f"{VERSION}. Upgrade memprof to open it."
         )
+    budget.charge(decoded_json_size(header), "its manifest")
     manifest = msgspec.json.decode(header, type=_Manifest)
-    texts = msgspec.convert(_table(archive, "strings")["text"].to_pylist(), list[str])
+    budget.charge(len(manifest.edits) * _EDIT_BYTES, f"its {len(manifest.edits):,} edits")
+    texts = parquet.read_texts(_member(archive, "strings.parquet", budget), "text", budget)
     tables: dict[str, Any] = {}
     for name, kind in Trace.table_types().items():
         if stamp.version < _ADDED_IN.get(name, stamp.version):
             tables[name] = kind.of()
             continue
-        stored = _table(archive, name)
+        stored = _member(archive, f"{name}.parquet", budget)
         columns = [c for c in kind.names() if stamp.version >= _ADDED_IN.get(f"{name}.{c}", 0)]
-        tables[name] = kind.of(**{column: _integers(stored[column]) for column in columns})
+        tables[name] = kind.of(**parquet.read_integers(stored, columns, budget))
     _check(tables, len(texts))
     if manifest.end < manifest.start:
         raise ValueError("it ends before it starts")
@@ -187,17 +199,19 @@ def _edition(manifest: _Manifest, recorded_rows: int) -> int:
     return manifest.edition if names_added_rows else EDITION
 
 
-def _table(archive: zipfile.ZipFile, name: str) -> Any:
-    file = pq.ParquetFile(pa.BufferReader(archive.read(f"{name}.parquet")))
-    if file.metadata.num_rows * file.metadata.num_columns * 8 > MAX_WHOLE_BYTES:
+def _member(archive: zipfile.ZipFile, name: str, budget: MemoryBudget) -> bytes:
+    """No more is unpacked than the member declares. Only deflate can be held to that."""
+    member = archive.getinfo(name)
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise FileError(
+            "it is a zip archive packed by another method than deflate, whose size cannot be held "
+            "to a limit. Unpack it; if it is a .memprof file, zip its members again with deflate."
+        )
+    budget.charge(2 * member.file_size, f"its member {name}")  # zlib's pieces, and their join
+    if member.file_size > MAX_WHOLE_BYTES:
         raise ValueError(f"{name} claims to unpack to over {MAX_WHOLE_BYTES >> 30} GiB")
-    return file.read(use_threads=False)
-
-
-def _integers(column: Any) -> Any:
-    if column.type != pa.int64() or column.null_count:
-        raise ValueError("a column does not hold integers")
-    return column.to_numpy()
+    with archive.open(member) as stream:
+        return stream.read(member.file_size + 1)
 
 
 def _check(tables: dict[str, Table], text_count: int) -> None:

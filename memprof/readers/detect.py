@@ -8,8 +8,10 @@ import zlib
 from pathlib import Path
 
 from memprof.errors import FileError, InputError, MemprofError
-from memprof.files import StrPath
+from memprof.files import StrPath, backups
 from memprof.readers import archive, chrome, snapshot, timeline
+from memprof.readers.limits import MemoryBudget, charge_repeated_text
+from memprof.readers.private_paths import without_home_folders
 from memprof.readers.streams import UNPACKERS, Progress, open_plain, read_whole
 from memprof.trace import Edit, Trace
 
@@ -35,8 +37,10 @@ def read(path: StrPath, progress: Progress | None = None) -> tuple[Trace, tuple[
             f"load() takes a path, not {type(path).__name__}. For a profiler, use categorize()."
         ) from None
     try:
-        with open_plain(file, progress) as stream:
-            return _read(stream)
+        with open_plain(file, progress) as (stream, budget):
+            trace, edits = _read(stream, budget)
+        charge_repeated_text(trace, budget)
+        return without_home_folders(trace, edits)
     except MemprofError as error:
         raise type(error)(f"{path}: {error}") from error.__cause__
     except (zlib.error, lzma.LZMAError, OverflowError) as error:
@@ -44,26 +48,31 @@ def read(path: StrPath, progress: Progress | None = None) -> tuple[Trace, tuple[
     except (OSError, ValueError) as error:
         if isinstance(error, ValueError) and "\0" not in str(path):
             raise
+        if isinstance(error, FileNotFoundError) and (earlier := backups(path)):
+            raise FileError(
+                f"{path}: the latest run has saved nothing there. Run it again, or open the "
+                f"earlier recording, {earlier[0]}."
+            ) from error
         cause = getattr(error, "strerror", None) or error
         raise FileError(
             f"{path}: cannot be read ({cause}). Check the path and the copy."
         ) from error
 
 
-def _read(stream: io.BufferedReader) -> tuple[Trace, tuple[Edit, ...]]:
+def _read(stream: io.BufferedReader, budget: MemoryBudget) -> tuple[Trace, tuple[Edit, ...]]:
     head = stream.peek(1 << 16)
     if kind := next((name for name, mark in _ARCHIVES.items() if re.match(mark, head)), None):
         raise FileError(f"it is a {kind} archive. Unpack it first, and give the trace in it.")
     if head.startswith(b"PK"):
-        return archive.read(read_whole(stream))
+        return archive.read(read_whole(stream), budget)
     if re.match(rb"\x80[\x02-\x05]", head):
-        return snapshot.read(read_whole(stream)), ()
+        return snapshot.read(read_whole(stream), budget), ()
     if re.match(rb"(?i)\s*<(!doctype html|!--|html)", head):
-        return snapshot.read(snapshot.snapshot_in(read_whole(stream))), ()
+        return snapshot.read(snapshot.snapshot_in(read_whole(stream)), budget), ()
     if re.match(rb"\s*\[\s*\[", head):
-        return timeline.read(read_whole(stream)), ()
+        return timeline.read(read_whole(stream), budget), ()
     if re.match(rb"\s*(\{|\[\s*[{\]])", head):
-        return chrome.read(stream), ()
+        return chrome.read(stream, budget), ()
     if not head.strip():
         raise FileError("it is empty. The job may have ended before writing it; record it again.")
     if head.startswith(b"version https://git-lfs"):

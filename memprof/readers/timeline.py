@@ -5,6 +5,7 @@ import numpy as np
 
 from memprof.errors import FileError
 from memprof.readers.events import MemoryEvents, check_range, pair
+from memprof.readers.limits import MemoryBudget, decoded_json_size
 from memprof.trace import (
     BEFORE,
     NEVER,
@@ -29,7 +30,8 @@ _NOTE = (
 _COALESCED = "It holds totals only: each row of `allocations` is one level of one category."
 
 
-def read(content: bytes) -> Trace:
+def read(content: bytes, budget: MemoryBudget) -> Trace:
+    budget.charge(decoded_json_size(content), "its rows")
     try:
         document = msgspec.json.decode(content)
         if len(document) == 2 and all(isinstance(row, list) for row in document[1]):

@@ -20,6 +20,11 @@ _COMMON_LIBRARIES = re.compile(
     r"|(pytorch_)?lightning\w*|deepspeed|bitsandbytes|triton|flash_attn|xformers|einops|vllm|tqdm"
     r"|datasets|IPython|ipykernel|traitlets|tornado|_?pytest|pluggy|click|hydra|fire)/"
 )
+# Folders by which a library's file is known wherever it is, as in a checkout.
+_LIBRARY_FOLDER = re.compile(
+    r"/(?=(torch|memprof|transformers|accelerate|(pytorch_)?lightning|torchinductor_[^/]*"
+    r"|python\d[\d.]*t?|Lib)/)"
+)
 _NATIVE = re.compile(r"^(\?\?)?$|\.(c|cc|cpp|cu|cuh|h|hpp|hip|S|so|dll|pyd|tcc|inc)$")
 
 
@@ -33,6 +38,12 @@ class Code(NamedTuple):
 def short_path(file: str) -> str:
     """`file` with forward slashes, and from its package's name on if it is installed."""
     return _PACKAGE_ROOT.sub("", file.replace("\\", "/"))
+
+
+def library_parts(path: str) -> list[str]:
+    """The ends of `path` that start at a folder which the rules know by name, shortest first."""
+    starts = [found.end() for found in _LIBRARY_FOLDER.finditer(path)]
+    return [path[start:] for start in starts[::-1][:8]]
 
 
 def is_native(file: str) -> bool:

@@ -1,6 +1,7 @@
 """A Chrome trace's columns, as a `Trace`."""
 
 import json
+import os
 import warnings
 from collections.abc import Callable
 from typing import Any, BinaryIO
@@ -15,6 +16,7 @@ from memprof.readers.chrome.header import read_header
 from memprof.readers.chrome.stacks import PythonStacks, script_frame, script_module
 from memprof.readers.events import MAX_TIME, MemoryEvents, pair
 from memprof.readers.frames import FrameTree
+from memprof.readers.limits import EVENT_BYTES, MemoryBudget, decoded_json_size
 from memprof.semantics.autograd import ACCUMULATE_GRAD
 from memprof.semantics.marks import TORCHS_OWN
 from memprof.semantics.operators import ATEN
@@ -49,10 +51,13 @@ _NO_ADDRESSES = "This old format has no addresses: frees were matched to allocat
 _MERGED = "Memory events of several processes are added together. Open each one's own trace."
 
 
-def read(stream: BinaryIO) -> Trace:
-    events, columns = EventStream(stream), Columns()
+def read(stream: BinaryIO, budget: MemoryBudget | None = None) -> Trace:
+    budget = budget or MemoryBudget(os.fstat(stream.fileno()).st_size)
+    events, columns = EventStream(stream, budget), Columns()
     for chunk in events:
+        budget.charge(len(chunk.events) * EVENT_BYTES, "its events")
         columns.add(chunk)
+    budget.charge(sum(map(_decoded_size, columns.values.items_seen)), "its shapes and stacks")
     header = read_header(events.outside)
     if header.base_time > MAX_TIME // 2:
         raise OverflowError("its times are beyond any real clock")
@@ -140,6 +145,13 @@ def read(stream: BinaryIO) -> Trace:
         doubt=_CUT_SHORT if events.cut_short else None,
         notes=tuple(note for note, holds in facts.items() if holds),
     )
+
+
+def _decoded_size(value: bytes | tuple[str | None, ...]) -> int:
+    """Of a JSON list of shapes or dtypes, or of an operator's hierarchy, stack and backend."""
+    if isinstance(value, bytes):
+        return decoded_json_size(value)
+    return (value[1] or "").count('File "') * EVENT_BYTES
 
 
 def _convert(codes: Ints, values: list[Any], function: Callable[[Any], int]) -> Ints:

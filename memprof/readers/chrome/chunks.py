@@ -14,6 +14,7 @@ import msgspec
 
 from memprof.errors import FileError
 from memprof.readers.chrome.repair import repair
+from memprof.readers.limits import EVENT_BYTES, MemoryBudget
 
 MAX_PIECE_BYTES = 32 << 20  # of one event, or of what stands before or after the events
 _CHUNK = 1 << 20
@@ -70,8 +71,8 @@ class Chunk(msgspec.Struct):
 class EventStream:
     """Iterate for the chunks. Afterwards `outside` holds the text around the event list."""
 
-    def __init__(self, stream: BinaryIO) -> None:
-        self._stream = stream
+    def __init__(self, stream: BinaryIO, budget: MemoryBudget) -> None:
+        self._stream, self._budget = stream, budget
         self._failure = ""
         self.outside = b""
         self.cut_short = False
@@ -129,6 +130,8 @@ class EventStream:
 
     def _decode(self, text: bytes) -> tuple[Chunk, bytes | None] | None:
         """The events that `text` starts with, and whatever follows their list."""
+        if len(text) > 4 * _CHUNK:  # as it is after a very long event or header
+            self._budget.require(text.count(b"{") * EVENT_BYTES, "its events")
         for mend in (bytes, repair, lambda raw: _LAST_COMMA.sub(b"", raw)):
             text = mend(text)
             try:

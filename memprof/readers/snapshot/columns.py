@@ -100,7 +100,7 @@ def read_segments(segments: Any, strings: Strings, stacks: SnapshotStacks) -> Fi
                 requested if is_live else 0,
                 any(segment.get("segment_pool_id") or ()),
             )
-            address += block["size"]
+            address = (index(address) + index(block["size"])) % 2**64
     final = FinalBlocks(*[*(_integers(rows[at::6]) for at in range(6)), stacks.locate(frames)[0]])
     if (final.size < 0).any() or (final.requested < 0).any():
         raise ValueError("a size is negative")

@@ -8,6 +8,7 @@ import numpy as np
 from memprof.allocator.caching import SMALL_SEGMENT
 from memprof.errors import EvidenceError, FileError
 from memprof.readers.events import MemoryEvents, check_range, pair
+from memprof.readers.limits import EVENT_BYTES, MemoryBudget
 from memprof.readers.snapshot.columns import (
     ALLOC,
     FREE,
@@ -19,7 +20,7 @@ from memprof.readers.snapshot.columns import (
     read_history,
     read_segments,
 )
-from memprof.readers.snapshot.stacks import SnapshotStacks
+from memprof.readers.snapshot.stacks import SnapshotStacks, as_text
 from memprof.readers.snapshot.unpickle import load_plain
 from memprof.trace import (
     BEFORE,
@@ -54,8 +55,8 @@ _ONE_SIDED = (
 )
 
 
-def read(content: bytes) -> Trace:
-    data = load_plain(content)
+def read(content: bytes, budget: MemoryBudget) -> Trace:
+    data = load_plain(content, budget)
     data = {"segments": data} if isinstance(data, list) else data
     if not isinstance(data, dict) or not {"segments", "device_traces"} & data.keys():
         raise FileError(
@@ -63,8 +64,8 @@ def read(content: bytes) -> Trace:
             "Write one with torch.cuda.memory._dump_snapshot."
         )
     try:
-        _check_unshared(data, len(content))
-        return _tables(data)
+        _charge_entries(data, len(content), budget)
+        return _tables(data, budget)
     except (AttributeError, KeyError, IndexError, TypeError, ValueError, RecursionError) as error:
         raise FileError(
             f"this pickle does not have the layout of an allocator snapshot ({error!r:.120}). "
@@ -72,16 +73,18 @@ def read(content: bytes) -> Trace:
         ) from error
 
 
-def _check_unshared(data: dict[str, Any], size: int) -> None:
-    """A pickle can repeat one long list many times for a few bytes each."""
+def _charge_entries(data: dict[str, Any], size: int, budget: MemoryBudget) -> None:
+    """A pickle can repeat one entry, or one long list, many times for a few bytes each."""
     lists = [*(data.get("device_traces") or ()), *(s["blocks"] for s in data.get("segments") or ())]
-    if sum(map(len, lists)) > size:
+    entries = len(lists) + sum(map(len, lists)) + len(data.get("external_annotations") or ())
+    budget.charge(entries * EVENT_BYTES, f"its {entries:,} entries")
+    if entries > size:
         raise ValueError("it has more entries than bytes")
 
 
-def _tables(data: dict[str, Any]) -> Trace:
+def _tables(data: dict[str, Any], budget: MemoryBudget) -> Trace:
     strings = Strings()
-    stacks = SnapshotStacks(strings)
+    stacks = SnapshotStacks(strings, budget)
     histories = enumerate(data.get("device_traces") or ())
     entries = Entries.of().concat(
         *(read_history(each, strings.code(f"cuda:{at}"), stacks) for at, each in histories if each)
@@ -224,7 +227,9 @@ def _scopes(annotations: Any, start: int, end: int, strings: Strings, has_clock:
     rows = []
     opened: defaultdict[int, list[int]] = defaultdict(list)
     for mark in annotations if has_clock else ():
-        name, time = strings.code(str(mark["name"])), int(mark["time_us"]) * 1000
+        name, time = strings.code(as_text(mark["name"])), int(mark["time_us"]) * 1000
+        if abs(time) > NEVER:
+            raise OverflowError("its times are beyond any real clock")
         if mark["stage"] == "START":
             opened[name].append(time)
         else:

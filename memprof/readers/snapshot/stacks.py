@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from memprof.readers.frames import FrameTree
+from memprof.readers.limits import EVENT_BYTES, MemoryBudget
 from memprof.semantics.frames import is_native
 from memprof.semantics.marks import TELLING_CPP
 from memprof.semantics.operators import called_by
@@ -17,10 +18,17 @@ _BATCH = 4096
 Frame = tuple[str, int, str]
 
 
+def as_text(value: object) -> str:
+    """Containers are refused, since the text of one that shares its parts can have any length."""
+    if not isinstance(value, str | int | float | None):
+        raise TypeError(f"a name is a {type(value).__name__}")
+    return str(value)
+
+
 class SnapshotStacks:
-    def __init__(self, strings: Strings) -> None:
+    def __init__(self, strings: Strings, budget: MemoryBudget) -> None:
         self.tree = FrameTree(strings)
-        self._strings = strings
+        self._strings, self._budget = strings, budget
         self._stacks: dict[bytes, int] = {}
         self._places: list[tuple[int, int]] = []
         self._frames: dict[tuple[object, ...], tuple[Frame | None, int]] = {}
@@ -49,17 +57,21 @@ class SnapshotStacks:
             yield number
 
     def _add(self, frames: Sequence[dict[str, Any]]) -> tuple[int, int]:
+        self._budget.require(len(frames) * EVENT_BYTES, "its stacks")
+        known = len(self.tree.rows)
         row = operator = NONE
         for frame in reversed(frames):
             key = frame.get("filename", ""), frame.get("line", 0), frame.get("name", "")
             if key not in self._frames:
-                self._frames[key] = self._read(str(key[0]), int(key[1]), str(key[2]))
+                self._frames[key] = self._read(as_text(key[0]), int(key[1]), as_text(key[2]))
             kept, name = self._frames[key]
             row = self.tree.add(row, *kept) if kept else row
             operator = name if operator == NONE else operator
+        self._budget.charge((len(self.tree.rows) - known) * EVENT_BYTES, "its stacks")
         return row, operator
 
     def _read(self, file: str, line: int, name: str) -> tuple[Frame | None, int]:
+        self._budget.charge(len(file) + len(name), "the names in its stacks")
         if line > 0 and not is_native(file):
             return (file, line, name), NONE
         if TELLING_CPP.match(name):

@@ -2,9 +2,16 @@
 
 import io
 import pickle
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from memprof.errors import FileError
+from memprof.readers.limits import MemoryBudget
+from memprof.readers.snapshot.memory_cap import memory_cap
+from memprof.readers.snapshot.opcodes import check_pickle
+
+_USUAL_EXPANSION = 16  # the objects of real snapshots take 2 to 12 times the pickle's bytes
+_SPARE_BYTES = 128 << 20
 
 
 class _PlainData(pickle.Unpickler):
@@ -16,9 +23,17 @@ class _PlainData(pickle.Unpickler):
         )
 
 
-def load_plain(content: bytes) -> Any:
+class _InOnePiece(io.BytesIO):
+    """The unpickler works on what it can peek at. Given all of it, it copies nothing, and reads the
+    opcodes as they were checked even where one lies across the end of a frame."""
+
+    def peek(self, _size: int = 0) -> bytes:
+        return self.getvalue()[self.tell() :]
+
+
+def load_plain(content: bytes, budget: MemoryBudget) -> Any:
     try:
-        return _PlainData(io.BufferedReader(io.BytesIO(content))).load()
+        return _load(content, budget)
     except FileError:
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
@@ -26,3 +41,15 @@ def load_plain(content: bytes) -> Any:
         raise FileError(
             f"this pickle is damaged or cut short ({cause}). Copy or dump it again."
         ) from error
+
+
+def _load(content: bytes, budget: MemoryBudget) -> Any:
+    """Checking a pickle takes as long as loading it. Where the system can cap the loading, only a
+    pickle that needs more memory than usual is checked."""
+    usual = _SPARE_BYTES + _USUAL_EXPANSION * len(content)
+    if budget.has_room(usual):
+        with memory_cap(usual) as is_capped, suppress(MemoryError):
+            if is_capped:
+                return _PlainData(_InOnePiece(content)).load()
+    check_pickle(content, budget)
+    return _PlainData(_InOnePiece(content)).load()
