@@ -157,14 +157,18 @@ def _read(archive: zipfile.ZipFile, budget: MemoryBudget) -> tuple[Trace, tuple[
     manifest = msgspec.json.decode(header, type=_Manifest)
     budget.charge(len(manifest.edits) * _EDIT_BYTES, f"its {len(manifest.edits):,} edits")
     texts = parquet.read_texts(_member(archive, "strings.parquet", budget), "text", budget)
+    stored = {
+        name: parquet.IntegerTable(_member(archive, f"{name}.parquet", budget), budget)
+        for name in Trace.table_types()
+        if stamp.version >= _ADDED_IN.get(name, stamp.version)
+    }
     tables: dict[str, Any] = {}
     for name, kind in Trace.table_types().items():
-        if stamp.version < _ADDED_IN.get(name, stamp.version):
+        if name not in stored:
             tables[name] = kind.of()
             continue
-        stored = _member(archive, f"{name}.parquet", budget)
         columns = [c for c in kind.names() if stamp.version >= _ADDED_IN.get(f"{name}.{c}", 0)]
-        tables[name] = kind.of(**parquet.read_integers(stored, columns, budget))
+        tables[name] = kind.of(**stored.pop(name).read(columns))
     _check(tables, len(texts))
     if manifest.end < manifest.start:
         raise ValueError("it ends before it starts")

@@ -10,7 +10,7 @@ from pathlib import Path
 from memprof.errors import FileError, InputError, MemprofError
 from memprof.files import StrPath, backups
 from memprof.readers import archive, chrome, snapshot, timeline
-from memprof.readers.limits import MemoryBudget, charge_repeated_text
+from memprof.readers.limits import MemoryBudget, charge_analysis
 from memprof.readers.private_paths import without_home_folders
 from memprof.readers.streams import UNPACKERS, Progress, open_plain, read_whole
 from memprof.trace import Edit, Trace
@@ -39,7 +39,7 @@ def read(path: StrPath, progress: Progress | None = None) -> tuple[Trace, tuple[
     try:
         with open_plain(file, progress) as (stream, budget):
             trace, edits = _read(stream, budget)
-        charge_repeated_text(trace, budget)
+        charge_analysis(trace, budget)
         return without_home_folders(trace, edits)
     except MemprofError as error:
         raise type(error)(f"{path}: {error}") from error.__cause__

@@ -11,6 +11,7 @@ import numpy as np
 
 from memprof.errors import FileError, InputError
 from memprof.trace import Ints, Trace, pick
+from memprof.trace.columns import marked
 from memprof.trace.nesting import depths
 from memprof.units import format_size, parse_size
 
@@ -18,6 +19,7 @@ LIMIT_VARIABLE = "MEMPROF_READ_LIMIT"
 ALWAYS_ALLOWED = 512 << 20
 MAX_EXPANSION = 2000  # real files expand 2 to 200 times
 EVENT_BYTES = 400  # for an event or a stack frame, from its decoding to its row in a table
+_DEVICE_BYTES = 1 << 18  # each is analysed over all the rows
 _SHORT_TEXT = 1024  # characters; a text up to this length counts as part of its row
 
 
@@ -66,7 +68,14 @@ def decoded_json_size(text: bytes) -> int:
     return len(text) + containers + 60 * text.count(b",")
 
 
-def charge_repeated_text(trace: Trace, budget: MemoryBudget) -> None:
+def charge_analysis(trace: Trace, budget: MemoryBudget) -> None:
+    """Charges what is small in a trace and large once it is analysed."""
+    devices = int(marked(trace.allocations.device, len(trace.strings.texts)).sum())
+    budget.charge(devices * _DEVICE_BYTES, f"its {devices:,} devices")
+    _charge_repeated_text(trace, budget)
+
+
+def _charge_repeated_text(trace: Trace, budget: MemoryBudget) -> None:
     """A trace holds each text once, but tables of results spell it out in every row."""
     length = np.fromiter(map(len, trace.strings.texts), np.int64, len(trace.strings.texts))
     allocations, ops, calls = trace.allocations, trace.ops, trace.calls

@@ -29,23 +29,29 @@ _DETAILS_AND_ENCODING = {_DATA_PAGE: (5, 2), _DICTIONARY_PAGE: (7, 2), _DATA_PAG
 _BOOLEANS, _INTEGERS, _BINARY, _STRUCT = (1, 2), (4, 5, 6), 8, 12
 
 
-def read_integers(content: bytes, names: list[str], budget: MemoryBudget) -> dict[str, Ints]:
-    """The named int64 columns. Raises `ValueError` or `KeyError` if the table is damaged."""
-    file, rows = _open(content, "INT64", budget)
-    columns = np.empty((len(names), rows), np.int64)
-    filled = 0
-    for batch in file.iter_batches(_BATCH, use_threads=False):
-        part = columns[:, filled : filled + len(batch)]
-        for name, values in zip(names, part, strict=True):
-            column = batch.column(name)
-            if column.type != pa.int64() or column.null_count:
-                raise ValueError("a column does not hold integers")
-            values[:] = column.to_numpy()
-        filled += len(batch)
-        # Equal rows pack to nothing and are as dear to analyse as any. Recordings have few.
-        repeats = len(batch) - int(run_starts(*part).sum())
-        budget.charge(repeats * EVENT_BYTES, "the rows that it repeats")
-    return dict(zip(names, columns[:, :filled], strict=True))
+class IntegerTable:
+    """A table of int64 columns. Opening it charges the budget, so that several can be charged
+    before any is read. Raises `ValueError` or `LookupError` if it is damaged."""
+
+    def __init__(self, content: bytes, budget: MemoryBudget) -> None:
+        self._file, self._rows = _open(content, "INT64", budget)
+        self._budget = budget
+
+    def read(self, names: list[str]) -> dict[str, Ints]:
+        columns = np.empty((len(names), self._rows), np.int64)
+        filled = 0
+        for batch in self._file.iter_batches(_BATCH, use_threads=False):
+            part = columns[:, filled : filled + len(batch)]
+            for name, values in zip(names, part, strict=True):
+                column = batch.column(name)
+                if column.type != pa.int64() or column.null_count:
+                    raise ValueError("a column does not hold integers")
+                values[:] = column.to_numpy()
+            filled += len(batch)
+            # Equal rows pack to nothing and are as costly to analyse as any. Recordings have few.
+            repeats = len(batch) - int(run_starts(*part).sum())
+            self._budget.charge(repeats * EVENT_BYTES, "the rows that it repeats")
+        return dict(zip(names, columns[:, :filled], strict=True))
 
 
 def read_texts(content: bytes, name: str, budget: MemoryBudget) -> list[str]:

@@ -47,7 +47,7 @@ def library_parts(path: str) -> list[str]:
 
 
 def is_native(file: str) -> bool:
-    return bool(_NATIVE.search(file))
+    return bool(_NATIVE.search(file[-8:]))  # only its end tells, however long it is
 
 
 def is_users(file: str) -> bool:

@@ -63,7 +63,7 @@ def test_other_spellings_give_the_same_result(real, tmp_path, monkeypatch, spell
 
 
 @pytest.mark.parametrize(
-    "name", [b'say "hi", {ok}', rb"C:\Users\x", b"bell\x07\nline", b"bad\xff", b'"a}, {b"']
+    "name", [b'say "hi", {ok}', rb"my\Units\x", b"bell\x07\nline", b"bad\xff", b'"a}, {b"']
 )
 @pytest.mark.parametrize("chunk", [16, 1 << 20])
 def test_names_that_torch_did_not_escape(tmp_path, monkeypatch, name, chunk):

@@ -42,6 +42,7 @@ CAUSES = {
     oversized.a_name_of_shared_lists: "a name is a list",
     oversized.an_address_of_shared_lists: "layout",
     oversized.many_timeline_rows: OVER,
+    oversized.many_devices: OVER,
     oversized.many_events: OVER,
     oversized.many_shapes: OVER,
     oversized.one_long_scope_around_many_allocations: OVER,

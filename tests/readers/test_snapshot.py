@@ -52,7 +52,10 @@ def test_a_training_step(tmp_path, protocol):
         "untraced": 512,
     }
     rows = profile.allocations.drop_duplicates("bytes").set_index("bytes")
-    assert rows.loc[1000, ["source", "saved_for_backward"]].tolist() == ["train.py:4", True]
+    assert rows.loc[1000, ["source", "saved_for_backward"]].tolist() == [
+        "folder-2/train.py:4",
+        True,
+    ]
     assert rows.loc[64, ["op", "category"]].tolist() == ["aten::mm", "autograd_detail"]
     assert rows.loc[700, ["scope", "category"]].tolist() == [
         "Optimizer.step#Adam.step",

@@ -164,6 +164,10 @@ def an_address_of_shared_lists():
     return pickle.dumps([{"address": [], "blocks": [block] * 50_000}])
 
 
+def many_devices():
+    return pickle.dumps([made.segment(0, 512, device=n) for n in range(3000)])
+
+
 def many_timeline_rows():
     return packed(b"[" + b"[1,2,8,0]," * 5_000_000 + b"[1,2,8,0]]")
 

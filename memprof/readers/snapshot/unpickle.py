@@ -11,6 +11,7 @@ from memprof.readers.snapshot.memory_cap import memory_cap
 from memprof.readers.snapshot.opcodes import check_pickle
 
 _USUAL_EXPANSION = 16  # the objects of real snapshots take 2 to 12 times the pickle's bytes
+_USUAL_PACKING = 100
 _SPARE_BYTES = 128 << 20
 
 
@@ -47,7 +48,7 @@ def _load(content: bytes, budget: MemoryBudget) -> Any:
     """Checking a pickle takes as long as loading it. Where the system can cap the loading, only a
     pickle that needs more memory than usual is checked."""
     usual = _SPARE_BYTES + _USUAL_EXPANSION * len(content)
-    if budget.has_room(usual):
+    if budget.has_room(usual) and len(content) <= _USUAL_PACKING * budget.file_size:
         with memory_cap(usual) as is_capped, suppress(MemoryError):
             if is_capped:
                 return _PlainData(_InOnePiece(content)).load()
