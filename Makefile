@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test thorough lint notebooks benchmarks clean
+.PHONY: demo test thorough lint notebooks benchmarks hooks clean
 
 # Analyses recorded samples. Its environment has no torch.
 demo: .venv-demo/.ready
@@ -33,6 +33,15 @@ notebooks: .venv/.ready
 
 benchmarks: .venv/.ready
 	for name in speed recording run files older_weights ranks what_if what_if.search simulate; do .venv/bin/python -m benchmarks.$$name || exit; done
+
+# The CPU counter's libraries are committed, so that installing needs no compiler. On Debian, the
+# compilers are in gcc-x86-64-linux-gnu and gcc-aarch64-linux-gnu.
+HOOKS = memprof/recording/cpu_counter/hooks
+HOOK_FLAGS = -O2 -Wall -Wextra -Werror -shared -fPIC -nostdlib -fvisibility=hidden -s \
+	-Wl,--no-undefined,-z,noseparate-code,-z,norelro -DSOURCE_HASH=\"$(firstword $(shell sha256sum $(HOOKS).c))\"
+hooks:
+	x86_64-linux-gnu-gcc $(HOOK_FLAGS) -o $(HOOKS)-linux-x86_64.so $(HOOKS).c
+	aarch64-linux-gnu-gcc $(HOOK_FLAGS) -mno-outline-atomics -o $(HOOKS)-linux-aarch64.so $(HOOKS).c
 
 .venv-demo/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo

@@ -1,13 +1,18 @@
 """`@pytest.mark.memprof_budget`. Nothing heavy is imported until a test has the marker."""
 
-import gc
-import warnings
-from collections.abc import Generator
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-import memprof
-from memprof.errors import EvidenceError, MemprofError, MemprofWarning
+from memprof.errors import EvidenceError, MemprofError
+
+if TYPE_CHECKING:
+    from memprof.tasks.budgeted_test import BudgetedTest
+
+_WITH_FIXTURES: pytest.StashKey[BudgetedTest] = pytest.StashKey()
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -18,39 +23,75 @@ def pytest_configure(config: pytest.Config) -> None:
     )
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(request: pytest.FixtureRequest) -> Generator[None, object, object]:
+    """A fixture of a wider scope is left out: which test pays for it depends on their order."""
+    item = request.node
+    if request.scope == "function" and _WITH_FIXTURES not in item.stash:
+        _count_fixtures(item)
+    return (yield)
+
+
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
     marker = item.get_closest_marker("memprof_budget")
     if marker is None:
         return (yield)
-    from memprof.tasks.checks import check_test
-    from memprof.views import document
-    from memprof.views.checks import check_parts
-
+    with_fixtures = item.stash.get(_WITH_FIXTURES, None)
     try:
-        limits, device = _limits(*marker.args, **marker.kwargs)
-        recording = memprof.record()
+        test = with_fixtures or _budgeted(marker)
     except (MemprofError, TypeError) as error:
         yield
-        raise pytest.fail.Exception(f"memprof_budget: {error}", pytrace=False) from None
-    gc.collect()
-    with recording:
-        outcome = yield
+        raise _failure(error) from None
+    item.stash[_WITH_FIXTURES] = test  # so a fixture that the body asks for counts as the body
     try:
-        checks = check_test(memprof.categorize(recording), limits, device)
-    except EvidenceError:
-        warnings.warn("memprof_budget: no tensor was used on the test's thread.", MemprofWarning, 1)
-        return outcome
+        with test.body([getattr(item, "obj", None), getattr(item, "funcargs", None)]):
+            outcome = yield
+    finally:
+        if not with_fixtures:
+            del item.stash[_WITH_FIXTURES]
+    try:
+        _fail_if_any(test.failures())
     except MemprofError as error:
-        raise pytest.fail.Exception(f"memprof_budget: {error}", pytrace=False) from None
-    if failed := [check for check in checks if not check.passed]:
-        pytest.fail(f"Over the memory budget.\n{document.as_text(check_parts(failed))}", False)
+        raise _failure(error) from None
+    if with_fixtures:
+        test.start_counter()
     return outcome
 
 
-def _limits(
-    peak: int | str | None = None, *, device: object = None, **categories: int | str
-) -> tuple[dict[str, int], object]:
-    from memprof.tasks.checks import limits_of_test
+def _count_fixtures(item: pytest.Item) -> None:
+    marker = item.get_closest_marker("memprof_budget")
+    if marker is None:
+        return
+    try:
+        test = item.stash[_WITH_FIXTURES] = _budgeted(marker)
+    except (MemprofError, TypeError):  # reported when the test is called
+        return
 
-    return limits_of_test(peak, categories), device
+    def after_fixtures() -> None:
+        del item.stash[_WITH_FIXTURES]
+        _fail_if_any(test.teardown_failures())
+
+    item.addfinalizer(after_fixtures)  # ahead of the fixtures' finalizers, so it runs after them
+    test.start_counter()
+
+
+def _budgeted(marker: pytest.Mark) -> BudgetedTest:
+    try:
+        from memprof.tasks.budgeted_test import BudgetedTest
+    except ModuleNotFoundError as error:
+        raise MemprofError(f"Recording needs PyTorch ({error}). Install torch.") from error
+    return BudgetedTest(*marker.args, **marker.kwargs)
+
+
+def _failure(error: Exception) -> BaseException:
+    lead = "memprof_budget cannot pass" if isinstance(error, EvidenceError) else "memprof_budget"
+    return pytest.fail.Exception(f"{lead}: {error}", pytrace=False)
+
+
+def _fail_if_any(failures: Sequence[Any]) -> None:
+    from memprof.views import document
+    from memprof.views.checks import check_parts
+
+    if failures:
+        pytest.fail(f"Over the memory budget.\n{document.as_text(check_parts(failures))}", False)

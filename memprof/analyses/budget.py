@@ -68,7 +68,13 @@ def doubt(ledger: Ledger, limit: int, device: object = None) -> str | None:
     if Evidence.KERNELS in ledger.trace.evidence and device is None and devices(ledger) == ["cpu"]:
         return "it ran on a GPU, but has only CPU memory. Pass --device cpu to check that."
     name = choose(ledger, device)
-    trends = () if counted_peak(ledger, name) else growths(ledger, name)
+    is_counted = counted_peak(ledger, name) is not None
+    if not is_counted and name != "cpu" and ledger.is_whole and len(ledger.trace.readings):
+        return (
+            f"{name} has no counters, so its memory outside the recorded steps is unknown. "
+            "Check a recording by memprof.record() instead."
+        )
+    trends = () if is_counted else growths(ledger, name)
     for rate, missed, reach, unit, flag in trends:
         if reach > limit:
             return (

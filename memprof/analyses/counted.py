@@ -1,14 +1,15 @@
-"""What an accelerator's counters say about a whole run, recorded or not."""
+"""What a device's counters say about a whole run, recorded or not."""
 
 from typing import NamedTuple
 
 from memprof.ledger import Ledger
-from memprof.trace import Readings
+from memprof.trace import NONE, Readings
 
 
 class RunPeak(NamedTuple):
     bytes: int
     step: int  # the script's number for it
+    is_at_end: bool  # it came after the end of the last whole step
 
 
 def counted_peak(ledger: Ledger, device: str) -> RunPeak | None:
@@ -16,7 +17,8 @@ def counted_peak(ledger: Ledger, device: str) -> RunPeak | None:
     own = readings_on(ledger, device)
     if not len(own) or not ledger.is_whole:
         return None
-    return RunPeak(int(own.highest.max()), int(own.step[own.highest.argmax()]))
+    first = own.highest.argmax()
+    return RunPeak(int(own.highest[first]), int(own.step[first]), own.allocated[first] == NONE)
 
 
 def readings_on(ledger: Ledger, device: str) -> Readings:

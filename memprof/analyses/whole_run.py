@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memprof.analyses.counted import counted_peak, readings_on
+from memprof.analyses.counted import RunPeak, counted_peak, readings_on
 from memprof.analyses.devices import devices, rows_on
 from memprof.analyses.leaks import FEWEST_STEPS, gains
 from memprof.analyses.peak import find_peak
@@ -20,6 +20,7 @@ from memprof.units import matters
 _FEWEST_FOR_A_TREND = 8  # fewer values rise in a row by chance
 _MOST_STEPS_ADVISED = 50
 _LONGER = "--seconds 600"
+_AROUND = "memprof.record() around that part"
 
 
 class Growth(NamedTuple):
@@ -58,17 +59,10 @@ def with_run_notes(ledger: Ledger) -> Ledger:
 
 def _notes(ledger: Ledger, device: str) -> Iterator[str]:
     recorded, counted = find_peak(ledger, device).bytes, counted_peak(ledger, device)
-    if counted and matters(counted.bytes - recorded, recorded):
-        when, remedy = f"in the script's step {counted.step}", f"--skip {counted.step}"
-        if counted.step == NONE:
-            when, remedy = "before the first step", "memprof.record() around that part"
-        elif counted.step in ledger.trace.steps.number:
-            remedy += f" {_LONGER}"
-        yield (
-            f"The run's true peak on {device} is {size(counted.bytes)}, {when}, outside what was "
-            f"recorded. Record it with {remedy}."
-        )
-    elif counted and not ledger.is_simulated:
+    is_host = device == "cpu" and len(devices(ledger)) > 1  # where it only loads and stages data
+    if counted and not is_host and matters(counted.bytes - recorded, recorded):
+        yield _higher_peak(ledger, device, counted)
+    elif counted and device != "cpu" and not ledger.is_simulated:
         yield (
             f"The run's true peak on {device}, by the allocator's counters, is "
             f"{size(counted.bytes)}, and this recording reaches it."
@@ -81,6 +75,22 @@ def _notes(ledger: Ledger, device: str) -> Iterator[str]:
             f"{size(rate * missed)}. Record the end with {flag}."
         )
     yield from _slow_growth(ledger, device, any(each.unit == "step" for each in still))
+
+
+def _higher_peak(ledger: Ledger, device: str, counted: RunPeak) -> str:
+    when, remedy = f"in the script's step {counted.step}", f"--skip {counted.step}"
+    where = "outside what was recorded"
+    if counted.step == NONE:
+        when, remedy = "before the first step", _AROUND
+    elif counted.is_at_end and len(ledger.structure.phases.updates) and not ledger.is_simulated:
+        when, remedy = "after the last update of the weights", _AROUND
+    elif counted.step in ledger.trace.steps.number:
+        where += " or on another thread"
+        remedy += f" {_LONGER}, or with memprof.record() on that thread"
+    return (
+        f"The run's true peak on {device} is {size(counted.bytes)}, {when}, {where}. "
+        f"Record it with {remedy}."
+    )
 
 
 def _slow_growth(ledger: Ledger, device: str, is_recorded: bool) -> Iterator[str]:

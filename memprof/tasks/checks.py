@@ -1,13 +1,12 @@
-"""Holding a run, or a test, to limits on its memory."""
+"""Holding a run to limits on its memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from memprof.analyses import budget
 from memprof.analyses.budget import Check
-from memprof.errors import EvidenceError, InputError
+from memprof.errors import EvidenceError
 from memprof.profile import Device, MemoryProfile
 from memprof.trace.names import TOTAL
-from memprof.units import parse_size
 
 
 def run_peak(profile: MemoryProfile, device: Device) -> int:
@@ -40,16 +39,3 @@ def require_whole_baseline(baseline: MemoryProfile, name: str, device: Device) -
     """For a run that is over it: growth is unproven if the baseline's own peak may be too low."""
     if doubt := budget.doubt(baseline._ledger, run_peak(baseline, device), device):
         raise EvidenceError(f"{name} is no baseline: {doubt}")
-
-
-def limits_of_test(peak: int | str | None, categories: Mapping[str, int | str]) -> dict[str, int]:
-    given = {**({} if peak is None else {TOTAL: peak}), **categories}
-    if not given:
-        raise InputError("give a limit, such as memprof_budget('200 MiB', activation='50 MiB').")
-    limits = {name: parse_size(size) for name, size in given.items()}
-    budget.require_categories(limits, [])
-    return limits
-
-
-def check_test(profile: MemoryProfile, limits: Mapping[str, int], device: Device) -> list[Check]:
-    return budget.check(budget.without_bystanders(profile._ledger), limits, device)

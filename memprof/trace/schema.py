@@ -268,7 +268,7 @@ class Laps(Table):
 
 @dataclass(frozen=True, eq=False)
 class Readings(Table):
-    """An accelerator's counters at the ends of a script's steps, whether recorded or not."""
+    """Each device's counters at the ends of a script's steps, whether recorded or not."""
 
     device: Text
     step: Ints  # the script's number for it, or NONE for what came before the first

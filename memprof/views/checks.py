@@ -6,27 +6,39 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from memprof.trace.names import TOTAL
-from memprof.units import format_size
+from memprof.units import format_size, matters
 from memprof.views.document import Paragraph, Part
 from memprof.views.peak import categories
 from memprof.views.phrases import shares
 
 if TYPE_CHECKING:
     from memprof.analyses.budget import Check
+    from memprof.analyses.unrecorded import Excess
 
 
-def check_parts(results: Sequence[Check]) -> list[Part]:
+def check_parts(results: Sequence[Check | Excess]) -> list[Part]:
     parts: list[Part] = []
     for each in results:
-        size, subject = (
-            each.bytes,
-            "The peak" if each.name == TOTAL else f"The {each.name} peak",
-        )
-        verdict = "within" if each.passed else f"{format_size(size - each.limit)} over"
-        limit = f"{verdict} the limit of {format_size(each.limit)}"
-        text = f"{subject} on {each.peak.device} is {format_size(size)}, {limit}."
-        parts.append(Paragraph("Passed:" if each.passed else "Failed:", text))
-        if not each.passed:
-            parts.append(categories(each.peak))
-            parts.append(shares("top lines", each.peak.by("source").head(5), each.peak.bytes))
+        if isinstance(each, tuple):
+            parts.append(_verdict(each.subject, each.device, each.bytes, each.limit))
+            parts.append(Paragraph("", "It was counted but not recorded, so it has no breakdown."))
+            continue
+        subject = "The peak" if each.name == TOTAL else f"The {each.name} peak"
+        parts.append(_verdict(subject, each.peak.device, each.bytes, each.limit))
+        if each.passed:
+            continue
+        if matters(each.bytes - each.peak.bytes, each.peak.bytes):
+            recorded = format_size(each.peak.bytes)
+            parts.append(Paragraph("", f"The recorded part reaches only {recorded}:"))
+        parts.append(categories(each.peak))
+        parts.append(shares("top lines", each.peak.by("source").head(5), each.peak.bytes))
     return parts
+
+
+def _verdict(subject: str, device: str, size: int, limit: int) -> Paragraph:
+    verdict = "within" if size <= limit else f"{format_size(size - limit)} over"
+    return Paragraph(
+        "Passed:" if size <= limit else "Failed:",
+        f"{subject} on {device} is {format_size(size)}, {verdict} the limit of "
+        f"{format_size(limit)}.",
+    )

@@ -50,6 +50,17 @@ def allocator_levels(device: str) -> tuple[int, int]:
     return levels["current"], levels["peak"]
 
 
+def allocated_so_far() -> dict[str, int]:
+    """For each accelerator in use, the sum of all its allocations, freed or not."""
+    try:
+        return {
+            name: backend.memory_stats(index).get("allocated_bytes.all.allocated", 0)
+            for name, backend, index in _accelerators()
+        }
+    except RuntimeError:  # a pluggable allocator keeps no statistics
+        return {}
+
+
 def allocator_settings() -> Settings:
     """torch reads the environment for good when it is first asked, and a script that has not
     started its accelerator may still set that."""

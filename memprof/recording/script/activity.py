@@ -38,6 +38,7 @@ class Activity(NamedTuple):
     kind: Kind
     elements: int = 0  # of its inputs
     optimizer: weakref.ref[Any] | None = None
+    axes: tuple[int, ...] = ()  # the shapes of its inputs, one after another
 
 
 def describe(work: Work, subject: Any, arguments: list[Any], frame: FrameType) -> Activity:
@@ -50,17 +51,19 @@ def describe(work: Work, subject: Any, arguments: list[Any], frame: FrameType) -
         return Activity(Kind(work, 0, site=site))
     trains = bool(getattr(subject, "training", True))
     kind = Kind(work, id(subject), trains, torch.is_grad_enabled(), site)
-    return Activity(kind, _elements(arguments))
+    with torch._C.DisableTorchFunction():
+        inputs = _tensors_in(arguments)
+        axes = tuple(size for each in inputs if not each.is_nested for size in each.shape)
+        return Activity(kind, sum(each.numel() for each in inputs), axes=axes)
 
 
-def _elements(arguments: list[Any]) -> int:
+def _tensors_in(arguments: list[Any]) -> list[Tensor]:
     """A batch is given as tensors, in containers, or in an object such as a `BatchEncoding`."""
     given = level = arguments
     for _ in range(_DEEPEST):
         level = [inner for each in level for inner in _contents(each)][:_MOST_ARGUMENTS]
         given = given + level
-    with torch._C.DisableTorchFunction():
-        return sum(each.numel() for each in given if issubclass(type(each), Tensor))
+    return [each for each in given if issubclass(type(each), Tensor)]
 
 
 def _contents(value: Any) -> Iterable[Any]:

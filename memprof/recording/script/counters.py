@@ -1,9 +1,13 @@
-"""Following an accelerator's own counters through every step. Nothing here resets them."""
+"""Reading each device's allocated bytes and peak in every step. Nothing here resets them."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
+import torch
+
 from memprof.readers.live import machine
+from memprof.recording.cpu_counter import CounterUnavailableError, CpuCounter
 from memprof.trace import NONE, Readings, Strings
 
 _MOST_READINGS = 1024  # for each device
@@ -18,16 +22,37 @@ class _Reading(NamedTuple):
 class Counters:
     def __init__(self) -> None:
         self._readings: defaultdict[str, list[_Reading]] = defaultdict(list)
-        self._highest: dict[str, int] = {}  # in this step, for each device in use
+        self._highest: dict[str, int] = {}  # in this step, for each accelerator in use
         self._count = 0
         self._tops: dict[str, int] = {}
+        self._cpu: CpuCounter | None = None
+        self._cpu_problem: str | None = None
 
-    def __bool__(self) -> bool:
+    def start_on_cpu(self) -> None:
+        try:
+            self._cpu = CpuCounter()
+        except CounterUnavailableError as error:
+            self._cpu_problem = str(error)
+
+    def include(self, storages: Iterable[torch.UntypedStorage]) -> None:
+        """Takes live CPU storages, some of which may wrap memory that torch did not allocate."""
+        if self._cpu:
+            self._cpu.include(storages)
+
+    @property
+    def has_accelerator(self) -> bool:
         return bool(self._highest)
 
     @property
+    def cpu_problem(self) -> str | None:
+        """Why the CPU has no readings, though they were asked for."""
+        if self._cpu and self._cpu.has_overflowed:
+            return "more tensors were alive at once than the counter has room for"
+        return self._cpu_problem
+
+    @property
     def top(self) -> int:
-        """The sum of every device's peak."""
+        """The sum of every accelerator's peak."""
         return sum(self._tops.values())
 
     def peek(self) -> None:
@@ -43,18 +68,27 @@ class Counters:
             self._highest = dict.fromkeys(machine.allocator_totals(), 0) | self._highest
         for device, earlier in self._highest.items():
             allocated, highest = machine.allocator_levels(device)
-            own, highest = self._readings[device], max(highest, earlier)
-            own.append(_Reading(step, NONE if is_last else allocated, highest))
-            if len(own) > _MOST_READINGS:
-                own[:] = _thinned(own)
+            highest = max(highest, earlier)
+            self._add(device, _Reading(step, NONE if is_last else allocated, highest))
             self._highest[device] = 0
             self._tops[device] = max(highest, self._tops.get(device, 0))
+        if self.cpu_problem:
+            self._readings.pop("cpu", None)
+        elif cpu := self._cpu:
+            self._add("cpu", _Reading(step, NONE if is_last else cpu.allocated, cpu.peak))
+
+    def _add(self, device: str, reading: _Reading) -> None:
+        own = self._readings[device]
+        own.append(reading)
+        if len(own) > _MOST_READINGS:
+            own[:] = _thinned(own)
 
     def restart_steps(self) -> None:
         """An optimizer has appeared, so all the turns so far belong to its first step."""
         for device, own in self._readings.items():
             turns = [each.highest for each in own if each.step != NONE]
-            self._highest[device] = max([self._highest[device], *turns])
+            if device in self._highest:  # no script can reset the CPU's peak
+                self._highest[device] = max([self._highest[device], *turns])
             own[:] = [each for each in own if each.step == NONE]
 
     def table(self, strings: Strings) -> Readings:

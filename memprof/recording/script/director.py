@@ -11,7 +11,7 @@ from memprof.readers.live import machine
 from memprof.recording.census import plain_bytes
 from memprof.recording.guard import Signals
 from memprof.recording.holders.lookout import Occasion
-from memprof.recording.script import muting, probes, profiler, story, threads
+from memprof.recording.script import exits, muting, probes, profiler, story, threads
 from memprof.recording.script.activity import Activity, Kind, Work
 from memprof.recording.script.counters import Counters
 from memprof.recording.script.failures import failure_in
@@ -55,9 +55,13 @@ class Director:
         self._prefixes: dict[int, str] = {}
         self._closer: Callable[[], object] | None = None  # the optimizer that ended the last step
         self._rising: tuple[int, str] | None = None  # a recorded failure that may come by again
+        self._worker: int | None = None  # the thread of the latest activity
         self.has_begun = self._is_turn_recorded = False
         self._peeks = self._failures = self._delivered_top = self._recorded_top = 0
         self._follows_peak, self._steps_asked = request.follows_peak, request.skip + request.steps
+
+    def count_cpu_memory(self) -> None:
+        self._counters.start_on_cpu()
 
     def is_open_here(self) -> bool:
         return self._window is not None and self._window.thread == threading.get_ident()
@@ -74,7 +78,7 @@ class Director:
         self._tether.untie()
 
     def begin(self, activity: Activity) -> None:
-        self._rising = None
+        self._rising, self._worker = None, threading.get_ident()
         if not self.has_begun:
             self.has_begun = True
             self._counters.read(NONE)
@@ -116,11 +120,19 @@ class Director:
         self._close()
         self._plan.charge(_CENSUS_IN_OPERATORS)
 
+    def note_ending(self, error: BaseException) -> None:
+        """Takes an exception that ends the script, or the calling thread."""
+        notice, is_early = self.notice, self.pace.step < self._steps_asked
+        is_central = threading.get_ident() in (self._worker, threading.main_thread().ident)
+        if name := exits.failure_name(error):
+            notice.error, notice.error_step = name, None
+            notice.has_failed |= is_central or is_early
+        elif is_central and is_early and exits.skips_a_loop(error):
+            notice.has_exited_early = True
+
     def fail(self, error: BaseException, is_fatal: bool) -> None:
         failure, window = failure_in(error), self._window if self.is_open_here() else None
         if is_fatal and not isinstance(error, SystemExit):
-            self.notice.error = type(error).__name__
-            self.notice.has_failed_early = self.pace.step < self._steps_asked
             self.notice.error_step = None if window or failure else self.pace.step
         if failure is None or failure.identity == self._rising:
             return
@@ -259,6 +271,7 @@ class Director:
         with self._standing_still():
             self.notice.has_threads |= threads.others_at_work()
             self._window = Window(self._serials, self._prefixes)
+            self._counters.include(self._serials.storages_on("cpu"))
             muting.start()
             probes.thread.is_recorded = True
             self._window.start()
@@ -282,6 +295,7 @@ class Director:
                 probes.thread.is_recorded = False
                 self._plan.charge(window.stop(for_good=True))
                 self._window = None
+                self._counters.include(self._serials.storages_on("cpu"))
                 self.notice.has_threads |= threads.others_at_work()
                 if window.entries:
                     self._keep(window, delivers)
@@ -312,6 +326,7 @@ class Director:
         if not self._recorded:
             return
         self.notice.has_ignored = self._plan.has_ignored
+        self.notice.cpu_problem = self._counters.cpu_problem
         trace = story.told(list(self._recorded.values()), self.pace, self._plan.last_missed)
         strings, self._delivered_top = Strings(trace.strings.texts), self._counters.top
         self._deliver(
@@ -320,6 +335,6 @@ class Director:
                 readings=self._counters.table(strings),
                 strings=strings,
                 notes=(*self.notice.notes(), *trace.notes),
-                doubt=self.notice.doubt(bool(self._counters)) or trace.doubt,
+                doubt=self.notice.doubt(self._counters.has_accelerator) or trace.doubt,
             )
         )

@@ -23,9 +23,11 @@ _CHILDREN = (
 @dataclass
 class Notice:
     is_finished: bool = False
-    error: str | None = None  # the class of the exception that ended the script
+    error: str | None = None  # the class of the exception that ended the script, or its status
     error_step: int | None = None  # if that step was not recorded
-    has_failed_early: bool = False  # before it had run the steps that were asked for
+    has_failed: bool = False  # and not just a side thread of it, after the steps asked for
+    has_exited_early: bool = False  # with status 0, before the steps that were asked for
+    cpu_problem: str | None = None  # why CPU memory was not counted
     rival: str | None = None  # the script's profiler, which kept a wanted step from being recorded
     ran_elsewhere: bool = False
     has_threads: bool = False
@@ -70,21 +72,33 @@ class Notice:
         elif self.has_threads:
             yield "The script has other threads. Tensors that they made or freed were not recorded."
 
-    def doubt(self, has_counters: bool) -> str | None:
+    def doubt(self, has_accelerator: bool) -> str | None:
+        """Why a peak within a limit would prove nothing."""
         if not self.is_finished:
             return _UNFINISHED
         if self.has_children and not self.trained:
             return _CHILDREN
-        if self.has_failed_early:
-            return f"the script failed with {self.error} before the steps that were asked for."
-        if has_counters:
+        if self.has_failed:
+            return (
+                f"the script failed with {self.error}, so the rest of its work was not measured. "
+                "Check a run that finishes."
+            )
+        if self.has_exited_early:
+            return (
+                "the script called sys.exit before the steps that were asked for, with a loop "
+                "unfinished. Check a run that finishes, or lower --skip and --steps."
+            )
+        if has_accelerator:
             return None
-        if not self.saw_work:
+        if self.cpu_problem:
+            return (
+                f"memory outside the recorded steps is unknown, since {self.cpu_problem}. "
+                "Check a recording by memprof.record() instead."
+            )
+        if not self.saw_work and not self.rival:
             return f"no step was recorded, since {self.why_nothing()}"
         if self.ended_after and self.ended_after > WARM_UP_STEPS:
             return self._ended_early()
-        if self.ran_elsewhere or self.has_ignored:
-            return _ELSEWHERE if self.ran_elsewhere else _IGNORED
         return None
 
     def _ended_early(self) -> str:

@@ -7,6 +7,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from memprof.recording.script.activity import Activity, Kind, Work
+from memprof.recording.script.input_sizes import InputSizes
 from memprof.recording.script.pace import Pace
 
 # Limits on one loop inside a step, in operators, so that they are the same on any machine.
@@ -57,6 +58,7 @@ class Plan:
         self.last_missed: dict[tuple[int, Kind | None], int] = {}
         self.has_ignored = False
         self._largest: dict[Kind, int] = {}  # each recorded kind's input
+        self._input_sizes = InputSizes()
         self._longest: Counter[Kind] = Counter()  # its most calls in a recorded step
         self._only_in_warm_up: set[Kind] = set()
         self._admitted: defaultdict[tuple[Work, bool, bool], set[Kind]] = defaultdict(set)
@@ -99,6 +101,9 @@ class Plan:
         is_larger = not is_new and (has_grown or activity.elements > self._largest[kind] * _LARGER)
         if not is_new:
             self._calls[kind] += 1
+        if self._input_sizes.jumps(activity) and (self.reason is None or kind in self._cut):
+            self._input_sizes.raise_margin()
+            is_larger = not is_new
         if self.reason is not None and not is_new:
             self._longest[kind] = max(self._longest[kind], self._calls[kind])
         if kind in self._cut:

@@ -1,6 +1,7 @@
 """Telling, in one window, the storages of another."""
 
 import weakref
+from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
@@ -28,6 +29,12 @@ class Serials:
                 known[place] = weakref.ref(storage), next(self._numbers)
         self._known = known
         return {place: number for place, (_, number) in known.items()}
+
+    def storages_on(self, device: str) -> Iterator[torch.UntypedStorage]:
+        """Those that have a number and are still alive."""
+        for (own, _), (reference, _) in self._known.items():
+            if own == device and (storage := reference()) is not None:
+                yield storage
 
     def unknown(self, objects: list[Any]) -> Storages:
         """The storages of the tensors among `objects`, less most of those already numbered."""

@@ -81,6 +81,8 @@ class Session:
     def attach(self) -> None:
         probes.install(self)
         muting.install()
+        if self._follower is None:  # a simulation's CPU memory is not that of a real run
+            self._director.count_cpu_memory()
 
     def enter(self, work: Work, subject: object, arguments: list[Any], frame: FrameType) -> bool:
         if self._is_child:
@@ -159,6 +161,8 @@ class Session:
     @_guarded
     def fail(self, error: BaseException, is_fatal: bool = True) -> None:
         """An exception that ends the script or one of its threads, or one that it was spared."""
+        if is_fatal and not self._is_over:
+            self._director.note_ending(error)
         if not self._is_over and self._turn.acquire(blocking=False):
             try:
                 self._director.fail(error, is_fatal)

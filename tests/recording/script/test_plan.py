@@ -1,3 +1,4 @@
+import random
 import sys
 from collections import UserDict
 
@@ -71,6 +72,25 @@ def test_ever_new_models_neither_record_for_ever_nor_crowd_out_the_evaluation():
 def test_a_growing_input_is_recorded_ever_more_rarely():
     found = recorded_steps([[Activity(TRAIN, 100 + n)] for n in range(5000)])
     assert len(found) < 16 and max(found) > 5000 / 1.6
+
+
+def batch(*shape):
+    return describe(Work.CALL, None, [torch.empty(shape, device="meta")], sys._getframe())
+
+
+@pytest.mark.parametrize(
+    ("shape", "is_recorded"),
+    [((8, 1450, 16), True), ((8, 1050, 16), True), ((4, 2000, 16), True), ((7, 1000, 16), False)],
+)
+def test_a_batch_that_is_longer_in_any_axis_is_recorded(shape, is_recorded):
+    steps = [[batch(*shape) if n in (20, 30) else batch(8, 1000, 16)] for n in range(40)]
+    assert list(recorded_steps(steps)) == [0, 1, 2, 3, 4] + [20] * is_recorded
+
+
+def test_batches_of_random_lengths_are_seldom_recorded_and_an_outlier_still_is():
+    lengths = random.Random(0).choices(range(10, 1000), k=2000)
+    found = recorded_steps([[batch(8, length)] for length in [*lengths, 1300]])
+    assert len(found) < 10 and 2000 in found
 
 
 def test_a_new_optimizer_takes_the_place_of_one_that_is_gone():

@@ -1,0 +1,100 @@
+"""Reading the counter, and adding the storages that PyTorch did not allocate."""
+
+import ctypes
+import weakref
+from collections.abc import Iterable
+from functools import cache, partial
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+
+from memprof.recording.cpu_counter import hooks
+from memprof.recording.cpu_counter.hooks import CounterUnavailableError
+from memprof.trace import Ints
+
+_BLOCK_FIELDS = 3  # of `struct block`: its address, its bytes and its counter
+_BUSY = 2  # in place of an address, while a slot is written
+_TEST_BYTES = 12_345
+_keys = count(3, 2)  # odd, and so unlike any address of the allocator's
+
+
+class CpuCounter:
+    """Counts the CPU blocks that any thread allocates from now until `close`, and their frees.
+
+    Counters nest, and must be closed in reverse order. Raises CounterUnavailableError.
+    """
+
+    def __init__(self) -> None:
+        self._library, self._counts = _tested_library(), hooks.new_counts()
+        self._included: dict[int, weakref.ref[Any]] = {}  # by its key in the table of blocks
+        self._library.memprof_push(self._counts)
+
+    def close(self) -> None:
+        self._library.memprof_pop(self._counts)
+
+    @property
+    def allocated(self) -> int:
+        return int(self._counts.allocated)
+
+    @property
+    def peak(self) -> int:
+        return int(self._counts.peak)
+
+    @property
+    def total(self) -> int:
+        """The sum of all allocations, freed or not."""
+        return int(self._counts.total)
+
+    @property
+    def has_overflowed(self) -> bool:
+        """Millions of blocks were alive at once. `allocated` and `peak` are then too high."""
+        return bool(self._counts.overflows)
+
+    def include(self, storages: Iterable[torch.UntypedStorage]) -> None:
+        """Counts the memory of those CPU storages that no counted block holds, until they die.
+
+        Such a storage wraps memory of NumPy or another library, or is older than the counter.
+        They take the place of those from the last call.
+        """
+        while self._included:
+            self._library.memprof_remove(*self._included.popitem())
+        ordered = sorted(storages, key=lambda each: (each.data_ptr(), -each.nbytes()))
+        starts = np.array([each.data_ptr() for each in ordered], np.int64)
+        reached = 0  # by the storages so far, which may overlap
+        for storage, covered in zip(ordered, self._counted_until(starts).tolist(), strict=True):
+            start = max(storage.data_ptr(), covered, reached)
+            end = storage.data_ptr() + storage.nbytes()
+            if storage.data_ptr() and start < end:
+                key, reached = next(_keys), end
+                self._library.memprof_add(key, end - start)
+                remove = partial(self._library.memprof_remove, key)
+                self._included[key] = weakref.ref(storage, remove)
+
+    def _counted_until(self, addresses: Ints) -> Ints:
+        """For each address, the furthest end of the counted blocks that start at or below it."""
+        words = ctypes.c_int64 * (self._library.memprof_slots_in_use() * _BLOCK_FIELDS)
+        table = np.frombuffer(words.from_address(self._library.memprof_blocks()), np.int64)
+        blocks = table.reshape(-1, _BLOCK_FIELDS)[table[::_BLOCK_FIELDS] > _BUSY]
+        blocks = blocks[blocks[:, 0] % 2 == 0]
+        blocks = blocks[np.argsort(blocks[:, 0])]
+        starts = blocks[:, 0]
+        ends = np.maximum.accumulate(np.append(0, starts + blocks[:, 1]))
+        return ends[np.searchsorted(starts, addresses, "right")]
+
+
+@cache
+def _tested_library() -> ctypes.PyDLL:
+    """A build of torch may inline the hooked calls, or bring an allocator of its own."""
+    library, counts = hooks.installed(), hooks.new_counts()
+    for _ in range(100):  # another thread's blocks spoil a try
+        total, allocated = counts.total, counts.allocated
+        library.memprof_push(counts)
+        try:
+            torch.UntypedStorage(_TEST_BYTES, device="cpu")
+        finally:
+            library.memprof_pop(counts)
+        if (counts.total - total, counts.allocated) == (_TEST_BYTES, allocated):
+            return library
+    raise CounterUnavailableError("this build of torch allocates past the counter")

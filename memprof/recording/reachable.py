@@ -1,0 +1,52 @@
+"""The tensors that a piece of code could use, found without running any of it."""
+
+import gc
+from collections.abc import Iterable, Iterator
+from types import CodeType, FrameType, FunctionType, ModuleType
+
+import torch
+from torch import Tensor
+
+from memprof.readers.live.objects import Place, dense_parts, place_of
+from memprof.recording.holders import inert
+from memprof.recording.holders.program import is_own_file
+
+_MOST_OBJECTS = 1_000_000
+_RUNNERS = "_pytest", "pluggy"  # their objects lead to every other test's
+
+
+def reachable_storages(roots: Iterable[object]) -> dict[Place, int]:
+    """The bytes of each storage that `roots` refer to, directly or through other objects.
+
+    A function of the user's refers to the globals that it names. Modules and classes end a path.
+    """
+    found = {id(each): each for each in roots}
+    pending, tensors = list(found.values()), []
+    for each in pending:
+        if issubclass(type(each), Tensor):
+            tensors.append(each)
+        elif len(found) < _MOST_OBJECTS:
+            new = {id(inner): inner for inner in _referents(each) if id(inner) not in found}
+            found |= new
+            pending += new.values()
+    with torch._C.DisableTorchFunction():
+        return {place_of(each): each.untyped_storage().nbytes() for each in dense_parts(tensors)}
+
+
+def _referents(value: object) -> Iterable[object]:
+    kind = type(value)
+    if type(value) is FunctionType:
+        return _used_by(value)
+    if issubclass(kind, ModuleType | type | FrameType):
+        return ()
+    if inert.module_of(kind).partition(".")[0] in _RUNNERS:
+        return ()
+    return filter(gc.is_tracked, gc.get_referents(value))
+
+
+def _used_by(function: FunctionType) -> Iterator[object]:
+    yield from (function.__closure__, function.__defaults__, function.__kwdefaults__)
+    codes = [function.__code__] if is_own_file(function.__code__.co_filename) else []
+    for code in codes:
+        codes += [each for each in code.co_consts if type(each) is CodeType]
+        yield from map(function.__globals__.get, code.co_names)

@@ -1,0 +1,74 @@
+"""A recording that stops when the recorded code starts a torch profiler of its own."""
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from typing import Any
+
+import torch
+from torch.autograd import profiler, profiler_legacy
+
+from memprof.recording.census import instances
+from memprof.recording.recorder import Recording
+from memprof.recording.script.window import _end_scopes
+
+_PROFILER_STARTS = (
+    (profiler, "_prepare_profiler"),
+    (profiler, "_enable_profiler"),
+    (profiler_legacy, "_enable_profiler_legacy"),
+)
+
+
+class YieldingRecording:
+    """A context manager. Afterwards, `result` is the finished profiler, if one could run."""
+
+    def __init__(self) -> None:
+        self.result: Recording | None = None
+        self.was_displaced = False  # by another profiler, for some or all of the time
+        self.had_threads = False  # whose allocations the profiler does not see
+        self._running: Recording | None = None
+        self._thread, self._patches = threading.get_ident(), ExitStack()
+
+    def __enter__(self) -> None:
+        self.had_threads = threading.active_count() > 1
+        if torch._C._autograd._profiler_enabled() or profiler._is_profiler_enabled:
+            self.was_displaced = True
+            return
+        self._running = Recording()
+        self._running.start()
+        self._precede(threading.Thread, "start", self._note_thread)
+        for module, name in _PROFILER_STARTS:
+            self._precede(module, name, self._make_way)
+
+    def __exit__(self, *_: object) -> None:
+        self._patches.close()
+        running, self._running = self._running, None
+        if running and self.was_displaced:
+            # A profiler on another thread has ended Kineto's one trace, and stopping needs one.
+            running.profiler._prepare_trace()  # type: ignore[union-attr]
+            running.stop()
+        elif running:
+            running.stop()
+            self.result = running
+
+    def _note_thread(self) -> None:
+        self.had_threads = True
+
+    def _make_way(self) -> None:
+        self.was_displaced = True
+        if self._running and threading.get_ident() == self._thread:
+            self.result, self._running = self._running, None
+            _end_scopes(instances(profiler.record_function))
+            self.result.stop()
+
+    def _precede(self, owner: object, name: str, action: Callable[[], None]) -> None:
+        function = getattr(owner, name)
+
+        @wraps(function)
+        def preceded(*args: Any, **kwargs: Any) -> Any:
+            action()
+            return function(*args, **kwargs)
+
+        setattr(owner, name, preceded)
+        self._patches.callback(setattr, owner, name, function)
