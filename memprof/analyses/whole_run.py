@@ -74,7 +74,9 @@ def _notes(ledger: Ledger, device: str) -> Iterator[str]:
             f"stopped. {missed:,} more {unit}(s) followed, which at that rate add "
             f"{size(rate * missed)}. Record the end with {flag}."
         )
-    yield from _slow_growth(ledger, device, any(each.unit == "step" for each in still))
+    is_recorded = any(each.unit == "step" for each in still)
+    if not (is_recorded and device == "cpu"):  # where the two notes above have said it all
+        yield from _slow_growth(ledger, device, is_recorded)
 
 
 def _higher_peak(ledger: Ledger, device: str, counted: RunPeak) -> str:
@@ -115,6 +117,8 @@ def _slow_growth(ledger: Ledger, device: str, is_recorded: bool) -> Iterator[str
     )
     skip = int(own.step[rises[-FEWEST_STEPS] - 1])
     count = min(int(own.step[rises[-1]]) + 1 - skip, _MOST_STEPS_ADVISED)
+    if np.isin(np.arange(since, own.step[-1] + 1), ledger.trace.steps.number).all():
+        return  # the recording shows all of it
     remedy = f" That is outside what was recorded. Record it with --skip {skip} --steps {count}."
     yield said if is_recorded else said + remedy
 

@@ -74,9 +74,9 @@ def test_a_loop_without_an_optimizer_has_steps_and_leaks(tmp_path):
 def test_a_loop_that_is_cut_short_says_how_it_grows_and_how_to_record_its_end(tmp_path):
     profile = recorded(tmp_path, "serving.py", 400, 1, options=["--seconds", "1e-9"])
     assert profile.peak().bytes < MIB and "stopped at its limit" in " ".join(profile.notes)
-    assert "still growing by 64.0 KiB a step" in profile.notes[0]
-    assert check(tmp_path, "20MiB") == 2 and check(tmp_path, "30MiB") == 0
-    flag = profile.notes[0].rstrip(".").split()[-2:]
+    assert "still growing by 64.0 KiB a step" in profile.notes[1]
+    assert check(tmp_path, "25MiB") == 1 and check(tmp_path, "26MiB") == 0
+    flag = profile.notes[1].rstrip(".").split()[-2:]
     profile = recorded(tmp_path, "serving.py", 400, 1, options=["--seconds", "1e-9", *flag])
     assert 400 * 64 * KIB < profile.peak().bytes < 403 * 64 * KIB
     assert "still growing" not in " ".join(profile.notes)
@@ -118,4 +118,4 @@ def test_a_longer_run_of_a_known_loop_is_recorded_to_its_end(tmp_path):
 def test_a_leak_outside_the_recorded_steps_shows_at_the_end(tmp_path):
     profile = recorded(tmp_path, "late.py", "rare leak", options=["--skip", "99"])
     assert profile.peak().bytes == 4 * 4 * MIB + 3 * LOOP_WEIGHTS + 4 * 4
-    assert "after 30 step(s)" in profile.notes[0] and check(tmp_path, "1GiB") == 2
+    assert "after 30 step(s)" in " ".join(profile.notes) and check(tmp_path, "1GiB") == 2
