@@ -50,7 +50,7 @@ def test_an_older_file_neither_passes_for_this_run_nor_is_lost(tmp_path):
 def test_a_failure_after_the_recording_is_noted(tmp_path):
     assert run(tmp_path, SCRIPT, "8", "late").returncode == 1
     assert "--skip 8" in memprof.load(tmp_path / "run.memprof").notes[0]
-    assert main(["check", str(tmp_path / "run.memprof"), "--max-peak=1GiB"]) == 0
+    assert main(["check", str(tmp_path / "run.memprof"), "--max-peak=1GiB"]) == 2
 
 
 def test_an_early_failure_passes_no_check_and_a_private_file_stays_so(tmp_path):
