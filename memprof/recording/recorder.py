@@ -20,6 +20,7 @@ from memprof.recording.census import Population
 from memprof.recording.deaths import DeathWatch
 from memprof.recording.holders.lookout import Lookout, Occasion
 from memprof.recording.holders.tripwire import Tripwire
+from memprof.recording.weak_references import release_on_death
 from memprof.semantics.marks import FAILURE_EVENT
 from memprof.trace.collector import collector_paused
 
@@ -50,6 +51,7 @@ class Recording(torch.profiler.profile):
         self._export: tempfile.TemporaryDirectory[str] | None = None
 
     def start_trace(self) -> None:
+        release_on_death()
         objects = census.instances(Tensor, nn.Module, Optimizer)
         population = Population(objects)
         opened, storages = bookends.opening(objects)

@@ -13,6 +13,7 @@ import torch
 from torch._C._autograd import _disable_profiler, _enable_profiler, _prepare_profiler
 
 from memprof.recording.script.probes import unprobed_start
+from memprof.recording.weak_references import release_on_death
 
 # Kineto announces each start and stop, and the CPU allocator warns of each older allocation's free.
 # Neither level can be set from Python once torch is loaded.
@@ -45,6 +46,7 @@ class Profiler:
 
     def start(self) -> None:
         options = self._options
+        release_on_death()
         _prepare(options)
         self._levels = _level(_KINETO_LEVEL).value, _level(_C10_LEVEL).value
         _level(_KINETO_LEVEL).value = _KINETO_SILENT

@@ -1,0 +1,1 @@
+tables_without_members: set[int] = set()
