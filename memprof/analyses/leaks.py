@@ -8,9 +8,8 @@ from memprof.analyses.devices import choose, rows_on
 from memprof.analyses.evidence import require_times
 from memprof.analyses.timeline import levels
 from memprof.errors import EvidenceError
-from memprof.graph.matching import under
+from memprof.graph.kept import maybe_kept_by_profiler
 from memprof.ledger import Ledger, Rows
-from memprof.semantics.marks import TRANSFORMED
 from memprof.semantics.operators import CONCATENATE
 from memprof.trace import BEFORE, NONE, Category, Ints, Mask, Origin, pick
 from memprof.trace.columns import greatest, group_ids, marked, total
@@ -83,7 +82,7 @@ def gain_per_step(
     groups = int(group.max(initial=NONE)) + 1
     if (rows.device != ledger.strings.find("cpu")).any():
         rows = rows.replace(bytes=_requested(ledger, rows))
-    is_real = (rows.hold >= 0) | ~pick(under(ledger.trace, TRANSFORMED), rows.frame, False)
+    is_real = ~np.isin(rows.id, np.flatnonzero(maybe_kept_by_profiler(ledger.structure)))
     rows = rows.replace(bytes=rows.bytes * is_real)
     size = np.diff(levels(rows, group, groups, ends))
     count = np.diff(levels(rows.replace(bytes=1), group, groups, ends))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from memprof.graph.kept import cannot_tell_wrappers, maybe_kept_by_profiler
 from memprof.graph.matching import is_in, scopes_named
 from memprof.graph.structure import Structure
 from memprof.ledger.layer_calls import is_unconfirmed
@@ -53,6 +54,7 @@ def notes_on(run: Structure, rows: Rows, guessed_ends: Mask, caught: int) -> Ite
         yield from _weights_by_order(run, rows)
     if trace.source in ("chrome", "snapshot"):
         yield from _told_by_size(run, rows)
+    yield from _kept_by_profiler(run, rows)
     if caught:
         yield (
             f"{caught} request(s) failed that a library worked around, as cuDNN does with "
@@ -80,6 +82,33 @@ def notes_on(run: Structure, rows: Rows, guessed_ends: Mask, caught: int) -> Ite
             "reserved: what a replay needs shows only where the graph was captured."
         )
     yield from untraced_notes(run, rows)
+
+
+def _kept_by_profiler(run: Structure, rows: Rows) -> Iterator[str]:
+    is_suspect = maybe_kept_by_profiler(run)
+    if not (is_suspect.any() or cannot_tell_wrappers(run)):
+        return
+    own, find = rows.take(np.arange(len(is_suspect))), run.strings.find
+    is_in_last_step = own.step == run.steps.spans.name[-1]
+    is_state = np.isin(own.category, (find(Category.PARAMETER), find(Category.OPTIMIZER_STATE)))
+    is_state |= (own.category == find(Category.GRADIENT)) & is_in_last_step
+    is_between = ~is_in_last_step & (own.step > run.steps.spans.name[0])
+    is_left = run.lives.is_open & ~is_state & is_between
+    size, left = int(own.bytes[is_suspect & ~is_state].sum()), int(own.bytes[is_left].sum())
+    peak = int(level_at(rows, rows.start).max()) if size or left else 0
+    if matters(size, peak):
+        yield (
+            f"The profiler itself may have kept {format_size(size)} alive, in dead torch.func "
+            "wrappers or sparse tensors. The peak is then too high by up to that much, and those "
+            "tensors are not reported as a leak, though one may be among them. Record with "
+            "memprof.record(), or with record_shapes=False."
+        )
+    elif matters(left, peak) and cannot_tell_wrappers(run):
+        yield (
+            f"Steps between the first and the last left {format_size(left)} that was never freed. "
+            "If they use torch.func or sparse tensors, the profiler itself may have kept that, and "
+            "the peak is too high. Record with memprof.record(), or with record_shapes=False."
+        )
 
 
 def _weights_by_order(run: Structure, rows: Rows) -> Iterator[str]:

@@ -5,9 +5,9 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from memprof.readers.live import machine
+from memprof.readers.live import graphs, machine
 from memprof.readers.live.objects import Census
-from memprof.recording import census, graphs
+from memprof.recording import census
 
 _HIDDEN_GRAPHS = (
     "This version of torch does not show what earlier autograd graphs have saved, so tensors "

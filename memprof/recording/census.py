@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from memprof.readers.live import graphs
 from memprof.readers.live.objects import (
     Model,
     Place,
@@ -21,8 +22,8 @@ from memprof.readers.live.objects import (
     place_of,
     sight,
     sighting,
+    storage_of,
 )
-from memprof.recording import graphs
 from memprof.trace import Category
 
 Storages = list[tuple[Place, torch.UntypedStorage]]  # whoever gets them must not keep them
@@ -104,7 +105,7 @@ def count(found: list[Any]) -> Count:
                 elif tensor.grad is not None:
                     gradients.append(tensor.grad)
                     sightings += sight(tensor.grad, role=Category.GRADIENT, owner=_place(tensor))
-        saved = list(_saved(results)) if graphs.CAN_READ_GRAPHS else []
+        saved = list(graphs.saved_behind(results))
         known = {each.place for each in sightings}
         everything = [(place_of(each), each) for each in dense_parts([tensors, gradients, saved])]
         unknown = [(place, each) for place, each in everything if place not in known]
@@ -118,7 +119,7 @@ def count(found: list[Any]) -> Count:
         )
         sightings += (each for each in sight(saved, role="saved") if each.place not in known)
         sightings += (sighting(each, place) for place, each in unknown)
-        storages = [(place, each.untyped_storage()) for place, each in everything]
+        storages = [(place, storage_of(each)) for place, each in everything]
         return Count(sightings, models, storages, bool(results))
 
 
@@ -148,14 +149,3 @@ def _optimizer(optimizer: Optimizer) -> Iterator[Sighting]:
         yield from sight(group["params"], role=Category.PARAMETER)
     for weight, state in list(attributes.get("state", {}).items()):
         yield from sight(state, role=Category.OPTIMIZER_STATE, owner=_place(weight))
-
-
-def _saved(results: list[Tensor]) -> Iterator[object]:
-    """What the graphs behind `results` keep for backward."""
-    pending, visited = list(map(graphs.node_behind, results)), {None}
-    while pending:
-        node = pending.pop()
-        if node not in visited:
-            visited.add(node)
-            pending += graphs.nodes_behind(node)
-            yield from graphs.saved_by(node)

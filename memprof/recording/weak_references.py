@@ -65,7 +65,7 @@ def release_on_death() -> None:
         return
     if (override := _load_override(delete)) is None:
         return
-    wrappers.tables_without_members.add(override + _DESTROYED_TABLE)
+    wrappers.destroyed_tables.add(override + _DESTROYED_TABLE)
     for name in _CLASSES:
         table = _virtual_table(library, name)
         # A version of torch that has an override of its own keeps it.
@@ -131,7 +131,9 @@ def _protect(address: int, protection: int) -> bool:
     return bool(_libc().mprotect(address - address % mmap.PAGESIZE, mmap.PAGESIZE, protection) == 0)
 
 
-def _virtual_table(library: ctypes.CDLL, mangled_class: str) -> ctypes.Array[ctypes.c_uint64] | None:
+def _virtual_table(
+    library: ctypes.CDLL, mangled_class: str
+) -> ctypes.Array[ctypes.c_uint64] | None:
     address = _address(library, f"_ZTV{mangled_class}")
     return None if address is None else _Entries.from_address(address + _TABLE_HEADER)
 
@@ -146,7 +148,7 @@ def _address(library: ctypes.CDLL, symbol: str) -> int | None:
 @cache
 def _libc() -> ctypes.CDLL:
     libc = ctypes.CDLL(None)
-    region = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    region = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     libc.mprotect.argtypes = region
     libc.mmap.argtypes = [*region, ctypes.c_int, ctypes.c_int, ctypes.c_long]
     libc.mmap.restype = ctypes.c_ssize_t

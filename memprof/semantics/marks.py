@@ -47,8 +47,12 @@ IN_A_SWITCHED_LAYER = Code(AROUND_A_SWITCHED_LAYER.file, "forward_with_checkpoin
 LIBRARY_MODEL = Code(r"transformers/models/", "forward$")
 HAS_THE_SWITCH = re.compile(r"\w+(Model\w*|For[A-Z]\w+)$")
 TRAINER_EVALUATION = Code(r"transformers/trainer\.py$", "evaluation_loop$")
-# The profiler keeps the wrappers that `torch.func` makes there, and with them their memory.
-TRANSFORMED = Code(r"torch/_functorch/(eager_transforms|vmap)\.py$", "")
+# A plain profiler keeps what is inside the wrappers of `torch.func`, and inside compressed sparse
+# tensors. These operators and backward nodes make the latter.
+TRANSFORMED = Code(r"torch/_functorch/(eager_transforms|vmap)\.py$|torch/_vmap_internals\.py$", "")
+MAKES_COMPRESSED_SPARSE = re.compile(
+    r"aten::_?(to_)?sparse_([cb]s[rc]|compressed|sampled)|.*\bSparse\w*(mm|Mm)\w*Backward"
+)
 KEY_VALUE_CACHE = Code(r"transformers/cache_utils\.py$", "")
 
 # The runtime's call, which readers keep as a scope, and the Python code around it.

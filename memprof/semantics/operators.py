@@ -8,6 +8,7 @@ BATCHED_PRODUCT = "aten::bmm"
 ADDMM = "aten::addmm"
 BROADCAST = "Broadcast"  # DataParallel's, of the weights to its replicas
 CONCATENATE = "aten::cat"
+QUANTIZE_PER_CHANNEL = "aten::quantize_per_channel"
 WRAP_FOREIGN_MEMORY = "aten::lift_fresh"  # where `torch.from_numpy` shows
 
 

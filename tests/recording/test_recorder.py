@@ -8,7 +8,7 @@ from torch.profiler import profile, record_function, schedule
 from torch.testing._internal.two_tensor import TwoTensor
 
 import memprof
-from memprof.recording.graphs import CAN_READ_GRAPHS
+from memprof.readers.live.graphs import CAN_READ_GRAPHS
 from tests.support import level_at, line_of
 from tests.support.runs import Loop, nbytes, profiled
 

@@ -16,11 +16,15 @@ from memprof.analyses.findings.holding import (
 )
 from memprof.analyses.findings.scene import Finding, Release, Scene
 from memprof.analyses.leaks import FEWEST_STEPS, gain_per_step, turns_outlived
+from memprof.graph.kept import cannot_tell_wrappers
 from memprof.trace import BEFORE, NEVER, NONE, Category, Grip, Ints, Mask, Via, pick
 from memprof.trace.columns import group_ids, total
 from memprof.units import format_size
 
 _ONE_PLACE = re.compile(r"[\w.]+(\[\d+\])?( in [\w.]+)?")
+_OR_THE_PROFILER = (
+    " If the step uses torch.func or sparse tensors, that may be the profiler itself, and no leak."
+)
 
 
 def find(scene: Scene, free: Mask) -> Iterator[Finding]:
@@ -106,6 +110,8 @@ def _gaining(scene: Scene, rows: Ints, size: int, gain: int, hold: Ints) -> Find
         f"{holder.subject if holder else 'Something'} keeps {what}, {format_size(gain)} more each "
         f"step: {words.origin(scene, shown)}."
     )
+    if cannot_tell_wrappers(scene.run):
+        message += _OR_THE_PROFILER
     made_at = scene.strings.text(scene.rows.caller[front]) if len(fronts) else None
     fix = _fix(holder, is_mostly_graph, made_at)
     # The last step's tensors may not have been seen to stay, but they would.

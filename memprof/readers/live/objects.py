@@ -1,6 +1,7 @@
 """What live Python objects say about storages. Nothing here keeps a tensor alive."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, count
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ Place = tuple[str, int]  # device and address
 Failure = tuple[str, int, int]  # device, requested bytes and reserved bytes
 _BY_ROW, _BY_COLUMN = {torch.sparse_csr, torch.sparse_bsr}, {torch.sparse_csc, torch.sparse_bsc}
 _META = torch.device("meta")
+_MKLDNN = torch._mkldnn  # type: ignore[attr-defined]
+_is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 
 
 class Sighting(NamedTuple):
@@ -98,7 +101,15 @@ def dense_parts(value: object) -> Iterator[Tensor]:
             inner = inner_tensors(item)
             if inner is None:
                 yield item  # type: ignore[misc]
+                pending += _quantization_parameters(item)
             pending += inner or ()
+
+
+def _quantization_parameters(tensor: Any) -> list[Tensor]:
+    if tensor.is_quantized:
+        with suppress(RuntimeError):  # it has one scale, or no quantizer yet
+            return [tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()]
+    return []
 
 
 def inner_tensors(tensor: Any) -> list[Any] | None:
@@ -112,6 +123,10 @@ def inner_tensors(tensor: Any) -> list[Any] | None:
             return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
         if layout in _BY_COLUMN:
             return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+        if layout is _MKLDNN:
+            return None if tensor.numel() else []
+        if _is_transformed(tensor) or torch._is_functional_tensor(tensor):
+            return [torch._C._functorch.get_unwrapped(tensor)]
         storage = tensor.untyped_storage()
         if storage.device != _META and storage.nbytes() and storage.data_ptr():
             return None
@@ -120,7 +135,21 @@ def inner_tensors(tensor: Any) -> list[Any] | None:
     return [item for item in vars(tensor).values() if issubclass(type(item), Tensor)]
 
 
+def storage_of(tensor: Tensor) -> Any:
+    """What lives as long as the memory of a dense part. An MKLDNN tensor has no storage."""
+    return tensor if tensor.is_mkldnn else tensor.untyped_storage()
+
+
+def bytes_of(tensor: Tensor) -> int:
+    """The size of the whole allocation behind a dense part."""
+    if tensor.is_mkldnn:
+        return int(torch.ops.mkldnn._nbytes(tensor))
+    return tensor.untyped_storage().nbytes()
+
+
 def place_of(tensor: Tensor) -> Place:
+    if tensor.is_mkldnn:
+        return "cpu", torch.ops.mkldnn.data_ptr(tensor)
     storage = tensor.untyped_storage()
     address = storage.data_ptr()
     return device_name(storage.device), address - (address >> 63 << 64)  # the profiler's is signed
@@ -133,8 +162,7 @@ def sight(value: object, **facts: Any) -> Iterator[Sighting]:
 
 def sighting(tensor: Tensor, place: Place, **facts: Any) -> Sighting:
     shape = "[]" if tensor.is_nested else str(list(tensor.shape))
-    size = tensor.untyped_storage().nbytes()
-    return Sighting(place, size, shape, dtype_name(tensor.dtype), **facts)
+    return Sighting(place, bytes_of(tensor), shape, dtype_name(tensor.dtype), **facts)
 
 
 def describe(root: nn.Module) -> tuple[Model, list[Sighting]]:

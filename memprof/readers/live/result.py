@@ -9,7 +9,7 @@ from torch import nn
 from memprof.errors import EvidenceError, InputError
 from memprof.readers.events import MemoryEvents, pair
 from memprof.readers.live import census as merge
-from memprof.readers.live import holds, machine, ooms, profiler, storages
+from memprof.readers.live import holds, machine, ooms, profiler, storages, wrappers
 from memprof.readers.live.objects import (
     Census,
     Failure,
@@ -19,10 +19,11 @@ from memprof.readers.live.objects import (
     prefixes,
     qualified,
 )
+from memprof.readers.live.reachable import reachable_addresses
 from memprof.readers.live.tensors import Mentions
 from memprof.readers.live.walk import Walk
 from memprof.semantics.marks import PROFILER_STEP
-from memprof.semantics.operators import LAYERS, WRAP_FOREIGN_MEMORY
+from memprof.semantics.operators import LAYERS, QUANTIZE_PER_CHANNEL, WRAP_FOREIGN_MEMORY
 from memprof.trace import (
     BEFORE,
     NONE,
@@ -40,6 +41,7 @@ from memprof.trace import (
     pick,
 )
 from memprof.trace.columns import marked
+from memprof.trace.shapes import LARGEST_NUMBER
 
 _NO_EVENTS = "No memory event was recorded: this shows only what was alive beforehand."
 _ON_META = (
@@ -132,6 +134,9 @@ def _ran_on_meta(walk: Walk, trace: Trace) -> bool:
         return False
     in_model = (trace.ops.call >= 0) | (len(trace.calls) == 0)
     on_meta = np.isin(trace.ops.start, list(walk.on_meta))
+    # Forward-mode autograd works out shapes on meta tensors, inside operators with real results.
+    made = trace.allocations
+    on_meta &= ~marked(made.op[made.bytes > LARGEST_NUMBER], len(trace.ops))
     is_real = marked(trace.uses.op, len(trace.ops)) & ~on_meta
     return bool((on_meta & in_model).sum() > (is_real & in_model).sum())
 
@@ -186,7 +191,7 @@ def _tables(
             scopes = scopes.take(~strings.where(scopes.name, PROFILER_STEP.match))
     roles = roles.concat(_traced_roles(walk, mentions, found))
     is_tensor = marked(np.append(found, roles.allocation), len(allocations))
-    return Trace(
+    trace = Trace(
         source="profiler",
         evidence=frozenset(),
         start=start,
@@ -209,6 +214,14 @@ def _tables(
         rank=census.rank if census else machine.rank(),
         notes=tuple(notes),
     )
+    on_wrappers = marked(op_row[list(walk.tensors.on_wrappers)], len(ops))
+    if not wrappers.destroyed_tables:  # a quantized tensor has a storage, and keeps its scales
+        on_wrappers |= ops.name == strings.find(QUANTIZE_PER_CHANNEL)
+    if not on_wrappers.any():
+        return trace
+    # A recorder's last search saw the program as it was at the end, and it may have run on since.
+    held = allocations.address[trace.holds.allocation[trace.holds.time == end]].tolist()
+    return wrappers.with_estimated_ends(trace, on_wrappers, held + reachable_addresses())
 
 
 def _ops(walk: Walk) -> tuple[Ops, Ints]:

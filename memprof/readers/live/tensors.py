@@ -9,6 +9,7 @@ import torch
 from torch._C._profiler import _TensorMetadata
 
 from memprof.readers.live.schemas import arguments
+from memprof.readers.live.wrappers import is_dead_wrapper
 from memprof.trace import NONE, Category, Ints, Strings, Table, Witness
 
 _LIST = "list"
@@ -57,6 +58,7 @@ class TensorLog:
         self.reported: set[int] = set()  # addresses of the allocations known to be allocated now
         # mention, role, witness, module call, the owner's mention
         self.statements: list[tuple[int, int, int, int, int]] = []
+        self.on_wrappers: set[int] = set()  # operators given a wrapper that the profiler keeps
         self._strings = strings
         self._rows = bytearray()
         self._signatures: dict[tuple[object, ...], tuple[int, list[bytes]]] = {}
@@ -154,6 +156,8 @@ class TensorLog:
         for at, tensor in enumerate(tensors):
             if not (address := tensor.storage_data_ptr):
                 has_storage = False
+                if op != NONE and is_dead_wrapper(tensor):
+                    self.on_wrappers.add(op)
                 continue
             impl, slot = tensor.impl_ptr or 0, slots[at]
             if (dtype := self._codes.get(tensor.dtype)) is None:

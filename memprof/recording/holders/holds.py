@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from memprof.readers.live.graphs import node_behind
 from memprof.readers.live.objects import Hold, Place, dense_parts, inner_tensors, place_of
 from memprof.readers.live.tensors import dtype_name
-from memprof.recording.graphs import node_behind
 from memprof.recording.holders.naming import Namer, Path
 from memprof.recording.holders.search import Search
 from memprof.trace import Grip
@@ -21,7 +21,8 @@ _alias = torch._C.TensorBase._make_subclass
 def plain_parts(tensor: Tensor) -> Iterator[Tensor]:
     """Without asking a subclass, whose inner tensors the search finds among its attributes."""
     if type(tensor) is Tensor or type(tensor) is torch.nn.Parameter:
-        return iter((tensor,)) if inner_tensors(tensor) is None else dense_parts(tensor)
+        is_whole = inner_tensors(tensor) is None and not tensor.is_quantized
+        return iter((tensor,)) if is_whole else dense_parts(tensor)
     keys = torch._C._dispatch_keys(tensor)
     has_own_dispatch = keys.has(torch._C.DispatchKey.Python)
     return iter(()) if has_own_dispatch else dense_parts(_alias(Tensor, tensor))
@@ -34,9 +35,10 @@ def holds_of(search: Search, namer: Namer, storages: dict[Place, list[Any]]) -> 
     for tensor, parent in search.found:
         for part in plain_parts(tensor):
             place = place_of(part)
-            if not (storage := part.untyped_storage()).resizable():
+            if not part.is_mkldnn and not (storage := part.untyped_storage()).resizable():
                 storages.setdefault(place, []).append(storage)
-            view = None if part.is_nested else (part.storage_offset(), part.shape, part.stride())
+            has_strides = not (part.is_nested or part.is_mkldnn)
+            view = (part.storage_offset(), part.shape, part.stride()) if has_strides else None
             views[place][view] = part.numel() * part.element_size()
             if len(paths[place]) < (1 if type(tensor) is torch.nn.Parameter else _MOST_PATHS):
                 path = namer.path(tensor, parent)

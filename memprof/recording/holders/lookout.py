@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch._C._profiler import _RecordFunctionFast
 from torch.optim import Optimizer
 
-from memprof.readers.live.objects import Census, Look, Place, place_of
+from memprof.readers.live.objects import Census, Look, Place, bytes_of, place_of
 from memprof.readers.live.walk import LOOK_MARK
 from memprof.recording import guard, tracing
 from memprof.recording.deaths import DeathWatch
@@ -146,7 +146,7 @@ class _Unexplained:
     def __init__(self, search: Search, objects: list[Any], census: Census) -> None:
         self._search, self._counted = search, 0
         self._sizes = {
-            place_of(part): part.untyped_storage().nbytes()
+            place_of(part): bytes_of(part)
             for each in objects
             if issubclass(type(each), Tensor)
             for part in plain_parts(each)

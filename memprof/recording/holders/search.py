@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from memprof.recording import graphs
+from memprof.readers.live import graphs
 from memprof.recording.holders import inert
 from memprof.recording.holders.program import Modules
 

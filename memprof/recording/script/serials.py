@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memprof.readers.live.objects import Place, dense_parts, place_of
+from memprof.readers.live.objects import Place, dense_parts, place_of, storage_of
 from memprof.recording.census import Storages, is_plain
 from memprof.trace import NEVER, NONE, Ints, Mask, Trace
 
@@ -46,7 +46,7 @@ class Serials:
                 if issubclass(type(each), Tensor)
                 and not (is_plain(each) and id(each.untyped_storage()) in known)
             ]
-            return [(place_of(each), each.untyped_storage()) for each in dense_parts(tensors)]
+            return [(place_of(each), storage_of(each)) for each in dense_parts(tensors)]
 
 
 def numbered(trace: Trace, chosen: Mask, serials: dict[Place, int]) -> Ints:

@@ -51,6 +51,17 @@ def saved_by(node: Any) -> Iterator[object]:
                     yield saved
 
 
+def saved_behind(results: list[torch.Tensor]) -> Iterator[object]:
+    """What the graphs behind `results` keep for backward."""
+    pending, visited = list(map(node_behind, results)), {None}
+    while pending and CAN_READ_GRAPHS:
+        node = pending.pop()
+        if node not in visited:
+            visited.add(node)
+            pending += nodes_behind(node)
+            yield from saved_by(node)
+
+
 @cache
 def _saved_names(node: type) -> list[str]:
     return [name for name in dir(node) if name.startswith("_raw_saved_")]
