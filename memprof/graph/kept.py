@@ -9,7 +9,7 @@ import numpy as np
 from memprof.graph.matching import ops_named, under
 from memprof.graph.structure import Structure
 from memprof.semantics.marks import MAKES_COMPRESSED_SPARSE, TRANSFORMED
-from memprof.trace import BEFORE, Mask, pick
+from memprof.trace import BEFORE, Evidence, Mask, pick
 from memprof.trace.columns import greatest, marked
 
 
@@ -29,10 +29,13 @@ def maybe_kept_by_profiler(run: Structure) -> Mask:
     is_wrapping = pick(in_transform, trace.ops.frame, False)
     if run.has_flow and is_wrapping.any():
         # A live reader has dealt with this, unless an earlier version of memprof saved the file.
-        # Then most of what the transforms used is still there.
+        # Then most of what the transforms used is still there, with no holder.
         is_used = run.usage.used_by(is_wrapping) & ~lives.is_old & ~lives.is_scratch
         if 2 * (is_used & is_open).sum() > is_used.sum():
-            return is_open & is_made_there & ~marked(trace.holds.allocation, len(is_open))
+            holds = trace.holds
+            is_late = holds.time > run.usage.last_time[holds.allocation]
+            is_wrapped = is_made_there | (is_used & (Evidence.HOLDERS in trace.evidence))
+            return is_open & is_wrapped & ~marked(holds.allocation[is_late], len(is_open))
     if not cannot_tell_wrappers(run):
         return np.zeros_like(is_open)
     is_sparse = ops_named(trace, MAKES_COMPRESSED_SPARSE)

@@ -98,9 +98,9 @@ def _kept_by_profiler(run: Structure, rows: Rows) -> Iterator[str]:
     peak = int(level_at(rows, rows.start).max()) if size or left else 0
     if matters(size, peak):
         yield (
-            f"The profiler itself may have kept {format_size(size)} alive, in dead torch.func "
-            "wrappers or sparse tensors. The peak is then too high by up to that much, and those "
-            "tensors are not reported as a leak, though one may be among them. Record with "
+            f"The profiler itself may have kept about {format_size(size)} alive, in dead "
+            "torch.func wrappers or sparse tensors. The peak is then too high, and those tensors "
+            "are not reported as a leak, though one may be among them. Record with "
             "memprof.record(), or with record_shapes=False."
         )
     elif matters(left, peak) and cannot_tell_wrappers(run):

@@ -110,12 +110,13 @@ def test_the_allocators_counter_is_that_of_the_unprofiled_program():
     def highest():
         torch.cuda.reset_peak_memory_stats()
         for _ in range(STEPS):
-            func.vmap(func.grad(lambda row: row.sin().sum()))(torch.ones(64, 1024, device="cuda"))
+            func.vmap(lambda row: row.sin().cos().sum())(torch.ones(64, 1024, device="cuda"))
         return torch.cuda.max_memory_allocated()
 
     expected = highest()
-    with memprof.record():
+    with memprof.record() as recording:
         assert highest() == expected > 0
+    assert memprof.categorize(recording).peak(device="cuda:0").bytes == expected
 
 
 @releases
