@@ -66,21 +66,24 @@ class OutputClaim:
 
     A file that is already there becomes a hidden backup, so that it cannot be taken for this
     run's, and stays until `discard_backups`. If another run is using the path, this one gets an
-    unused name such as `run.2.memprof`, and `warn` is told. `path` is the name in use.
+    unused name such as `run.2.memprof`, and `warn` is told. `path` is the name in use. A run that
+    saves only a whole result can pass `backs_up=False`, which leaves the file until then.
 
     Raises `FileError` if the path cannot be written.
     """
 
-    def __init__(self, path: StrPath, warn: Callable[[str], None]) -> None:
+    def __init__(self, path: StrPath, warn: Callable[[str], None], backs_up: bool = True) -> None:
         self.path = self._wanted = Path(os.path.expanduser(path)).absolute()
         self._warn, self._target = warn, resolved(path)
         self._checksum: int | None = None  # of what this run last saved
         self._lock = _FileLock(self._target)
         try:
-            if not self._is_numbered_name_in_use() and self._lock.acquire():
+            if self._is_numbered_name_in_use() or not self._lock.acquire():
+                self._take_numbered_name()
+            elif backs_up:
                 self._back_up()
             else:
-                self._take_numbered_name()
+                self._checksum = _checksum(self._target)
         except OSError as error:
             self.release()
             raise _unwritable(path, error) from error

@@ -65,6 +65,8 @@ def doubt(ledger: Ledger, limit: int, device: object = None) -> str | None:
     """Why a peak within `limit` would prove nothing."""
     if ledger.has_failed:
         return "the run ran out of memory, so its real need is unknown. See `memprof summary`."
+    if (simulation := ledger.trace.simulation) and simulation.gaps:
+        return f"the simulation did not reach {'; or '.join(simulation.gaps)}."
     if Evidence.KERNELS in ledger.trace.evidence and device is None and devices(ledger) == ["cpu"]:
         return "it ran on a GPU, but has only CPU memory. Pass --device cpu to check that."
     name = choose(ledger, device)

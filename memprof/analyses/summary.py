@@ -35,13 +35,6 @@ class Summary:
     usage: pd.DataFrame | None = None
     verdict: Simulation | None = None  # None for a window or a prediction of one
 
-    @property
-    def leak_rate(self) -> int:
-        """Bytes a step. Growth that is no leak, such as a cache's, comes to an end."""
-        if self.leaks is None or self.findings is None or "leak" not in set(self.findings["kind"]):
-            return 0
-        return int(self.leaks["bytes_per_step"].sum())
-
 
 def summarize(ledger: Ledger, device: object = None) -> Summary:
     name = choose(ledger, device)

@@ -67,7 +67,8 @@ def _notes(ledger: Ledger, device: str) -> Iterator[str]:
             f"The run's true peak on {device}, by the allocator's counters, is "
             f"{size(counted.bytes)}, and this recording reaches it."
         )
-    still = [g for g in growths(ledger, device) if matters(g.rate * g.missed, recorded)]
+    trends = () if ledger.is_simulated else growths(ledger, device)  # a simulation projects them
+    still = [each for each in trends if matters(each.rate * each.missed, recorded)]
     for rate, missed, _, unit, flag in still:
         yield (
             f"Memory on {device} was still growing by {size(rate)} a {unit} when recording "

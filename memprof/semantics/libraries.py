@@ -8,38 +8,27 @@ INITIALIZING = re.compile(
 )
 # Functions that convert a model's weights, or bring them in from a checkpoint.
 LOADING_WEIGHTS = {"from_pretrained", "_apply", "_load_from_state_dict"}
-# A script that names one of these may still come to train.
-TRAINING_NAMES = {"backward", "optim", "fit", "train"}
+# A script that makes such a call is meant to train.
+TRAINING_CALL = re.compile(r"(\.backward|[Tt]rainer.*\.(train|fit))$")
+# Modules that hold a library's training loop, its counters or its schedule.
+TRAINING_LOOPS = re.compile(
+    r"transformers\.trainer(_callback)?\b"
+    r"|(lightning\.pytorch|pytorch_lightning)\.(loops\.|utilities\.combined_loader"
+    r"|callbacks\.(model_checkpoint|timer|gradient_accumulation_scheduler|finetuning))"
+)
+# Each starts the processes of a job.
+LAUNCHER = re.compile(
+    r"(^|/)(accelerate|torchrun|deepspeed)$|^accelerate\.commands\.|^deepspeed\.launcher\."
+    r"|^torch\.distributed\.(run|launch)$"
+)
 GENERATING = "generate"
 CATCHING_FAILURES = {"OutOfMemoryError", "should_reduce_batch_size", "is_oom_error"}
 
-# Each writes weights, and several first replace or remove the files of an earlier checkpoint.
-SAVING = (
-    "torch.jit:save",
-    "torch.jit:RecursiveScriptModule.save",
-    "torch.export:save",
-    "torch.onnx:export",
-    "torch.package:PackageExporter.__init__",
-    *(f"torch.distributed.checkpoint:{name}" for name in ("save", "async_save", "save_state_dict")),
-    *(f"safetensors:{name}" for name in ("serialize", "serialize_file")),
-    *(f"safetensors.torch:{name}" for name in ("save", "save_file", "save_model")),
-    "transformers.modeling_utils:PreTrainedModel.save_pretrained",
-    "transformers.modeling_utils:PreTrainedModel.push_to_hub",
-    "transformers.trainer:Trainer._save_checkpoint",
-    "transformers.trainer:Trainer.save_model",
-    "transformers.trainer:Trainer.push_to_hub",
-    "peft.peft_model:PeftModel.save_pretrained",
-    "diffusers.models.modeling_utils:ModelMixin.save_pretrained",
-    "accelerate.accelerator:Accelerator.save_model",
-    "accelerate.accelerator:Accelerator.save_state",
-    "lightning.pytorch.trainer.trainer:Trainer.save_checkpoint",
-    "pytorch_lightning.trainer.trainer:Trainer.save_checkpoint",
-)
-# These pickle tensors in order to send them.
-SENDING_OBJECTS = "_object_to_tensor"
+SAVING = ("torch:save", "safetensors.torch:save_file", "torch.distributed.checkpoint:save")
 
 ENVIRONMENT = {
     "WANDB_MODE": "disabled",  # a resumed run would get placeholder losses
+    "HF_HUB_DISABLE_XET": "1",  # its requests are made outside Python, and cannot be filtered
     "USE_HUB_KERNELS": "0",  # transformers would fetch kernels that only a real GPU can run
     "HF_DEACTIVATE_ASYNC_LOAD": "1",  # the order of the weights' allocations would vary
 }

@@ -1,39 +1,115 @@
-"""What a simulation has shown: its verdict, and the notes on it."""
+"""What a simulation has shown: its verdict and the notes on it, or why there is none."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from memprof.semantics.libraries import CATCHING_FAILURES
-from memprof.simulation import places
-from memprof.simulation.device import Device
-from memprof.simulation.ending import Ending
+from memprof.simulation import optimizers, places
 from memprof.simulation.memory import Levels
+from memprof.simulation.skipping.job import Job
+from memprof.simulation.skipping.sites import training_calls
+from memprof.simulation.values import READ
 from memprof.trace.model import Shortfall, Simulation
 from memprof.units import format_size
 
 _SIMULATED = "This run was simulated. Its times give the order of events, and are not the GPU's."
 _CAUGHT = "The script may catch running out of memory, at {}. It was not given that error."
+_NO_GPU_WORK = (
+    "the script put nothing on the GPU. Check that it moves its model to cuda, and not only in a "
+    "process that it starts."
+)
+
+
+class Ending(NamedTuple):
+    """How a script ended. By default it came to its end."""
+
+    failure: str | None = None  # what it did, such as "failed with KeyError"
+    hint: str = ""
+    is_inside_work: bool = False  # it failed in a model call, a backward pass or an update
+    stopped: str | None = None  # why and where
+    is_endless: bool = False  # it was stopped in a loop that nothing can end
 
 
 class Answer:
-    def __init__(self, device: Device, ending: Ending) -> None:
-        self._device, self._ending = device, ending
-        self.shortfall: Shortfall | None = None
+    def __init__(self, job: Job) -> None:
+        self._job, self._device, self._first = job, job.device, job.first
+        self._shortfall: Shortfall | None = None
         self._was_in_first_step = False
 
     def note_overflow(self, requested: int, levels: Levels, has_begun: bool) -> None:
-        device, pace = self._device, self._ending.pace
+        device, pace = self._device, self._first.pace
         step, self._was_in_first_step = pace.step if has_begun else None, not pace.updates
-        self.shortfall = Shortfall(
-            requested, levels.allocated, device.operator, places.here(), step
+        self._shortfall = Shortfall(
+            requested,
+            levels.allocated,
+            device.operator,
+            places.here(),
+            step,
+            may_be_earlier=self._job.coverage.has_skipped,
         )
         if places.mentions(CATCHING_FAILURES):
             device.notes.add(_CAUGHT)
 
-    def verdict(self, extent: str | None, is_lower_bound: bool) -> Simulation:
-        device, peak, shortfall = self._device, self._device.memory.run_peak, self.shortfall
-        if shortfall and shortfall.step and self._ending.pace.updates and self._was_in_first_step:
-            shortfall = replace(shortfall, step=0)  # its turns were counted until an optimizer ran
+    def note_projected_overflow(self, place: str, step: int, bytes_per_step: int) -> None:
+        self._was_in_first_step = not self._first.updates
+        self._shortfall = Shortfall(0, self._device.memory.usable, "", place, step, bytes_per_step)
+
+    def problem(self, ending: Ending) -> str | None:
+        """Why there is no verdict. Running out of memory is one, whatever comes after it."""
+        peak = self._device.memory.run_peak.allocated
+        if self._shortfall:
+            return None
+        so_far = f"What did run fits, with {format_size(peak)} allocated."
+        if ending.failure and not self._is_failure_forgiven(ending):
+            said = [f"the script {ending.failure}.", ending.hint, *self._device.notes]
+            if self._first.are_done and self._job.coverage.has_skipped:
+                said[1:1] = ["Placeholder values or skipped steps may be the cause."]
+                said += so_far, "--time-limit 0 gives the verdict for the first steps alone."
+            return " ".join(filter(None, said))
+        if not peak:
+            return _NO_GPU_WORK
+        if not self._misses_training(ending):
+            return None
+        if ending.stopped:
+            return (
+                f"the script has not trained: {ending.stopped}. That is too early to tell whether "
+                f"it fits. {so_far} Shorten what comes before its first steps."
+            )
+        if caught := self._job.caught_last or self._job.caught:
+            cause = f"It caught {caught.name} at {caught.place}: remove the cause of that error."
+        else:
+            cause = "If it resumes a finished run, point it at an empty folder."
+        return (
+            f"the script ended before its training had run, so there is no answer. {cause} {so_far}"
+        )
+
+    def _is_failure_forgiven(self, ending: Ending) -> bool:
+        """Code that scores an evaluation may well fail on placeholders, or on too few results."""
+        coverage = self._job.coverage
+        may_be_ours = coverage.has_skipped or self._device.notes.has(READ)
+        has_evaluated = not {"evaluation", "generation"}.isdisjoint(coverage.phases)
+        is_late = self._first.are_done and self._first.updates and has_evaluated
+        return bool(is_late and may_be_ours and not ending.is_inside_work)
+
+    def _misses_training(self, ending: Ending) -> bool:
+        first, job = self._first, self._job
+        if first.updates:
+            is_cut_short = ending.stopped or job.caught_last
+            return bool(is_cut_short) and first.pace.updates < min(first.wanted, 2)
+        if optimizers.were_made() or (job.caught_last and not first.has_run):
+            return True
+        if first.has_run_backward or not training_calls:
+            return False
+        return bool(ending.stopped or job.caught or not first.has_run)
+
+    def verdict(self, ending: Ending) -> Simulation:
+        device, first, job = self._device, self._first, self._job
+        peak, shortfall = device.memory.run_peak, self._shortfall
+        if shortfall and shortfall.step and first.updates and self._was_in_first_step:
+            shortfall = replace(shortfall, step=0)  # its calls were counted until an optimizer ran
+        unfinished = list(self._unfinished(ending))
+        is_whole = not (unfinished or ending.is_endless or job.has_left_loop)
         return Simulation(
             gpu=device.gpu.name,
             memory=device.memory.usable + device.context,
@@ -42,22 +118,34 @@ class Answer:
             allocated=peak.allocated,
             reserved=peak.reserved,
             shortfall=shortfall,
-            extent=extent,
-            is_lower_bound=is_lower_bound,
+            extent=job.coverage.extent(first.pace.updates, first.updates, is_whole),
+            is_lower_bound=bool(unfinished)
+            or job.grows_without_end
+            or self._misses_training(ending),
+            not_reached=(*unfinished, *job.coverage.not_reached),
         )
 
-    def notes(self, how_it_ended: str | None) -> Iterator[str]:
-        ending, memory = self._ending, self._device.memory
+    def _unfinished(self, ending: Ending) -> Iterator[str]:
+        caught = self._job.caught_last
+        if ending.stopped or ending.failure:
+            yield f"the rest of the script, since {ending.stopped or f'it {ending.failure}'}"
+        elif caught and not ending.is_endless:
+            yield f"what the script left out when it caught {caught.name} at {caught.place}"
+        elif training_calls and not self._first.has_run_backward:
+            yield f"its training, at {training_calls[0]}"
+
+    def notes(self) -> Iterator[str]:
+        first, memory = self._first, self._device.memory
         yield _SIMULATED
-        if how_it_ended:
-            yield how_it_ended
-        if (later := ending.second_step()) > memory.run_peak.allocated * 1.01:
+        if (later := first.second_step()) > memory.run_peak.allocated * 1.01:
             yield (
                 "Only one step ran, so the optimizer's state was never in memory with a pass. "
                 f"A second step would allocate about {format_size(later)}."
             )
-        elif ending.pace.updates != 1 and ending.misses_an_optimizer():
+        elif first.pace.updates != 1 and first.misses_an_optimizer():
             yield "An optimizer made fewer than two steps, so what it trains is not covered."
-        if memory.retries and not self.shortfall:
+        if memory.has_projected:
+            yield "What skipped steps would have kept is projected, and shows as `untraced`."
+        if memory.retries and not self._shortfall:
             yield "The allocator filled the GPU and had to give its cache back, which is slow."
         yield from self._device.notes

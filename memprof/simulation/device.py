@@ -1,5 +1,6 @@
 """The parts that every kernel works with."""
 
+import math
 import threading
 from typing import NoReturn, Protocol
 
@@ -17,8 +18,8 @@ class Listener(Protocol):
     def refuse(self, why: str) -> NoReturn:
         """The simulation cannot go on, and has no answer."""
 
-    def stop_before(self, writing: str) -> NoReturn:
-        """The script is about to save what it has not computed."""
+    def has_placeholders(self) -> None:
+        """The script is about to be given values that a real run would not have."""
 
     def is_busy(self) -> None:
         """Many more operators have run."""
@@ -38,6 +39,8 @@ class Device:
         self._workspaces: dict[object, Lease] = {}
         self.operators = 0  # that have run
         self.operator = ""  # the last to begin
+        # Blocks before this one hold weights and state, and not results of the present pass.
+        self.first_block_of_pass: float = math.inf
 
     def join(self, ranks: int) -> None:
         """A script may choose the size of its job itself."""

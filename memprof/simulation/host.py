@@ -2,7 +2,6 @@
 
 import ctypes
 import mmap
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -22,8 +21,7 @@ from memprof.simulation.tensors import MOST_FLOATS
 from memprof.simulation.values import flat, mapped
 
 _blank: WeakSet[torch.UntypedStorage] = WeakSet()
-_read: WeakSet[torch.UntypedStorage] = WeakSet()  # made-up values, from the device
-_was_any_read = threading.Event()
+_on_blank: list[Callable[[], None]] = []
 _advise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
     ("madvise", ctypes.CDLL(None))
 )
@@ -33,21 +31,13 @@ def is_blank(tensor: Tensor) -> bool:
     return bool(_blank) and tensor.is_cpu and tensor.untyped_storage() in _blank
 
 
-def is_placeholder(storage: torch.UntypedStorage) -> bool:
-    return storage in _blank or storage in _read
-
-
-def has_placeholders() -> bool:
-    """Once any was read from the device, it may live on in an array or a list."""
-    return bool(_blank) or _was_any_read.is_set()
-
-
-def note_reading(tensor: Tensor) -> None:
-    _read.add(tensor.untyped_storage())
-    _was_any_read.set()
+def on_blank_weights(action: Callable[[], None]) -> None:
+    _on_blank.append(action)
 
 
 def leave_blank(tensor: Tensor) -> Tensor:
+    for action in _on_blank:
+        action()
     _blank.add(tensor.untyped_storage())
     _drop_pages(tensor)
     return tensor
@@ -74,6 +64,7 @@ def install() -> None:
 
         return fill
 
+    torch.serialization.set_crc32_options(False)  # a checksum would read every blank page
     wrap_when_imported("torch.nn.init:orthogonal_", orthogonal)  # it would factorize each weight
 
 

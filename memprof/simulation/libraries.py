@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 
 from memprof.semantics import libraries
+from memprof.simulation import private
 from memprof.simulation.device import Device
 from memprof.simulation.dispatch import Dispatch
 from memprof.simulation.patching import Function, wrap_when_imported
@@ -70,6 +71,9 @@ def install(device: Device, dispatch: Dispatch) -> None:
     wrap_when_imported(libraries.END_OF_TEXT, never_ending)
     wrap_when_imported(libraries.END_OF_BEAMS, lambda _: still_hopeful)
     wrap_when_imported("torch.autograd.profiler:profile.__init__", without_cuda)
+    private.replace_cuda_sharing(
+        partial(refuse, "sending a CUDA tensor to another process", "Move it to the CPU first.")
+    )
     wrap_when_imported(libraries.TRITON_LAUNCH, lambda _: refuse_triton)
     for target, words in libraries.REFUSED.items():
         wrap_when_imported(target, lambda _, words=words: partial(refuse, *words))  # type: ignore[misc]

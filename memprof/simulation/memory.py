@@ -1,8 +1,10 @@
 """The device's memory: the allocator's model, heard by the profiler and never quite full."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from itertools import takewhile
 from typing import NamedTuple
+from weakref import WeakSet
 
 import torch
 
@@ -23,6 +25,13 @@ class Levels(NamedTuple):
 class Lease(NamedTuple):
     block: Block
     requested: int
+    number: int  # in the order of allocation
+
+
+class Peak:
+    """The most that was allocated or projected, since its holder last set it."""
+
+    bytes = 0
 
 
 class Current(threading.local):
@@ -44,12 +53,22 @@ class Memory:
         self._lock = threading.RLock()
         self._is_busy = False
         self._returned: list[Lease] = []
+        self.allocations = 0  # so far
+        self._sizes: dict[int, int] = {}  # of the live blocks, by number
+        self.projected = 0  # bytes that skipped iterations would have kept
+        self.has_projected = False
+        self._projections: dict[object, int] = {}
+        self._peaks: WeakSet[Peak] = WeakSet()
+        self._recent_peak = 0
 
     @property
     def levels(self) -> Levels:
+        """With the projected memory."""
         if self._allocator is None:
             return Levels()
-        return Levels(self._allocator.allocated, self._allocator.reserved, self._requested)
+        allocated = self._allocator.allocated + self.projected
+        reserved = max(self._allocator.reserved, allocated)
+        return Levels(allocated, reserved, self._requested + self.projected)
 
     @property
     def run_peak(self) -> Levels:
@@ -61,6 +80,35 @@ class Memory:
 
     def reset_peak(self) -> None:
         self._earlier_peak, self.peak = self.run_peak, self.levels
+
+    def watch_peak(self) -> Peak:
+        """It is up to date after each `update_peaks`."""
+        self.update_peaks()
+        self._peaks.add(peak := Peak())
+        return peak
+
+    def update_peaks(self) -> None:
+        for peak in self._peaks:
+            peak.bytes = max(peak.bytes, self._recent_peak)
+        self._recent_peak = self.levels.allocated
+
+    def blocks_since(self, first: int) -> Iterator[tuple[int, int]]:
+        """The number and size of each live block from that one on, the newest first."""
+        with self._lock:
+            sizes = self._sizes.copy()
+        return takewhile(lambda each: each[0] >= first, reversed(sizes.items()))
+
+    def project(self, size: int, owner: object, peak: int) -> None:
+        """Counts memory that no block holds, until the block with the number `owner` is freed or
+        `release_projected(owner)` is called. `peak` is the most that was in use meanwhile."""
+        self._projections[owner] = self._projections.get(owner, 0) + size
+        self.projected, self.has_projected = self.projected + size, True
+        self.peak = Levels(*(max(each, peak) for each in self.peak))
+        self._recent_peak = max(self._recent_peak, peak)
+        self.has_overflowed |= peak > self.usable
+
+    def release_projected(self, owner: object) -> None:
+        self.projected -= self._projections.pop(owner, 0)
 
     def limit_to(self, usable: int) -> None:
         self.usable = usable
@@ -77,9 +125,15 @@ class Memory:
             now, peak = self.levels, self.peak
             if now[0] > peak[0] or now[1] > peak[1] or now[2] > peak[2]:
                 self.peak = Levels(*map(max, now, peak))
+            number, self.allocations = self.allocations, self.allocations + 1
+            self._sizes[number] = block.size
+            self._recent_peak = max(self._recent_peak, now.allocated)
             private.report(block.address, block.size, now.allocated, now.reserved)
+            if self.projected and now.allocated > self.usable and not self.has_overflowed:
+                self.has_overflowed = True
+                self._overflows(requested, now._replace(allocated=now.allocated - block.size))
             self._settle()
-            return Lease(block, requested)
+            return Lease(block, requested, number)
 
     def give(self, lease: Lease) -> None:
         with self._lock:
@@ -102,11 +156,14 @@ class Memory:
 
     def _settle(self) -> None:
         while self._returned and not self._is_busy and (allocator := self._allocator):
-            block, requested = self._returned.pop()
+            block, requested, number = self._returned.pop()
+            del self._sizes[number]
+            if self._projections:
+                self.release_projected(number)
             address, size = block.address, block.size
             self._alone(allocator.free, block)
             self._requested -= requested
-            private.report(address, -size, allocator.allocated, allocator.reserved)
+            private.report(address, -size, *self.levels[:2])
 
     def _beyond_the_limit(self, allocator: Allocator, requested: int) -> Block:
         """The limit follows the need, so that the cache stays as small as on a full device."""

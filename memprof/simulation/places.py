@@ -39,6 +39,15 @@ def here() -> str:
     return inner or "a line inside torch"
 
 
+def is_inside_memprof(frame: FrameType | None) -> bool:
+    """Whether this frame runs for memprof, as in reading the profiler, and not for the user."""
+    while frame and not is_own_file(file := frame.f_code.co_filename):
+        if file.startswith(MEMPROF_FOLDER):
+            return True
+        frame = frame.f_back
+    return False
+
+
 def mentions(names: set[str]) -> bool:
     """Whether code on the stack, of the user's or of a library's, uses one of these names."""
     codes = [frame.f_code for frame in frames() if is_users(frame.f_code.co_filename)]
@@ -50,11 +59,17 @@ class Notes:
 
     def __init__(self) -> None:
         self._places: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        self.is_paused = False
 
     def add(self, sentence: str) -> None:
+        if self.is_paused:
+            return
         own = self._places[sentence]
         if "{}" in sentence:
             own[here()] = None
+
+    def has(self, sentence: str) -> bool:
+        return sentence in self._places
 
     def __iter__(self) -> Iterator[str]:
         return (text.replace("{}", ", ".join(own)) for text, own in self._places.items())

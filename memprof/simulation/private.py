@@ -155,3 +155,8 @@ def finished_work(result: list[torch.Tensor]) -> Any:
 
 def is_sum(reduction: Any) -> bool:
     return bool(reduction.op() == int(_C._distributed_c10d.ReduceOp.SUM))
+
+
+def replace_cuda_sharing(stand_in: Callable[..., Any]) -> None:
+    """torch would ask the driver for a handle to the storage."""
+    torch.UntypedStorage._share_cuda_ = stand_in  # type: ignore[method-assign]

@@ -33,10 +33,10 @@ class Trust(IntEnum):
 class Contents:
     """What is known of a storage's values."""
 
-    __slots__ = ("data", "placeholder", "size", "trust")
+    __slots__ = ("block", "data", "placeholder", "size", "trust")
 
-    def __init__(self, size: int, is_kept: bool) -> None:
-        self.size = size
+    def __init__(self, size: int, is_kept: bool, block: int = 0) -> None:
+        self.size, self.block = size, block
         self.trust = Trust.EXACT if is_kept else Trust.BLIND
         self.data: Any = None  # on the host, from when it is first needed
         self.placeholder: int = 0  # of an integer or a boolean; a float's is always 1
@@ -122,7 +122,7 @@ class Tensors:
             lease = self.memory.take(max(size, at_least))
             owner, address = _Owner(0), lease.block.address
             owner.lease, owner.tensors = lease, self
-            self._contents[address] = Contents(size, keeps_values)
+            self._contents[address] = Contents(size, keeps_values, lease.number)
         capsule = owner.__dlpack__()
         place = _inside(capsule, b"dltensor")
         ctypes.memmove(place, ctypes.addressof(header), ctypes.sizeof(header))

@@ -9,7 +9,7 @@ from torch import Tensor
 from memprof.simulation import host, private
 from memprof.simulation.device import Device
 from memprof.simulation.patching import always, nothing
-from memprof.simulation.tensors import Layout, Trust
+from memprof.simulation.tensors import MOST_FLOATS, Layout, Trust
 from memprof.simulation.values import READ
 
 _MOST_FILLED = 1 << 22  # elements of a copy on the host; a larger one is left as zeros
@@ -92,13 +92,13 @@ class Transfers:
         return target
 
     def _read(self, target: Tensor, source: Tensor) -> None:
-        values = self._device.values
-        if values.trust([source]) is not Trust.EXACT:
-            host.note_reading(target)
+        """Weights and state become blank, so that saving them takes no memory and no disk."""
+        device, values = self._device, self._device.values
+        is_state = device.tensors.contents(source).block < device.first_block_of_pass
         with private.unobserved():
             if self._is_read(source):
                 target.copy_(values.on_host(source))
-            elif target.numel() > _MOST_FILLED:
+            elif target.numel() > (MOST_FLOATS if is_state else _MOST_FILLED):
                 host.leave_blank(target)
             else:
                 target.copy_(values.one(source))
@@ -119,6 +119,7 @@ class Transfers:
 
     def _is_read(self, *tensors: Tensor) -> bool:
         """Notes a reading of values that a real run would not have. Says whether there are any."""
+        self._device.listener.has_placeholders()
         trust = self._device.values.trust(tensors)
         if trust is not Trust.EXACT:
             self._device.notes.add(READ)

@@ -2,13 +2,13 @@
 
 import json
 import os
+import platform
 import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from pathlib import Path
-from typing import IO, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import msgspec
 
@@ -18,18 +18,23 @@ from memprof.errors import InputError
 from memprof.profile import MemoryProfile
 from memprof.readers import archive
 from memprof.recording.script.program import check_program
-from memprof.simulation.order import UNSUPPORTED, Order, Post
+from memprof.semantics.libraries import LAUNCHER
+from memprof.simulation.config import UNSUPPORTED, SimulationConfig
+from memprof.simulation.isolation import launch
+from memprof.simulation.isolation.launch import Stream
+from memprof.simulation.isolation.scratch import scratch_folder
+from memprof.simulation.result_files import ResultFiles
 from memprof.trace import Trace
-from memprof.trace.model import Simulation
+from memprof.trace.model import FileChanges, Simulation
 from memprof.units import format_size
 
-__all__ = ["Order", "find_gpu"]
+__all__ = ["SimulationConfig", "find_gpu"]
 PLACE = "{}"
-_START = """import sys
-sys.path[0] = sys.argv[1]
-from memprof.simulation.child import main
-main(sys.argv[2])"""
 _GPUS_IN_A_MACHINE = 8
+_WITHHELD = (
+    "Some of what the script sent was kept from its server, so that placeholder values reach none. "
+    "HTTP requests among that were given an empty answer."
+)
 
 
 class Outcome(NamedTuple):
@@ -41,34 +46,51 @@ class Outcome(NamedTuple):
 
 
 def simulate(
-    order: Order, stdout: IO[bytes] | int | None = None, stderr: IO[bytes] | None = None
+    config: SimulationConfig,
+    output: tuple[Stream, Stream] = (None, None),
+    show_progress: Callable[[str], None] = lambda _: None,
 ) -> Outcome:
-    """`stdout` and `stderr` take the script's output."""
-    check_program(order.command[0], order.is_module)
-    if sys.platform != "linux":
-        raise InputError(UNSUPPORTED.format(f"this is {sys.platform}"))
-    if order.gpu.memory <= (context := order.gpu.context(order.ranks or 1)):
+    """`output` takes the script's stdout and stderr. Raises InputError if there is no verdict."""
+    if LAUNCHER.search(config.command[0]):
+        raise InputError(
+            f"{config.command[0]} starts the job's processes, and only the script's own process is "
+            "simulated. Give the script itself, with --ranks N for a job of N processes."
+        )
+    check_program(config.command[0], config.is_module)
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        raise InputError(UNSUPPORTED.format(f"this is {sys.platform} on {platform.machine()}"))
+    if config.gpu.memory <= (context := config.gpu.context(config.ranks or 1)):
         raise InputError(
             f"CUDA's context alone is taken to need {format_size(context)}. Give a larger --gpu."
         )
-    with tempfile.TemporaryDirectory(prefix="memprof-") as folder:
-        post = Post(folder)
-        post.order.write_text(json.dumps(msgspec.to_builtins(order)))
-        start = [sys.executable, "-c", _START, str(Path(__file__).parents[2]), folder]
-        status = subprocess.run(
-            start, env=_environment(order.ranks), stdout=stdout, stderr=stderr
-        ).returncode
-        if not post.result.exists():
-            raise InputError(_problem(post, status))
-        trace, _ = archive.read(post.result.read_bytes())
+    with scratch_folder() as (folder, descriptor):
+        files = ResultFiles(folder)
+        files.config.write_text(json.dumps(msgspec.to_builtins(config)))
+        files.progress.write_text("starting the script")
+        status = launch.run(
+            launch.python_command("memprof.simulation.child", folder),
+            files,
+            descriptor,
+            config.is_isolated,
+            _environment(config),
+            output,
+            lambda: show_progress(files.progress.read_text()),
+        )
+        withheld = [_WITHHELD] * files.withheld.exists()
+        if files.problem.exists() or not files.result.exists():
+            raise InputError(" ".join([_problem(files, status), *withheld]))
+        trace, _ = archive.read(files.result.read_bytes())
+        report = files.read_report()
     assert trace.simulation
-    return Outcome(trace, trace.simulation)
+    changes = FileChanges(report.created, report.modified, report.removed) if report else None
+    verdict = replace(trace.simulation, file_changes=changes)
+    return Outcome(replace(trace, simulation=verdict, notes=(*trace.notes, *withheld)), verdict)
 
 
-def _environment(ranks: int | None) -> dict[str, str]:
+def _environment(config: SimulationConfig) -> dict[str, str]:
     """As torchrun sets it for the first rank, on machines of eight GPUs."""
-    own = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    if ranks is None:
+    own = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONDONTWRITEBYTECODE": "1"}
+    if (ranks := config.ranks) is None:
         return own
     local = ranks if ranks % _GPUS_IN_A_MACHINE else _GPUS_IN_A_MACHINE
     return own | {
@@ -82,11 +104,11 @@ def _environment(ranks: int | None) -> dict[str, str]:
     }
 
 
-def _problem(post: Post, status: int) -> str:
-    if post.problem.exists():
-        return post.problem.read_text()
+def _problem(files: ResultFiles, status: int) -> str:
+    if files.problem.exists():
+        return files.problem.read_text()
     how = f"ended with {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
-    if not post.passed.exists():
+    if not files.passed.exists():
         return UNSUPPORTED.format(f"its self-test {how}")
     if status == -signal.SIGKILL:
         return f"the simulation {how}. This machine may have run out of memory: use less data."
@@ -95,17 +117,25 @@ def _problem(post: Post, status: int) -> str:
 
 
 def largest(
-    order: Order, low: int, high: int, tell: Callable[[int, Outcome], None]
+    config: SimulationConfig,
+    low: int,
+    high: int,
+    tell: Callable[[int, Outcome], None],
+    show_progress: Callable[[str], None] = lambda _: None,
 ) -> tuple[int | None, Outcome]:
     """The number and its run, or None and the run of `low`. The next number does not fit."""
     needs: dict[int, int] = {}
 
     def attempt(number: int) -> Outcome:
-        script, *arguments = order.command
+        script, *arguments = config.command
         command = [script, *(each.replace(PLACE, str(number)) for each in arguments)]
         with tempfile.TemporaryFile() as output:
             try:
-                outcome = simulate(msgspec.structs.replace(order, command=command), output, output)
+                outcome = simulate(
+                    msgspec.structs.replace(config, command=command),
+                    (output, output),
+                    show_progress,
+                )
             except InputError as error:
                 output.seek(0)
                 sys.stderr.buffer.write(output.read())

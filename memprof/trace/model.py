@@ -51,6 +51,17 @@ class Shortfall:
     operator: str
     place: str
     step: int | None  # None before the first
+    growth: int = 0  # bytes a step, if it comes in a skipped step and is projected from them
+    may_be_earlier: bool = False  # steps before it were skipped
+
+
+@dataclass(frozen=True)
+class FileChanges:
+    """The numbers of files that an isolated script would have changed."""
+
+    created: int
+    modified: int
+    removed: int
 
 
 @dataclass(frozen=True)
@@ -64,8 +75,17 @@ class Simulation:
     allocated: int
     reserved: int
     shortfall: Shortfall | None
-    extent: str | None = None  # what was run of the script, unless that is all of it
-    is_lower_bound: bool = False  # it ended before its largest step
+    extent: str | None = None  # what the verdict covers
+    is_lower_bound: bool = False  # it may have ended before its largest step
+    not_reached: tuple[str, ...] | None = None  # None in older files, which did not look further
+    file_changes: FileChanges | None = None  # None if the script was not isolated
+
+    @property
+    def gaps(self) -> tuple[str, ...]:
+        """The parts of the job that the verdict leaves out."""
+        if self.not_reached is None:
+            return ("the rest of the script",) if self.extent else ()
+        return self.not_reached
 
     @property
     def fits(self) -> bool:

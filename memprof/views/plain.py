@@ -74,6 +74,10 @@ def _verdict(found: Simulation) -> dict[str, Any]:
         "reserved_bytes": found.reserved,
         "context_bytes": found.context,
         "room_bytes": found.room,
+        "covered": found.extent or "the whole script",
+        "not_reached": list(found.gaps),
+        "failing_step": found.shortfall and found.shortfall.step,
+        "changed_files": found.file_changes and sum(vars(found.file_changes).values()),
     }
 
 

@@ -1,4 +1,4 @@
-"""A progress bar for long loads: on a terminal and in a notebook, and never in a pipe."""
+"""Progress of long work: on a terminal and in a notebook, and never in a pipe."""
 
 import html
 import sys
@@ -14,6 +14,7 @@ from memprof.views.document import printable
 
 QUIET_SECONDS = 0.5
 _REDRAW_SECONDS = 0.1
+_SECONDS_BETWEEN_LINES = 3
 
 Report = Callable[[int, int], None]
 
@@ -42,6 +43,22 @@ def progress_bar(title: str) -> Iterator[Report | None]:
 
     with ExitStack() as stack:
         yield report
+
+
+def progress_lines(title: str) -> Callable[[str], None]:
+    """Gives a function that prints a line now and then, if its text is new. A bar would be torn by
+    the output of a script that shares the terminal."""
+    began = shown_at = time.monotonic()
+    shown = ""
+
+    def show(text: str) -> None:
+        nonlocal shown, shown_at
+        is_due = time.monotonic() - shown_at >= _SECONDS_BETWEEN_LINES
+        if is_due and text not in ("", shown) and sys.stderr is not None and sys.stderr.isatty():
+            shown, shown_at = text, time.monotonic()
+            sys.stderr.write(f"\r\x1b[K{title}, {shown_at - began:.0f} s: {printable(text)}\n")
+
+    return show
 
 
 @contextmanager

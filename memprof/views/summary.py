@@ -32,7 +32,7 @@ def summary(found: Summary) -> list[Part]:
 
 
 def opening(found: Summary) -> list[Part]:
-    return verdict(found.verdict, found.leak_rate) if found.verdict else []
+    return verdict(found.verdict) if found.verdict else []
 
 
 def verdicts(found: Summary, most: int | None = None) -> list[Part]:

@@ -1,6 +1,6 @@
 """A simulation's answer, in words."""
 
-from memprof.trace.model import Simulation
+from memprof.trace.model import FileChanges, Simulation
 from memprof.units import format_size as size
 from memprof.views.document import Paragraph, Part
 
@@ -12,30 +12,39 @@ def qualified(noun: str, is_predicted: bool, is_simulated: bool) -> str:
     return "predicted " * is_predicted + "simulated " * is_simulated + noun
 
 
-def verdict(found: Simulation, leak_rate: int) -> list[Part]:
+def verdict(found: Simulation) -> list[Part]:
     where = f"{found.gpu}{f', as one of {found.ranks:,} ranks' if found.ranks > 1 else ''}"
-    peaks = f"{size(found.allocated)} allocated and {size(found.reserved)} reserved at the peak"
-    peaks += f" of {found.extent}" if found.extent else ""
+    covered = f"covers {found.extent or 'the whole script'}."
+    covered += f" Not reached: {'; '.join(found.gaps)}." if found.gaps else ""
+    peaks = f"{size(found.allocated)} allocated and {size(found.reserved)} reserved"
     context = f"{size(found.context)} assumed for CUDA's context{' and NCCL' * (found.ranks > 1)}"
     if (failure := found.shortfall) is None:
         room = f"{size(found.room)} of {size(found.memory)} is left"
         if (cache := found.reserved - found.allocated) > max(found.room, found.allocated):
             room += f", beside {size(cache)} of cache that PyTorch gives back as needed"
-        fits = Paragraph(f"Fits on {where} (simulated):", f"{peaks}. With {context}, {room}.")
-        return [fits, *_tight(found), *_leak(found, leak_rate)]
+        lead = f"Fits on {where} (simulated){' as far as it ran' * bool(found.gaps)}:"
+        return [
+            Paragraph(lead, f"that {covered}"),
+            Paragraph("", f"The peak is {peaks}. With {context}, {room}."),
+            *_tight(found),
+            *_files(found.file_changes),
+        ]
     need = f"{'at least' if found.is_lower_bound else 'about'} {size(found.memory - found.room)}"
     excess = f"{size(-found.room)} more than its {size(found.memory)}"
-    when = "before the first step" if failure.step is None else f"in step {failure.step}"
+    step = f"{'by' if failure.may_be_earlier else 'in'} step {failure.step or 0:,}"
+    when = "before the first step" if failure.step is None else step
     asked = f"{failure.operator} asks for {size(failure.requested)}"
+    how = f"at {failure.place}, where {asked} with {size(failure.allocated)} alive."
+    if failure.growth:
+        when = f"in about step {failure.step:,}"
+        how = f"since the loop at {failure.place} keeps {size(failure.growth)} more in each step."
     return [
         Paragraph(
-            f"Does not fit on {where} (simulated):",
-            f"it needs {need}, {excess}. That is {peaks}, with {context}.",
+            f"Does not fit on {where} (simulated):", f"it needs {need}, {excess}. That {covered}"
         ),
-        Paragraph(
-            f"It would run out of memory {when},",
-            f"at {failure.place}, where {asked} with {size(failure.allocated)} alive.",
-        ),
+        Paragraph(f"It would run out of memory {when},", how),
+        Paragraph("", f"The peak is {peaks}, with {context}."),
+        *_files(found.file_changes),
     ]
 
 
@@ -47,15 +56,15 @@ def _tight(found: Simulation) -> list[Part]:
     return [Paragraph("That is too close to rely on:", varies)]
 
 
-def _leak(found: Simulation, rate: int) -> list[Part]:
-    if not rate or not found.extent:
+def _files(changes: FileChanges | None) -> list[Part]:
+    if changes is None:
         return []
-    steps = (found.usable - found.allocated) // rate
-    return [
-        Paragraph(
-            f"But it leaks {size(rate)} a step,", f"and so would fail in about {steps:,} more."
-        )
-    ]
+    counts = {"new": changes.created, "modified": changes.modified, "removed": changes.removed}
+    if not (total := sum(counts.values())):
+        return [Paragraph("", "The script would have changed no files.")]
+    kinds = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+    files = f"{total:,} file{'s' * (total > 1)} ({kinds})"
+    return [Paragraph("", f"The script would have changed {files}. Yours are as they were.")]
 
 
 def largest(number: int | None, low: int, high: int) -> Paragraph:

@@ -13,7 +13,7 @@ from memprof.cli import main
 from memprof.tasks import simulation
 from memprof.trace.model import Shortfall, Simulation
 from tests.support import FILES, GIB, MIB, ROOT
-from tests.support.scripts import PROGRAMS, line_in, python, simulate
+from tests.support.scripts import PROGRAMS, line_in, simulate
 
 WEIGHTS = 4 * (2048 * 2048 + 2048) * 4  # of mlp.py
 PUBLISHED = json.loads((ROOT / "benchmarks" / "measured" / "peaks.json").read_text())
@@ -24,7 +24,7 @@ def line(marker):
 
 
 def test_an_endless_script_is_stopped_and_its_file_is_like_any_other(tmp_path):
-    done = simulate(tmp_path, "--gpu t4 --json -o t4.memprof", "mlp.py", 8192, "leak")
+    done = simulate(tmp_path, "--gpu t4 --json --time-limit 10 -o t4.memprof", "mlp.py", 8192)
     found = json.loads(done.stdout)
     assert done.returncode == 0 and os.listdir(tmp_path) == ["t4.memprof"]
     assert "visible: []" in done.stderr
@@ -33,11 +33,19 @@ def test_an_endless_script_is_stopped_and_its_file_is_like_any_other(tmp_path):
     )
     assert found["reserved_bytes"] + found["context_bytes"] + found["room_bytes"] == 15_655_829_504
     assert found["categories"]["parameter"] == WEIGHTS == found["categories"]["optimizer_state"] / 2
-    assert (found["findings"][0]["kind"], found["findings"][0]["holder"]) == ("leak", "losses[*]")
     assert any(f"placeholder values at {line('branch')}." in note for note in found["notes"])
     profile = memprof.load(tmp_path / "t4.memprof")
-    assert repr(profile).startswith("Fits on T4 (simulated): ") and len(profile.suggest())
-    assert "But it leaks 32.0 MiB a step, and so would fail in about 4" in repr(profile)
+    assert repr(profile).startswith("Fits on T4 (simulated): that covers its first ")
+    assert len(profile.suggest())
+
+
+def test_an_endless_leak_does_not_fit_and_has_its_step(tmp_path):
+    done = simulate(tmp_path, "--gpu 4GiB --json", "mlp.py", 8192, "leak")
+    found, profile = json.loads(done.stdout), memprof.load(tmp_path / "simulated.memprof")
+    assert done.returncode == 1 and "it needs at least 4." in repr(profile)
+    assert (found["findings"][0]["kind"], found["findings"][0]["holder"]) == ("leak", "losses[*]")
+    free = 4 * GIB - found["context_bytes"] - profile.window(step=2).peak().bytes
+    assert found["failing_step"] == pytest.approx(2 + free / (32 * MIB), abs=5)
 
 
 def test_a_run_that_does_not_fit_says_where_and_how_much_it_needs(tmp_path):
@@ -73,47 +81,47 @@ def test_the_largest_number_fits_and_the_next_does_not(tmp_path):
 @pytest.mark.parametrize("limit", [0, 1, 7, 300, 999, 1000])
 @pytest.mark.parametrize("need", [lambda n: n, lambda n: n**3, lambda n: n // 50, lambda n: 2**n])
 def test_the_search_ends_soon_however_memory_grows(monkeypatch, need, limit):
-    def outcome(order, *_):
-        number = int(order.command[1])
+    def outcome(config, *_):
+        number = int(config.command[1])
         reserved, failure = need(number), Shortfall(1, 1, "", "", 0) if number > limit else None
         return simulation.Outcome(None, Simulation("", need(limit), 0, 1, 0, reserved, failure))
 
     monkeypatch.setattr(simulation, "simulate", outcome)
-    order, tries = simulation.Order(CARDS[0], None, ["a.py", "{}"], False, 0, 3, None), []
-    assert simulation.largest(order, 1, 1000, lambda n, _: tries.append(n))[0] == (limit or None)
+    config, tries = (
+        simulation.SimulationConfig(CARDS[0], None, ["a.py", "{}"], False, 0, 3, None, 1, True),
+        [],
+    )
+    assert simulation.largest(config, 1, 1000, lambda n, _: tries.append(n))[0] == (limit or None)
     assert len(tries) <= (6 if need(999) == 999 else 24)
 
 
-def test_saving_ends_it_and_one_step_is_not_taken_for_the_whole(tmp_path):
+def test_a_script_that_saves_leaves_the_real_checkpoint(tmp_path):
     (tmp_path / "model.pt").write_bytes(b"real")
-    done = simulate(tmp_path, "--gpu L4", "mlp.py", 8192, "save")
-    assert done.returncode == 0 and f"ended before torch.save at {line('save')}" in done.stdout
-    assert "A second step would allocate about" in done.stdout
-    assert (tmp_path / "model.pt").read_bytes() == b"real" and not (tmp_path / "finally").exists()
+    done = simulate(tmp_path, "--gpu L4 --time-limit 10", "mlp.py", 8192, "save")
+    assert done.returncode == 0 and "and a checkpoint" in done.stdout.splitlines()[1]
+    assert "The script would have changed 1 file (1 modified)." in done.stdout
+    assert (tmp_path / "model.pt").read_bytes() == b"real" and line("save") not in done.stdout
 
 
 @pytest.mark.parametrize(
-    ("way", "status", "said"),
-    [
-        ("evaluates first", 1, "Does not fit"),
-        pytest.param("takes turns", 1, "Does not fit", marks=pytest.mark.thorough),
-        ("saves first", 2, "too early to tell"),
-    ],
+    "way", ["evaluates first", pytest.param("takes turns", marks=pytest.mark.thorough)]
 )
-def test_a_late_step_is_waited_for(tmp_path, way, status, said):
-    done = simulate(tmp_path, "--gpu 4GiB", "late.py", way)
-    assert done.returncode == status and said in done.stdout + done.stderr
+def test_a_late_step_is_waited_for(tmp_path, way):
+    done = simulate(tmp_path, "--gpu 4GiB --time-limit 10", "late.py", way)
+    assert done.returncode == 1 and "Does not fit" in done.stdout
 
 
-def test_no_way_of_saving_gets_through(tmp_path):
-    (tmp_path / "old").mkdir()
-    files = {tmp_path / "old" / name for name in ("model.pt", "latest", "config.json")}
-    for file in files:
-        file.write_bytes(b"PK\x03\x04archive/data.pkl")
-    done = python(tmp_path, PROGRAMS / "simulate" / "saving.py", PYTHONPATH=str(ROOT))
-    assert json.loads(done.stdout) == ["a log"], done.stderr
-    assert set(tmp_path.rglob("*")) == {*files, tmp_path / "old", tmp_path / "log.txt"}
-    assert {file.read_bytes() for file in files} == {b"PK\x03\x04archive/data.pkl"}
+def test_a_script_that_trains_in_a_child_process_has_no_verdict(tmp_path):
+    (tmp_path / "inner.py").write_text(
+        "import torch; torch.ones(3, requires_grad=True).sum().backward(); open('done', 'w')"
+    )
+    (tmp_path / "outer.py").write_text(
+        "import subprocess, sys, torch; torch.ones(3).cuda()\n"
+        "subprocess.run([sys.executable, 'inner.py'])"
+    )
+    done = simulate(tmp_path, "--gpu L4", tmp_path / "outer.py")
+    assert done.returncode == 2 and "trains in a process that it starts" in done.stderr
+    assert sorted(os.listdir(tmp_path)) == ["inner.py", "outer.py"]
 
 
 @pytest.mark.parametrize(("fault", "said"), [("error", "with KeyError"), ("crash", "with SIGABRT")])
@@ -172,6 +180,9 @@ def test_cards_are_found_as_people_write_them(text, name):
         ("--gpu L4 --largest 1:9 {} 8", "needs {}"),
         ("--gpu L4 -o a.png {}", ".memprof file"),
         ("--gpu L4 missing.py", "cannot be run"),
+        ("--gpu L4 --time-limit -1 {}", "0 or more"),
+        ("--gpu L4 -m accelerate.commands.launch {}", "--ranks N"),
+        ("--gpu L4 -m torch.distributed.run {}", "--ranks N"),
     ],
 )
 def test_bad_options_are_refused_at_once(options, said, capsys):

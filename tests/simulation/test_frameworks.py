@@ -1,6 +1,7 @@
 """Whole scripts on the libraries that people use, and on several ranks."""
 
 import json
+import os
 import re
 
 import pytest
@@ -24,15 +25,20 @@ def test_trainer_with_lora_on_weights_that_are_never_read(tmp_path):
     assert found["categories"]["parameter"] == weights + adapters > 6 * GIB
     assert found["categories"]["optimizer_state"] == pytest.approx(2 * adapters, rel=0.01)
     assert int(re.search(r"resident (\d+)", output)[1]) < 2 * GIB
-    notes = " ".join(found["notes"])
-    assert "ran eagerly" in notes and "before Trainer._save_checkpoint" in notes
-    assert not list((tmp_path / "output").iterdir())
+    assert "ran eagerly" in " ".join(found["notes"])
+    assert re.fullmatch(
+        r"all 375 steps \(\d+ of them simulated\) and a checkpoint", found["covered"]
+    )
+    assert os.listdir(tmp_path) == ["simulated.memprof"]
 
 
-def test_lightning_trains_and_saves_nothing(tmp_path):
-    found, _ = summary(tmp_path, "--gpu T4 --json", "lit.py")
+def test_lightning_reaches_an_evaluation_that_comes_every_few_epochs(tmp_path):
+    done = simulate(tmp_path, "--gpu T4 --json", "lit.py")
+    found = json.loads(done.stdout)
+    assert (done.returncode, found["failing_step"]) == (1, 30 * 256)
     assert found["categories"]["optimizer_state"] == 2 * 1025 * 4096 * 4
-    assert not list(tmp_path.rglob("*.ckpt"))
+    assert found["covered"].endswith("evaluation and a checkpoint") and not found["not_reached"]
+    assert os.listdir(tmp_path) == ["simulated.memprof"]
 
 
 @pytest.mark.thorough

@@ -25,7 +25,8 @@ class _Listener:
     def refuse(self, why):
         raise Refused(why)
 
-    stop_before = refuse
+    def has_placeholders(self):
+        pass
 
 
 @cache

@@ -13,4 +13,4 @@ from tests.support import GIB, MIB
 def test_a_fit_with_no_margin_says_so(unallocated, unreserved, is_close):
     levels = (23 * GIB - each * MIB for each in (unallocated, unreserved))
     found = Simulation("card", 24 * GIB, GIB, 1, *levels, shortfall=None)
-    assert ("too close" in as_text(verdict(found, 0))) == is_close
+    assert ("too close" in as_text(verdict(found))) == is_close

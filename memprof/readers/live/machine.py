@@ -43,7 +43,7 @@ def allocator_levels(device: str) -> tuple[int, int]:
     """The bytes allocated now, and the most since the peak was last reset."""
     kind, _, number = device.partition(":")
     backend, index = getattr(torch, kind), int(number)
-    if kind != "cuda" or not hasattr(torch._C, "_cuda_memoryStats"):  # as for a stand-in for CUDA
+    if kind != "cuda":
         return backend.memory_allocated(index), backend.max_memory_allocated(index)
     # Each of those two flattens all the statistics, which takes five times as long.
     levels = torch.cuda.memory_stats_as_nested_dict(index)["allocated_bytes"]["all"]

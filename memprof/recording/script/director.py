@@ -27,7 +27,7 @@ from memprof.trace.collector import collector_paused
 _CENSUS_IN_OPERATORS = 2500  # what opening and closing a window costs, about
 _MOST_CAUGHT_FAILURES = 4
 _MOST_PEEKS = 3  # in a turn
-_GROWN = 1.01
+_GROWN, _GROWN_MUCH = 1.01, 1.5
 _OCCASIONS = {
     Work.CALL: Occasion.CALL,
     Work.BACKWARD: Occasion.BACKWARD,
@@ -58,7 +58,8 @@ class Director:
         self._worker: int | None = None  # the thread of the latest activity
         self.has_begun = self._is_turn_recorded = False
         self._peeks = self._failures = self._delivered_top = self._recorded_top = 0
-        self._follows_peak, self._steps_asked = request.follows_peak, request.skip + request.steps
+        self._steps_asked = request.skip + request.steps
+        self._simulated_operators, self._operators_at_growth = request.simulated_operators, 0
 
     def count_cpu_memory(self) -> None:
         self._counters.start_on_cpu()
@@ -84,11 +85,20 @@ class Director:
             self._counters.read(NONE)
         if turn := self.pace.ended_turn(activity.kind):
             self._end_turn(turn)
-        has_grown = self._follows_peak and self._counters.top > self._recorded_top * _GROWN
-        if self._plan.wants(activity, has_grown):
+        if self._plan.wants(activity, self._has_grown()):
             self._open()
         else:
             self._close()
+
+    def _has_grown(self) -> bool:
+        """A small rise is recorded only once as much work has run as another window costs."""
+        if self._simulated_operators is None:
+            return False
+        operators = self._simulated_operators()
+        is_due = operators - self._operators_at_growth >= _CENSUS_IN_OPERATORS
+        has_grown = self._counters.top > self._recorded_top * (_GROWN if is_due else _GROWN_MUCH)
+        self._operators_at_growth = operators if has_grown else self._operators_at_growth
+        return has_grown
 
     def look(self, work: Work, frame: FrameType, arguments: list[object]) -> None:
         if self._window and self._window.profiler and not self._is_overrun:
@@ -323,7 +333,7 @@ class Director:
             self._tell()
 
     def _tell(self) -> None:
-        if not self._recorded:
+        if not self._recorded or (self._simulated_operators and not self.notice.is_finished):
             return
         self.notice.has_ignored = self._plan.has_ignored
         self.notice.cpu_problem = self._counters.cpu_problem

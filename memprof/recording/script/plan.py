@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
@@ -33,7 +34,9 @@ class Request(NamedTuple):
     skip: int
     steps: int
     seconds: float | None
-    follows_peak: bool = False  # a loop is recorded again whenever it has raised the device's peak
+    # A simulation's count of operators so far. It has a loop recorded again as that raises the
+    # device's peak, and wants the trace only at its end.
+    simulated_operators: Callable[[], int] | None = None
 
 
 @dataclass

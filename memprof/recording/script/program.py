@@ -8,12 +8,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from importlib.machinery import PathFinder, SourceFileLoader
 from importlib.util import find_spec
-from types import ModuleType, TracebackType
+from types import CodeType, ModuleType, TracebackType
 
 from memprof.errors import InputError
 
 # Python uses the globals of its first `__main__` at the end, and holds no reference to them.
 _launchers: list[ModuleType] = []
+
+
+def _compile(source: bytes, file: str) -> CodeType:
+    return compile(source, file, "exec", dont_inherit=True)
 
 
 class Program:
@@ -28,7 +32,11 @@ class Program:
         if is_module:
             check_program(target, is_module)
 
-    def run(self, at_end: Callable[[BaseException | None], None]) -> None:
+    def run(
+        self,
+        at_end: Callable[[BaseException | None], None],
+        compile_source: Callable[[bytes, str], CodeType] = _compile,
+    ) -> None:
         """`at_end` gets any error while its tensors are still alive. Then Python has it, so that
         the hook, the exit status and the shutdown are Python's own."""
         _launchers.append(sys.modules["__main__"])
@@ -42,7 +50,7 @@ class Program:
                 sys.argv = [self._target, *self._arguments]
                 loader = SourceFileLoader("__main__", self._file)
                 vars(main).update(__file__=self._file, __cached__=None, __loader__=loader)
-                exec(compile(self._source, self._file, "exec", dont_inherit=True), vars(main))
+                exec(compile_source(self._source, self._file), vars(main))
         except BaseException as error:
             self._is_interrupted = type(error) is KeyboardInterrupt
             at_end(error)

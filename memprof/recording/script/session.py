@@ -25,7 +25,7 @@ _Result = TypeVar("_Result")
 class Follower(Protocol):
     """Hears of each outermost call, backward pass and update, and may end the process there."""
 
-    def before_work(self) -> None: ...
+    def before_work(self, work: Work, subject: object, arguments: list[Any]) -> None: ...
 
     def after_work(self, kind: Kind, pace: Pace) -> None: ...
 
@@ -93,7 +93,7 @@ class Session:
         is_heard = False
         try:
             if self._follower:
-                self._follower.before_work()
+                self._follower.before_work(work, subject, arguments)
             is_heard = bool(self._enter(work, subject, arguments, frame))
         except BaseException:  # from a handler of the script's, so the work will not begin
             self._activity = None

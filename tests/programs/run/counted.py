@@ -8,7 +8,6 @@ cuda.is_initialized, cuda.device_count = lambda: True, lambda: 1
 cuda.is_current_stream_capturing = lambda: False
 cuda.get_device_properties = lambda _: type("Properties", (), {"total_memory": 1 << 40})
 cuda.memory_allocated = cuda.memory_reserved = lambda _: level["now"]
-cuda.max_memory_allocated = lambda _: level["peak"]
 cuda.memory_stats_as_nested_dict = lambda _: {
     "allocated_bytes": {"all": {"current": level["now"], "peak": level["peak"]}}
 }

@@ -26,6 +26,11 @@ model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules=["q_proj
 print("resident", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
 tokens = torch.arange(128)
 arguments = hf.TrainingArguments(
-    "output", bf16=True, gradient_checkpointing=True, torch_compile=True, save_steps=2, report_to=[]
+    "output",
+    bf16=True,
+    gradient_checkpointing=True,
+    torch_compile=True,
+    save_steps=200,
+    report_to=[],
 )
 hf.Trainer(model, arguments, train_dataset=[{"input_ids": tokens, "labels": tokens}] * 999).train()

@@ -22,9 +22,6 @@ if way == "evaluates first":
     while True:
         step(critic, optimizer, 1 << 20)
 first, second = (torch.optim.SGD(each.parameters()) for each in (critic, artist))
-if way == "saves first":
-    critic(small)
-    torch.save(critic.state_dict(), "best.pt")
 while True:
     for _ in range(5):
         step(critic, first, 8)

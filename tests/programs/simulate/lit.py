@@ -1,4 +1,4 @@
-"""Lightning with mixed precision, a worker and pinned memory."""
+"""Lightning with mixed precision, a worker and pinned memory. Its evaluation needs 32 GiB."""
 
 import lightning
 import torch
@@ -18,12 +18,18 @@ class Model(lightning.LightningModule):
         return self(batch)
 
     def validation_step(self, batch):
-        self.log("loss", self(batch))
+        self.log("loss", self(batch.expand(1 << 18, -1, -1)))
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters())
 
 
 data = DataLoader(torch.randn(4096, 1024), batch_size=16, pin_memory=True, num_workers=1)
-trainer = lightning.Trainer(accelerator="gpu", precision="16-mixed")
-trainer.fit(Model(), data, data)
+trainer = lightning.Trainer(
+    accelerator="gpu",
+    precision="16-mixed",
+    max_epochs=40,
+    check_val_every_n_epoch=30,
+    num_sanity_val_steps=0,
+)
+trainer.fit(Model(), data, DataLoader(torch.randn(32, 1024), batch_size=16))

@@ -1,0 +1,41 @@
+"""The files through which the processes of a simulation speak. They outlive a crash of any."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+
+class IsolationReport(NamedTuple):
+    status: int  # of the isolated program
+    created: int  # files
+    modified: int
+    removed: int
+    downloads: list[str]  # the real path of each file in `ResultFiles.downloads`
+
+
+class ResultFiles:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.config = Path(folder, "config.json")
+        self.result = Path(folder, "result.memprof")
+        self.problem = Path(folder, "problem.txt")  # why there is no result
+        self.progress = Path(folder, "progress.txt")
+        self.mirror = Path(folder, "files")  # what the script writes
+        self.downloads = Path(folder, "downloads")
+        self._report = Path(folder, "report.json")
+        # Each of these is empty, and says by existing that:
+        self.passed = Path(folder, "passed")  # the self-test has passed
+        self.placeholders = Path(folder, "placeholders")  # the script may hold placeholder values
+        self.withheld = Path(folder, "withheld")  # something that it sent was kept from a server
+
+    def filtered_port(self, port: int) -> Path:
+        """Exists if the script's own process filters the connection from this port."""
+        return Path(self.folder, f"filtered-{port}")
+
+    def write_report(self, report: IsolationReport) -> None:
+        self._report.write_text(json.dumps(report))
+
+    def read_report(self) -> IsolationReport | None:
+        if not self._report.exists():
+            return None
+        return IsolationReport(*json.loads(self._report.read_text()))

@@ -1,0 +1,219 @@
+"""One script on the simulated device, under the recorder, until it ends or has to be stopped."""
+
+import atexit
+import multiprocessing
+import os
+import re
+import signal
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import replace
+from types import FrameType
+from typing import Any, NoReturn
+
+import torch
+
+from memprof.files import atomic_write
+from memprof.readers import archive
+from memprof.recording.safety import is_safe_point
+from memprof.recording.script.activity import Kind, Work
+from memprof.recording.script.pace import Pace
+from memprof.recording.script.plan import Request
+from memprof.recording.script.program import Program
+from memprof.recording.script.session import Session
+from memprof.semantics import libraries
+from memprof.simulation import child_processes, host, optimizers, places, private, setup
+from memprof.simulation.answer import Answer, Ending
+from memprof.simulation.config import SimulationConfig
+from memprof.simulation.isolation import tls
+from memprof.simulation.limits import Limits
+from memprof.simulation.memory import Levels
+from memprof.simulation.patching import Function, wrap_when_imported
+from memprof.simulation.result_files import ResultFiles
+from memprof.simulation.skipping import hooks, loaders, rewrite
+from memprof.simulation.skipping.budget import Budget
+from memprof.simulation.skipping.coverage import Coverage
+from memprof.simulation.skipping.job import Job
+from memprof.simulation.steps import FirstSteps
+from memprof.trace import Trace
+
+_LACKING = "If it runs on a real GPU, it needs something that is not simulated."
+_ABOUT_RANKS = re.compile(r"RANK|WORLD_SIZE|process group|machine only has")
+_TIME_IS_UP = signal.SIGRTMAX - 1
+_RETRY_SECONDS = 1.0
+
+
+class SimulationRun:
+    """Every way out writes a result or a problem, and ends the process at once. A script that is
+    stopped is not unwound, so its `finally` blocks cannot fail on a step that is half done."""
+
+    def __init__(self, config: SimulationConfig, files: ResultFiles) -> None:
+        self._config, self._files, self._process = config, files, os.getpid()
+        # First, since the profiler keeps for good the `sys.path` by which it shortens file names.
+        self._program = Program(config.command[0], config.command[1:], config.is_module)
+        self._has_placeholders = True  # the self-test's do not count
+        self._device = setup.install(config.gpu, config.ranks or 1, self)
+        self._first = FirstSteps(self._device, config.skip + config.steps)
+        self._coverage = Coverage(self._write_progress)
+        self._job = Job(self._device, self._first, Budget(config.time_limit), self._coverage, self)
+        self._limits = Limits(self._job)
+        self._answer = Answer(self._job)
+        request = Request(config.skip, config.steps, config.seconds, lambda: self._device.operators)
+        self._session = Session(request, self._keep, self.refuse, self)
+        self._trace: Trace | None = None
+        self._ending = Ending()
+        self._is_working = self._has_placeholders = self._has_timer = False
+        self._last_word = threading.RLock()
+
+    def run(self) -> None:
+        atexit.register(self._at_exit)
+        signal.signal(_TIME_IS_UP, self._interrupt)
+        host.on_blank_weights(self.has_placeholders)
+        if self._config.is_isolated:
+            tls.install(self._files)
+        child_processes.install(self._files)
+        for target in libraries.SAVING:
+            wrap_when_imported(target, self._noting_checkpoint)
+        optimizers.install()
+        loaders.install()
+        rewrite.install()
+        hooks.job = self._job
+        self._session.attach()
+        self._program.run(self._script_ended, rewrite.compile_source)
+
+    def before_work(self, work: Work, subject: object, arguments: list[Any]) -> None:
+        """It stops only now, so that a script with no more to run comes to its own end."""
+        if reason := self._limits.reason_to_stop():
+            self._stop(reason)
+        self.has_placeholders()
+        self._job.before_work(work, subject, arguments)
+        self._first.before_work()
+        self._is_working = True
+        if work is Work.CALL:
+            self._device.first_block_of_pass = self._device.memory.allocations
+
+    def after_work(self, kind: Kind, pace: Pace) -> None:
+        self._is_working = False
+        self._first.after_work(kind, pace)
+        self._limits.after_work(kind)
+        if kind.work is Work.UPDATE:
+            self._device.first_block_of_pass = self._device.memory.allocations
+        self._coverage.show_progress(f"step {pace.step:,}")
+        if self._first.are_done and not self._has_timer:
+            self._has_timer = True
+            self._interrupt_in(self._config.time_limit + _RETRY_SECONDS)
+
+    def has_placeholders(self) -> None:
+        if not self._has_placeholders:
+            self._has_placeholders = True
+            self._files.placeholders.touch()
+
+    def overflows(self, requested: int, levels: Levels) -> None:
+        self._answer.note_overflow(requested, levels, self._session.has_begun)
+        if not private.report_failure(requested, levels.allocated, levels.reserved):
+            spared = torch.OutOfMemoryError(f"Tried to allocate {requested} bytes.")
+            self._session.fail(spared, is_fatal=False)
+
+    def note_projected_overflow(self, place: str, step: int, bytes_per_step: int) -> None:
+        self._answer.note_projected_overflow(place, step, bytes_per_step)
+
+    def pause_recording(self) -> None:
+        self._session.make_way()
+
+    def refuse(self, why: str) -> NoReturn:
+        with self._last_word:
+            self._files.problem.write_text(why, errors="backslashreplace")
+            self._exit()
+
+    def is_busy(self) -> None:
+        if os.getpid() != self._process:
+            self.refuse(child_processes.TRAINS_ELSEWHERE)
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and (reason := self._limits.reason_to_stop_outside_work()):
+            self._stop(reason)
+
+    def stop_in_endless_loop(self) -> NoReturn:
+        self._finish(Ending(is_endless=True))
+
+    def _interrupt_in(self, seconds: float) -> None:
+        """For a script that sleeps, serves or computes on the host when its time is up."""
+        main = threading.main_thread().ident
+        timer = threading.Timer(min(seconds, 1e9), signal.pthread_kill, [main, _TIME_IS_UP])
+        timer.daemon = True
+        timer.start()
+
+    def _interrupt(self, _: int, frame: FrameType | None) -> None:
+        is_in_memprof = places.is_inside_memprof(frame)
+        if self._limits.is_time_up() and not is_in_memprof and is_safe_point(frame):
+            self._stop(self._limits.out_of_time)
+        self._interrupt_in(_RETRY_SECONDS)
+
+    def _stop(self, reason: str) -> NoReturn:
+        self._finish(Ending(stopped=f"{reason}, at {places.here()}"))
+
+    def _noting_checkpoint(self, save: Function) -> Function:
+        def saving(*arguments: Any, **options: Any) -> Any:
+            if self._first.updates:
+                self._coverage.phases["a checkpoint"] = None
+            notes = self._device.notes
+            was_paused, notes.is_paused = notes.is_paused, True  # saving makes no choice by a value
+            try:
+                return save(*arguments, **options)
+            finally:
+                notes.is_paused = was_paused
+
+        return saving
+
+    def _write_progress(self, text: str) -> None:
+        self._files.progress.write_text(text)
+
+    def _keep(self, trace: Trace) -> None:
+        self._trace = trace
+
+    def _script_ended(self, error: BaseException | None) -> None:
+        if isinstance(error, SystemExit) and error.code not in (0, None):
+            self._ending = Ending(failure="exited with an error")
+        elif error is not None and not isinstance(error, SystemExit):
+            wants_ranks = self._config.ranks is None and _ABOUT_RANKS.search(str(error))
+            self._ending = Ending(
+                failure=f"failed with {type(error).__name__}",
+                hint="Under torchrun, give --ranks." if wants_ranks else _LACKING,
+                is_inside_work=self._is_working,
+            )
+        if self._answer.problem(self._ending) and self._ending.failure:
+            self._session.abandon()
+        elif error is not None:
+            self._session.fail(error)
+        self._session.make_way()
+        self._session.take_stock()
+
+    def _at_exit(self) -> None:
+        if os.getpid() == self._process:
+            self._finish(self._ending)
+
+    def _finish(self, ending: Ending) -> NoReturn:
+        with self._last_word:
+            if os.getpid() != self._process:
+                self._exit()
+            signal.pthread_sigmask(signal.SIG_BLOCK, [_TIME_IS_UP])
+            if problem := self._answer.problem(ending):
+                self.refuse(problem)
+            verdict, notes = self._answer.verdict(ending), tuple(self._answer.notes())
+            if not self._session.has_begun:
+                self._session.take_stock()
+            self._session.finish()
+            if self._trace is None:
+                self.refuse(f"nothing was recorded: {self._session.why_nothing()}")
+            trace = replace(self._trace, simulation=verdict, notes=(*notes, *self._trace.notes))
+            with atomic_write(self._files.result) as stream:
+                archive.write(stream, trace, ())
+            self._exit()
+
+    def _exit(self) -> NoReturn:
+        for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+            with suppress(AttributeError, OSError, ValueError):  # the script may have closed it
+                stream.flush()  # type: ignore[union-attr]
+        for worker in multiprocessing.active_children():
+            worker.kill()
+        os._exit(0)

@@ -1,0 +1,158 @@
+"""What the loops of one job share: the work that they have seen, their budget, and the clock."""
+
+import time
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from typing import Any, NamedTuple, NoReturn, Protocol
+
+import torch
+
+from memprof.recording.script.activity import Work
+from memprof.semantics.libraries import GENERATING
+from memprof.simulation import optimizers, places
+from memprof.simulation.device import Device
+from memprof.simulation.skipping import counters, hooks, sizes
+from memprof.simulation.skipping.budget import Budget, Cost
+from memprof.simulation.skipping.coverage import Coverage
+from memprof.simulation.skipping.loop import Loop
+from memprof.simulation.skipping.sites import sites
+from memprof.simulation.skipping.skipper import Skipper
+from memprof.simulation.steps import FirstSteps
+
+
+class Runner(Protocol):
+    def pause_recording(self) -> None: ...
+
+    def stop_in_endless_loop(self) -> NoReturn: ...
+
+    def note_projected_overflow(self, place: str, step: int, bytes_per_step: int) -> None: ...
+
+
+class CaughtError(NamedTuple):
+    name: str
+    place: str
+
+
+class Clock:
+    """The time that the script reads. In its loops a step takes a second and a model call ten
+    milliseconds, whatever the simulation takes, so that schedules by time can be followed."""
+
+    def __init__(self) -> None:
+        self.milliseconds = 0
+        self._hidden, self._read_at = 0.0, time.monotonic()
+
+    def offset(self) -> float:
+        earlier, self._read_at = self._read_at, time.monotonic()
+        if any(loop.skipper for loop in hooks.thread.loops):
+            self._hidden += (self._read_at - earlier) * 0.999
+        return self.milliseconds / 1000 - self._hidden
+
+
+class Job:
+    def __init__(
+        self, device: Device, first: FirstSteps, budget: Budget, coverage: Coverage, runner: Runner
+    ) -> None:
+        self.device, self.first, self.budget = device, first, budget
+        self.coverage, self.runner, self.clock = coverage, runner, Clock()
+        self.spent: defaultdict[int, Cost] = defaultdict(Cost)  # by each loop, on simulated steps
+        self.checked: defaultdict[int, Cost] = defaultdict(Cost)  # batches, and seconds on them
+        self.accumulation = 1  # backward passes in the last step
+        self.caught: CaughtError | None = None  # the last that the script caught
+        self.caught_last: CaughtError | None = None  # by a broad clause, with no work since
+        self.has_left_loop = self.grows_without_end = False
+        self.operators_at_loop = self.steps_at_loop = 0  # when a loop last ended a step
+        self._largest: defaultdict[Hashable, sizes.Largest] = defaultdict(sizes.Largest)
+        self._inputs: defaultdict[int, set[sizes.Largest]] = defaultdict(set)  # in each loop
+        self._subjects: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._trained: set[int] = set()
+        self._counts: Counter[Work] = Counter()  # since the last update
+
+    def new_loop(self, site: int) -> Loop:
+        return Loop(self, site)
+
+    def cost(self) -> Cost:
+        return Cost(self.device.operators, time.monotonic())
+
+    def before_work(self, work: Work, subject: Any, arguments: list[Any]) -> None:
+        """Takes a model call, a backward pass or an update that no other encloses."""
+        loops = [loop.working() for loop in hooks.thread.loops]
+        is_new = work is not Work.BACKWARD and self._subjects.get(id(subject)) is not subject
+        if is_new:
+            self._subjects[id(subject)] = subject
+        trains, has_gradients = bool(getattr(subject, "training", True)), torch.is_grad_enabled()
+        is_larger = False
+        if work is Work.CALL and loops:
+            # A first iteration may have the prompt, where the others have what was generated.
+            kind = id(subject), trains, has_gradients, hooks.thread.loops[-1].iteration == 0
+            is_new |= (loops[-1].number, kind) not in self._largest
+            largest = self._largest[loops[-1].number, kind]
+            is_larger = bool(largest.add(inputs := sizes.measure(arguments)))
+            if not (is_new or is_larger):
+                _end_checked_iteration(loops)
+            for each in loops:
+                if each is loops[-1] or has_gradients or not each.trains:
+                    self._inputs[each.number].add(largest)
+            loops[-1].note_call(kind[:-1], inputs, trains and has_gradients)
+        for loop in hooks.thread.loops:
+            loop.is_in_checked_iteration = False
+        for each in loops:
+            each.note_work(work, is_new, is_larger, has_inner_loop=each is not loops[-1])
+        if work is Work.CALL:
+            self._name_phase(id(subject), trains, has_gradients)
+        self._count(work)
+
+    def _count(self, work: Work) -> None:
+        self.caught_last = None
+        self.clock.milliseconds += 1000 if work is Work.UPDATE else 10
+        self._counts[work] += 1
+        if work is Work.UPDATE:
+            self.accumulation = max(self._counts.pop(Work.BACKWARD, 0), 1)
+            if not self.first.pace.updates:  # these batches came before the optimizer's state
+                for largest in self._largest.values():
+                    largest.forget()
+        counters.watch_attribute(self.clock, "milliseconds")
+        counters.watch_attribute(self.first.pace, "updates")
+        counters.watch_attribute(self.first.pace, "turns")
+
+    def _name_phase(self, model: int, trains: bool, has_gradients: bool) -> None:
+        """A teacher's pass is part of training. An optimizer's closure hides what it trains."""
+        if trains and has_gradients:
+            self._trained.add(model)
+        elif any(frame.f_code.co_name == GENERATING for frame in places.frames()):
+            self.coverage.phases["generation"] = None
+        elif self.first.updates and (model in self._trained or not self._trained):
+            self.coverage.phases["evaluation"] = None
+
+    def note_caught(self, site: int, error: BaseException) -> None:
+        if isinstance(error, Exception) and not isinstance(error, ImportError | StopIteration):
+            self.caught = CaughtError(type(error).__name__, sites[site].place)
+            self.caught_last = self.caught if sites[site].is_broad else self.caught_last
+
+    def note_step_of_loop(self, site: int, since: Cost) -> None:
+        self.spent[site] = self.spent[site].plus(self.cost(), since)
+        self.operators_at_loop, self.steps_at_loop = self.device.operators, self.first.simulated
+
+    def may_skip(self, loop: Skipper) -> bool:
+        """The first steps are simulated whole, and so is a loop inside a forward pass."""
+        if loop.trains or not optimizers.were_made():
+            return self.first.are_done
+        return not loop.builds_graph
+
+    def has_varied_inputs(self, site: int) -> bool:
+        return any(each.has_varied for each in self._inputs[site])
+
+    def may_check_batches(self, site: int) -> bool:
+        count, seconds = self.checked[site]
+        is_varied = self.has_varied_inputs(site)
+        has_time = seconds < self.budget.seconds_for_data(is_varied)
+        return has_time and (is_varied or count < self.budget.BATCHES_TO_CHECK)
+
+
+def _end_checked_iteration(loops: list[Skipper]) -> None:
+    """Inner loops go on to their end, so that each of their batches is checked too."""
+    for depth, each in enumerate(loops):
+        if each.is_checking:
+            for inner in hooks.thread.loops[depth + 1 :]:
+                inner.is_in_checked_iteration = True
+            raise hooks.SkipIteration
