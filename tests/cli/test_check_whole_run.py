@@ -6,7 +6,7 @@ import pytest
 
 from memprof.cli import main
 from tests.support import MIB
-from tests.support.scripts import LOOP_WEIGHTS, run, script
+from tests.support.scripts import LOOP_WEIGHTS, line_in, run, script
 
 # NumPy's table, the weights, Adam's two moments and its four step counts
 BETWEEN_STEPS = 10 * MIB + 3 * LOOP_WEIGHTS + 4 * 4
@@ -36,7 +36,7 @@ def test_a_spike_that_is_not_recorded_is_counted(tmp_path, capsys, way, note):
 @pytest.mark.parametrize(
     ("way", "cause"),
     [
-        ("exit 0", "called sys.exit before the steps"),
+        ("exit 0", "called sys.exit before the work at spikes.py:"),
         ("exit 1", "failed with exit status 1"),
         pytest.param("interrupt", "failed with KeyboardInterrupt", marks=pytest.mark.thorough),
     ],
@@ -44,6 +44,12 @@ def test_a_spike_that_is_not_recorded_is_counted(tmp_path, capsys, way, note):
 def test_a_script_that_ends_early_cannot_pass(tmp_path, capsys, way, cause):
     run(tmp_path, script("spikes.py"), way)
     assert check(tmp_path, "1GiB") == 2 and cause in capsys.readouterr().err
+
+
+def test_an_exit_between_sanity_passes_and_training_cannot_pass(tmp_path, capsys):
+    assert run(tmp_path, script("sanity.py")).returncode == 0
+    assert check(tmp_path, "1GiB") == 2
+    assert line_in("sanity.py", "skipped") in capsys.readouterr().err
 
 
 def test_a_short_script_that_ends_with_sys_exit_passes_at_its_recorded_peak(tmp_path):

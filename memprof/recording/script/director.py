@@ -56,7 +56,7 @@ class Director:
         self._closer: Callable[[], object] | None = None  # the optimizer that ended the last step
         self._rising: tuple[int, str] | None = None  # a recorded failure that may come by again
         self._worker: int | None = None  # the thread of the latest activity
-        self.has_begun = self._is_turn_recorded = False
+        self.has_begun = self._has_trained = self._is_turn_recorded = False
         self._peeks = self._failures = self._delivered_top = self._recorded_top = 0
         self._steps_asked = request.skip + request.steps
         self._simulated_operators, self._operators_at_growth = request.simulated_operators, 0
@@ -80,6 +80,7 @@ class Director:
 
     def begin(self, activity: Activity) -> None:
         self._rising, self._worker = None, threading.get_ident()
+        self._has_trained |= activity.kind.work is not Work.CALL
         if not self.has_begun:
             self.has_begun = True
             self._counters.read(NONE)
@@ -137,8 +138,10 @@ class Director:
         if name := exits.failure_name(error):
             notice.error, notice.error_step = name, None
             notice.has_failed |= is_central or is_early
-        elif is_central and is_early and exits.skips_a_loop(error):
-            notice.has_exited_early = True
+        elif is_central:
+            has_all_updates = self.pace.updates >= self._steps_asked
+            progress = exits.Progress(not is_early, has_all_updates, self._has_trained)
+            notice.skipped_work = notice.skipped_work or exits.skipped_work(error, progress)
 
     def fail(self, error: BaseException, is_fatal: bool) -> None:
         failure, window = failure_in(error), self._window if self.is_open_here() else None

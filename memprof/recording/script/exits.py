@@ -1,14 +1,55 @@
-"""What the exception that ends a script says about whether the script did its work."""
+"""What the exception that ends a script says about whether the script did its work.
+
+A script may call `sys.exit(0)` when it is done, or halfway. The difference is in the code that
+the exit kept from running, so that is read from the source of each frame in the traceback.
+"""
 
 import ast
+import builtins
+import inspect
 import linecache
-import traceback
-from collections.abc import Iterator
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from enum import IntEnum
+from functools import cache
+from itertools import islice
+from types import BuiltinFunctionType, FunctionType, TracebackType
+from typing import NamedTuple, TypeGuard
+
+from torch import nn
 
 from memprof.recording.holders.program import is_own_file
 
-_SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef
+_DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
 _LOOPS = ast.For, ast.AsyncFor, ast.While
+_COMPREHENSIONS = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
+_BRANCHES = ast.stmt, ast.ExceptHandler, ast.match_case
+# For methods and libraries' functions, whose source is not read.
+_TRAINING_NAMES = {"backward", "zero_grad", "fit", "train"}
+_PASS_NAMES = {"forward", "generate", "predict", "evaluate", "validate", "test"}
+_REPORTING_NAMES = {
+    "debug", "info", "warning", "error", "exception", "log", "echo", "print", "write", "format",
+    "join", "item", "items", "close", "finish", "exit", "destroy_process_group",
+}  # fmt: skip
+_UNKNOWN = object()
+
+
+class Progress(NamedTuple):
+    """How far the script had come."""
+
+    has_all_steps: bool  # those that were asked for, which may be passes without training
+    has_all_updates: bool  # as many steps of an optimizer
+    has_trained: bool  # any backward pass or update
+
+
+class _Need(IntEnum):
+    """The most that some code seems to do."""
+
+    NOTHING = 0
+    UNKNOWN = 1  # a call into a library
+    PASS = 2  # a call of what may be a model, or a loop of unknown calls
+    TRAINING = 3
 
 
 def failure_name(error: BaseException) -> str | None:
@@ -21,38 +62,195 @@ def failure_name(error: BaseException) -> str | None:
     return f"exit status {status}" if status else None
 
 
-def skips_a_loop(error: BaseException) -> bool:
-    """Whether it was raised inside a loop, or ahead of a loop in the user's own code.
+def skipped_work(error: BaseException, progress: Progress) -> str | None:
+    """Returns the file and line of work that an exit kept from running, or None if there is none.
 
-    That tells an early `sys.exit(0)` from one that ends a short script.
+    Leaving a loop is an ordinary end once the steps have run, unless it is a training loop that
+    never trained. Code after the exit counts if it may use torch. After enough updates it must
+    look like a pass, so that a script may skip saving its results.
     """
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        file = frame.f_code.co_filename
-        try:
-            module = ast.parse("".join(linecache.getlines(file)))
-        except (SyntaxError, ValueError):  # the file has changed since it was loaded
+    least = _Need.PASS if progress.has_all_updates else _Need.UNKNOWN
+    for entry in _entries(error):
+        frame, file = entry.tb_frame, entry.tb_frame.f_code.co_filename
+        path, is_own = _path_in_scope(entry), is_own_file(file)
+        loops = [node for node, child in path if _repeats(node, child)]
+        lines = [] if progress.has_all_steps else [loop.lineno for loop in loops]
+        if is_own:
+            reader = _CodeReader({**frame.f_globals, **frame.f_locals})
+            if not progress.has_trained:
+                lines += reader.lines_with(_Need.TRAINING, loops)
+            lines += reader.lines_with(least, _code_after(path))
+        elif frame.f_code.co_name in _TRAINING_NAMES and not progress.has_trained:
+            lines.append(entry.tb_lineno)
+        if lines:
+            return f"{os.path.basename(file)}:{lines[0]}"
+    return None
+
+
+def _entries(error: BaseException | None) -> Iterator[TracebackType]:
+    """Also those of exceptions that were turned into the exit, as click's `Exit` is."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        entry = error.__traceback__
+        while entry:
+            yield entry
+            entry = entry.tb_next
+        error = error.__context__
+
+
+@cache
+def _parsed(file: str) -> ast.Module:
+    try:
+        return ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):  # the file has changed since it was loaded
+        return ast.Module([], [])
+
+
+def _path_in_scope(entry: TracebackType) -> list[tuple[ast.AST, ast.AST]]:
+    """Each node around the running instruction, with its child that leads there. They go from
+    the innermost out to the frame's function, class or module."""
+    code = entry.tb_frame.f_code
+    first, last, start, end = next(islice(code.co_positions(), entry.tb_lasti // 2, None))
+    # Python can be told to keep no columns. Then any node on the line will do.
+    span = (
+        (first or entry.tb_lineno, sys.maxsize if start is None else start),
+        (last or entry.tb_lineno, end or 0),
+    )
+    node: ast.AST = _parsed(code.co_filename)
+    parents = {child: each for each in ast.walk(node) for child in ast.iter_child_nodes(each)}
+    around = [each for each in parents if _holds(each, *span)]
+    node = around[-1] if around else node
+    path = []
+    while (parent := parents.get(node)) is not None:
+        path.append((parent, node))
+        if isinstance(parent, ast.Lambda) or (
+            isinstance(parent, _DEFINITIONS) and node in parent.body
+        ):
+            break
+        node = parent
+    return path
+
+
+def _holds(node: ast.AST, start: tuple[int, int], end: tuple[int, int]) -> bool:
+    if not isinstance(node, ast.stmt | ast.expr):
+        return False
+    own_end = node.end_lineno or 0, node.end_col_offset or 0
+    return (node.lineno, node.col_offset) <= start and end <= own_end
+
+
+def _repeats(node: ast.AST, child: ast.AST) -> TypeGuard[ast.stmt | ast.expr]:
+    if isinstance(node, _LOOPS):
+        return child not in node.orelse
+    return isinstance(node, _COMPREHENSIONS)
+
+
+def _code_after(path: list[tuple[ast.AST, ast.AST]]) -> Iterator[ast.AST]:
+    """What would have run next in this frame, once the loops in progress had ended."""
+    loops = [at for at, (node, child) in enumerate(path) if _repeats(node, child)]
+    for node, child in path[max(loops, default=0) :]:
+        if isinstance(child, ast.Return):
+            return
+        if isinstance(node, ast.Call):  # which was waiting for its function or its arguments
+            yield ast.copy_location(ast.Call(node.func, [], []), node)
+        children = list(ast.iter_child_nodes(node))
+        if isinstance(child, _BRANCHES):  # the node's other branches were not taken
+            blocks = (value for _, value in ast.iter_fields(node) if isinstance(value, list))
+            children = next(block for block in blocks if child in block)
+            if not isinstance(child, ast.stmt):
+                continue
+            if isinstance(node, ast.Try) and children is node.body:
+                children = children + node.orelse
+            elif isinstance(node, _LOOPS) and children is node.body:
+                children = [child, *node.orelse]
+        elif isinstance(node, ast.IfExp) and child is not node.test:
             continue
-        for first, last in _loops_in(_scope_at(module, line)):
-            if line <= last and (first <= line or is_own_file(file)):
-                return True
-    return False
+        for later in children[children.index(child) + 1 :]:
+            yield later
+            if isinstance(later, ast.Return | ast.Raise):
+                return
 
 
-def _scope_at(module: ast.Module, line: int) -> ast.AST:
-    """The innermost function, class or module that holds the line."""
-    scopes = [
-        node
-        for node in ast.walk(module)
-        if isinstance(node, _SCOPES) and node.lineno <= line <= (node.end_lineno or 0)
-    ]
-    return scopes[-1] if scopes else module
+class _CodeReader:
+    """Judges code by what its names mean now, and follows it into the user's own functions.
+    None of the script's code runs."""
+
+    def __init__(
+        self, names: Mapping[str, object], followed: dict[FunctionType, _Need] | None = None
+    ) -> None:
+        self._names, self._followed = names, {} if followed is None else followed
+
+    def lines_with(self, least: _Need, nodes: Iterable[ast.AST]) -> list[int]:
+        located = (each for each in nodes if isinstance(each, ast.stmt | ast.expr))
+        return [each.lineno for each in located if self._need_of(each) >= least]
+
+    def _need_of(self, node: ast.AST) -> _Need:
+        if isinstance(node, _DEFINITIONS):
+            return _Need.NOTHING
+        need = max(map(self._need_of, ast.iter_child_nodes(node)), default=_Need.NOTHING)
+        if isinstance(node, (*_LOOPS, *_COMPREHENSIONS)):
+            return max(need, _Need.PASS) if need else _Need.NOTHING
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult):
+            return max(need, _Need.UNKNOWN)
+        if isinstance(node, ast.Call):
+            return max(need, self._need_of_call(node.func))
+        # A function need not be called here: it may be handed to a thread or a launcher.
+        return max(need, self._need_of_own(self._value(node)) or _Need.NOTHING)
+
+    def _need_of_call(self, callee: ast.expr) -> _Need:
+        value = self._value(callee)
+        if (need := self._need_of_own(value)) is not None:
+            return need
+        if _is_standard(value):
+            return _Need.NOTHING
+        name = getattr(callee, "attr", None) or getattr(callee, "id", None)
+        if name in _TRAINING_NAMES:
+            return _Need.TRAINING
+        is_variable = value is _UNKNOWN and isinstance(callee, ast.Name)
+        if name in _PASS_NAMES or is_variable or issubclass(type(value), nn.Module):
+            return _Need.PASS
+        return _Need.NOTHING if name in _REPORTING_NAMES else _Need.UNKNOWN
+
+    def _need_of_own(self, value: object) -> _Need | None:
+        """None for anything but a function of the user's whose source can be read."""
+        value = inspect.getattr_static(value, "__wrapped__", value)  # as by `torch.no_grad()`
+        if type(value) is not FunctionType or not is_own_file(value.__code__.co_filename):
+            return None
+        if value not in self._followed:
+            if (definition := _definition_of(value)) is None:
+                return None
+            self._followed[value] = _Need.NOTHING  # in case it calls itself
+            code = value.__code__
+            own_names = dict.fromkeys(
+                (*code.co_varnames, *code.co_cellvars, *code.co_freevars), _UNKNOWN
+            )
+            reader = _CodeReader(value.__globals__ | own_names, self._followed)
+            self._followed[value] = max(map(reader._need_of, definition.body))
+        return self._followed[value]
+
+    def _value(self, node: ast.AST) -> object:
+        if isinstance(node, ast.Name):
+            return self._names.get(node.id, vars(builtins).get(node.id, _UNKNOWN))
+        if isinstance(node, ast.Attribute) and (owner := self._value(node.value)) is not _UNKNOWN:
+            return inspect.getattr_static(owner, node.attr, _UNKNOWN)
+        return _UNKNOWN
 
 
-def _loops_in(scope: ast.AST) -> Iterator[tuple[int, int]]:
-    """The first and last line of each loop, without its `else` and without inner functions."""
-    pending = list(ast.iter_child_nodes(scope))
-    for node in pending:
-        if isinstance(node, _LOOPS):
-            yield node.lineno, node.body[-1].end_lineno or node.lineno
-        if not isinstance(node, _SCOPES):
-            pending += ast.iter_child_nodes(node)
+def _definition_of(function: FunctionType) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
+    code = function.__code__
+    for node in ast.walk(_parsed(code.co_filename)):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            first = node.decorator_list[0] if node.decorator_list else node
+            if (node.name, first.lineno) == (code.co_name, code.co_firstlineno):
+                return node
+    return None
+
+
+def _is_standard(value: object) -> bool:
+    """Whether it is a function or a class of Python's own library."""
+    if type(value) in (FunctionType, BuiltinFunctionType) or issubclass(type(value), type):
+        module = value.__module__
+    else:  # a method that is written in C
+        owner = getattr(value, "__objclass__", None) if type(value) is type(str.join) else None
+        module = owner.__module__ if owner else ""
+    return str(module).partition(".")[0] in sys.stdlib_module_names

@@ -26,7 +26,7 @@ class Notice:
     error: str | None = None  # the class of the exception that ended the script, or its status
     error_step: int | None = None  # if that step was not recorded
     has_failed: bool = False  # and not just a side thread of it, after the steps asked for
-    has_exited_early: bool = False  # with status 0, before the steps that were asked for
+    skipped_work: str | None = None  # the line of what an exit with status 0 kept from running
     cpu_problem: str | None = None  # why CPU memory was not counted
     rival: str | None = None  # the script's profiler, which kept a wanted step from being recorded
     ran_elsewhere: bool = False
@@ -83,10 +83,10 @@ class Notice:
                 f"the script failed with {self.error}, so the rest of its work was not measured. "
                 "Check a run that finishes."
             )
-        if self.has_exited_early:
+        if self.skipped_work:
             return (
-                "the script called sys.exit before the steps that were asked for, with a loop "
-                "unfinished. Check a run that finishes, or lower --skip and --steps."
+                f"the script called sys.exit before the work at {self.skipped_work} was done. "
+                "Check a run that finishes, or end it with `break` or `return` if that is intended."
             )
         if has_accelerator:
             return None
@@ -111,8 +111,8 @@ class Notice:
             return f"the script's own {self.rival} was running, and only one can. Turn it off."
         if self.was_traced:
             return (
-                "the model ran only under a tracer, a transform or a dispatch mode, such as that "
-                "of fake tensors. Use memprof.record() there."
+                "the model ran only under a tracer, a dispatch mode such as that of fake tensors, "
+                "or an unknown transform of torch.func. Put memprof.record() around that code."
             )
         return (
             "the script ran no model, backward pass or optimizer in this process. Use "
