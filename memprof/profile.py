@@ -13,7 +13,7 @@ from memprof.analyses.devices import choose, devices
 from memprof.analyses.explain import explain
 from memprof.analyses.findings import findings
 from memprof.analyses.groups import Grouping
-from memprof.analyses.leaks import leaks
+from memprof.analyses.leaks import leak_notes, leaks
 from memprof.analyses.oom import out_of_memory
 from memprof.analyses.operators import operator_graph
 from memprof.analyses.peak import find_peak
@@ -173,8 +173,13 @@ class MemoryProfile:
         return findings(self._ledger, device)
 
     def leaks(self, *, device: Device = None) -> pd.DataFrame:
-        """Bytes gained in each step, by source line and category. Empty if nothing leaks."""
-        return leaks(self._ledger, device)
+        """Bytes gained in each step, by source line and category. Empty if nothing leaks.
+
+        Its `attrs["notes"]` lists what qualifies that answer.
+        """
+        table = leaks(self._ledger, device)
+        table.attrs["notes"] = leak_notes(self._ledger)
+        return table
 
     def oom(
         self, *, capacity: int | str | None = None, device: Device = None

@@ -10,6 +10,7 @@ from memprof.analyses.timeline import levels
 from memprof.errors import EvidenceError
 from memprof.graph.kept import maybe_kept_by_profiler
 from memprof.ledger import Ledger, Rows
+from memprof.ledger.notes import kept_by_profiler, notes_on_labels
 from memprof.semantics.operators import CONCATENATE
 from memprof.trace import BEFORE, NONE, Category, Ints, Mask, Origin, pick
 from memprof.trace.columns import greatest, group_ids, marked, total
@@ -29,6 +30,14 @@ def leaks(ledger: Ledger, device: object = None) -> pd.DataFrame:
             "or a schedule."
         )
     return gains(ledger, choose(ledger, device), ends)
+
+
+def leak_notes(ledger: Ledger) -> list[str]:
+    """The notes that qualify `leaks`, which leaves out what the profiler itself may have kept."""
+    run, rows = ledger.structure, ledger.recorded
+    unrelated = set(notes_on_labels(run, rows))
+    notes = dict.fromkeys([*ledger.notes, *kept_by_profiler(run, rows, any_size=True)])
+    return [note for note in notes if note not in unrelated]
 
 
 def turn_ends(ledger: Ledger) -> Ints:

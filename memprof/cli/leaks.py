@@ -13,10 +13,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> None:
     import memprof
     from memprof.views.document import Paragraph
-    from memprof.views.phrases import frame
+    from memprof.views.phrases import frame, note_parts
 
     profile = memprof.load(options.file)
     common.say_if_simulated(profile)
     table = profile.leaks(device=options.device)
+    notes = table.attrs["notes"]
     nothing = Paragraph("No leaks:", "no line gains memory from step to step.")
-    common.show(options, [frame(table) if len(table) else nothing], table)
+    if notes:
+        nothing = Paragraph("No leaks found,", "within the limits that the notes give.")
+    common.show(options, [frame(table) if len(table) else nothing, *note_parts(notes)], table)
+    for note in notes if options.json else ():  # the JSON is a list of rows
+        common.complain(f"note: {note}")

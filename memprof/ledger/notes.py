@@ -25,6 +25,13 @@ _FEW_KINDS = "Findings can only be leaks, old gradients and key-value caches, wi
 
 
 def notes_on(run: Structure, rows: Rows, guessed_ends: Mask, caught: int) -> Iterator[str]:
+    yield from notes_on_labels(run, rows)
+    yield from _notes_on_lifetimes(run, rows, guessed_ends, caught)
+    yield from untraced_notes(run, rows)
+
+
+def notes_on_labels(run: Structure, rows: Rows) -> Iterator[str]:
+    """About categories, and memory from before the recording. Neither changes what grows."""
     trace, strings = run.trace, run.strings
     if trace.source in ("chrome", "snapshot"):
         signs = "shapes" if (trace.ops.shapes >= 0).any() else "sizes"
@@ -54,7 +61,13 @@ def notes_on(run: Structure, rows: Rows, guessed_ends: Mask, caught: int) -> Ite
         yield from _weights_by_order(run, rows)
     if trace.source in ("chrome", "snapshot"):
         yield from _told_by_size(run, rows)
-    yield from _kept_by_profiler(run, rows)
+
+
+def _notes_on_lifetimes(
+    run: Structure, rows: Rows, guessed_ends: Mask, caught: int
+) -> Iterator[str]:
+    trace, strings = run.trace, run.strings
+    yield from kept_by_profiler(run, rows)
     if caught:
         yield (
             f"{caught} request(s) failed that a library worked around, as cuDNN does with "
@@ -81,10 +94,10 @@ def notes_on(run: Structure, rows: Rows, guessed_ends: Mask, caught: int) -> Ite
             "This run uses CUDA graphs. Replaying one reports no memory events, and its pool stays "
             "reserved: what a replay needs shows only where the graph was captured."
         )
-    yield from untraced_notes(run, rows)
 
 
-def _kept_by_profiler(run: Structure, rows: Rows) -> Iterator[str]:
+def kept_by_profiler(run: Structure, rows: Rows, any_size: bool = False) -> Iterator[str]:
+    """With `any_size`, also where too little is suspect to change the peak."""
     is_suspect = maybe_kept_by_profiler(run)
     if not (is_suspect.any() or cannot_tell_wrappers(run)):
         return
@@ -96,7 +109,7 @@ def _kept_by_profiler(run: Structure, rows: Rows) -> Iterator[str]:
     is_left = run.lives.is_open & ~is_state & is_between
     size, left = int(own.bytes[is_suspect & ~is_state].sum()), int(own.bytes[is_left].sum())
     peak = int(level_at(rows, rows.start).max()) if size or left else 0
-    if matters(size, peak):
+    if matters(size, peak) or (any_size and size):
         yield (
             f"The profiler itself may have kept about {format_size(size)} alive, in dead "
             "torch.func wrappers or sparse tensors. The peak is then too high, and those tensors "
