@@ -64,6 +64,7 @@ def test_no_tensor_lives_longer(tmp_path):
         ("module", "aot_eager"),
         ("functions", "aot_eager"),
         ("step", "eager"),
+        ("transforms", "eager"),
     ],
 )
 def test_the_compiler_makes_the_same_graphs(tmp_path, arguments):

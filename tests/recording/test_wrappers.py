@@ -12,6 +12,7 @@ from torch import func
 
 import memprof
 from memprof.cli import main
+from tests.programs.run import transformed
 from tests.programs.wrappers import (
     RESULTS,
     STEPS,
@@ -23,7 +24,7 @@ from tests.programs.wrappers import (
 )
 from tests.support.findings import of_kind, reads_graphs, recorded
 from tests.support.gpu import on_gpu
-from tests.support.scripts import PROGRAMS, python, run
+from tests.support.scripts import PROGRAMS, python, run, script
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta state|deprecated)")
 releases = pytest.mark.skipif(
@@ -128,7 +129,31 @@ def test_a_script(tmp_path):
     assert not of_kind(profile, "leak") and not blames_profiler(profile)
 
 
-def test_a_plain_profiler_and_its_chrome_traces(tmp_path):
+@releases
+@pytest.mark.parametrize(
+    "name",
+    [
+        "vmap_jacrev",
+        "grad",
+        *(
+            pytest.param(name, marks=pytest.mark.thorough)
+            for name in ("chunks", "jacrev", "hessian", "jvp", "functionalize")
+        ),
+    ],
+)
+def test_a_script_whose_model_runs_only_under_a_transform(tmp_path, name):
+    done = run(tmp_path, script("transformed.py"), name)
+    assert done.returncode == 0, done.stderr
+    profile, expected = (
+        memprof.load(tmp_path / "run.memprof"),
+        true_peak(lambda: transformed.making(name)),
+    )
+    assert profile.peak().bytes == pytest.approx(expected, rel=0.01)
+    assert profile.peak().step is not None and profile.leaks().empty and not profile.notes
+    assert main(["check", str(tmp_path / "run.memprof"), "--max-peak", "1GiB"]) == 0
+
+
+def test_a_plain_profiler_and_its_chrome_traces(tmp_path, capsys):
     done = python(tmp_path, PROGRAMS / "wrappers.py", tmp_path)
     assert done.returncode == 0, done.stderr
 
@@ -144,6 +169,13 @@ def test_a_plain_profiler_and_its_chrome_traces(tmp_path):
         exported = memprof.load(tmp_path / f"{name}.json")
         assert exported.peak().bytes > 1.1 * memprof.load(tmp_path / f"{name}.memprof").peak().bytes
         assert exported.leaks().empty and blames_profiler(exported), name
+        capsys.readouterr()
+        assert main(["leaks", str(tmp_path / f"{name}.json")]) == 0
+        said = capsys.readouterr().out
+        assert "No leaks found" in said and "profiler itself" in said and "tensor ids" not in said
+    assert main(["leaks", str(tmp_path / "vmap.json"), "--json"]) == 0
+    said = capsys.readouterr()
+    assert said.out == "[]\n" and "profiler itself" in said.err
 
     unsure = memprof.load(tmp_path / "no_stacks.json")
     assert {"profiler itself" in each.message for each in of_kind(unsure, "leak")} == {True}

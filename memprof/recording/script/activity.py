@@ -19,7 +19,7 @@ _MOST_ARGUMENTS, _DEEPEST = 64, 2
 
 
 class Work(Enum):
-    CALL = "call"  # of a model, or of a compiled function
+    CALL = "call"  # of a model, a compiled function or a transform of torch.func
     BACKWARD = "backward"
     UPDATE = "update"  # an optimizer's step
 

@@ -16,6 +16,7 @@ from weakref import WeakSet
 
 import torch
 from torch import nn
+from torch._functorch import apis, eager_transforms
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
@@ -73,10 +74,41 @@ def install(listener: Listener) -> None:
         lambda step: _probe(hook_step(step), listener, Work.UPDATE, takes_subject=True)
     )
     _replace(torch, "compile", lambda compile_: _probing_compiler(compile_, listener))
+    _probe_transforms(listener)
     _give_way(listener)
     _replace(BaseProcess, "start", lambda start: _noting_process(start, listener))
     # A probe is one frame more for the four of each nested module.
     sys.setrecursionlimit(sys.getrecursionlimit() * 5 // 4 + _LAUNCHER_FRAMES)
+
+
+def _probe_transforms(listener: Listener) -> None:
+    """No point inside a transform of `torch.func` is safe, so each is observed as a whole.
+
+    `jacrev`, `jacfwd` and `hessian` are made of these. Dynamo knows `vmap_impl` and `grad_impl`
+    by identity, so those stay as they are in the modules that define them.
+    """
+    for module, name in (
+        (apis, "vmap_impl"),
+        (eager_transforms, "grad_and_value_impl"),
+        (eager_transforms, "_vjp_with_argnums"),
+        (eager_transforms, "_jvp_with_argnums"),
+    ):
+        if hasattr(module, name):
+            _replace(module, name, lambda transform: _probe(transform, listener, Work.CALL))
+    _replace(torch.func, "functionalize", lambda transform: _probing_results(transform, listener))
+
+
+def _probing_results(transform: Function, listener: Listener) -> Function:
+    """Its results are one kind of pass, since a script may make a new one for each call."""
+
+    @wraps(transform)
+    def probing(*args: Any, **kwargs: Any) -> Any:
+        transformed = transform(*args, **kwargs)
+        if is_dynamo_compiling():
+            return transformed
+        return _probe(transformed, listener, Work.CALL, stands_for=transform)
+
+    return uncompiled(probing)
 
 
 def _noting_process(start: Function, listener: Listener) -> Function:
@@ -156,7 +188,11 @@ def _replace(owner: object, name: str, wrap: Callable[[Function], Function]) -> 
 
 
 def _probe(
-    function: Function, listener: Listener, work: Work, takes_subject: bool = False
+    function: Function,
+    listener: Listener,
+    work: Work,
+    takes_subject: bool = False,
+    stands_for: Function | None = None,
 ) -> Function:
     is_module_call = function is _MODULE_CALL
 
@@ -172,7 +208,7 @@ def _probe(
         try:
             if is_outermost:
                 thread.is_inside = True
-                subject = self if takes_subject else function
+                subject = self if takes_subject else stands_for or function
                 is_heard = listener.enter(work, subject, [*args, *kwargs.values()], sys._getframe())
             elif (
                 is_module_call

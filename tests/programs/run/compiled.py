@@ -17,6 +17,12 @@ elif sys.argv[1] == "functions":
     print([step(forward=forward) for _ in range(7)])
     optimizer.step = torch.compile(optimizer.step, backend=backend)
     print([step() for _ in range(2)])
+elif sys.argv[1] == "transforms":
+    per_row = torch.func.vmap(torch.func.grad(lambda row: model(row).sum()))
+    jacobian = torch.func.jacrev(model)
+    for each in (per_row, jacobian):
+        print(torch.compile(each, backend=backend, fullgraph=True)(torch.ones(2, 256)).sum().item())
+    print([step() for _ in range(7)])
 else:
     whole = torch.compile(step, backend=backend)
     print([whole() for _ in range(7)])
