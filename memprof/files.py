@@ -61,6 +61,18 @@ def backups(path: StrPath) -> list[Path]:
     return [each for each in _backup_names(resolved(path)) if os.path.isfile(each)]
 
 
+def describe_backups(path: StrPath) -> str:
+    """Sentences that say which backup of `path` to go back to, or "" if there is none.
+
+    A whole run removes every backup, so the first is what that run saved, and any others are from
+    the runs that have ended early since.
+    """
+    if not (found := backups(path)):
+        return ""
+    said, later = f"The earlier recording is kept as {found[0]}.", [each.name for each in found[1:]]
+    return said + f" Later runs left only partial ones: {', '.join(later)}." * bool(later)
+
+
 class OutputClaim:
     """One run's exclusive use of an output path, until `release` or the end of a `with` block.
 
@@ -97,6 +109,9 @@ class OutputClaim:
     @property
     def backups(self) -> list[Path]:
         return backups(self._target)
+
+    def describe_backups(self) -> str:
+        return describe_backups(self._target)
 
     def save(self, write: Callable[[Path], object]) -> None:
         """Calls `write` with the path to write to. This may be done many times.

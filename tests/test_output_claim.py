@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from memprof.cli import main
 from memprof.errors import FileError
 from memprof.files import OutputClaim, atomic_write, backups
 from tests.support.scripts import PROGRAMS, run
@@ -154,12 +155,29 @@ def test_a_run_that_ends_before_a_step_keeps_the_recording(tmp_path, ending, is_
     (tmp_path / "job.py").write_text(f"import argparse, torch\nmean = torch.ones(3)\n{ending}")
     done = run(tmp_path, "job.py")
     assert (tmp_path / ".run.memprof.old").read_text() == "whole"
-    assert ".run.memprof.old" in done.stderr
+    (said,) = [line for line in done.stderr.splitlines() if line.startswith("memprof: ")]
+    assert done.stderr.endswith(f"is kept as {tmp_path / '.run.memprof.old'}.\n")
+    assert ("saved only a partial" if is_saved else "nothing was saved") in said
     assert (tmp_path / "run.memprof").exists() == is_saved
+    assert main(["check", str(tmp_path / "run.memprof"), "--max-peak", "1GiB"]) == 2
+
+
+@pytest.mark.parametrize("command", [["summary"], ["leaks"], ["check", "--max-peak", "1GiB"]])
+def test_a_file_that_the_last_run_did_not_save_leads_to_the_earlier_one(tmp_path, capsys, command):
+    path = tmp_path / "run.memprof"
+    for text in ("whole", "part", "part"):
+        path.write_text(text)
+        claim(path).release()
+    assert main([*command, str(path)]) == 2
+    assert capsys.readouterr().err.endswith(
+        f"the last run saved nothing. The earlier recording is kept as {backups(path)[0]}. "
+        "Later runs left only partial ones: .run.memprof.old2, .run.memprof.old3.\n"
+    )
+    assert backups(path)[0].read_text() == "whole"
 
 
 def test_a_whole_run_replaces_the_recording_and_says_so(tmp_path):
     (tmp_path / ".run.memprof.old").write_text("whole")
     (tmp_path / "run.memprof").write_text("part")
-    done = run(tmp_path, PROGRAMS / "train.py", "6", "exit")
+    done = run(tmp_path, PROGRAMS / "train.py", "6", "train")
     assert os.listdir(tmp_path) == ["run.memprof"] and "replaces the earlier" in done.stderr

@@ -8,7 +8,7 @@ import zlib
 from pathlib import Path
 
 from memprof.errors import FileError, InputError, MemprofError
-from memprof.files import StrPath, backups
+from memprof.files import StrPath, describe_backups
 from memprof.readers import archive, chrome, snapshot, timeline
 from memprof.readers.limits import MemoryBudget, charge_analysis
 from memprof.readers.private_paths import without_home_folders
@@ -48,11 +48,8 @@ def read(path: StrPath, progress: Progress | None = None) -> tuple[Trace, tuple[
     except (OSError, ValueError) as error:
         if isinstance(error, ValueError) and "\0" not in str(path):
             raise
-        if isinstance(error, FileNotFoundError) and (earlier := backups(path)):
-            raise FileError(
-                f"{path}: the latest run has saved nothing there. Run it again, or open the "
-                f"earlier recording, {earlier[0]}."
-            ) from error
+        if isinstance(error, FileNotFoundError) and (earlier := describe_backups(path)):
+            raise FileError(f"{path}: the last run saved nothing. {earlier}") from error
         cause = getattr(error, "strerror", None) or error
         raise FileError(
             f"{path}: cannot be read ({cause}). Check the path and the copy."

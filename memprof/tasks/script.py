@@ -113,7 +113,7 @@ class Job:
         if self._session:
             self._session.finish()
         if self._trace is None:
-            self._complain(f"nothing was saved: {self._why_nothing()}{self._where_backups_are()}")
+            self._say_last(f"nothing was saved: {self._why_nothing()}")
             return
         is_whole = not self._problem and self._is_whole(self._trace)
         has_replaced = is_whole and self._output.discard_backups()
@@ -121,20 +121,23 @@ class Job:
             self._summarize(self._trace)
         except Exception as error:
             self._complain(f"there is no summary ({guard.one_line(error)}).")
-        if has_replaced:
-            self._complain("this recording replaces the earlier one of the same name.")
-        elif kept := self._where_backups_are():
-            self._complain(f"this run did not save a whole recording.{kept}")
-        self._complain(self._problem or f"saved {self._output.path}")
+        path = self._output.path
+        if self._problem:
+            self._say_last(self._problem)
+        elif not is_whole and self._output.backups:
+            self._say_last(f"saved only a partial recording as {path}.")
+        else:
+            self._complain(
+                f"saved {path}" + ", which replaces the earlier recording." * has_replaced
+            )
+
+    def _say_last(self, message: str) -> None:
+        self._complain(f"{message} {self._output.describe_backups()}".rstrip())
 
     def _why_nothing(self) -> str:
         if self._has_failed_at_start():
             return "the script failed before its first step."
         return self._session.why_nothing() if self._session else "torch was never loaded."
-
-    def _where_backups_are(self) -> str:
-        names = " and ".join(map(str, self._output.backups))
-        return names and f" What was recorded before is kept as {names}."
 
     def _summarize(self, trace: "Trace") -> None:
         from memprof import ledger
