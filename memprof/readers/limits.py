@@ -50,9 +50,10 @@ class MemoryBudget:
             return
         rule = f"{MAX_EXPANSION:,} times the file's size, and at least {ALWAYS_ALLOWED >> 20} MiB"
         raise FileError(
-            f"with {what}, it would take {format_size(self._charged + size)} of memory or more, "
-            f"over the limit of {format_size(self.limit)} "
-            f"({rule if self._chosen is None else f'set by {LIMIT_VARIABLE}'}). It may be damaged. "
+            f"reading stopped at {what}, which would take its memory over the limit of "
+            f"{format_size(self.limit)} "
+            f"({rule if self._chosen is None else f'set by {LIMIT_VARIABLE}'}). "
+            "The whole file may need far more, and may be damaged. "
             f"If you trust it, set {LIMIT_VARIABLE} to a larger size, such as 16GiB."
         )
 
