@@ -146,6 +146,22 @@ def test_zeros_take_no_disk_space_and_read_back(tmp_path):
     assert found.changes == [4, 0, 0] and found.disk < 16 * MIB
 
 
+def test_reading_zeros_back_takes_no_memory(tmp_path):
+    code = """
+        import numpy, re
+        weights = numpy.zeros(1 << 29, "u1")
+        weights[[5, 1 << 27, -1]] = 1, 2, 3
+        weights.tofile("a.bin")
+        read = numpy.fromfile("a.bin", "u1")
+        print(*read.nonzero()[0], re.findall("VmHWM:(.*)kB", open("/proc/self/status").read())[0])
+        used = bytearray(b"9" * (1 << 23))
+        open("a.bin", "rb").readinto(used)
+        assert sum(used) == 1
+        """
+    *places, resident = map(int, isolated(tmp_path, code).output.split())
+    assert places == [5, 1 << 27, (1 << 29) - 1] and resident * 1024 < 256 * MIB
+
+
 def test_workers_share_memory_and_talk_to_each_other(tmp_path):
     code = """
         import multiprocessing, socket, tempfile

@@ -1,4 +1,4 @@
-"""Writing and copying files so that their zeros take no disk space.
+"""Writing, copying and reading files so that their zeros take no disk space and no memory.
 
 Simulated weights are zeros on the host, in pages that were never touched. A checkpoint of them
 becomes a sparse file, whichever library writes it, and reads back exactly as it was written.
@@ -17,9 +17,9 @@ from pathlib import Path
 from memprof.simulation.isolation.libc import syscall
 from memprof.simulation.isolation.ptrace import Call, Rule
 
-_WRITE, _LSEEK, _PWRITE, _WRITEV, _SENDFILE, _FALLOCATE = 1, 8, 18, 20, 40, 285
+_READ, _WRITE, _LSEEK, _PWRITE, _WRITEV, _SENDFILE, _FALLOCATE = 0, 1, 8, 18, 20, 40, 285
 _PUNCH_HOLE = 0b11  # and keep the size
-_SMALLEST_HOLE, _CHUNK = 1 << 16, 1 << 20
+_SMALLEST_HOLE, _CHUNK, _LARGE = 1 << 16, 1 << 20, 1 << 22
 _ZEROS = bytes(_CHUNK)
 _ANONYMOUS_MAPPING = re.compile(rb"^(\w+)-(\w+) r..p \w+ 00:00 0 ", re.MULTILINE)
 _NOT_IN_MEMORY = bytes(range(0x40))  # the last byte of a page's entry: neither present nor swapped
@@ -37,20 +37,39 @@ def copy_file(source: str, target: str, keeps_content: bool) -> None:
         os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
-class SparseWrites:
-    """Handles large writes to files in `mirror`. Other writes are left alone."""
+class SparseFiles:
+    """Handles large reads and writes of files in `mirror`. Others are left alone."""
 
     def __init__(self, mirror: str) -> None:
         self._mirror = mirror + "/"
 
     def rules(self) -> dict[int, Rule]:
         return {
+            _READ: Rule(self._read, 2, _LARGE),
             _WRITE: Rule(self._write, 2, _SMALLEST_HOLE),
             _PWRITE: Rule(self._write, 2, _SMALLEST_HOLE),
             _WRITEV: Rule(self._write),
             _SENDFILE: Rule(self._send_file, 2),
             _FALLOCATE: Rule(self._reserve),
         }
+
+    def _read(self, call: Call) -> None:
+        """Memory that has no pages is zeros already, so a hole need not be read into it. The read
+        is cut short at each change between the two, and the caller then asks for the rest."""
+        _, address, count, *_ = call.arguments
+        with self._opened(call, None, os.O_WRONLY) as (file, start):
+            if file is None or start >= os.fstat(file).st_size:
+                return
+            hole = min(_next_data(file, start) - start, count)
+            data = os.lseek(file, start, os.SEEK_HOLE) - start
+            if not hole and start + data == os.fstat(file).st_size:
+                return
+        touched, _ = next(_touched_chunks(call.thread, address, hole), (address + hole, 0))
+        if touched > address:
+            _finish(call, start, start + touched - address)
+        elif _is_anonymous(call.thread, address, address + count):
+            end = address + max(data, 1)  # rounded up, so that the reads meet a huge page's end
+            call.arguments[2] = min(count, end + -end % _SMALLEST_HOLE - address)
 
     def _write(self, call: Call) -> None:
         _, address, count, offset, *_ = call.arguments
@@ -93,13 +112,15 @@ class SparseWrites:
             call.answer(0)
 
     @contextmanager
-    def _opened(self, call: Call, offset: int | None) -> Iterator[tuple[int | None, int]]:
-        """The supervisor's own descriptor of the file, or None, and where the call writes."""
+    def _opened(
+        self, call: Call, offset: int | None, wrong_mode: int = os.O_RDONLY
+    ) -> Iterator[tuple[int | None, int]]:
+        """The supervisor's own descriptor of the file, or None, and where the call begins."""
         link = call.descriptor(0)
         if os.readlink(link).startswith(self._mirror) and os.path.isfile(link):
             _, position, _, flags, *_ = Path(link.replace("/fd/", "/fdinfo/")).read_text().split()
             start, mode = int(position) if offset is None else offset, int(flags, 8)
-            is_plain = mode & os.O_ACCMODE != os.O_RDONLY and not mode & os.O_APPEND
+            is_plain = mode & os.O_ACCMODE != wrong_mode and not mode & os.O_APPEND
             if is_plain and os.access(link, os.W_OK):
                 with open(link, "r+b", buffering=0) as file:
                     yield file.fileno(), start
@@ -108,7 +129,7 @@ class SparseWrites:
 
 
 def _finish(call: Call, start: int, end: int) -> None:
-    """The data is written. What is left of the call is to move the file's position."""
+    """The data is in place. What is left of the call is to move the file's position."""
     if call.number == _PWRITE:
         call.answer(end - start)
     else:
@@ -136,22 +157,26 @@ def _put(file: int, chunk: bytes, offset: int) -> None:
 
 def _copy(source: int, offset: int, target: int, start: int, size: int) -> None:
     at, end = offset, offset + size
-    while at < end:
-        try:
-            at = os.lseek(source, at, os.SEEK_DATA)
-        except OSError as error:
-            if error.errno == errno.ENXIO:  # only a hole is left
-                break
-            raise
-        _put(target, os.pread(source, max(min(_CHUNK, end - at), 0), at), start + at - offset)
+    while (at := _next_data(source, at)) < min(end, os.fstat(source).st_size):
+        _put(target, os.pread(source, min(_CHUNK, end - at), at), start + at - offset)
         at += _CHUNK
+
+
+def _next_data(file: int, start: int) -> int:
+    """The end of the file, if only a hole is left."""
+    try:
+        return os.lseek(file, start, os.SEEK_DATA)
+    except OSError as error:
+        if error.errno != errno.ENXIO:
+            raise
+        return os.fstat(file).st_size
 
 
 def _touched_chunks(thread: int, address: int, size: int) -> Iterator[tuple[int, int]]:
     """Leaves out anonymous memory that has no pages, and so is zeros. Reading it would be slow."""
     end, in_memory = address + size, None
     first_page = address // mmap.PAGESIZE
-    if size > 4 * _CHUNK and _is_anonymous(thread, address, end):
+    if size >= _LARGE and _is_anonymous(thread, address, end):
         with open(f"/proc/{thread}/pagemap", "rb", buffering=0) as pages:
             count = end // mmap.PAGESIZE + 1 - first_page
             in_memory = os.pread(pages.fileno(), 8 * count, 8 * first_page)[7::8]
@@ -164,4 +189,6 @@ def _touched_chunks(thread: int, address: int, size: int) -> Iterator[tuple[int,
 
 def _is_anonymous(thread: int, start: int, end: int) -> bool:
     mappings = _ANONYMOUS_MAPPING.findall(Path(f"/proc/{thread}/maps").read_bytes())
-    return any(int(low, 16) <= start and end <= int(high, 16) for low, high in mappings)
+    for low, high in mappings:
+        start = int(high, 16) if int(low, 16) <= start < int(high, 16) else start
+    return start >= end

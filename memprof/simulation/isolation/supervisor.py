@@ -9,7 +9,7 @@ from memprof.simulation.isolation.file_calls import REFUSED, FileCalls
 from memprof.simulation.isolation.overlay import Overlay
 from memprof.simulation.isolation.ptrace import Tracer
 from memprof.simulation.isolation.socket_calls import SocketCalls
-from memprof.simulation.isolation.sparse import SparseWrites
+from memprof.simulation.isolation.sparse import SparseFiles
 from memprof.simulation.result_files import IsolationReport, ResultFiles
 
 _UNAVAILABLE = (
@@ -26,7 +26,7 @@ def main(folder: str, *command: str) -> None:
     files.mirror.mkdir()
     overlay = Overlay(folder, str(files.mirror))
     file_calls = FileCalls(overlay)
-    rules = file_calls.rules() | SparseWrites(overlay.mirror).rules()
+    rules = file_calls.rules() | SparseFiles(overlay.mirror).rules()
     rules |= SocketCalls(overlay, file_calls, files).rules()
     tracer = Tracer(rules, list(REFUSED.values()))
     try:
