@@ -13,6 +13,7 @@ from memprof.cli import main
 from memprof.tasks import simulation
 from memprof.trace.model import Shortfall, Simulation
 from tests.support import FILES, GIB, MIB, ROOT
+from tests.support.jobs import simulate_job
 from tests.support.scripts import PROGRAMS, line_in, simulate
 
 WEIGHTS = 4 * (2048 * 2048 + 2048) * 4  # of mlp.py
@@ -109,6 +110,14 @@ def test_a_script_that_saves_leaves_the_real_checkpoint(tmp_path):
 def test_a_late_step_is_waited_for(tmp_path, way):
     done = simulate(tmp_path, "--gpu 4GiB --time-limit 10", "late.py", way)
     assert done.returncode == 1 and "Does not fit" in done.stdout
+
+
+@pytest.mark.parametrize(("limit", "statuses"), [(300, [1, 0]), (0, [2, 2])])
+def test_check_holds_a_simulation_to_the_whole_job(tmp_path, limit, statuses):
+    code = "kept = []\nfor i in range(9000): kept.append(step(32))"
+    simulate_job(tmp_path, code, limit)
+    check = "check", str(tmp_path / "result.memprof"), "--max-peak"
+    assert [main([*check, size]) for size in ("8GiB", "10GiB")] == statuses
 
 
 def test_a_script_that_trains_in_a_child_process_has_no_verdict(tmp_path):

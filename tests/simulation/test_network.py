@@ -71,9 +71,9 @@ def run(folder, code, **variables):
 
 def test_downloads_pass_and_nothing_else_does(tmp_path, server):
     code = """
-        print(len(fetch("/data?page=2")), fetch("/runs", b"name"), fetch("/runs/a", method="DELETE"))
+        print(len(fetch("/data?page=2")), fetch("/runs", b"name"), fetch("/r/a", method="DELETE"))
         has_placeholders()
-        print(fetch("/log", b"loss=1"), fetch("/model", bytes(1 << 22), "PUT"), fetch("/log?loss=1"))
+        print(fetch("/log", b"loss=1"), fetch("/w", bytes(1 << 22), "PUT"), fetch("/log?loss=1"))
         print(len(fetch("/shard-01.tar")))
         """
     found = run(tmp_path, code, **server.variables)

@@ -1,4 +1,4 @@
-"""Makes random file system calls in each folder here, seeded by its name, and prints the results."""
+"""Makes random file calls in each folder here, seeded by its name, and prints the results."""
 
 import errno
 import mmap
