@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from memprof.errors import MemprofError
 
 if TYPE_CHECKING:
-    from memprof.api import categorize, compare_ranks, diff, load, record
-    from memprof.profile import MemoryProfile
+    from memprof.api.functions import categorize, compare_ranks, diff, load, record
+    from memprof.api.profile import MemoryProfile
     from memprof.trace import Category, TensorKey
 
 __all__ = [
@@ -25,14 +25,14 @@ __all__ = [
     "record",
 ]
 
-_HOMES = {"Category": "trace", "TensorKey": "trace", "MemoryProfile": "profile"}
+_HOMES = {"Category": "trace", "TensorKey": "trace", "MemoryProfile": "api.profile"}
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that `memprof --help` and pytest do not wait for pandas.
     if name not in __all__:
         raise AttributeError(f"module 'memprof' has no attribute {name!r}")
-    return getattr(import_module(f"memprof.{_HOMES.get(name, 'api')}"), name)
+    return getattr(import_module(f"memprof.{_HOMES.get(name, 'api.functions')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -10,7 +10,7 @@ import pytest
 from memprof.errors import EvidenceError, MemprofError
 
 if TYPE_CHECKING:
-    from memprof.tasks.budgeted_test import BudgetedTest
+    from memprof.api.budgeted_test import BudgetedTest
 
 _WITH_FIXTURES: pytest.StashKey[BudgetedTest] = pytest.StashKey()
 
@@ -78,7 +78,7 @@ def _count_fixtures(item: pytest.Item) -> None:
 
 def _budgeted(marker: pytest.Mark) -> BudgetedTest:
     try:
-        from memprof.tasks.budgeted_test import BudgetedTest
+        from memprof.api.budgeted_test import BudgetedTest
     except ModuleNotFoundError as error:
         raise MemprofError(f"Recording needs PyTorch ({error}). Install torch.") from error
     return BudgetedTest(*marker.args, **marker.kwargs)

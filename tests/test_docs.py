@@ -11,7 +11,7 @@ import pytest
 import memprof
 from memprof.analyses.findings import KINDS
 from memprof.cli import main
-from tests.categories.test_rules import PIPELINES, rules_of
+from tests.inference.test_rules import PIPELINES, rules_of
 from tests.readers.test_snapshot import training
 from tests.support import FILES, ROOT, SAMPLE
 from tests.support.runs import Loop, profiled

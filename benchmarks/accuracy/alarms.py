@@ -87,7 +87,7 @@ def main():
     options = parser.parse_args()
     names = options.names or [*WORKLOADS, *UNLIKE, *f"{CAUSAL} {MASKED} {SEQ2SEQ}".split()]
     context, wrong = multiprocessing.get_context("forkserver"), []
-    context.set_forkserver_preload(["torch._dynamo", "truth", "memprof.profile"])
+    context.set_forkserver_preload(["torch._dynamo", "truth", "memprof.api.profile"])
     with context.Pool(1, maxtasksperchild=1) as pool:
         for name, (found, has_alarm) in zip(names, pool.imap(judged, names), strict=True):
             wrong += [name] * (has_alarm != (name in LEAKING))

@@ -11,7 +11,7 @@ from memprof.analyses.evidence import require_times
 from memprof.analyses.peak import Peak, find_peak
 from memprof.analyses.whole_run import growths
 from memprof.errors import InputError
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.trace import Category, Evidence
 from memprof.trace.names import TOTAL
 from memprof.units import format_size

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.trace import NONE, Readings
 
 

@@ -11,7 +11,7 @@ from memprof.analyses.groups import COLUMNS, NUMBERS, Grouping, is_missing, valu
 from memprof.analyses.keys import KeyArray, keys_of
 from memprof.analyses.timeline import totals
 from memprof.errors import InputError
-from memprof.ledger import Ledger, Rows, alive_at
+from memprof.inference import Ledger, Rows, alive_at
 from memprof.trace import NEVER, Category, Evidence, Strings, pick
 from memprof.trace.columns import greatest, total
 from memprof.trace.shapes import parse_shape

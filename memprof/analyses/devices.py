@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from memprof.errors import InputError
-from memprof.ledger import Ledger, Rows, level_at
+from memprof.inference import Ledger, Rows, level_at
 from memprof.trace import Ooms
 
 _ranked: WeakKeyDictionary[Ledger, list[str]] = WeakKeyDictionary()

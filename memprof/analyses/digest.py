@@ -7,7 +7,7 @@ import numpy as np
 from memprof.analyses.devices import rows_on
 from memprof.analyses.timeline import thin, totals
 from memprof.graph.places import is_echo
-from memprof.ledger import Ledger, Rows, alive_at
+from memprof.inference import Ledger, Rows, alive_at
 from memprof.semantics.frames import is_users
 from memprof.trace import NONE, Frames, Ints, Mask, pick
 from memprof.trace.columns import group_ids, marked, rank_in_group, total

@@ -1,7 +1,7 @@
 """Refusing a question for which the trace lacks the evidence, with how to record it."""
 
 from memprof.errors import EvidenceError
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.trace import Evidence
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from memprof.analyses.path import Step, path_to
 from memprof.errors import InputError
 from memprof.graph.places import is_echo, stack_of
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.semantics.autograd import short_name
 from memprof.trace import BEFORE, NEVER, NONE, Category, Evidence, Mask
 from memprof.trace.shapes import parse_shape

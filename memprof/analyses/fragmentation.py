@@ -11,7 +11,7 @@ from memprof.analyses.evidence import require_times
 from memprof.analyses.squeezing import squeezed
 from memprof.analyses.timeline import thin, totals
 from memprof.errors import EvidenceError
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.trace import Ints, pick
 from memprof.trace.columns import greatest, group_ids, total
 

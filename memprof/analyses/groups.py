@@ -10,7 +10,7 @@ import pandas as pd
 from memprof.analyses.keys import keys_of
 from memprof.analyses.modules import folded
 from memprof.errors import InputError
-from memprof.ledger import Rows
+from memprof.inference import Rows
 from memprof.trace import BEFORE, NEVER, NONE, Category, Ints, Strings
 from memprof.trace.columns import group_ids
 from memprof.trace.names import MISSING, ROOT_MODULE

@@ -6,7 +6,7 @@ import pandas as pd
 from memprof.analyses.groups import Grouping
 from memprof.analyses.leaks import turn_ends
 from memprof.analyses.peak import Peak, breakdown
-from memprof.ledger import Ledger, Rows, alive_at
+from memprof.inference import Ledger, Rows, alive_at
 from memprof.trace import BEFORE, NONE, Category, Evidence, Grip, Mask, Phase, pick
 from memprof.trace.columns import greatest, marked
 

@@ -16,7 +16,7 @@ from pandas.api.extensions import ExtensionArray, ExtensionDtype, take
 from pandas.api.indexers import check_array_indexer
 from pandas.api.types import is_list_like
 
-from memprof.ledger import Rows
+from memprof.inference import Rows
 from memprof.trace import Strings, TensorKey
 from memprof.trace.collector import collector_paused
 from memprof.trace.names import tensor_keys

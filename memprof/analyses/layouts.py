@@ -9,7 +9,7 @@ from memprof.analyses.devices import choose, devices, rows_on
 from memprof.analyses.evidence import require_times
 from memprof.analyses.groups import BY_CATEGORY
 from memprof.analyses.timeline import timeline
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.semantics.marks import PROFILER_STEP
 from memprof.trace import BEFORE, NEVER, Category, Gaps, Ints, Spans
 from memprof.trace.columns import strictly_rising

@@ -9,8 +9,8 @@ from memprof.analyses.evidence import require_times
 from memprof.analyses.timeline import levels
 from memprof.errors import EvidenceError
 from memprof.graph.kept import maybe_kept_by_profiler
-from memprof.ledger import Ledger, Rows
-from memprof.ledger.notes import kept_by_profiler, notes_on_labels
+from memprof.inference import Ledger, Rows
+from memprof.inference.notes import kept_by_profiler, notes_on_labels
 from memprof.semantics.operators import CONCATENATE
 from memprof.trace import BEFORE, NONE, Category, Ints, Mask, Origin, pick
 from memprof.trace.columns import greatest, group_ids, marked, total

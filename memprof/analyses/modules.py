@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.semantics.marks import class_in
 from memprof.trace.columns import group_ids
 

@@ -11,7 +11,7 @@ from memprof.analyses.causes import State, Verdict, judge
 from memprof.analyses.devices import choose, failures_on, rows_on
 from memprof.analyses.groups import Grouping
 from memprof.analyses.peak import breakdown, phase_at
-from memprof.ledger import Ledger, alive_at
+from memprof.inference import Ledger, alive_at
 from memprof.trace import Evidence, pick
 from memprof.units import format_size as size
 from memprof.units import matters

@@ -10,7 +10,7 @@ from memprof.analyses.evidence import require_flow
 from memprof.graph.bulk import Builder, each
 from memprof.graph.flow import FlowGraph
 from memprof.graph.phases import PHASES
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.trace import Ints
 from memprof.trace.collector import collector_paused
 from memprof.trace.columns import marked, run_starts

@@ -20,7 +20,7 @@ from memprof.graph.flow import (
 )
 from memprof.graph.phases import OPTIMIZER
 from memprof.graph.updates import Updates
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.semantics.autograd import short_name
 from memprof.trace import Category, Mask, TensorKey
 from memprof.trace.columns import marked

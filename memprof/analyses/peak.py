@@ -10,7 +10,7 @@ from memprof.analyses.devices import choose, rows_on
 from memprof.analyses.evidence import require_times
 from memprof.analyses.groups import Grouping
 from memprof.analyses.timeline import totals
-from memprof.ledger import Ledger, Rows, alive_at
+from memprof.inference import Ledger, Rows, alive_at
 from memprof.trace import BEFORE, Ints, Phase, Spans
 from memprof.trace.columns import total
 

@@ -14,7 +14,7 @@ from memprof.analyses.dataframes import TEXT
 from memprof.analyses.groups import stacking_order
 from memprof.analyses.peak import find_peak
 from memprof.files import readable
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.trace.names import MISSING
 
 _OUTLIER_PERCENT = 5  # of the median peak

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.trace import Gaps
 from memprof.trace.clock import cutting, retimed
 

@@ -14,7 +14,7 @@ from memprof.analyses.leaks import FEWEST_STEPS, leaks, turn_ends
 from memprof.analyses.modules import module_classes
 from memprof.analyses.oom import OutOfMemory, out_of_memory
 from memprof.analyses.peak import Peak, find_peak
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.trace import Evidence
 from memprof.trace.model import Simulation
 

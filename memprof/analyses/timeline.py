@@ -13,7 +13,7 @@ from memprof.analyses.evidence import require_times
 from memprof.analyses.groups import Grouping, stacking_order
 from memprof.analyses.runs import Runs, RunsDtype
 from memprof.analyses.squeezing import squeezed
-from memprof.ledger import Ledger, Rows, alive_at
+from memprof.inference import Ledger, Rows, alive_at
 from memprof.trace import NEVER, Gaps, Ints, Spans
 from memprof.trace.columns import run_starts, total
 from memprof.trace.names import OTHERS

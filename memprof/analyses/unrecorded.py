@@ -8,7 +8,7 @@ import numpy as np
 
 from memprof.analyses.devices import rows_on
 from memprof.analyses.peak import find_peak
-from memprof.ledger import Ledger, Rows
+from memprof.inference import Ledger, Rows
 from memprof.trace import BEFORE, Origin
 
 

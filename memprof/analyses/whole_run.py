@@ -11,7 +11,7 @@ from memprof.analyses.devices import devices, rows_on
 from memprof.analyses.leaks import FEWEST_STEPS, gains
 from memprof.analyses.peak import find_peak
 from memprof.analyses.timeline import totals
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.trace import NONE, Ints
 from memprof.trace.columns import greatest
 from memprof.units import format_size as size

@@ -10,7 +10,7 @@ import pandas as pd
 from memprof.analyses.evidence import require_times
 from memprof.analyses.peak import find_peak
 from memprof.errors import InputError
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.trace import BEFORE, NEVER, Ints, Spans, pick
 from memprof.trace.columns import greatest
 from memprof.trace.nesting import union

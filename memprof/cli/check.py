@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     import memprof
-    from memprof.tasks.checks import check_run, require_comparable, require_whole_baseline, run_peak
+    from memprof.api.checks import check_run, require_comparable, require_whole_baseline, run_peak
     from memprof.units import parse_size
     from memprof.views import plain
     from memprof.views.checks import check_parts

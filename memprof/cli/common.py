@@ -47,7 +47,7 @@ def add_grouping(parser: argparse.ArgumentParser, default: str | None = "categor
 
 def say_if_simulated(*profiles: Any) -> None:
     """For an answer that has no notes of its own."""
-    from memprof.tasks.summary import is_simulated
+    from memprof.api.summary import is_simulated
 
     if any(map(is_simulated, profiles)):
         complain("note: this comes from a simulation, and was not measured.")

@@ -17,8 +17,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     import memprof
+    from memprof.api.charts import save_comparison
     from memprof.files import readable
-    from memprof.tasks.charts import save_comparison
     from memprof.units import format_size
     from memprof.views import formats
     from memprof.views.document import Paragraph

@@ -21,8 +21,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
+    from memprof.api.charts import save_chart
     from memprof.errors import InputError
-    from memprof.tasks.charts import save_chart
     from memprof.views import formats
 
     suffix = formats.suffix_of(options.output, (*formats.PICTURES, ".html"))

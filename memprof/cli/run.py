@@ -7,9 +7,9 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
+from memprof.api.script import Job, Order, find_program
 from memprof.cli import common, scripts
 from memprof.cli.streams import RealStream
-from memprof.tasks.script import Job, Order, find_program
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

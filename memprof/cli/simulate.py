@@ -13,7 +13,7 @@ from memprof.files import OutputClaim
 from memprof.units import format_size
 
 if TYPE_CHECKING:
-    from memprof.tasks.simulation import Outcome, SimulationConfig
+    from memprof.api.simulation import Outcome, SimulationConfig
 
 _TIME_LIMIT = 300
 _FEWEST_STEPS = 2  # in the first, an optimizer has no state yet
@@ -43,8 +43,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from memprof.tasks import simulation
-    from memprof.tasks.summary import summary_of
+    from memprof.api import simulation
+    from memprof.api.summary import summary_of
     from memprof.views import plain
     from memprof.views.progress import progress_lines
     from memprof.views.summary import summary

@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    from memprof.tasks.summary import summary_of
+    from memprof.api.summary import summary_of
     from memprof.views import plain
     from memprof.views.allocator import fragmentation_parts, out_of_memory
     from memprof.views.document import Paragraph

@@ -17,7 +17,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def load(options: argparse.Namespace) -> Any:
     import memprof
-    from memprof.tasks.summary import is_simulated, start_of
+    from memprof.api.summary import is_simulated, start_of
 
     profile = memprof.load(options.file)
     if (options.step, options.scope, options.time) == (None, None, None):

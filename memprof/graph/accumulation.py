@@ -13,7 +13,7 @@ import numpy as np
 
 from memprof.graph.autograd import Autograd
 from memprof.graph.flow import FEEDS, MADE, READ, RUNS, UNDONE, WRITTEN, FlowGraph, Tensor, id_of
-from memprof.graph.lives import Lives
+from memprof.graph.lifetimes import Lives
 from memprof.trace import NONE, Mask, Trace
 from memprof.trace.shapes import element_counts
 

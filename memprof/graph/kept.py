@@ -7,7 +7,7 @@ sparse tensors until it stops. A file does not say which those were, nor when th
 import numpy as np
 
 from memprof.graph.matching import ops_named, under
-from memprof.graph.structure import Structure
+from memprof.graph.run_index import Structure
 from memprof.semantics.marks import MAKES_COMPRESSED_SPARSE, TRANSFORMED
 from memprof.trace import BEFORE, Evidence, Mask, pick
 from memprof.trace.columns import greatest, marked

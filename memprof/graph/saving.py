@@ -6,7 +6,7 @@ import numpy as np
 
 from memprof.graph.autograd import Autograd
 from memprof.graph.flow import FlowGraph, id_of
-from memprof.graph.lives import Lives
+from memprof.graph.lifetimes import Lives
 from memprof.graph.matching import ops_named
 from memprof.graph.nested import Nested
 from memprof.graph.phases import BACKWARD, FORWARD, Phases

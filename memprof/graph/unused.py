@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from memprof.graph.structure import Structure
+from memprof.graph.run_index import Structure
 from memprof.trace import NONE, Mask, pick
 from memprof.trace.columns import marked
 from memprof.trace.nesting import outermost, with_ancestors

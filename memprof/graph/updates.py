@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from memprof.graph.flow import MADE, READ, Tensor, id_of
 from memprof.graph.phases import OPTIMIZER
-from memprof.graph.structure import Structure
+from memprof.graph.run_index import Structure
 from memprof.trace import NONE, Mask
 from memprof.trace.shapes import BLOCK_UNIT, parse_shape, view_bytes
 

@@ -8,7 +8,7 @@ import numpy as np
 from memprof.graph.autograd import Autograd
 from memprof.graph.bulk import Builder, each
 from memprof.graph.flow import FEEDS, MADE, READ, RUNS, SAVED, UNDONE, WRITTEN, FlowGraph, Unrun
-from memprof.graph.lives import Lives
+from memprof.graph.lifetimes import Lives
 from memprof.graph.nested import Nested
 from memprof.graph.phases import Phases
 from memprof.graph.saving import saved_by_unrun, taken_by_backward

@@ -4,7 +4,7 @@ import numpy as np
 
 from memprof.graph.matching import ops_named
 from memprof.graph.phases import BACKWARD
-from memprof.graph.structure import Structure
+from memprof.graph.run_index import Structure
 from memprof.semantics.operators import MAY_USE_BLAS
 from memprof.trace import NONE, Mask, pick
 from memprof.trace.columns import group_ids, join, marked

@@ -2,7 +2,7 @@
 
 from memprof.errors import EvidenceError
 from memprof.graph.matching import ops_named
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.semantics.operators import COMPILED
 from memprof.trace import Mask
 

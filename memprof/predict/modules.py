@@ -12,7 +12,7 @@ import numpy as np
 from memprof.analyses.modules import folded
 from memprof.errors import EvidenceError, InputError, MemprofError
 from memprof.graph.phases import FORWARD
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.predict.compiled import HIDDEN, is_compiled, require_eager
 from memprof.semantics.marks import class_in
 from memprof.trace import Category, Mask

@@ -6,8 +6,8 @@ import numpy as np
 
 from memprof.analyses.devices import choose
 from memprof.analyses.evidence import require_flow
-from memprof.categories.pairs import Pairs
-from memprof.ledger import Ledger, Rows
+from memprof.inference import Ledger, Rows
+from memprof.inference.pairs import Pairs
 from memprof.predict.change import Change
 from memprof.predict.changes.warm import late_state
 from memprof.predict.step import Step, doubts, replayable

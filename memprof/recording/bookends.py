@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from memprof.readers.live import graphs, machine
 from memprof.readers.live.objects import Census
-from memprof.recording import census
+from memprof.recording import live_scan
 
 _HIDDEN_GRAPHS = (
     "This version of torch does not show what earlier autograd graphs have saved, so tensors "
@@ -15,17 +15,17 @@ _HIDDEN_GRAPHS = (
 )
 
 
-def opening(objects: list[Any]) -> tuple[Census, census.Storages]:
-    found = census.count(objects)
+def opening(objects: list[Any]) -> tuple[Census, live_scan.Storages]:
+    found = live_scan.count(objects)
     opened = Census(found.sightings, models=found.models, totals=machine.allocator_totals())
     opened.rank = machine.rank()
     opened.notes += [_HIDDEN_GRAPHS] * (found.has_graphs and not graphs.CAN_READ_GRAPHS)
     return opened, found.storages
 
 
-def close(opened: Census, objects: list[Any]) -> census.Storages:
+def close(opened: Census, objects: list[Any]) -> live_scan.Storages:
     """Adds what the modules and optimizers among `objects` now say, and gives their storages."""
-    found = census.count([e for e in objects if issubclass(type(e), nn.Module | Optimizer)])
+    found = live_scan.count([e for e in objects if issubclass(type(e), nn.Module | Optimizer)])
     opened.closing = found.sightings
     opened.models |= found.models
     opened.rank = machine.rank() if opened.rank is None else opened.rank

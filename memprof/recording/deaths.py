@@ -15,7 +15,7 @@ from torch._C._profiler import _RecordFunctionFast
 
 from memprof.readers.live.objects import Census, Place
 from memprof.readers.live.walk import COLLECTOR_MARK, DEATH_MARK
-from memprof.recording.census import Storages
+from memprof.recording.live_scan import Storages
 from memprof.recording.uncompiled import uncompiled
 
 

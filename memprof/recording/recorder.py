@@ -15,11 +15,11 @@ from memprof.errors import InputError
 from memprof.readers.live import ooms
 from memprof.readers.live.names import text_of
 from memprof.readers.live.objects import Census
-from memprof.recording import bookends, census
-from memprof.recording.census import Population
+from memprof.recording import bookends, live_scan
 from memprof.recording.deaths import DeathWatch
-from memprof.recording.holders.lookout import Lookout, Occasion
-from memprof.recording.holders.tripwire import Tripwire
+from memprof.recording.holders.call_hook import Tripwire
+from memprof.recording.holders.scanner import Lookout, Occasion
+from memprof.recording.live_scan import Population
 from memprof.recording.weak_references import release_on_death
 from memprof.semantics.marks import FAILURE_EVENT
 from memprof.trace.collector import collector_paused
@@ -52,7 +52,7 @@ class Recording(torch.profiler.profile):
 
     def start_trace(self) -> None:
         release_on_death()
-        objects = census.instances(Tensor, nn.Module, Optimizer)
+        objects = live_scan.instances(Tensor, nn.Module, Optimizer)
         population = Population(objects)
         opened, storages = bookends.opening(objects)
         watch = DeathWatch(opened, storages)

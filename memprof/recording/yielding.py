@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.autograd import profiler, profiler_legacy
 
-from memprof.recording.census import instances
+from memprof.recording.live_scan import instances
 from memprof.recording.recorder import Recording
 from memprof.recording.script.window import _end_scopes
 

@@ -15,13 +15,12 @@ from typing import Any, NoReturn
 import torch
 
 from memprof.files import atomic_write
-from memprof.readers import archive
 from memprof.recording.safety import is_safe_point
 from memprof.recording.script.activity import Kind, Work
-from memprof.recording.script.pace import Pace
-from memprof.recording.script.plan import Request
 from memprof.recording.script.program import Program
+from memprof.recording.script.schedule import Request
 from memprof.recording.script.session import Session
+from memprof.recording.script.step_counter import Pace
 from memprof.semantics import libraries
 from memprof.simulation import child_processes, host, optimizers, places, private, setup
 from memprof.simulation.answer import Answer, Ending
@@ -36,6 +35,7 @@ from memprof.simulation.skipping.budget import Budget
 from memprof.simulation.skipping.coverage import Coverage
 from memprof.simulation.skipping.job import Job
 from memprof.simulation.steps import FirstSteps
+from memprof.storage import archive
 from memprof.trace import Trace
 
 _LACKING = "If it runs on a real GPU, it needs something that is not simulated."

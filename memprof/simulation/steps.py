@@ -3,7 +3,7 @@
 from collections import Counter
 
 from memprof.recording.script.activity import Kind, Work
-from memprof.recording.script.pace import Pace
+from memprof.recording.script.step_counter import Pace
 from memprof.simulation import optimizers
 from memprof.simulation.device import Device
 

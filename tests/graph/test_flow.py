@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import memprof
 from memprof.graph.bulk import Builder
 from memprof.graph.flow import Unrun
-from memprof.graph.structure import Structure
+from memprof.graph.run_index import Structure
 from tests.support import FILES, SAMPLE
 from tests.support.runs import profiled
 from tests.support.text import Writer

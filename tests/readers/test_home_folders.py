@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import memprof
-from memprof.readers import detect
+from memprof.api import loading
 from memprof.semantics.frames import is_users
 from memprof.semantics.home_folders import PathShortener
 from tests.support import made
@@ -87,7 +87,7 @@ def test_lines_and_libraries_are_still_told_apart(tmp_path, home):
 
 def test_an_older_file_loses_its_paths_and_keeps_its_edits(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(detect, "without_home_folders", lambda *read: read)
+        patch.setattr(loading, "without_home_folders", lambda *read: read)
         older = made.load(tmp_path, snapshot_from("/home/quill"))
     older = older.window(scope="load /home/quill/data/part3.pt")
     older.relabel([True], "from /home/quill/cache").save(tmp_path / "older.memprof")

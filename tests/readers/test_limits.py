@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 import memprof
 from memprof.errors import FileError
-from memprof.readers import archive, limits
+from memprof.readers import limits
 from memprof.readers.snapshot import unpickle
 from memprof.readers.snapshot.opcodes import check_pickle
+from memprof.storage import archive
 from tests.readers.test_snapshot import training
 from tests.support import FILES, MIB, ROOT, SAMPLE, made, oversized
 from tests.support.scripts import python

@@ -9,8 +9,8 @@ import pytest
 
 import memprof
 from memprof.allocator.gpus import CARDS, find_gpu
+from memprof.api import simulation
 from memprof.cli import main
-from memprof.tasks import simulation
 from memprof.trace.model import Shortfall, Simulation
 from tests.support import FILES, GIB, MIB, ROOT
 from tests.support.jobs import simulate_job

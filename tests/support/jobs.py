@@ -9,9 +9,9 @@ import textwrap
 import msgspec
 
 from memprof.allocator.gpus import find_gpu
-from memprof.readers import archive
 from memprof.simulation.config import SimulationConfig
 from memprof.simulation.result_files import ResultFiles
+from memprof.storage import archive
 
 # `step(rows)` needs 32 KiB for each row, so HUGE rows need 32 GiB and do not fit an L4.
 PRELUDE = """import itertools, random, sys, time, torch

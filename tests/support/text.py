@@ -23,7 +23,7 @@ from math import prod
 from textwrap import dedent
 
 import memprof
-from memprof import ledger
+from memprof import inference
 from memprof.trace import (
     BEFORE,
     NEVER,
@@ -50,7 +50,7 @@ ARGUMENT = re.compile(r"(?:(\w+)=)?(?:\[(.*?)\]|(\w+!?))")
 def profile_of(text, **options):
     """The profile, and each tensor's id by name."""
     writer = Writer(text, **options)
-    return memprof.MemoryProfile(ledger.build(writer.trace())), writer.ids
+    return memprof.MemoryProfile(inference.build(writer.trace())), writer.ids
 
 
 class Writer:

@@ -17,9 +17,9 @@ from memprof.analyses.findings import (
     upcast,
     view,
 )
-from memprof.analyses.findings.scene import Finding, Scene
+from memprof.analyses.findings.context import Finding, Scene
 from memprof.errors import InputError
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 
 # Memory goes to the first kind that explains it, so the more particular ones come first.
 KINDS = {

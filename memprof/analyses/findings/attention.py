@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from memprof.analyses.findings import chains, words
-from memprof.analyses.findings.scene import Finding, Scene
+from memprof.analyses.findings.context import Finding, Scene
 from memprof.graph.matching import ops_named, under
 from memprof.semantics.marks import MULTI_HEAD_ATTENTION
 from memprof.semantics.operators import ANY_PRODUCT, SOFTMAX

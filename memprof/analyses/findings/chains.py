@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from memprof.analyses.findings.scene import Scene
+from memprof.analyses.findings.context import Scene
 from memprof.graph.flow import MADE, READ, WRITTEN, id_of
 from memprof.graph.matching import ops_named
 from memprof.trace import BEFORE, NEVER, Mask, pick

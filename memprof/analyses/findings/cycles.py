@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from memprof.analyses.findings import words
+from memprof.analyses.findings.context import Finding, Release, Scene
 from memprof.analyses.findings.holding import (
     Holder,
     has_grip,
@@ -12,7 +13,6 @@ from memprof.analyses.findings.holding import (
     last_seen_alive,
     with_siblings,
 )
-from memprof.analyses.findings.scene import Finding, Release, Scene
 from memprof.analyses.idle import is_unused
 from memprof.analyses.leaks import turns_outlived
 from memprof.trace import NONE, Category, Grip, Ints, Mask, pick

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from memprof.analyses.findings.context import Scene
 from memprof.analyses.findings.holding import Holder, without_items
-from memprof.analyses.findings.scene import Scene
 from memprof.trace import NONE, Grip, Holds, Ints, pick
 from memprof.trace.names import ANY_ITEM
 from memprof.trace.nesting import nearest

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from memprof.analyses.findings import words
+from memprof.analyses.findings.context import Finding, Release, Scene
 from memprof.analyses.findings.holding import holder_of
-from memprof.analyses.findings.scene import Finding, Release, Scene
 from memprof.analyses.leaks import FEWEST_STEPS, turns_outlived
 from memprof.graph.matching import ops_named
-from memprof.ledger import alive_at
+from memprof.inference import alive_at
 from memprof.semantics.marks import TRAINER_EVALUATION
 from memprof.semantics.operators import JOINS, MOVES, RANKS
 from memprof.trace import Category, Ints, Mask

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from memprof.analyses.findings import cycles, deletion, unused, words
+from memprof.analyses.findings.context import Finding, Release, Scene
 from memprof.analyses.findings.holding import (
     holder_keys,
     holder_of,
     is_in_users_hands,
     with_siblings,
 )
-from memprof.analyses.findings.scene import Finding, Release, Scene
 from memprof.analyses.idle import is_idle
 from memprof.trace import NEVER, Category, Evidence, Ints, Mask
 from memprof.trace.columns import marked

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memprof.analyses.findings.scene import Scene
+from memprof.analyses.findings.context import Scene
 from memprof.trace import BEFORE, NONE, Grip, Ints, Mask, Via, pick
 from memprof.trace.columns import greatest, group_ids, total
 from memprof.trace.names import ANY_ITEM

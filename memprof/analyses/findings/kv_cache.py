@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 
 from memprof.analyses.findings import words
+from memprof.analyses.findings.context import Finding, Scene
 from memprof.analyses.findings.holding import name_of
-from memprof.analyses.findings.scene import Finding, Scene
 from memprof.analyses.leaks import turns_outlived
 from memprof.graph.matching import ops_named
-from memprof.ledger import alive_at, level_at
+from memprof.inference import alive_at, level_at
 from memprof.semantics.marks import KEY_VALUE_CACHE
 from memprof.semantics.operators import ANY_PRODUCT, FUSED_ATTENTION, JOINS, MOVES
 from memprof.trace import Ints, Mask

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from memprof.analyses.findings import cycles, words
+from memprof.analyses.findings.context import Finding, Release, Scene
 from memprof.analyses.findings.holding import (
     Holder,
     goes_via,
@@ -14,7 +15,6 @@ from memprof.analyses.findings.holding import (
     holder_of,
     with_siblings,
 )
-from memprof.analyses.findings.scene import Finding, Release, Scene
 from memprof.analyses.leaks import FEWEST_STEPS, gain_per_step, turns_outlived
 from memprof.graph.kept import cannot_tell_wrappers
 from memprof.trace import BEFORE, NEVER, NONE, Category, Grip, Ints, Mask, Via, pick

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from memprof.analyses.findings import chains, words
-from memprof.analyses.findings.scene import Finding, Scene
+from memprof.analyses.findings.context import Finding, Scene
 from memprof.semantics.operators import OVER_CLASSES
 from memprof.trace import Category, Mask
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from memprof.analyses.findings import words
+from memprof.analyses.findings.context import Finding, Scene
 from memprof.analyses.findings.holding import has_grip, holder_of
-from memprof.analyses.findings.scene import Finding, Scene
 from memprof.graph.matching import is_in
 from memprof.graph.places import stack_of
 from memprof.graph.unused import Unused

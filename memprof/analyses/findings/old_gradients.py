@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from memprof.analyses.findings import words
-from memprof.analyses.findings.scene import Finding, Release, Scene
+from memprof.analyses.findings.context import Finding, Release, Scene
 from memprof.graph.matching import ops_named, scopes_named
 from memprof.graph.phases import BACKWARD, FORWARD, OPTIMIZER
 from memprof.semantics.operators import ZEROES

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from memprof.analyses.findings import words
+from memprof.analyses.findings.context import Finding, Release, Scene
 from memprof.analyses.findings.holding import name_of
-from memprof.analyses.findings.scene import Finding, Release, Scene
 from memprof.graph.matching import ops_named
 from memprof.graph.phases import FORWARD
-from memprof.ledger import alive_at
+from memprof.inference import alive_at
 from memprof.semantics.operators import CASTS
 from memprof.trace import Category, Ints, Mask
 from memprof.trace.columns import group_ids, join, marked, rank_in_group, total

@@ -7,6 +7,7 @@ from itertools import takewhile
 import numpy as np
 
 from memprof.analyses.findings import deletion, words
+from memprof.analyses.findings.context import Finding, Release, Scene
 from memprof.analyses.findings.holding import (
     Holder,
     goes_via,
@@ -15,7 +16,6 @@ from memprof.analyses.findings.holding import (
     holder_of,
     without_items,
 )
-from memprof.analyses.findings.scene import Finding, Release, Scene
 from memprof.analyses.idle import is_unused
 from memprof.trace import Category, Grip, Ints, Mask, Via, pick
 from memprof.trace.columns import group_ids, marked

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from memprof.analyses.findings import chains, words
+from memprof.analyses.findings.context import Finding, Release, Scene
 from memprof.analyses.findings.holding import name_of
-from memprof.analyses.findings.scene import Finding, Release, Scene
 from memprof.graph.matching import ops_named
 from memprof.semantics.operators import CASTS, PICKS
 from memprof.trace import Category, Ints, Mask

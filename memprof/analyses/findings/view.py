@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from memprof.analyses.findings import words
+from memprof.analyses.findings.context import Finding, Release, Scene
 from memprof.analyses.findings.holding import holder_keys, holder_of, is_in_users_hands
-from memprof.analyses.findings.scene import Finding, Release, Scene
 from memprof.analyses.timeline import totals
 from memprof.trace import BEFORE, NONE, Category, Grip, Ints, Mask, Via, pick
 from memprof.trace.columns import greatest, group_ids, marked

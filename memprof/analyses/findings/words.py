@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from memprof.analyses.findings.scene import Scene
+from memprof.analyses.findings.context import Scene
 from memprof.trace import Ints
 from memprof.trace.shapes import BLOCK_UNIT, view_bytes
 from memprof.units import format_size

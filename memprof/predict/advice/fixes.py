@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from memprof.analyses.findings.scene import Finding
+from memprof.analyses.findings.context import Finding
 from memprof.graph.matching import scopes_named
 from memprof.predict.advice.code import Code
 from memprof.predict.advice.names import Names

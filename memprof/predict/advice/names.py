@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.predict.advice.code import WIDTH, Code
 from memprof.semantics.marks import class_in
 from memprof.trace import NONE

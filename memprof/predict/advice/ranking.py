@@ -10,7 +10,7 @@ from memprof.analyses.dataframes import TEXT
 from memprof.analyses.evidence import require_flow
 from memprof.analyses.findings import find_all
 from memprof.errors import EvidenceError
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.predict.advice import updates
 from memprof.predict.advice.batches import Batches
 from memprof.predict.advice.fixes import fixes

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from memprof.allocator.gpus import usual_context
 from memprof.analyses.peak import find_peak
 from memprof.analyses.timeline import totals
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.predict.advice.names import Names
 from memprof.predict.advice.option import Option, together
 from memprof.predict.changes.warm import warm_up

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from memprof.analyses.findings.scene import Finding
-from memprof.ledger import alive_at
+from memprof.analyses.findings.context import Finding
+from memprof.inference import alive_at
 from memprof.predict.advice.trials import Trials
 from memprof.trace import Category, Mask
 from memprof.trace.columns import marked

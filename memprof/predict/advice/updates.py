@@ -2,7 +2,7 @@
 
 from memprof.graph.matching import ops_named, under
 from memprof.graph.phases import OPTIMIZER
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.predict.advice.code import Code
 from memprof.predict.advice.option import Cost, Option
 from memprof.predict.change import Change

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.predict.axes.entrance import Entrance
 from memprof.predict.axes.hidden import Hidden
 from memprof.predict.axes.rules import Mark

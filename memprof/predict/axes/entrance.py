@@ -7,7 +7,7 @@ import numpy as np
 
 from memprof.errors import EvidenceError
 from memprof.graph.unused import leading_to_backward
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.predict.axes.following import Following
 from memprof.predict.axes.rules import Mark
 from memprof.predict.axes.shapes import Shape

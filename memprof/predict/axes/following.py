@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.predict.axes import rules
 from memprof.predict.axes.rules import Mark, Operands
 from memprof.predict.axes.views import Link, Views

@@ -12,7 +12,7 @@ import numpy as np
 
 from memprof.graph.matching import ops_named
 from memprof.graph.phases import BACKWARD
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.predict.axes import shapes
 from memprof.predict.axes.rules import Mark
 from memprof.predict.axes.shapes import Shape

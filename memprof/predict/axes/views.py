@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memprof.graph.structure import Structure
+from memprof.graph.run_index import Structure
 from memprof.predict.axes import shapes
 from memprof.predict.axes.shapes import Shape
 from memprof.semantics.axes import VIEWING, Kind, kind_of

@@ -7,7 +7,7 @@ import numpy as np
 from memprof.errors import InputError
 from memprof.graph.matching import ops_named
 from memprof.graph.phases import BACKWARD
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.predict.step import Step
 from memprof.semantics import operators
 from memprof.trace import Ints, pick

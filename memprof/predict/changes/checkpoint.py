@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from memprof.errors import EvidenceError
-from memprof.ledger import Rows
+from memprof.inference import Rows
 from memprof.predict.changes.cache import drop_cache
 from memprof.predict.changes.regions import Regions
 from memprof.predict.compiled import require_eager

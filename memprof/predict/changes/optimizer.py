@@ -9,7 +9,7 @@ import numpy as np
 from memprof.errors import EvidenceError
 from memprof.graph.matching import ops_named, scopes_named
 from memprof.graph.phases import OPTIMIZER
-from memprof.ledger import Ledger, Rows
+from memprof.inference import Ledger, Rows
 from memprof.predict.step import By, Step
 from memprof.semantics import optimizers
 from memprof.semantics.distributed import COLLECTIVES

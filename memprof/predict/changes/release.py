@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from memprof.analyses.findings.scene import Release
+from memprof.analyses.findings.context import Release
 from memprof.predict.step import By, Step
 from memprof.predict.step.unsaved import last_readers
 from memprof.predict.step.variables import Variables

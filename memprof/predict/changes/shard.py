@@ -12,7 +12,7 @@ import numpy as np
 
 from memprof.errors import EvidenceError
 from memprof.graph.matching import scopes_named
-from memprof.ledger import Rows
+from memprof.inference import Rows
 from memprof.predict.changes.batch import OTHER_KERNEL
 from memprof.predict.changes.optimizer import is_scratch
 from memprof.predict.changes.units import Units

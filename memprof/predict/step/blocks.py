@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from memprof.allocator import Allocator, Block, ExpandableAllocator
-from memprof.ledger import Rows
+from memprof.inference import Rows
 from memprof.predict.step.model import Step
 from memprof.trace import BEFORE, NEVER, Category, Ints, Mask, Origin, Phase, Totals, pick
 from memprof.trace.shapes import BLOCK_UNIT

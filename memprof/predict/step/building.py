@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.predict.step.facts import Facts
 from memprof.predict.step.model import By, Holds, Step
 from memprof.predict.step.unrun import only_in_unrun_graphs

@@ -9,7 +9,7 @@ from memprof.graph.matching import ops_named, under
 from memprof.graph.phases import BACKWARD
 from memprof.graph.unused import Unused
 from memprof.graph.workspaces import workspaces
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.predict.axes import Batch
 from memprof.predict.modules import Modules
 from memprof.predict.step.requests import requested_bytes

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from memprof.analyses.timeline import totals
-from memprof.ledger import Rows
+from memprof.inference import Rows
 from memprof.predict.step.facts import Facts
 from memprof.trace import BEFORE, NEVER, NONE, Category, Ints, Mask, Origin, Spans, Table, pick
 from memprof.trace.clock import Warp, retimed

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.trace import Ints, Mask, Origin, pick
 from memprof.trace.columns import greatest, join
 from memprof.trace.shapes import BLOCK_SLACK, BLOCK_UNIT, view_bytes

@@ -7,7 +7,7 @@ import numpy as np
 
 from memprof.analyses.modules import folded
 from memprof.graph.matching import calls_running, is_in, ops_named
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.predict.step.facts import Facts
 from memprof.semantics.autograd import SAVES_RESULT
 from memprof.semantics.marks import WITH_HOOKS

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from memprof.analyses.findings.context import Scene
 from memprof.analyses.findings.recast import cached_casts
-from memprof.analyses.findings.scene import Scene
 from memprof.graph.phases import FORWARD
-from memprof.ledger import Ledger
+from memprof.inference import Ledger
 from memprof.predict.step.variables import Variables
 from memprof.trace import BEFORE, NEVER, NONE, Ints, pick
 from memprof.trace.columns import greatest

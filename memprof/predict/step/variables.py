@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from memprof.graph.matching import is_in
-from memprof.graph.structure import Structure
+from memprof.graph.run_index import Structure
 from memprof.semantics.marks import MODULE_CODE
 from memprof.trace import BEFORE, NEVER, NONE, Ints
 from memprof.trace.columns import greatest, least

@@ -8,8 +8,8 @@ from torch import nn
 
 from memprof.errors import EvidenceError, InputError
 from memprof.readers.events import MemoryEvents, pair
-from memprof.readers.live import census as merge
 from memprof.readers.live import holds, machine, ooms, profiler, storages, wrappers
+from memprof.readers.live import live_scan as merge
 from memprof.readers.live.objects import (
     Census,
     Failure,

@@ -10,7 +10,7 @@ import torch
 from memprof.recording import tracing
 from memprof.recording.script import probes
 from memprof.recording.script.imports import when_imported
-from memprof.recording.script.tether import is_debugged
+from memprof.recording.script.tracer_budget import is_debugged
 from memprof.recording.uncompiled import uncompiled
 from memprof.semantics.distributed import SHARDING_MODULE, SHARDING_PLANNER
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from memprof.readers.live.objects import Place, dense_parts, place_of, storage_of
-from memprof.recording.census import Storages, is_plain
+from memprof.recording.live_scan import Storages, is_plain
 from memprof.trace import NEVER, NONE, Ints, Mask, Trace
 
 

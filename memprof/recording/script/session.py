@@ -13,9 +13,9 @@ from memprof.recording import guard
 from memprof.recording.safety import is_safe_point
 from memprof.recording.script import muting, probes
 from memprof.recording.script.activity import Activity, Kind, Work, describe
-from memprof.recording.script.director import Director
-from memprof.recording.script.pace import Pace
-from memprof.recording.script.plan import Request
+from memprof.recording.script.schedule import Request
+from memprof.recording.script.step_counter import Pace
+from memprof.recording.script.window_controller import Director
 from memprof.trace import Trace
 
 _Arguments = ParamSpec("_Arguments")

@@ -20,13 +20,13 @@ from torch.profiler import record_function
 from memprof.readers.live import ooms, result
 from memprof.readers.live.walk import MARK, Walk
 from memprof.recording import bookends
-from memprof.recording.census import instances
 from memprof.recording.deaths import DeathWatch
-from memprof.recording.holders.lookout import Lookout
+from memprof.recording.holders.scanner import Lookout
+from memprof.recording.live_scan import instances
 from memprof.recording.script.activity import Kind
 from memprof.recording.script.failures import Failure
-from memprof.recording.script.plan import Reason
 from memprof.recording.script.profiler import Profiler
+from memprof.recording.script.schedule import Reason
 from memprof.recording.script.serials import Serials, numbered
 from memprof.trace import BEFORE, NEVER, NONE, Ooms, Trace
 from memprof.trace.clock import cutting, retimed_trace

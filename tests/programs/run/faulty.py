@@ -5,7 +5,7 @@ import sys
 
 from loop import step, torch
 
-from memprof.readers import archive
+from memprof.storage import archive
 
 
 def time_out(*_):

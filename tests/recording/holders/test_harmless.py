@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import memprof
-from memprof.recording.holders import lookout, program
+from memprof.recording.holders import program, scanner
 from memprof.recording.holders.naming import Namer, Path
 from memprof.recording.holders.search import Search
 from tests.recording.holders.test_names import SIZE, Slotted, holders, marked
@@ -127,7 +127,7 @@ def test_a_large_heap_is_searched_within_bounds(monkeypatch):
         costs.append(len(search.parents))
 
     monkeypatch.setattr(Search, "follow", counting)
-    monkeypatch.setattr(lookout, "_MOST_IN_ALL", 60_000)
+    monkeypatch.setattr(scanner, "_MOST_IN_ALL", 60_000)
 
     def main():
         dataset = [[number] for number in range(400_000)]
@@ -145,7 +145,7 @@ def test_a_large_heap_is_searched_within_bounds(monkeypatch):
 
 
 def test_a_fault_in_the_search_costs_only_the_holders(monkeypatch):
-    monkeypatch.setattr(lookout, "holds_of", lambda *_: 1 / 0)
+    monkeypatch.setattr(scanner, "holds_of", lambda *_: 1 / 0)
     with memprof.record() as recording:
         result = nn.Linear(2, SIZE, bias=False)(torch.ones(2))
     assert holders(recording) == [""] and len(result)

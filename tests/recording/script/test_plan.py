@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from memprof.recording.script.activity import Activity, Kind, Work, describe
-from memprof.recording.script.pace import Pace, Update
-from memprof.recording.script.plan import Plan, Reason, Request
+from memprof.recording.script.schedule import Plan, Reason, Request
+from memprof.recording.script.step_counter import Pace, Update
 
 TRAIN, EVALUATE = Kind(Work.CALL, 1), Kind(Work.CALL, 1, False, False)
 UPDATE = Kind(Work.UPDATE, 2)

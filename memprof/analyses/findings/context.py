@@ -1,0 +1,168 @@
+"""What every kind of finding is given, and the questions that several of them ask."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from memprof.analyses.devices import rows_on
+from memprof.analyses.leaks import turn_ends, turns_outlived
+from memprof.analyses.peak import find_peak
+from memprof.analyses.timeline import totals
+from memprof.graph.phases import BACKWARD
+from memprof.inference import Ledger, alive_at
+from memprof.trace import BEFORE, NONE, Calls, Category, Ints, Mask, pick
+from memprof.trace.columns import greatest, group_ids, marked, total
+from memprof.trace.shapes import element_counts
+from memprof.units import matters
+
+_MOST_OF_A_KIND = 20
+
+
+class Release(NamedTuple):
+    """What a fix does to lifetimes. A tensor that ends as it starts is never made."""
+
+    rows: Ints
+    end: Ints
+    kept: Ints | int = 0  # bytes, of a smaller tensor that takes its place
+
+
+class Finding(NamedTuple):
+    rows: Ints  # the allocations that it explains
+    bytes: int
+    source: str | None
+    holder: str | None
+    message: str
+    fix: str
+    effect: str = ""  # of the fix on the peak, as a sentence
+    release: Release | None = None  # if the fix changes no more than that
+    is_needless_cache: bool = False
+
+
+class Scene:
+    """`rows` has each allocation of the trace at its id, with memprof's own labels. Those on
+    another device, or outside the profile's window, have no bytes."""
+
+    def __init__(self, ledger: Ledger, device: object) -> None:
+        self.ledger, self.run, self.trace = ledger, ledger.structure, ledger.trace
+        self.strings, self.peak = ledger.strings, find_peak(ledger, device)
+        self._shown = rows_on(ledger, self.peak.device)
+        count = len(self.trace.allocations)
+        own = self._shown.take(self._shown.id < count)
+        rows, at = (
+            ledger.recorded.take(np.arange(count)),
+            greatest(own.id, np.arange(len(own)), count),
+        )
+        # Only a search knows the shape of what operators were never given, or only as bytes.
+        holds = self.trace.holds
+        is_copied_raw = (rows.dtype == self.strings.find("uint8")) & (rows.hold >= 0)
+        has_shape = (rows.shape >= 0) & ~is_copied_raw
+        self.rows = rows.replace(
+            bytes=pick(own.bytes, at, 0),
+            start=np.maximum(rows.start, pick(own.start, at, BEFORE)),
+            end=np.maximum(rows.start, pick(own.end, at, BEFORE)),
+            shape=np.where(has_shape, rows.shape, pick(holds.shape, rows.hold)),
+            dtype=np.where(has_shape, rows.dtype, pick(holds.dtype, rows.hold)),
+        )
+        self.done_at = np.maximum(self.rows.start, self.rows.last_use)
+        self.at_peak = alive_at(self.rows, self.peak.time_ns)
+        self.turn_ends = turn_ends(ledger)
+        self.trains = self.run.phases.trains()
+
+    def matters(self, size: int) -> bool:
+        return matters(size, self.peak.bytes)
+
+    def turn_of(self, time: Any) -> Any:
+        return self.turn_ends.searchsorted(time)
+
+    def size(self, rows: Ints) -> int:
+        return int(self.rows.bytes[rows].sum())
+
+    @cached_property
+    def in_later_turn(self) -> Mask:
+        """For each use, whether its tensor is from an earlier turn."""
+        uses = self.trace.uses
+        made_in = self.turn_of(self.rows.start)[uses.allocation]
+        found: Mask = self.turn_of(self.trace.ops.start[uses.op]) > made_in
+        return found
+
+    def labelled(self, *categories: Category) -> Mask:
+        return np.isin(self.rows.category, self.strings.codes(categories))
+
+    @cached_property
+    def elements(self) -> Ints:
+        """0 where the shape is unknown."""
+        return element_counts(self.strings, self.rows.shape)
+
+    @cached_property
+    def site(self) -> Ints:
+        """Equal for what one operator of one module makes in each turn."""
+        return group_ids(self.rows.frame, self.rows.op, self.rows.module)[0]
+
+    @cached_property
+    def is_weight(self) -> Mask:
+        """Under FSDP, weights are gathered copies."""
+        return self.labelled(Category.PARAMETER, Category.COMMUNICATION)
+
+    @cached_property
+    def reads_weight(self) -> Mask:
+        """For each operator."""
+        uses = self.trace.uses
+        return marked(uses.op[self.is_weight[uses.allocation]], len(self.trace.ops))
+
+    @cached_property
+    def passes(self) -> Calls:
+        """The calls of outermost modules, in order, less those that backward repeats."""
+        calls, stretches = self.trace.calls, self.run.phases.stretches
+        stretch = np.searchsorted(stretches.start, calls.start, "right") - 1
+        in_backward = pick(stretches.name, stretch) == BACKWARD
+        in_backward &= calls.start < pick(stretches.end, stretch)
+        calls = calls.take((calls.parent == NONE) & ~in_backward)
+        return calls.take(np.argsort(calls.start, kind="stable"))
+
+    @cached_property
+    def passes_outlived(self) -> Ints:
+        """How many begin in each one's life."""
+        return turns_outlived(self.rows, self.passes.start)
+
+    @cached_property
+    def is_reused(self) -> Mask:
+        """Read once a later pass has begun."""
+        starts = self.passes.start
+        found: Mask = starts.searchsorted(self.rows.start) < starts.searchsorted(self.rows.last_use)
+        return found
+
+    @cached_property
+    def outlives_its_pass(self) -> Mask:
+        """Or was made in none."""
+        calls = self.trace.calls
+        outermost = pick(calls.outermost(), self.trace.allocations.call)
+        found: Mask = self.rows.end > pick(calls.end, outermost)
+        return found
+
+    def highest(self, rows: Ints) -> tuple[int, int]:
+        """The most of them that is alive at once, and when."""
+        time, level = totals(self.rows.take(rows), self.ledger.start)
+        return int(level.max()), int(time[level.argmax()])
+
+    def groups(self, chosen: Mask, *keys: Ints) -> Iterator[Ints]:
+        """The chosen rows by these columns, for the groups that could matter."""
+        rows = np.flatnonzero(chosen)
+        group, first = group_ids(*(key[rows] for key in keys))
+        size = total(group, self.rows.bytes[rows], len(first))
+        for each in np.argsort(-size, kind="stable")[:_MOST_OF_A_KIND].tolist():
+            if self.matters(int(size[each])):
+                yield rows[group == each]
+
+    def largest(self, rows: Ints) -> int:
+        """The one to show: the latest of the largest, with a line and a shape if any has."""
+        own = self.rows.take(rows)
+        return int(rows[np.lexsort((own.start, own.bytes, own.shape >= 0, own.source >= 0))[-1]])
+
+    def drop(self, release: Release) -> int:
+        """How much lower the peak would be if these went by then."""
+        shown, (rows, end, _) = self._shown, release
+        ends = greatest(rows, end, max(len(self.rows), int(shown.id.max()) + 1), NONE)[shown.id]
+        sooner = np.where(np.isin(shown.id, rows), ends.clip(shown.start, shown.end), shown.end)
+        return self.peak.bytes - int(totals(shown.replace(end=sooner), self.ledger.start)[1].max())

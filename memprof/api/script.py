@@ -1,0 +1,147 @@
+"""Running a script under the recorder. Nothing heavy is imported until the script imports torch."""
+
+import atexit
+import os
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from memprof.errors import MemprofError
+from memprof.files import OutputClaim, atomic_write
+from memprof.recording import guard
+from memprof.recording.script.imports import when_imported
+from memprof.recording.script.program import Program
+
+if TYPE_CHECKING:
+    from memprof.analyses.summary import Summary
+    from memprof.recording.script.session import Session
+    from memprof.trace import Trace
+
+
+class Order(NamedTuple):
+    program: Program
+    path: Path
+    skip: int
+    steps: int
+    seconds: float | None
+
+
+def find_program(command: list[str], is_module: bool) -> Program:
+    return Program(command[0], command[1:], is_module)
+
+
+class Job:
+    """The script, its output file and its summary."""
+
+    def __init__(
+        self, order: Order, show: Callable[["Summary"], None], complain: Callable[[str], None]
+    ) -> None:
+        self._order, self._show, self._complain = order, show, complain
+        self._program = order.program
+        self._process = os.getpid()
+        self._session: Session | None = None
+        self._trace: Trace | None = None
+        self._problem: str | None = None
+        self._has_exited = False  # by an exception or `sys.exit`, and not at its last line
+        self._has_failed = False
+        self._output = OutputClaim(order.path, complain)
+
+    def __call__(self) -> None:
+        # Ahead of the script's own, so that they run after them, the last one first.
+        atexit.register(self._program.restore_exit)
+        atexit.register(self._output.release)
+        atexit.register(self._finish)
+        when_imported("torch", self._attach)
+        self._program.run(self._ended)
+
+    def _ended(self, error: BaseException | None) -> None:
+        """The script's threads and exit handlers may still go on."""
+        self._has_exited = error is not None
+        self._has_failed = bool(error.code) if isinstance(error, SystemExit) else self._has_exited
+        if self._session:
+            if error is not None:
+                self._session.fail(error)
+            self._session.make_way()
+            self._session.take_stock()
+
+    def _attach(self) -> None:
+        try:
+            from memprof.recording.script.schedule import Request
+            from memprof.recording.script.session import Session
+
+            # Now, since an import in mid-run makes Python repeat warnings that it shows once.
+            for name in ("memprof.api.summary", "memprof.views.plain"):
+                import_module(name)
+        except Exception as error:
+            self._complain(f"the script runs unrecorded ({guard.one_line(error)}).")
+            return
+        request = Request(self._order.skip, self._order.steps, self._order.seconds)
+        self._session = Session(request, self._save, self._complain)
+        self._session.attach()
+
+    def _save(self, trace: "Trace") -> None:
+        from memprof.storage import archive
+
+        def write(path: Path) -> None:
+            with atomic_write(path) as stream:
+                archive.write(stream, trace, ())
+
+        if self._has_failed_at_start() and not len(trace.ooms):
+            return
+        self._trace, self._problem = trace, None
+        try:
+            self._output.save(write)
+        except MemprofError as error:  # the script goes on regardless
+            self._problem = str(error)
+
+    def _has_begun(self) -> bool:
+        return self._session is not None and self._session.has_begun
+
+    def _has_failed_at_start(self) -> bool:
+        return self._has_failed and not self._has_begun()
+
+    def _is_whole(self, trace: "Trace") -> bool:
+        """Whether this recording is worth the loss of the earlier one. A script may call its model
+        once and then exit at `--help`, so after any exit it must have run several steps."""
+        has_trained = trace.doubt is None and len(trace.steps) > 1
+        return self._has_begun() and (has_trained or not self._has_exited)
+
+    def _finish(self) -> None:
+        if os.getpid() != self._process:
+            return
+        if self._session:
+            self._session.finish()
+        if self._trace is None:
+            self._say_last(f"nothing was saved: {self._why_nothing()}")
+            return
+        is_whole = not self._problem and self._is_whole(self._trace)
+        has_replaced = is_whole and self._output.discard_backups()
+        try:
+            self._summarize(self._trace)
+        except Exception as error:
+            self._complain(f"there is no summary ({guard.one_line(error)}).")
+        path = self._output.path
+        if self._problem:
+            self._say_last(self._problem)
+        elif not is_whole and self._output.backups:
+            self._say_last(f"saved only a partial recording as {path}.")
+        else:
+            self._complain(
+                f"saved {path}" + ", which replaces the earlier recording." * has_replaced
+            )
+
+    def _say_last(self, message: str) -> None:
+        self._complain(f"{message} {self._output.describe_backups()}".rstrip())
+
+    def _why_nothing(self) -> str:
+        if self._has_failed_at_start():
+            return "the script failed before its first step."
+        return self._session.why_nothing() if self._session else "torch was never loaded."
+
+    def _summarize(self, trace: "Trace") -> None:
+        from memprof import inference
+        from memprof.api.profile import MemoryProfile
+        from memprof.api.summary import summary_of
+
+        self._show(summary_of(MemoryProfile(inference.build(trace))))

@@ -1,0 +1,16 @@
+"""What `repr(profile)` shows, for any device and as data."""
+
+from memprof.analyses.summary import Summary, summarize
+from memprof.api.profile import Device, MemoryProfile
+
+
+def summary_of(profile: MemoryProfile, device: Device = None) -> Summary:
+    return summarize(profile._ledger, device)
+
+
+def start_of(profile: MemoryProfile) -> int:
+    return profile._ledger.start
+
+
+def is_simulated(profile: MemoryProfile) -> bool:
+    return profile._ledger.is_simulated

@@ -1,0 +1,96 @@
+"""Everything that is derived from a trace before any label is given. None of it changes later."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from memprof.graph.accumulation import Accumulation, Leaf, find_accumulations, find_leaves
+from memprof.graph.autograd import Autograd, link
+from memprof.graph.flow import FlowGraph, Saves, id_of
+from memprof.graph.lifetimes import Lives, find_lives
+from memprof.graph.nested import Nested, find_nested
+from memprof.graph.phases import Phases, divide
+from memprof.graph.places import Places
+from memprof.graph.saving import freed_by_backward
+from memprof.graph.steps import Steps, find_steps
+from memprof.graph.usage import Usage
+from memprof.graph.wiring import wire
+from memprof.trace import Evidence, Ints, Mask, Strings, Trace
+from memprof.trace.columns import marked
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    trace: Trace
+    strings: Strings  # the trace's pool, and the texts made from it
+    autograd: Autograd
+    phases: Phases
+    nested: Nested
+    steps: Steps
+    places: Places
+    lives: Lives
+    usage: Usage
+    flow: FlowGraph
+
+    def __post_init__(self) -> None:
+        """A rule that changed a column in place would change every rule after it."""
+        for part in (self.autograd, self.phases, self.nested, self.places, self.lives, self.usage):
+            for column in vars(part).values():
+                if isinstance(column, np.ndarray):
+                    column.setflags(write=False)
+
+    @classmethod
+    def of(cls, trace: Trace) -> "Structure":
+        strings, autograd = Strings(trace.strings.texts), link(trace)
+        phases = divide(trace, autograd)
+        nested, lives = find_nested(trace, autograd, phases), find_lives(trace, autograd, phases)
+        return cls(
+            trace=trace,
+            strings=strings,
+            autograd=autograd,
+            phases=phases,
+            nested=nested,
+            steps=find_steps(trace, phases),
+            places=Places(trace, autograd, strings),
+            lives=lives,
+            usage=Usage(trace, phases),
+            flow=wire(trace, autograd, phases, nested, lives),
+        )
+
+    @property
+    def has_flow(self) -> bool:
+        return Evidence.TENSORS in self.trace.evidence
+
+    @cached_property
+    def saves(self) -> Saves:
+        return self.flow.saves()
+
+    @cached_property
+    def is_saved(self) -> Mask:
+        """By the graph's edges, and by a census, which reads the graphs that are alive."""
+        if self.has_flow:
+            saved = marked(self.saves.allocation, len(self.trace.allocations))
+        else:
+            saved = freed_by_backward(
+                self.trace, self.autograd, self.phases, self.nested, self.lives
+            )
+        saved |= self.usage.stated("saved") & ~self.lives.is_scratch
+        saved.setflags(write=False)
+        return saved
+
+    @cached_property
+    def accumulations(self) -> list[Accumulation]:
+        return list(find_accumulations(self.trace, self.autograd, self.lives, self.flow))
+
+    @cached_property
+    def arrivals(self) -> tuple[Ints, Ints, Ints]:
+        """The accumulations as columns: the incoming gradient, the `.grad`, and the node."""
+        rows = [
+            (id_of(each.incoming), id_of(each.gradient), each.node) for each in self.accumulations
+        ]
+        incoming, gradient, node = np.array(rows, np.int64).reshape(-1, 3).T
+        return incoming, gradient, node
+
+    def leaves(self, candidates: Mask) -> list[Leaf]:
+        return list(find_leaves(self.trace, self.flow, self.accumulations, candidates))

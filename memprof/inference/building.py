@@ -1,0 +1,125 @@
+"""From a trace to its ledger."""
+
+import numpy as np
+
+from memprof.graph.phases import PHASES
+from memprof.graph.places import scope_at
+from memprof.graph.run_index import Structure
+from memprof.inference.failures import is_worked_around
+from memprof.inference.holders import telling_holds
+from memprof.inference.labels import Labels
+from memprof.inference.lifetimes.resolve import settle
+from memprof.inference.notes import notes_on
+from memprof.inference.pairs import Pairs, pair_up
+from memprof.inference.passes import label
+from memprof.inference.preexisting.rows import with_older
+from memprof.inference.preexisting.untraced import partial_categories
+from memprof.inference.table import Ledger, Rows
+from memprof.trace import NONE, Allocations, Category, Evidence, Ints, Trace, Witness, pick
+from memprof.trace.collector import collector_paused
+from memprof.trace.columns import group_ids, least
+
+
+def build(trace: Trace) -> Ledger:
+    with collector_paused():
+        run = Structure.of(trace)
+        labels = label(run)
+        pairs = pair_up(run, labels)
+    allocations, guessed_ends = settle(run, labels, pairs)
+    rows = with_older(run, _rows(run, labels, allocations, pairs))
+    rows = rows.replace(id=np.arange(len(rows)))
+    stretches, is_caught = run.phases.stretches, is_worked_around(run)
+    return Ledger(
+        structure=run,
+        recorded=rows,
+        rows=rows,
+        pairs=pairs,
+        start=trace.start,
+        end=trace.end,
+        phases=stretches.replace(name=run.strings.codes(PHASES)[stretches.name]),
+        steps=run.steps.spans,
+        step_ends=run.steps.ends,
+        scopes=trace.scopes,
+        gaps=trace.gaps,
+        totals=trace.totals,
+        ooms=trace.ooms.take(~is_caught),
+        notes=(*trace.notes, *notes_on(run, rows, guessed_ends, int(is_caught.sum()))),
+        partial=tuple(partial_categories(run, rows)),
+    )
+
+
+def _rows(run: Structure, labels: Labels, allocations: Allocations, pairs: Pairs) -> Rows:
+    trace, places, usage = run.trace, run.places, run.usage
+    ops, roles = trace.ops, trace.roles
+    op, made = allocations.op, ~trace.gaps.hides_start(allocations.start)
+    name, home = _names(run, labels)
+    home[pairs.other] = home[pairs.parameter]
+    is_shared = home[pairs.other] != home[pairs.parameter]  # between modules, as a bucket is
+    home[pairs.other[is_shared]] = NONE
+    module = np.where(
+        op >= 0, pick(places.op_module, op), pick(places.call_module, allocations.call)
+    )
+    hold = telling_holds(run)
+    role = least(roles.allocation, np.arange(len(roles)), len(allocations))
+    is_stated = pick(roles.shape, role) >= 0
+    has_steps = Evidence.TIMES in trace.evidence and len(ops) > 0
+    return Rows.of(
+        device=allocations.device,
+        bytes=allocations.bytes,
+        start=allocations.start,
+        end=allocations.end,
+        made=made | (Evidence.TIMES not in trace.evidence),
+        address=allocations.address,
+        tensor=allocations.tensor,
+        origin=allocations.origin,
+        category=run.strings.codes(rule.category for rule in labels.rules)[labels.rule],
+        reason=_reasons(run, labels)[labels.rule],
+        op=pick(ops.name, op),
+        module=np.where(home >= 0, home, module),
+        scope=scope_at(trace, allocations.start, allocations.thread),
+        source=pick(places.frame_source, places.made_at),
+        caller=pick(places.frame_caller, places.made_at),
+        holder=pick(trace.holds.name, hold),
+        hold=hold,
+        frame=places.made_at,
+        phase=pick(run.strings.codes(PHASES), run.lives.phase),
+        step=np.where(made & has_steps, run.steps.at(allocations.start), NONE),
+        shape=np.where(is_stated, pick(roles.shape, role), usage.first_shape),
+        dtype=np.where(is_stated, pick(roles.dtype, role), pick(trace.uses.dtype, usage.first_use)),
+        saved=run.is_saved & labels.of(Category.ACTIVATION, Category.INPUT),
+        input_shapes=pick(ops.shapes, op),
+        backend=pick(ops.backend, op),
+        node=pick(ops.node, op),
+        name=name,
+        last_use=usage.last_time,
+        maker=op,
+        last_user=usage.last_user,
+        freeing_node=run.lives.freeing_node,
+    )
+
+
+def _reasons(run: Structure, labels: Labels) -> Ints:
+    is_inferred = not run.has_flow and run.trace.source not in ("timeline", "rpc")
+    no_claim = Category.UNKNOWN, Category.UNTRACED
+    return run.strings.codes(
+        f"inferred: {reason}" if is_inferred and category not in no_claim else reason
+        for category, reason in labels.rules
+    )
+
+
+def _names(run: Structure, labels: Labels) -> tuple[Ints, Ints]:
+    """The name of each parameter and buffer, and the module that it belongs to."""
+    strings, roles, places = run.strings, run.trace.roles, run.places
+    roles = roles.take(roles.name >= 0)
+    roles = roles.take(np.argsort(roles.witness != Witness.LIVE, kind="stable"))
+    roles = roles.take(group_ids(roles.allocation)[1])
+    modules = strings.decode(pick(places.call_module, roles.call))
+    parts = zip(modules, strings.decode(roles.name), strict=True)
+    names = [".".join(filter(None, part)) for part in parts]
+    name, home = np.full((2, len(run.trace.allocations)), NONE)
+    name[roles.allocation] = strings.codes(names)
+    home[roles.allocation] = strings.codes(each.rpartition(".")[0] for each in names)
+    # A weight or a buffer that no one names belongs to the first module that uses it.
+    unnamed = labels.of(Category.PARAMETER, Category.BUFFER) & (home == NONE)
+    home[unnamed] = pick(places.op_module, run.usage.first_user)[unnamed]
+    return name, home

@@ -1,0 +1,1 @@
+"""When each allocation starts and ends, where the trace does not say."""

@@ -1,0 +1,66 @@
+"""When an allocation must have gone, though no event says so. Each answer is a time, or NEVER."""
+
+import numpy as np
+
+from memprof.graph.matching import ops_named, scopes_named
+from memprof.graph.run_index import Structure
+from memprof.inference.labels import Labels
+from memprof.inference.pairs import Pairs
+from memprof.inference.rules.communication import made_as_bucket
+from memprof.semantics.distributed import ALL_REDUCE
+from memprof.semantics.optimizers import ZERO_GRAD
+from memprof.trace import BEFORE, NEVER, Category, Evidence, Ints, Mask, Origin, pick
+from memprof.trace.columns import group_ids, join, least, marked, run_starts
+
+
+def of_old_gradients(run: Structure, labels: Labels, pairs: Pairs, last_seen: Ints) -> Ints:
+    """One goes at the last zero_grad ahead of the pass that makes its successor, or else as that
+    pass starts. With no successor, it goes at the next zero_grad."""
+    is_gradient, is_old = labels.of(Category.GRADIENT), run.lives.is_old
+    old, new = (pairs.take((is_gradient & age)[pairs.other]) for age in (is_old, ~is_old))
+    old_at, new_at = join(old.parameter, new.parameter)
+    earlier, successor = old.other[old_at], new.other[new_at]
+    next_pass = pick(run.phases.stretches.start, run.lives.stretch[successor], NEVER)
+    follows = next_pass > last_seen[earlier]
+    replaced = least(earlier[follows], next_pass[follows], len(is_old), NEVER)
+
+    clears = np.sort(scopes_named(run.trace, ZERO_GRAD).end)
+    last_clear = pick(clears, np.searchsorted(clears, replaced) - 1, BEFORE)
+    end = np.where(last_clear > last_seen, last_clear, replaced)
+    end = np.where(replaced < NEVER, end, _next(clears, last_seen + 1))
+    return np.where(is_gradient & is_old, end, NEVER)
+
+
+def of_old_buckets(run: Structure, last_seen: Ints) -> Ints:
+    """DDP drops its first buckets just before it makes the ones that stay."""
+    rebuilt = np.sort(run.trace.allocations.start[made_as_bucket(run) & ~run.lives.is_old])
+    reduces = ops_named(run.trace, ALL_REDUCE) & (run.autograd.node >= 0)
+    return np.where(run.lives.is_old & run.usage.used_by(reduces), _next(rebuilt, last_seen), NEVER)
+
+
+def of_foreign_batches(run: Structure, is_foreign: Mask, start: Ints, last_seen: Ints) -> Ints:
+    """A batch in foreign memory goes when the next one from the same line arrives, once that is
+    past its own last use."""
+    uses, rows = run.trace.uses, np.flatnonzero(is_foreign)
+    use, line = run.usage.first_use[rows], pick(run.trace.ops.frame, run.usage.first_user[rows])
+    kind, _ = group_ids(line, pick(uses.dtype, use), pick(uses.position, use))
+    order = np.lexsort((start[rows], kind))
+    rows, has_next = rows[order], ~run_starts(kind[order])[1:]
+    earlier, later = rows[:-1][has_next], rows[1:][has_next]
+    end = np.full(len(is_foreign), NEVER)
+    end[earlier] = np.maximum(start[later], last_seen[earlier] + 1)
+    return end
+
+
+def of_unheld(run: Structure, last_seen: Ints) -> Ints:
+    """Foreign memory that no search for holders met was gone by the next one."""
+    trace = run.trace
+    is_unheld = ~marked(trace.holds.allocation, len(last_seen)) & (
+        Evidence.HOLDERS in trace.evidence
+    )
+    return np.where(is_unheld & (trace.allocations.origin == Origin.FOREIGN), last_seen + 1, NEVER)
+
+
+def _next(moments: Ints, time: Ints) -> Ints:
+    """The first of the sorted `moments` at or after each time."""
+    return np.append(moments, NEVER)[np.searchsorted(moments, time)]

@@ -1,0 +1,166 @@
+"""What the labels cannot show, in plain sentences."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from memprof.graph.kept import cannot_tell_wrappers, maybe_kept_by_profiler
+from memprof.graph.matching import is_in, scopes_named
+from memprof.graph.run_index import Structure
+from memprof.inference.preexisting.layer_calls import is_unconfirmed
+from memprof.inference.preexisting.untraced import untraced_notes
+from memprof.inference.preexisting.weight_shapes import trained_shapes, weight_shapes
+from memprof.inference.table import Rows, level_at
+from memprof.semantics import marks
+from memprof.trace import BEFORE, Category, Evidence, Mask, Origin, Trace
+from memprof.units import format_size, matters
+
+_WITHOUT_HOLDERS = (
+    "This recording does not say who holds each tensor, so findings leave out views, cycles and "
+    "unused memory. memprof.record() and `memprof run` find holders."
+)
+_TOLD_BY_SIZE = (Category.PARAMETER, Category.GRADIENT, Category.OPTIMIZER_STATE)
+_FEW_KINDS = "Findings can only be leaks, old gradients and key-value caches, with no holders."
+
+
+def notes_on(run: Structure, rows: Rows, guessed_ends: Mask, caught: int) -> Iterator[str]:
+    yield from notes_on_labels(run, rows)
+    yield from _notes_on_lifetimes(run, rows, guessed_ends, caught)
+    yield from untraced_notes(run, rows)
+
+
+def notes_on_labels(run: Structure, rows: Rows) -> Iterator[str]:
+    """About categories, and memory from before the recording. Neither changes what grows."""
+    trace, strings = run.trace, run.strings
+    if trace.source in ("chrome", "snapshot"):
+        signs = "shapes" if (trace.ops.shapes >= 0).any() else "sizes"
+        yield (
+            f"This file has no tensor ids, so categories are inferred from lifetimes, scopes and "
+            f"{signs}. {_FEW_KINDS} memprof.record() gives exact categories, and every finding."
+        )
+    elif Evidence.TIMES in trace.evidence and Evidence.HOLDERS not in trace.evidence:
+        yield _WITHOUT_HOLDERS if run.has_flow else f"{_FEW_KINDS} memprof.record() gives the rest."
+    if trace.source == "snapshot" and not len(trace.frames) and len(trace.ops):
+        yield "This snapshot has no stacks, so it cannot tell forward from backward."
+    if trace.source in ("chrome", "profiler") and Evidence.CENSUS not in trace.evidence:
+        counted = set(trace.totals.device[trace.totals.allocated >= 0].tolist())
+        accelerators = set(np.unique(rows.device).tolist()) - {strings.find("cpu")}
+        if accelerators - counted:
+            yield "There are no allocator totals, so memory from before the recording is missing."
+        elif not accelerators:
+            shown = (
+                "an operator, module or optimizer mentions it" if run.has_flow else "shapes show it"
+            )
+            yield (
+                f"CPU memory from before the recording counts only where {shown}. "
+                "memprof.record() counts every live tensor."
+            )
+            yield from _weights_left_out(run)
+    if not len(trace.calls):
+        yield from _weights_by_order(run, rows)
+    if trace.source in ("chrome", "snapshot"):
+        yield from _told_by_size(run, rows)
+
+
+def _notes_on_lifetimes(
+    run: Structure, rows: Rows, guessed_ends: Mask, caught: int
+) -> Iterator[str]:
+    trace, strings = run.trace, run.strings
+    yield from kept_by_profiler(run, rows)
+    if caught:
+        yield (
+            f"{caught} request(s) failed that a library worked around, as cuDNN does with "
+            "another algorithm. The run went on, perhaps more slowly."
+        )
+    if guessed_ends.any():
+        yield (
+            f"The allocator did not report when {int(guessed_ends.sum())} allocation(s) were freed "
+            f"({format_size(int(trace.allocations.bytes[guessed_ends].sum()))} in all); "
+            "those moments are inferred."
+        )
+    for device in np.unique(trace.totals.device).tolist():
+        totals = trace.totals.take((trace.totals.device == device) & (trace.totals.allocated >= 0))
+        own = rows.take(rows.device == device)
+        if device == strings.find("cpu") or not len(totals):
+            continue
+        if (excess := int((level_at(own, totals.time) - totals.allocated).max())) > 0:
+            yield (
+                f"On {strings.text(device)}, tensors add up to {format_size(excess)} more than "
+                "the allocator's total: some live outside it, or their frees went unreported."
+            )
+    if _replays_graphs(trace):
+        yield (
+            "This run uses CUDA graphs. Replaying one reports no memory events, and its pool stays "
+            "reserved: what a replay needs shows only where the graph was captured."
+        )
+
+
+def kept_by_profiler(run: Structure, rows: Rows, any_size: bool = False) -> Iterator[str]:
+    """With `any_size`, also where too little is suspect to change the peak."""
+    is_suspect = maybe_kept_by_profiler(run)
+    if not (is_suspect.any() or cannot_tell_wrappers(run)):
+        return
+    own, find = rows.take(np.arange(len(is_suspect))), run.strings.find
+    is_in_last_step = own.step == run.steps.spans.name[-1]
+    is_state = np.isin(own.category, (find(Category.PARAMETER), find(Category.OPTIMIZER_STATE)))
+    is_state |= (own.category == find(Category.GRADIENT)) & is_in_last_step
+    is_between = ~is_in_last_step & (own.step > run.steps.spans.name[0])
+    is_left = run.lives.is_open & ~is_state & is_between
+    size, left = int(own.bytes[is_suspect & ~is_state].sum()), int(own.bytes[is_left].sum())
+    peak = int(level_at(rows, rows.start).max()) if size or left else 0
+    if matters(size, peak) or (any_size and size):
+        yield (
+            f"The profiler itself may have kept about {format_size(size)} alive, in dead "
+            "torch.func wrappers or sparse tensors. The peak is then too high, and those tensors "
+            "are not reported as a leak, though one may be among them. Record with "
+            "memprof.record(), or with record_shapes=False."
+        )
+    elif matters(left, peak) and cannot_tell_wrappers(run):
+        yield (
+            f"Steps between the first and the last left {format_size(left)} that was never freed. "
+            "If they use torch.func or sparse tensors, the profiler itself may have kept that, and "
+            "the peak is too high. Record with memprof.record(), or with record_shapes=False."
+        )
+
+
+def _weights_by_order(run: Structure, rows: Rows) -> Iterator[str]:
+    is_guessed = (rows.origin == Origin.INFERRED) & (rows.shape >= 0)
+    is_guessed &= rows.category == run.strings.find(Category.PARAMETER)
+    size = int(rows.bytes[is_guessed].sum())
+    if size and matters(size - sum(each.bytes for each in trained_shapes(run).elements()), size):
+        yield (
+            "With no stacks, weights that get no gradient are counted by the order of the layers. "
+            "One that layers share counts for each, and an output layer is taken as tied to an "
+            "embedding of its shape. with_stack=True tells layers apart."
+        )
+
+
+def _told_by_size(run: Structure, rows: Rows) -> Iterator[str]:
+    is_state = np.isin(rows.category, list(map(run.strings.find, _TOLD_BY_SIZE)))
+    by_size = is_state & (rows.start == BEFORE) & (rows.frame < 0) & (rows.shape < 0)
+    size, old = (int(rows.bytes[own].sum()) for own in (by_size, rows.start == BEFORE))
+    if matters(size, old):
+        yield (
+            f"{format_size(size)} from before the recording is labelled "
+            "by its sizes alone. A copy of the model, such as an average or a reference, or a "
+            "cache with a weight's size, can pass for weights, gradients or optimizer state."
+        )
+
+
+def _weights_left_out(run: Structure) -> Iterator[str]:
+    if Evidence.KERNELS in run.trace.evidence or run.has_flow or not is_unconfirmed(run):
+        return
+    if size := sum(tensor.bytes for tensor, _ in weight_shapes(run, Counter())):
+        yield (
+            f"The layers were given {format_size(size)} of weights, which are not in the peak: one "
+            "pass with no stacks does not show that they last. Record with with_stack=True."
+        )
+
+
+def _replays_graphs(trace: Trace) -> bool:
+    return bool(
+        len(scopes_named(trace, marks.GRAPH_LAUNCH))
+        or is_in(trace, marks.GRAPH_CODE).any()
+        or trace.blocks.is_private.max(initial=0) > 0
+    )

@@ -1,0 +1,107 @@
+"""Pairing each parameter with its gradients and its optimizer state."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from memprof.graph.accumulation import Leaf
+from memprof.graph.flow import id_of
+from memprof.graph.run_index import Structure
+from memprof.graph.updates import Updates
+from memprof.inference.labels import Labels
+from memprof.trace import NONE, Category, Ints, Mask, Table, pick
+from memprof.trace.columns import group_ids, marked
+from memprof.trace.shapes import view_bytes
+
+Shares = dict[int, dict[int, int]]  # of each storage, the bytes of each parameter
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs(Table):
+    parameter: Ints
+    other: Ints  # a gradient, or optimizer state
+    bytes: Ints  # the parameter's share, where a storage serves several
+
+
+def pair_up(run: Structure, labels: Labels) -> Pairs:
+    """Live objects state only the pairs of one moment, and of listed weights. The graph gives the
+    rest. Each source of evidence adds to the surer ones before it."""
+    weights = labels.of(Category.PARAMETER)
+    others = labels.of(Category.GRADIENT, Category.OPTIMIZER_STATE)
+    stated = _stated(run, weights, others)
+    owner = np.where(weights, np.arange(len(weights)), NONE)
+    owner[stated.other] = stated.parameter
+    unpaired = others & (owner == NONE)
+    if not unpaired.any() or not run.has_flow:
+        return stated
+
+    leaves, updates = run.leaves(weights), Updates(run)
+    stacked = _views_of_one_gradient(run, leaves, unpaired)
+    leaves = [leaf for leaf in leaves if id_of(leaf.accumulation.gradient) not in stacked]
+    owner = _by_autograd(owner, [leaf for leaf in leaves if leaf.is_sure])
+    owner = _by_optimizer(owner, updates, unpaired & run.usage.in_update)
+    shares = _slices(owner, updates, unpaired & updates.is_sliced & (owner == NONE)) | stacked
+    shared = Pairs.from_rows(
+        [(weight, each, size) for each, own in shares.items() for weight, size in own.items()]
+    )
+    owner = _by_autograd(owner, leaves)
+
+    other = np.flatnonzero(unpaired & (owner != NONE) & ~marked(shared.other, len(owner)))
+    return stated.concat(shared, Pairs(owner[other], other, run.trace.allocations.bytes[other]))
+
+
+def _stated(run: Structure, weights: Mask, others: Mask) -> Pairs:
+    roles = run.trace.roles
+    roles = roles.take(pick(weights, roles.owner, False) & others[roles.allocation])
+    _, distinct = group_ids(roles.allocation, roles.owner)
+    roles = roles.take(distinct)
+    is_shared = np.bincount(roles.allocation)[roles.allocation] > 1  # as a bucket of DDP is
+    share = view_bytes(run.strings, roles.shape, roles.dtype)
+    whole = run.trace.allocations.bytes[roles.allocation]
+    return Pairs(roles.owner, roles.allocation, np.where(is_shared, share, whole))
+
+
+def _by_autograd(owner: Ints, leaves: list[Leaf]) -> Ints:
+    """A gradient belongs to the leaf whose AccumulateGrad stores it."""
+    found = np.full(len(owner), NONE)
+    for leaf in leaves:
+        found[id_of(leaf.accumulation.gradient)] = id_of(leaf.tensor)
+    return np.where(owner == NONE, found, owner)
+
+
+def _by_optimizer(owner: Ints, updates: Updates, wanted: Mask) -> Ints:
+    """A tensor belongs to the parameter whose update it takes part in. One that takes part in the
+    updates of several belongs to none."""
+    found, stops = owner.copy(), (owner != NONE) | updates.is_sliced
+    is_searched = stops.copy()
+    for start in np.flatnonzero(wanted & ~stops).tolist():
+        if not is_searched[start]:
+            met = np.array([start, *updates.search(start, stops)])
+            is_searched[met] = True
+            if len(parameters := set(owner[met].tolist()) - {NONE}) == 1:
+                found[met[~stops[met]]] = parameters.pop()
+    return found
+
+
+def _views_of_one_gradient(run: Structure, leaves: list[Leaf], wanted: Mask) -> Shares:
+    """Weights that were stacked or concatenated get views of one gradient."""
+    found: Shares = defaultdict(dict)
+    for weight, stored, _ in leaves:
+        if wanted[id_of(stored.gradient)]:
+            size = run.trace.allocations.bytes[id_of(weight)]
+            found[id_of(stored.gradient)][id_of(weight)] = int(size)
+    whole = run.trace.allocations.bytes
+    return {
+        each: own for each, own in found.items() if len(own) > 1 and max(own.values()) < whole[each]
+    }
+
+
+def _slices(owner: Ints, updates: Updates, sliced: Mask) -> Shares:
+    """Of a storage that serves several parameters, each has the slice that its update takes."""
+    found: Shares = defaultdict(dict)
+    for allocation in np.flatnonzero(sliced).tolist():
+        for meeting in updates.meetings(allocation):
+            for parameter in set(owner[meeting.allocations].tolist()) - {NONE}:
+                found[allocation][parameter] = meeting.bytes
+    return found

@@ -1,0 +1,82 @@
+"""The passes, in order. Each takes the labels so far and gives more, and no label is taken back.
+
+So surer evidence goes first: what was stated, then the state that lasts from step to step, then
+the data. What a step makes and frees again is whatever remains.
+"""
+
+from collections.abc import Callable
+
+from memprof.graph.run_index import Structure
+from memprof.inference.labels import Labels
+from memprof.inference.rules import (
+    activations,
+    communication,
+    data,
+    failed,
+    gradients,
+    leftovers,
+    moves,
+    optimizer_state,
+    scratch,
+    sizes,
+    statements,
+    weights,
+    without_ids,
+)
+
+Pass = Callable[[Structure, Labels], Labels]
+
+OVER_THE_GRAPH: tuple[Pass, ...] = (
+    communication.find_communication,
+    weights.find_averages,
+    statements.take_statements,
+    failed.find_unfinished,
+    gradients.find_gradients,
+    weights.find_weights,
+    moves.find_moved_weights,
+    optimizer_state.find_optimizer_state,
+    sizes.match_sizes,
+    data.find_data,
+    scratch.find_scratch,
+    activations.find_activations,
+    leftovers.label_the_rest,
+)
+WITHOUT_TENSOR_IDS: tuple[Pass, ...] = (
+    communication.find_communication,
+    statements.take_statements,
+    without_ids.infer_workspaces,
+    without_ids.infer_moved_weights,
+    failed.find_unfinished,
+    without_ids.infer_accumulated,
+    without_ids.infer_gradients,
+    without_ids.infer_state,
+    sizes.match_sizes,
+    sizes.match_wider_sizes,
+    without_ids.infer_layers,
+    without_ids.infer_by_stacks,
+    without_ids.infer_data,
+    scratch.find_scratch,
+    without_ids.infer_activations,
+    failed.find_last_activations,
+    leftovers.label_the_rest,
+)
+# Labels decide which rows are inferred and predicted, so a pass applies from its edition on.
+_FIRST_EDITION: dict[Pass, int] = {
+    failed.find_unfinished: 4,
+    failed.find_last_activations: 4,
+    moves.find_moved_weights: 4,
+    without_ids.infer_workspaces: 4,
+    without_ids.infer_moved_weights: 4,
+    without_ids.infer_accumulated: 4,
+    sizes.match_wider_sizes: 4,
+    without_ids.infer_layers: 4,
+    without_ids.infer_by_stacks: 4,
+}
+
+
+def label(run: Structure) -> Labels:
+    labels = Labels.none(len(run.trace.allocations))
+    for each in OVER_THE_GRAPH if run.has_flow else WITHOUT_TENSOR_IDS:
+        if run.trace.edition >= _FIRST_EDITION.get(each, 1):
+            labels = each(run, labels)
+    return labels

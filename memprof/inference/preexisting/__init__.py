@@ -1,0 +1,1 @@
+"""The estimate of the memory that was allocated before the recording."""

@@ -1,0 +1,50 @@
+"""Telling what the model's results are compared with, by its place in the graph.
+
+A loss may be a module, and then its target looks like that module's private state.
+"""
+
+from memprof.graph.matching import ops_named
+from memprof.graph.phases import FORWARD
+from memprof.graph.run_index import Structure
+from memprof.semantics import operators
+from memprof.trace import Mask
+from memprof.trace.columns import greatest, marked
+from memprof.trace.shapes import parse_shape
+
+
+def is_target(run: Structure, weights: Mask, model: Mask) -> Mask:
+    """A target meets the results after the last weight."""
+    trace, flow, usage = run.trace, run.flow, run.usage
+    in_forward = run.phases.of_op == FORWARD
+    layers = flow.readers_of(weights) & in_forward
+    before_a_layer = flow.upstream(layers, in_forward)
+    after_layers = model & in_forward & ~before_a_layer
+    meets_results = flow.inputs_of(flow.upstream(after_layers, in_forward & ~model))
+    is_late = meets_results & ~flow.inputs_of(before_a_layer)
+
+    in_loss = ops_named(trace, operators.WEIGHTED)[trace.uses.op]
+    is_named = usage.used_in(usage.as_argument(operators.TARGET_ARGUMENTS) & in_loss)
+    is_factor = usage.used_in(usage.as_argument(operators.WEIGHT_ARGUMENTS) & in_loss)
+    return is_named | (is_late & _compared(run, after_layers, model) & ~is_factor)
+
+
+def _compared(run: Structure, after_layers: Mask, model: Mask) -> Mask:
+    """What is compared with a result, or has a row for each of its rows; and what that was cut
+    from. A table is broadcast, and is added or multiplied."""
+    uses, usage = run.trace.uses, run.usage
+    rows = run.strings.map(uses.shape, lambda text: next(iter(parse_shape(text)), 0))
+    is_result = usage.made_by(model)[uses.allocation]
+    result_rows = greatest(uses.op[is_result], rows[is_result], len(model))
+    is_compared = ops_named(run.trace, operators.COMPARES)[uses.op]
+    has_rows = (rows == result_rows[uses.op]) & (rows > 0)
+    matches = after_layers[uses.op] & ~is_result & (is_compared | has_rows)
+    compared, counts = usage.used_in(matches), set(rows[matches].tolist()) - {0}
+
+    def has_these_rows(text: str) -> bool:
+        first, *rest = parse_shape(text) or (0,)
+        is_flattened = bool(rest) and first > 1 and any(count % first == 0 for count in counts)
+        return first in counts or is_flattened
+
+    makers = marked(run.trace.allocations.op[compared], len(model))
+    sources = run.flow.inputs_of(run.flow.upstream(makers, ~model))
+    return compared | (sources & run.strings.where(usage.first_shape, has_these_rows))

@@ -1,0 +1,123 @@
+"""`Ledger`: the labelled allocations of a run, which is what every analysis reads."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from memprof.graph.run_index import Structure
+from memprof.inference.pairs import Pairs
+from memprof.trace import Category, Gaps, Ints, Mask, Ooms, Spans, Strings, Table, Totals, Trace
+
+
+@dataclass(frozen=True, eq=False)
+class Rows(Table):
+    """A row for each allocation. Those of the trace keep their row number as their `id`."""
+
+    id: Ints
+    device: Ints
+    bytes: Ints
+    start: Ints
+    end: Ints
+    made: Ints  # 0 if it was carried into the window
+    address: Ints
+    tensor: Ints
+    origin: Ints
+    category: Ints
+    reason: Ints
+    op: Ints
+    module: Ints
+    scope: Ints
+    source: Ints
+    caller: Ints
+    holder: Ints
+    phase: Ints
+    step: Ints
+    shape: Ints
+    dtype: Ints
+    saved: Ints
+    input_shapes: Ints
+    backend: Ints
+    node: Ints
+    name: Ints  # of a parameter or a buffer
+    last_use: Ints  # a time, or BEFORE
+    hold: Ints  # the row of the trace's holds behind `holder`
+    frame: Ints  # the row of its frames behind `source`
+    # Rows of the trace's operators.
+    maker: Ints
+    last_user: Ints
+    freeing_node: Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Ledger:
+    """A window or a prediction has its own rows and times, and shares the structure."""
+
+    structure: Structure
+    recorded: Rows  # of the whole run, with memprof's own labels
+    rows: Rows
+    pairs: Pairs
+    start: int
+    end: int
+    phases: Spans  # `name` holds a text code
+    steps: Spans  # `name` holds the number
+    step_ends: Ints
+    scopes: Spans
+    gaps: Gaps
+    totals: Totals
+    ooms: Ooms
+    notes: tuple[str, ...]
+    partial: tuple[tuple[str, Category], ...]  # on these devices, it is at least what is labelled
+    prediction: str | None = None  # the changes that were replayed
+    part: str | None = None  # of the run that a window shows, in words
+    name: str | None = None  # of the file that it was read from
+    is_edited: bool = False  # relabelled, narrowed or predicted
+
+    @property
+    def trace(self) -> Trace:
+        return self.structure.trace
+
+    @property
+    def strings(self) -> Strings:
+        return self.structure.strings
+
+    def labelled(self, *categories: Category) -> Mask:
+        return np.isin(self.rows.category, self.strings.codes(categories))
+
+    def partial_on(self, device: str) -> list[str]:
+        return [str(category) for own, category in self.partial if own == device]
+
+    @property
+    def is_simulated(self) -> bool:
+        """Then its times give only the order of events."""
+        return self.trace.simulation is not None
+
+    @property
+    def has_failed(self) -> bool:
+        """A simulation goes on where a real run would have run out of memory."""
+        return bool(len(self.ooms)) and not self.is_simulated
+
+    @property
+    def is_whole(self) -> bool:
+        """Neither a window nor a prediction."""
+        same_span = (self.start, self.end) == (self.trace.start, self.trace.end)
+        return same_span and self.prediction is None
+
+    @property
+    def has_steps(self) -> bool:
+        """Otherwise `steps` is one span over everything."""
+        return bool(len(self.step_ends) or len(self.trace.steps))
+
+
+def alive_at(rows: Rows, time: int) -> Mask:
+    return (rows.start <= time) & (rows.end > time)
+
+
+def level_at(rows: Rows, time: Ints) -> Ints:
+    """The bytes of `rows` that are alive at each time."""
+
+    def passed(moments: Ints) -> Ints:
+        order = np.argsort(moments, kind="stable")
+        sums = np.append(0, np.cumsum(rows.bytes[order]))
+        return sums[np.searchsorted(moments[order], time, "right")]
+
+    return passed(rows.start) - passed(rows.end)

@@ -1,0 +1,166 @@
+"""The windows of a run as one trace, with its steps, its loops and what was left out."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import groupby, pairwise
+
+import numpy as np
+
+from memprof.recording.script.activity import Kind, Work
+from memprof.recording.script.schedule import FEWEST_TURNS, Reason
+from memprof.recording.script.step_counter import Pace
+from memprof.recording.script.window import Entry, Recorded
+from memprof.trace import BEFORE, NEVER, Ints, Laps, Origin, RunSteps, Trace
+from memprof.trace.clock import retimed_trace
+from memprof.trace.joining import Part, joined
+
+_Missed = dict[tuple[int, Kind | None], int]
+_ALIKE = 1.01  # a warm-up that needs this much more than the rest is kept
+
+
+def needed(windows: list[Recorded], pace: Pace) -> list[Recorded]:
+    """Without a warm-up or a larger input's step that shows no more than the others do."""
+    spare = {Reason.LARGER: 1.0} | ({Reason.WARM_UP: _ALIKE} if pace.updates else {})
+    kept = list(windows)
+    for window in windows[:-1]:
+        reasons = {entry.reason for entry in window.entries}
+        if len(reasons) == 1 and reasons <= spare.keys() and not len(window.part.trace.ooms):
+            others = [
+                each
+                for each in kept
+                if each is not window and each.entries[0].reason is not Reason.WARM_UP
+            ]
+            if _adds_nothing(window, others, spare[reasons.pop()]):
+                kept.remove(window)
+    return kept
+
+
+def _adds_nothing(window: Recorded, others: list[Recorded], margin: float) -> bool:
+    kinds = {entry.kind for each in others for entry in each.entries}
+    if not all(entry.kind in kinds for entry in window.entries):
+        return False
+    peaks = [_peaks(each.part) for each in others]
+    own = _peaks(window.part)
+    return all(own[device] <= margin * max(p[device] for p in peaks) for device in own)
+
+
+def highest(windows: Iterable[Recorded]) -> int:
+    return max((_peaks(each.part).total() for each in windows), default=0)
+
+
+def _peaks(part: Part) -> Counter[str]:
+    """Of what the allocator counted, or else of the memory whose lifetime is a fact. A lasting
+    tensor that no census finds, such as a bucket of DDP, shows only in the window that made it."""
+    trace, allocations = part.trace, part.trace.allocations
+    is_hidden = (allocations.end == NEVER) & (part.closing < 0)
+    allocations = allocations.take(
+        np.isin(allocations.origin, (Origin.REPORTED, Origin.COUNTED)) & ~is_hidden
+    )
+    found: Counter[str] = Counter()
+    for device in np.unique(allocations.device).tolist():
+        own = allocations.take(allocations.device == device)
+        order = np.argsort(np.append(own.end, own.start), kind="stable")
+        level = np.cumsum(np.append(-own.bytes, own.bytes)[order])
+        counted = trace.totals.allocated[trace.totals.device == device]
+        found[trace.strings.texts[device]] = int(np.append(level, counted).max())
+    return found
+
+
+def told(windows: list[Recorded], pace: Pace, missed: _Missed) -> Trace:
+    def number(entry: Entry) -> int:
+        return entry.updates if pace.updates else entry.turn
+
+    windows = list(_in_order(windows))
+    trace = joined([each.part for each in windows])
+    entries = [entry for window in windows for entry in window.entries]
+    starts = [
+        (start, entry)
+        for window in windows
+        for start, entry in zip(
+            [window.part.trace.start, *(each.time + 1 for each in window.entries)],
+            window.entries,
+            strict=False,
+        )
+    ]
+    firsts = [next(group) for _, group in groupby(starts, lambda pair: number(pair[1]))]
+    between = [number(b.entries[0]) - number(a.entries[-1]) - 1 for a, b in pairwise(windows)]
+    total = max(pace.step + (not pace.updates), number(entries[-1]) + 1)
+    laps = [
+        (loop, entry.time, number(entry), later)
+        for loop, (ends, later) in enumerate(_loops(entries, pace, missed))
+        for entry in ends
+    ]
+    return replace(
+        trace,
+        gaps=trace.gaps.replace(steps=np.array(between, np.int64).clip(0)),
+        steps=RunSteps.from_rows([(start, number(entry)) for start, entry in firsts]),
+        laps=Laps.from_rows(laps),
+        notes=(*_numbering([(number(e), e.reason) for _, e in firsts], total), *trace.notes),
+    )
+
+
+def _in_order(windows: list[Recorded]) -> Iterator[Recorded]:
+    """The wall clock can be set back, and a thread can fail during another's window."""
+    reached = 0
+    for window in windows:
+        if (late := reached + 2 - window.part.trace.start) > 0:
+            trace = retimed_trace(window.part.trace, lambda time, by=late: _later(time, by))  # type: ignore[misc]
+            entries = [each._replace(time=each.time + late) for each in window.entries]
+            window = Recorded(window.part._replace(trace=trace), entries)
+        reached = window.part.trace.end
+        yield window
+
+
+def _later(time: Ints, by: int) -> Ints:
+    return np.where((time == BEFORE) | (time == NEVER), time, time + by)
+
+
+def _loops(entries: list[Entry], pace: Pace, missed: _Missed) -> Iterator[tuple[list[Entry], int]]:
+    """The last entries of a loop's successive turns, and how many more turns it ran unrecorded.
+    The loop of the steps comes first, and then each that was cut short."""
+    lasts = [list(turn)[-1] for _, turn in groupby(entries, lambda each: each.turn)]
+    # Within one stretch of successive turns, the turn less its place in the list is constant.
+    runs = groupby(enumerate(lasts), lambda at: (at[1].turn - at[0], at[1].updates, at[1].kind))
+    loops = [[entry for _, entry in run] for (_, _, kind), run in runs if kind]
+    # Where a loop was recorded more than once, its latest stretch tells how it went on.
+    latest = {(e.updates, e.kind): e for *earlier, e in loops if len(earlier) + 1 >= FEWEST_TURNS}
+
+    def later(loop: list[Entry]) -> int:
+        key = loop[-1].updates, loop[-1].kind
+        return max(missed.get(key, 0) - loop[-1].turn, 0) if latest.get(key) is loop[-1] else 0
+
+    if pace.updates:
+        ends = [each for each in entries if each.ends_step]
+        ends = [each for each in ends if each.reason is Reason.STEADY] or ends[:1]
+        yield ends, pace.updates - 1 - ends[-1].updates if ends else 0
+    elif passes := [each for each in entries if each.kind and each.kind.work is Work.BACKWARD]:
+        # A cell may be called many times ahead of one backward pass, and that is no leak.
+        ((kind, _),) = Counter(each.kind for each in passes).most_common(1)
+        ends = [each for each in passes if each.kind == kind]
+        turns = max(ends[-1].turn - ends[-2:][0].turn, 1)
+        yield ends, max(missed.get((0, kind), 0) - ends[-1].turn, 0) // turns
+        loops = [loop for loop in loops if loop[-1].kind != kind]
+    elif loops:
+        main = max(reversed(loops), key=len)
+        loops.remove(main)
+        yield main, later(main)
+    yield from ((loop, later(loop)) for loop in loops if later(loop))
+
+
+def _numbering(steps: list[tuple[int, Reason]], total: int) -> Iterator[str]:
+    if len(steps) == total:
+        return
+    parts = []
+    runs = groupby(enumerate(steps), lambda at: (at[1][0] - at[0], at[1][1]))
+    for (offset, reason), run in runs:
+        first, *rest = (here for here, _ in run)
+        here, there = (
+            f"steps {first + by} to {rest[-1] + by}" if rest else f"step {first + by}"
+            for by in (0, offset)
+        )
+        why = (
+            f", for {reason}" if reason and (reason is not Reason.WARM_UP or len(rest) < 2) else ""
+        )
+        parts.append(f"{here} here {'are' if rest else 'is'} its {there}{why}")
+    yield f"{len(steps):,} of the script's {total:,} steps were recorded: {'; '.join(parts)}."

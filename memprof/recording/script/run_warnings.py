@@ -1,0 +1,120 @@
+"""What the user must be told about a run, beyond what was recorded."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from memprof.recording.script.schedule import WARM_UP_STEPS
+
+_UNFINISHED = (
+    "This was saved before the script finished: it was killed or is still running, or recording "
+    "had to stop. What came after the last step here is missing."
+)
+_ELSEWHERE = (
+    "A model also ran on another thread, and that work was not recorded: the profiler sees one "
+    "thread at a time."
+)
+_IGNORED = "The script ran more kinds of pass than are recorded. --skip N records any step."
+_CHILDREN = (
+    "The script started processes, which were not recorded. If they do its work, run each under "
+    "memprof, as `torchrun -m memprof run` does."
+)
+
+
+@dataclass
+class Notice:
+    is_finished: bool = False
+    error: str | None = None  # the class of the exception that ended the script, or its status
+    error_step: int | None = None  # if that step was not recorded
+    has_failed: bool = False  # and not just a side thread of it, after the steps asked for
+    skipped_work: str | None = None  # the line of what an exit with status 0 kept from running
+    cpu_problem: str | None = None  # why CPU memory was not counted
+    rival: str | None = None  # the script's profiler, which kept a wanted step from being recorded
+    ran_elsewhere: bool = False
+    has_threads: bool = False
+    was_traced: bool = False
+    has_rounded_request: bool = False
+    ended_after: int | None = None  # steps, if the script never reached those asked for
+    has_children: bool = False
+    trained: bool = False
+    has_ignored: bool = False
+    was_cut: bool = False
+    saw_work: bool = False
+
+    def notes(self) -> Iterator[str]:
+        if not self.is_finished:
+            yield _UNFINISHED
+        if not self.saw_work:
+            yield f"This shows only what was alive at the end, since {self.why_nothing()}"
+        if self.error and self.error_step is None:
+            yield f"The script failed with {self.error}."
+        elif self.error:
+            yield (
+                f"The script failed with {self.error} in a step that was not recorded. "
+                f"Record it with --skip {self.error_step}."
+            )
+        if self.has_rounded_request:
+            yield "The size of the failed request is from the error's text, which rounds it."
+        if self.ended_after and self.saw_work:
+            yield self._ended_early()
+        if self.was_cut:
+            yield (
+                "The recording of a long loop stopped at its limit. --seconds S records such a "
+                "loop for that long instead."
+            )
+        if self.has_ignored:
+            yield _IGNORED
+        if self.has_children:
+            yield _CHILDREN
+        if self.rival and self.saw_work:
+            yield f"Nothing was recorded while the script's own {self.rival} ran."
+        if self.ran_elsewhere:
+            yield _ELSEWHERE
+        elif self.has_threads:
+            yield "The script has other threads. Tensors that they made or freed were not recorded."
+
+    def doubt(self, has_accelerator: bool) -> str | None:
+        """Why a peak within a limit would prove nothing."""
+        if not self.is_finished:
+            return _UNFINISHED
+        if self.has_children and not self.trained:
+            return _CHILDREN
+        if self.has_failed:
+            return (
+                f"the script failed with {self.error}, so the rest of its work was not measured. "
+                "Check a run that finishes."
+            )
+        if self.skipped_work:
+            return (
+                f"the script called sys.exit before the work at {self.skipped_work} was done. "
+                "Check a run that finishes, or end it with `break` or `return` if that is intended."
+            )
+        if has_accelerator:
+            return None
+        if self.cpu_problem:
+            return (
+                f"memory outside the recorded steps is unknown, since {self.cpu_problem}. "
+                "Check a recording by memprof.record() instead."
+            )
+        if not self.saw_work and not self.rival:
+            return f"no step was recorded, since {self.why_nothing()}"
+        if self.ended_after and self.ended_after > WARM_UP_STEPS:
+            return self._ended_early()
+        return None
+
+    def _ended_early(self) -> str:
+        return f"The script ended early, after {self.ended_after:,} step(s). Lower --skip."
+
+    def why_nothing(self) -> str:
+        if not self.is_finished:
+            return "recording had to stop before the first step ended."
+        if self.rival:
+            return f"the script's own {self.rival} was running, and only one can. Turn it off."
+        if self.was_traced:
+            return (
+                "the model ran only under a tracer, a dispatch mode such as that of fake tensors, "
+                "or an unknown transform of torch.func. Put memprof.record() around that code."
+            )
+        return (
+            "the script ran no model, backward pass or optimizer in this process. Use "
+            "memprof.record() for other work, and `torchrun -m memprof run` for several processes."
+        )

@@ -1,0 +1,180 @@
+"""Which of a script's activities to record."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+from memprof.recording.script.activity import Activity, Kind, Work
+from memprof.recording.script.input_sizes import InputSizes
+from memprof.recording.script.step_counter import Pace
+
+# Limits on one loop inside a step, in operators, so that they are the same on any machine.
+_MOST_OPERATORS, _MOST_OF_A_NEW_PASS = 12_000, 100_000
+FEWEST_TURNS = 3  # enough to see growth
+WARM_UP_STEPS = 2  # recorded in case the script ends or is killed early
+_MOST_NEW_KINDS = 4  # in each mode, so that none crowds out evaluation
+_LARGER = 1.5
+
+
+class Reason(StrEnum):
+    WARM_UP = "the warm-up"
+    STEADY = ""
+    EVALUATION = "a pass without training"
+    OPTIMIZER = "another optimizer"
+    NEW_PASS = "a new kind of pass"
+    LARGER = "a larger input or a longer loop"
+    END = "what was alive at its end"
+    FAILURE = "running out of memory"
+
+
+class Request(NamedTuple):
+    skip: int
+    steps: int
+    seconds: float | None
+    # A simulation's count of operators so far. It has a loop recorded again as that raises the
+    # device's peak, and wants the trace only at its end.
+    simulated_operators: Callable[[], int] | None = None
+
+
+@dataclass
+class _Loop:
+    """What recording has cost since the step began, or since its last loop was cut short."""
+
+    began: float = field(default_factory=time.monotonic)
+    limit: int = _MOST_OPERATORS
+    operators: int = 0
+    turns: int = 0
+    turns_read: int = 0
+
+
+class Plan:
+    """A step is recorded if it is one of the first, one of those asked for, or brings something
+    new. Inside it, a loop is recorded until it ends or has cost too much."""
+
+    def __init__(self, request: Request, pace: Pace) -> None:
+        self.skip, self._steps, self._seconds, _ = request
+        self._pace, self.steady_left = pace, request.steps
+        # For each step's loop that was cut short, the last turn that it ran unrecorded.
+        self.last_missed: dict[tuple[int, Kind | None], int] = {}
+        self.has_ignored = False
+        self._largest: dict[Kind, int] = {}  # each recorded kind's input
+        self._input_sizes = InputSizes()
+        self._longest: Counter[Kind] = Counter()  # its most calls in a recorded step
+        self._only_in_warm_up: set[Kind] = set()
+        self._admitted: defaultdict[tuple[Work, bool, bool], set[Kind]] = defaultdict(set)
+        self._optimizers: set[int] = set()
+        self._new_in_step: set[Kind] = set()
+        self.reason: Reason | None = None
+        self.begin_step()
+
+    def begin_step(self) -> None:
+        if self.reason is not None:
+            self._forget_trials()
+        self.reason = self.next_reason()
+        self._cut: set[Kind] = set()
+        self._calls: Counter[Kind] = Counter()
+        self._granted_until = 0  # a turn
+        self._loop = _Loop()
+
+    def _forget_trials(self) -> None:
+        """These are recorded again when they next come. A warm-up may have only tried a pass, as
+        a sanity check does, and an optimizer has no state until its first step is over."""
+        trials = set()
+        if not self.steady_left:
+            trials, self._only_in_warm_up = self._only_in_warm_up, set()
+        first = {kind.subject for kind in self._new_in_step if kind.work is Work.UPDATE}
+        if first - self._optimizers and self._pace.updates > 1:
+            trials |= self._new_in_step
+        self._optimizers |= first
+        self._new_in_step = set()
+        self._largest = {kind: n for kind, n in self._largest.items() if kind not in trials}
+
+    def next_reason(self) -> Reason | None:
+        """Why the step that begins is recorded from its start."""
+        if self._pace.updates < min(self.skip, WARM_UP_STEPS):
+            return Reason.WARM_UP
+        return Reason.STEADY if self._pace.updates >= self.skip and self.steady_left else None
+
+    def wants(self, activity: Activity, has_grown: bool = False) -> bool:
+        kind, pace = activity.kind, self._pace
+        is_new = kind not in self._largest
+        is_larger = not is_new and (has_grown or activity.elements > self._largest[kind] * _LARGER)
+        if not is_new:
+            self._calls[kind] += 1
+        if self._input_sizes.jumps(activity) and (self.reason is None or kind in self._cut):
+            self._input_sizes.raise_margin()
+            is_larger = not is_new
+        if self.reason is not None and not is_new:
+            self._longest[kind] = max(self._longest[kind], self._calls[kind])
+        if kind in self._cut:
+            if not pace.updates and pace.turns == self.skip:
+                self.reason, self._granted_until = Reason.STEADY, pace.turns + self._steps
+            elif is_larger and pace.turns >= self._granted_until:
+                self.reason, self._granted_until = Reason.LARGER, pace.turns + 1
+            if pace.turns >= self._granted_until:
+                self.last_missed[pace.updates, kind] = pace.turns
+            return pace.turns < self._granted_until
+        if is_new and kind.work is not Work.BACKWARD and (self.reason is None or self._cut):
+            return self._admits(kind)
+        is_longer = self._calls[kind] > (self._longest[kind] + 1) * _LARGER
+        if (is_larger or is_longer) and self.reason is None:
+            self.reason = Reason.LARGER
+            self._loop.limit = _MOST_OF_A_NEW_PASS if is_longer else self._loop.limit
+        return self.reason is not None
+
+    def _admits(self, kind: Kind) -> bool:
+        alike = self._admitted[kind.work, kind.trains, kind.has_gradients]
+        if kind not in alike and len(alike) >= _MOST_NEW_KINDS:
+            self.has_ignored = True
+            return False
+        alike.add(kind)
+        if self.reason in (None, Reason.LARGER):
+            trains = kind.trains and kind.has_gradients
+            self.reason = Reason.NEW_PASS if trains else Reason.EVALUATION
+            self.reason = Reason.OPTIMIZER if kind.work is Work.UPDATE else self.reason
+        return True
+
+    def recorded(self, activity: Activity) -> None:
+        kind = activity.kind
+        if self.reason is not Reason.WARM_UP:
+            self._only_in_warm_up.discard(kind)
+        if kind not in self._largest:
+            self._new_in_step.add(kind)
+            if self.reason is Reason.WARM_UP:
+                self._only_in_warm_up.add(kind)
+            if self._pace.updates:
+                self._loop.limit = _MOST_OF_A_NEW_PASS
+        self._largest[kind] = max(activity.elements, self._largest.get(kind, 0))
+
+    def should_read(self) -> bool:
+        """Takes the end of a recorded turn. Only reading the profiler tells what it has cost, and
+        reading has a cost too, so it is done ever more rarely."""
+        loop = self._loop
+        loop.turns += 1
+        unread = loop.turns - loop.turns_read
+        expected = loop.operators * unread // max(loop.turns_read, 1)
+        is_due = unread * 2 >= loop.turns_read or expected >= _MOST_OPERATORS // 2
+        return is_due or self._is_spent(loop.operators + expected)
+
+    def charge(self, operators: int) -> None:
+        self._loop.operators += operators
+        self._loop.turns_read = self._loop.turns
+
+    def cuts(self, turn: set[Kind]) -> bool:
+        """Whether the loop of this turn is to go unrecorded from here to the end of the step."""
+        is_over = self._pace.turns >= self._granted_until
+        if not (is_over if turn & self._cut else self._is_spent(self._loop.operators)):
+            return False
+        self._cut |= {kind for kind in turn if kind in self._largest}
+        self._loop = _Loop()
+        return True
+
+    def _is_spent(self, operators: int) -> bool:
+        if self._loop.turns < FEWEST_TURNS:
+            return False
+        if self._seconds is not None:
+            return time.monotonic() - self._loop.began > self._seconds
+        return operators >= self._loop.limit

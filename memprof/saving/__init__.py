@@ -1,1 +1,0 @@
-"""Writing a profile to a file: each format's analysis, and then its view."""

@@ -1,0 +1,235 @@
+"""The `.memprof` file: a zip of Parquet tables and a manifest. See docs/file-format.md."""
+
+import io
+import zipfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Annotated, Any, BinaryIO
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from memprof.errors import FileError
+from memprof.readers.events import MAX_TIME, MAX_TOTAL_BYTES
+from memprof.readers.limits import ALWAYS_ALLOWED, MAX_EXPANSION, MemoryBudget, decoded_json_size
+from memprof.readers.streams import MAX_WHOLE_BYTES
+from memprof.storage import parquet
+from memprof.trace import NONE, Edit, Evidence, Strings, Table, Trace
+from memprof.trace.model import EDITION, Simulation
+
+VERSION = 7
+# Older files have these tables empty, and these columns missing.
+_ADDED_IN = {
+    "gaps": 2,
+    "steps": 2,
+    "laps": 2,
+    "readings": 2,
+    "holds": 4,
+    "frames.installed": 4,
+    "frames.outline": 6,
+    "calls.training": 6,
+    "blocks.is_private": 6,
+}
+# Before version 7, only these notes said that a file is not the whole of a run.
+_DOUBTS = ("This trace was cut short", "This snapshot has no history")
+_MANIFEST = "manifest.json"
+_MEMBER_BYTES = 1024  # for the zip module's record of one
+_EDIT_BYTES = 1 << 16  # each is replayed over all the rows
+_TIMES = ("start", "end", "time")
+_Time = Annotated[int, msgspec.Meta(ge=-MAX_TIME, le=MAX_TIME)]
+_Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOTAL_BYTES)]
+
+
+class _Version(msgspec.Struct):
+    format: str = ""
+    version: int = 0
+
+
+class _Manifest(_Version, kw_only=True):
+    source: str
+    evidence: list[Evidence]
+    start: _Time
+    end: _Time
+    capacity: dict[str, _Count]
+    rank: _Count | None
+    notes: list[str]
+    is_expandable: bool | None = None
+    doubt: str | None = None
+    simulation: Simulation | None = None
+    edition: int = 1
+    edits: list[tuple[str, dict[str, Any]]]
+
+
+class _Relabel(msgspec.Struct):
+    ids: list[_Count]
+    label: str
+
+
+def write(stream: BinaryIO, trace: Trace, edits: Sequence[Edit]) -> None:
+    manifest = _Manifest(
+        format="memprof",
+        version=VERSION,
+        source=trace.source,
+        evidence=sorted(trace.evidence),
+        start=trace.start,
+        end=trace.end,
+        capacity=dict(trace.capacity),
+        is_expandable=trace.is_expandable,
+        rank=trace.rank,
+        notes=list(trace.notes),
+        doubt=trace.doubt,
+        simulation=trace.simulation,
+        edition=trace.edition,
+        edits=list(edits),
+    )
+    tables = {name: getattr(trace, name).columns() for name in Trace.table_types()}
+    tables["strings"] = {"text": pa.array(trace.strings.texts, pa.large_string())}
+    with zipfile.ZipFile(stream, "w") as archive:
+        # Parquet's own headers are most of a small file, so the zip packs them once more.
+        def add(name: str, content: bytes) -> None:
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, 1)
+
+        add(_MANIFEST, header := msgspec.json.encode(manifest))
+        for name, columns in tables.items():
+            add(f"{name}.parquet", _parquet(columns))
+        # A very regular recording can pack smaller than the limit on reading allows for its tables.
+        values = sum(column.nbytes for columns in tables.values() for column in columns.values())
+        expanded = 2 * (values + decoded_json_size(header))
+        packed = sum(member.compress_size for member in archive.infolist())
+        if expanded > max(ALWAYS_ALLOWED, packed * MAX_EXPANSION):
+            archive.writestr(zipfile.ZipInfo("padding"), bytes(expanded // MAX_EXPANSION))
+
+
+def _parquet(columns: dict[str, Any]) -> bytes:
+    sink = io.BytesIO()
+    rising = [name for name in columns if name in (*_TIMES, "op", "free_op", "sequence")]
+    pq.write_table(
+        pa.table(columns),
+        sink,
+        compression="zstd",
+        compression_level=9,
+        use_dictionary=[name for name in columns if name not in rising],
+        column_encoding=dict.fromkeys(rising, "DELTA_BINARY_PACKED"),
+        write_statistics=False,
+        store_schema=False,
+    )
+    return sink.getvalue()
+
+
+def read(content: bytes, budget: MemoryBudget | None = None) -> tuple[Trace, tuple[Edit, ...]]:
+    budget = budget or MemoryBudget(len(content))
+    budget.charge(content.count(b"PK\x01\x02") * _MEMBER_BYTES, "its list of members")
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            return _read(archive, budget)
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        pa.ArrowException,
+        msgspec.MsgspecError,
+        EOFError,
+        LookupError,
+        OSError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise FileError(f"it is damaged ({error}). Copy it again, or record again.") from error
+
+
+def _read(archive: zipfile.ZipFile, budget: MemoryBudget) -> tuple[Trace, tuple[Edit, ...]]:
+    header = _member(archive, _MANIFEST, budget) if _MANIFEST in archive.namelist() else b"{}"
+    stamp = msgspec.json.decode(header, type=_Version)
+    if stamp.format != "memprof":
+        raise FileError(
+            "it is a zip archive (a model checkpoint, perhaps) but not a .memprof file. "
+            "If it holds a trace, unpack it first."
+        )
+    if stamp.version > VERSION:
+        raise FileError(
+            f"it has format version {stamp.version}, and this memprof reads up to version "
+            f"{VERSION}. Upgrade memprof to open it."
+        )
+    budget.charge(decoded_json_size(header), "its manifest")
+    manifest = msgspec.json.decode(header, type=_Manifest)
+    budget.charge(len(manifest.edits) * _EDIT_BYTES, f"its {len(manifest.edits):,} edits")
+    texts = parquet.read_texts(_member(archive, "strings.parquet", budget), "text", budget)
+    stored = {
+        name: parquet.IntegerTable(_member(archive, f"{name}.parquet", budget), budget)
+        for name in Trace.table_types()
+        if stamp.version >= _ADDED_IN.get(name, stamp.version)
+    }
+    tables: dict[str, Any] = {}
+    for name, kind in Trace.table_types().items():
+        if name not in stored:
+            tables[name] = kind.of()
+            continue
+        columns = [c for c in kind.names() if stamp.version >= _ADDED_IN.get(f"{name}.{c}", 0)]
+        tables[name] = kind.of(**stored.pop(name).read(columns))
+    _check(tables, len(texts))
+    if manifest.end < manifest.start:
+        raise ValueError("it ends before it starts")
+    trace = Trace(
+        source=manifest.source,
+        evidence=frozenset(manifest.evidence),
+        start=manifest.start,
+        end=manifest.end,
+        strings=Strings(texts),
+        capacity=manifest.capacity,
+        is_expandable=manifest.is_expandable,
+        rank=manifest.rank,
+        notes=tuple(manifest.notes),
+        doubt=manifest.doubt or _doubt_among(manifest.notes),
+        simulation=manifest.simulation,
+        edition=_edition(manifest, len(tables["allocations"])),
+        **tables,
+    )
+    return trace, tuple(manifest.edits)
+
+
+def _doubt_among(notes: list[str]) -> str | None:
+    return next((note for note in notes if note.startswith(_DOUBTS)), None)
+
+
+def _edition(manifest: _Manifest, recorded_rows: int) -> int:
+    """A file gains from later inference, unless that could move one of its labels."""
+    labelled = [
+        msgspec.convert(each, _Relabel).ids for kind, each in manifest.edits if kind == "relabel"
+    ]
+    names_added_rows = any(max(ids, default=NONE) >= recorded_rows for ids in labelled)
+    return manifest.edition if names_added_rows else EDITION
+
+
+def _member(archive: zipfile.ZipFile, name: str, budget: MemoryBudget) -> bytes:
+    """No more is unpacked than the member declares. Only deflate can be held to that."""
+    member = archive.getinfo(name)
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise FileError(
+            "it is a zip archive packed by another method than deflate, whose size cannot be held "
+            "to a limit. Unpack it; if it is a .memprof file, zip its members again with deflate."
+        )
+    budget.charge(2 * member.file_size, f"its member {name}")  # zlib's pieces, and their join
+    if member.file_size > MAX_WHOLE_BYTES:
+        raise ValueError(f"{name} claims to unpack to over {MAX_WHOLE_BYTES >> 30} GiB")
+    with archive.open(member) as stream:
+        return stream.read(member.file_size + 1)
+
+
+def _check(tables: dict[str, Table], text_count: int) -> None:
+    """Later layers index with these columns and climb these trees without looking."""
+    sizes = {name: len(table) for name, table in tables.items()} | {"strings": text_count}
+    for name, table in tables.items():
+        for column in fields(table):
+            for target in getattr(column.type, "__metadata__", ()):
+                values = getattr(table, column.name)
+                limit = np.arange(len(table)) if target == name else sizes[target]
+                if ((values < NONE) | (values >= limit)).any():
+                    raise ValueError(f"{name}.{column.name} points outside {target}")
+    allocations = tables["allocations"].columns()
+    if (allocations["bytes"] < 0).any() or allocations["bytes"].sum(dtype=float) > MAX_TOTAL_BYTES:
+        raise ValueError("a size is impossible")
+    if (allocations["end"] < allocations["start"]).any() or (allocations["device"] < 0).any():
+        raise ValueError("an allocation has no device, or ends before it starts")
