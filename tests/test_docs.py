@@ -83,7 +83,7 @@ def test_the_reference_is_complete(sample, capsys):
     assert not missing(KINDS, "find-the-cause.md")
     explained = sample.explain(0)
     columns += [name for each in (explained, explained.path[0]) for name in vars(each)]
-    assert missing([*memprof.__all__, *members, *columns], "api.md") == ["_ledger"]
+    assert missing([*memprof.__all__, *members, *columns], "api.md") == ["_table"]
     rules = [rule for source, own in PIPELINES.items() for p in own for rule in rules_of(p, source)]
     assert not missing([rule.reason for rule in rules], "categories.md")
     for command in (

@@ -36,8 +36,8 @@ def as_snapshot(profile, has_history=True, until=None):
 
 
 def _frames(profile, number):
-    ledger, found = profile._ledger, []
-    frames, text, row = ledger.trace.frames, ledger.strings.text, ledger.rows.frame[number]
+    table, found = profile._table, []
+    frames, text, row = table.trace.frames, table.strings.text, table.rows.frame[number]
     while row >= 0:
         place = text(frames.file[row]), max(int(frames.line[row]), 1), text(frames.function[row])
         found.append(dict(zip(("filename", "line", "name"), place, strict=True)))

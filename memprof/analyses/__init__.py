@@ -1,1 +1,1 @@
-"""Questions about a `Ledger`. They return DataFrames or frozen objects, and never print or draw."""
+"""Questions about an `AllocationTable`. Each returns data, and none draws or prints."""

@@ -11,7 +11,7 @@ from memprof.analyses.evidence import require_times
 from memprof.analyses.peak import Peak, find_peak
 from memprof.analyses.whole_run import growths
 from memprof.errors import InputError
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.trace import Category, Evidence
 from memprof.trace.names import TOTAL
 from memprof.units import format_size
@@ -29,23 +29,23 @@ class Check:
         return self.bytes <= self.limit
 
 
-def check(ledger: Ledger, limits: Mapping[str, int], device: object = None) -> list[Check]:
+def check(table: AllocationTable, limits: Mapping[str, int], device: object = None) -> list[Check]:
     """A category is held to its own highest point, which need not be at the overall peak."""
-    require_times(ledger)
-    name = choose(ledger, device)
-    rows = rows_on(ledger, name)
-    require_categories(limits, ledger.strings.decode(np.unique(rows.category)))
+    require_times(table)
+    name = choose(table, device)
+    rows = rows_on(table, name)
+    require_categories(limits, table.strings.decode(np.unique(rows.category)))
     checks = []
     for subject, limit in limits.items():
-        own = rows if subject == TOTAL else rows.take(rows.category == ledger.strings.find(subject))
-        peak = find_peak(ledger, name, own)
+        own = rows if subject == TOTAL else rows.take(rows.category == table.strings.find(subject))
+        peak = find_peak(table, name, own)
         size = run_peak(peak) if subject == TOTAL else peak.bytes
         checks.append(Check(subject, limit, peak, size))
     return checks
 
 
 def run_peak(recorded: Peak) -> int:
-    counted = counted_peak(recorded._ledger, recorded.device)
+    counted = counted_peak(recorded._table, recorded.device)
     return max(recorded.bytes, counted.bytes if counted else 0)
 
 
@@ -55,32 +55,32 @@ def require_categories(limits: Mapping[str, int], own_labels: list[str]) -> None
         raise InputError(f"{unknown[0]!r} is not a category. Use one of: {', '.join(known)}.")
 
 
-def without_bystanders(ledger: Ledger) -> Ledger:
+def without_bystanders(table: AllocationTable) -> AllocationTable:
     """Drops what was alive before the window and not used in it, such as other tests' tensors."""
-    rows = ledger.rows
-    return replace(ledger, rows=rows.take((rows.made > 0) | (rows.last_user >= 0)))
+    rows = table.rows
+    return replace(table, rows=rows.take((rows.made > 0) | (rows.last_user >= 0)))
 
 
-def doubt(ledger: Ledger, limit: int, device: object = None) -> str | None:
+def caveat(table: AllocationTable, limit: int, device: object = None) -> str | None:
     """Why a peak within `limit` would prove nothing."""
-    if ledger.has_failed:
+    if table.has_failed:
         return "the run ran out of memory, so its real need is unknown. See `memprof summary`."
-    if (simulation := ledger.trace.simulation) and simulation.gaps:
+    if (simulation := table.trace.simulation) and simulation.gaps:
         return f"the simulation did not reach {'; or '.join(simulation.gaps)}."
-    if Evidence.KERNELS in ledger.trace.evidence and device is None and devices(ledger) == ["cpu"]:
+    if Evidence.KERNELS in table.trace.evidence and device is None and devices(table) == ["cpu"]:
         return "it ran on a GPU, but has only CPU memory. Pass --device cpu to check that."
-    name = choose(ledger, device)
-    is_counted = counted_peak(ledger, name) is not None
-    if not is_counted and name != "cpu" and ledger.is_whole and len(ledger.trace.readings):
+    name = choose(table, device)
+    is_counted = counted_peak(table, name) is not None
+    if not is_counted and name != "cpu" and table.is_whole and len(table.trace.readings):
         return (
             f"{name} has no counters, so its memory outside the recorded steps is unknown. "
             "Check a recording by memprof.record() instead."
         )
-    trends = () if is_counted else growths(ledger, name)
+    trends = () if is_counted else growths(table, name)
     for rate, missed, reach, unit, flag in trends:
         if reach > limit:
             return (
                 f"memory was still growing by {format_size(rate)} a {unit}, which would pass the "
                 f"limit in the {missed:,} that were not recorded. Record the end with {flag}."
             )
-    return ledger.trace.doubt
+    return table.trace.caveat

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.trace import NONE, Readings
 
 
@@ -12,15 +12,15 @@ class RunPeak(NamedTuple):
     is_at_end: bool  # it came after the end of the last whole step
 
 
-def counted_peak(ledger: Ledger, device: str) -> RunPeak | None:
+def counted_peak(table: AllocationTable, device: str) -> RunPeak | None:
     """The peak of the whole run, where the device has counters."""
-    own = readings_on(ledger, device)
-    if not len(own) or not ledger.is_whole:
+    own = readings_on(table, device)
+    if not len(own) or not table.is_whole:
         return None
     first = own.highest.argmax()
     return RunPeak(int(own.highest[first]), int(own.step[first]), own.allocated[first] == NONE)
 
 
-def readings_on(ledger: Ledger, device: str) -> Readings:
-    readings = ledger.trace.readings
-    return readings.take(readings.device == ledger.strings.find(device))
+def readings_on(table: AllocationTable, device: str) -> Readings:
+    readings = table.trace.readings
+    return readings.take(readings.device == table.strings.find(device))

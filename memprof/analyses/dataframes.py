@@ -11,9 +11,9 @@ from memprof.analyses.groups import COLUMNS, NUMBERS, Grouping, is_missing, valu
 from memprof.analyses.keys import KeyArray, keys_of
 from memprof.analyses.timeline import totals
 from memprof.errors import InputError
-from memprof.inference import Ledger, Rows, alive_at
+from memprof.inference import AllocationTable, Rows, alive_at
 from memprof.trace import NEVER, Category, Evidence, Strings, pick
-from memprof.trace.columns import greatest, total
+from memprof.trace.columns import scatter_add, scatter_max
 from memprof.trace.shapes import parse_shape
 
 # The "str" of pandas 3. In pandas 2 that name would turn a missing value into "None".
@@ -42,10 +42,10 @@ def allocations(rows: Rows, strings: Strings) -> pd.DataFrame:
     return pd.DataFrame(columns, pd.Index(rows.id, name="id"), copy=False)
 
 
-def parameters(ledger: Ledger) -> pd.DataFrame:
+def parameters(table: AllocationTable) -> pd.DataFrame:
     """Each step has a new gradient: the row gives the latest."""
-    rows, strings, pairs = ledger.rows, ledger.strings, ledger.pairs
-    row_of = greatest(
+    rows, strings, pairs = table.rows, table.strings, table.pairs
+    row_of = scatter_max(
         rows.id, np.arange(len(rows)), int(np.append(rows.id, pairs.other).max(initial=0)) + 1
     )
     pairs = pairs.take(row_of[pairs.other] >= 0)
@@ -56,11 +56,11 @@ def parameters(ledger: Ledger) -> pd.DataFrame:
     count = int(np.append(weights.id, pairs.parameter).max(initial=0)) + 1
 
     gradients = np.flatnonzero(other.category == strings.find(Category.GRADIENT))
-    latest = greatest(pairs.parameter[gradients], gradients, count)[weights.id]
+    latest = scatter_max(pairs.parameter[gradients], gradients, count)[weights.id]
     gradient_keys = iter(keys_of(other.take(latest[latest >= 0]), strings))
     is_state = (other.category == strings.find(Category.OPTIMIZER_STATE)) & (other.end == NEVER)
-    state = total(pairs.parameter[is_state], pairs.bytes[is_state], count)[weights.id]
-    unpaired = np.full(len(weights), Evidence.TENSORS not in ledger.trace.evidence)
+    state = scatter_add(pairs.parameter[is_state], pairs.bytes[is_state], count)[weights.id]
+    unpaired = np.full(len(weights), Evidence.TENSORS not in table.trace.evidence)
     columns = {
         "name": pd.array(strings.decode(weights.name), TEXT),
         "key": np.fromiter(keys_of(weights, strings), object),
@@ -74,22 +74,22 @@ def parameters(ledger: Ledger) -> pd.DataFrame:
     return pd.DataFrame(columns, pd.Index(weights.id, name="id"))
 
 
-def usage(ledger: Ledger, device: object, grouping: Grouping) -> pd.DataFrame:
-    rows = rows_on(ledger, choose(ledger, device))
-    group, labels = grouping.split(rows, ledger.strings)
-    time, level = totals(rows, ledger.start)
+def usage(table: AllocationTable, device: object, grouping: Grouping) -> pd.DataFrame:
+    rows = rows_on(table, choose(table, device))
+    group, labels = grouping.split(rows, table.strings)
+    time, level = totals(rows, table.start)
     peak = int(time[level.argmax()])
-    at_peak: Any = total(group, rows.bytes * alive_at(rows, peak), len(labels))
-    if Evidence.TIMES not in ledger.trace.evidence:
+    at_peak: Any = scatter_add(group, rows.bytes * alive_at(rows, peak), len(labels))
+    if Evidence.TIMES not in table.trace.evidence:
         at_peak = pd.array([None] * len(labels), "Int64")
     columns = {
-        "allocated_bytes": total(group, rows.bytes, len(labels)),
-        "retained_bytes": total(group, rows.bytes * (rows.end == NEVER), len(labels)),
+        "allocated_bytes": scatter_add(group, rows.bytes, len(labels)),
+        "retained_bytes": scatter_add(group, rows.bytes * (rows.end == NEVER), len(labels)),
         "peak_bytes": at_peak,
-        "count": total(group, 1, len(labels)),
+        "count": scatter_add(group, 1, len(labels)),
     }
-    table = pd.DataFrame(columns, labels)
-    return table.sort_values(["peak_bytes", "allocated_bytes"], ascending=False, kind="stable")
+    dataframe = pd.DataFrame(columns, labels)
+    return dataframe.sort_values(["peak_bytes", "allocated_bytes"], ascending=False, kind="stable")
 
 
 def chosen_ids(rows: Rows, mask: Any) -> list[int]:

@@ -5,28 +5,28 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from memprof.errors import InputError
-from memprof.inference import Ledger, Rows, level_at
+from memprof.inference import AllocationTable, Rows, level_at
 from memprof.trace import Ooms
 
-_ranked: WeakKeyDictionary[Ledger, list[str]] = WeakKeyDictionary()
+_ranked: WeakKeyDictionary[AllocationTable, list[str]] = WeakKeyDictionary()
 
 
-def devices(ledger: Ledger) -> list[str]:
+def devices(table: AllocationTable) -> list[str]:
     """Accelerators by falling peak, then the CPU. The first is the default."""
-    if ledger not in _ranked:
-        used = np.append(ledger.trace.allocations.device, ledger.trace.ooms.device)
-        codes = np.unique(np.append(used, ledger.rows.device))
-        names: list[str] = ledger.strings.decode(codes[codes >= 0]) or ["cpu"]
+    if table not in _ranked:
+        used = np.append(table.trace.allocations.device, table.trace.ooms.device)
+        codes = np.unique(np.append(used, table.rows.device))
+        names: list[str] = table.strings.decode(codes[codes >= 0]) or ["cpu"]
         accelerators = sorted(name for name in names if name != "cpu")
         if len(accelerators) > 1:
-            accelerators.sort(key=lambda name: -_highest(ledger, name))
-        _ranked[ledger] = accelerators + ["cpu"] * ("cpu" in names)
-    return list(_ranked[ledger])
+            accelerators.sort(key=lambda name: -_highest(table, name))
+        _ranked[table] = accelerators + ["cpu"] * ("cpu" in names)
+    return list(_ranked[table])
 
 
-def choose(ledger: Ledger, device: object) -> str:
+def choose(table: AllocationTable, device: object) -> str:
     """A kind with no number, such as `cuda` or `gpu`, is the fullest of its kind."""
-    present = devices(ledger)
+    present = devices(table)
     if device is None:
         return present[0]
     name = str(device).strip().lower()
@@ -42,18 +42,18 @@ def choose(ledger: Ledger, device: object) -> str:
     )
 
 
-def rows_on(ledger: Ledger, device: str) -> Rows:
-    own = ledger.rows.device == ledger.strings.find(device)
-    return ledger.rows if own.all() else ledger.rows.take(own)
+def rows_on(table: AllocationTable, device: str) -> Rows:
+    own = table.rows.device == table.strings.find(device)
+    return table.rows if own.all() else table.rows.take(own)
 
 
-def failures_on(ledger: Ledger, device: str) -> Ooms:
+def failures_on(table: AllocationTable, device: str) -> Ooms:
     """One whose device the profiler hid is taken for the default's."""
-    failures, find = ledger.ooms, ledger.strings.find
-    named = np.where(failures.device < 0, find(devices(ledger)[0]), failures.device)
+    failures, find = table.ooms, table.strings.find
+    named = np.where(failures.device < 0, find(devices(table)[0]), failures.device)
     return failures.take(named == find(device))
 
 
-def _highest(ledger: Ledger, device: str) -> int:
-    rows = rows_on(ledger, device)
+def _highest(table: AllocationTable, device: str) -> int:
+    rows = rows_on(table, device)
     return int(level_at(rows, rows.start).max(initial=0))

@@ -8,7 +8,7 @@ from memprof.analyses.peak import Peak, breakdown
 
 def diff(before: Peak, after: Peak, grouping: Grouping) -> pd.DataFrame:
     """Groups by falling size of their change."""
-    old, new = (breakdown(peak._ledger, peak._rows, grouping) for peak in (before, after))
+    old, new = (breakdown(peak._table, peak._rows, grouping) for peak in (before, after))
     groups = old.index.union(new.index, sort=False)
     # Reindexing with a fill keeps integers; an outer join would pass them through floats.
     table = pd.DataFrame(

@@ -7,10 +7,10 @@ import numpy as np
 from memprof.analyses.devices import rows_on
 from memprof.analyses.timeline import thin, totals
 from memprof.graph.places import is_echo
-from memprof.inference import Ledger, Rows, alive_at
+from memprof.inference import AllocationTable, Rows, alive_at
 from memprof.semantics.frames import is_users
 from memprof.trace import NONE, Frames, Ints, Mask, pick
-from memprof.trace.columns import group_ids, marked, rank_in_group, total
+from memprof.trace.columns import group_ids, mask_of, rank_in_group, scatter_add
 from memprof.trace.nesting import nearest, with_ancestors
 
 _ALWAYS_KEPT = ("category", "phase", "reason", "module")
@@ -42,16 +42,18 @@ class Digest:
     unnamed: int  # allocations of those
 
 
-def digest(ledger: Ledger, device: str, most_rows: int, most_kinds: int) -> Digest:
-    rows = rows_on(ledger, device)
-    time, level = totals(rows, ledger.start)
-    frames = ledger.trace.frames
-    is_shown = ledger.strings.where(frames.file, is_users) & ~is_echo(ledger.trace)
+def digest(table: AllocationTable, device: str, most_rows: int, most_kinds: int) -> Digest:
+    rows = rows_on(table, device)
+    time, level = totals(rows, table.start)
+    frames = table.trace.frames
+    is_shown = table.strings.where(frames.file, is_users) & ~is_echo(table.trace)
     shown_frame = nearest(frames.parent, is_shown)
     columns = [*(getattr(rows, name) for name in KIND_COLUMNS), pick(shown_frame, rows.frame)]
     kind, examples = group_ids(*columns)
-    at_peak = total(kind, rows.bytes * alive_at(rows, int(time[level.argmax()])), len(examples))
-    rank = np.argsort(np.lexsort((-total(kind, rows.bytes, len(examples)), -at_peak)))
+    at_peak = scatter_add(
+        kind, rows.bytes * alive_at(rows, int(time[level.argmax()])), len(examples)
+    )
+    rank = np.argsort(np.lexsort((-scatter_add(kind, rows.bytes, len(examples)), -at_peak)))
     unnamed = rank[kind] >= most_kinds
     if unnamed.any():
         named = len(_ALWAYS_KEPT)
@@ -60,7 +62,7 @@ def digest(ledger: Ledger, device: str, most_rows: int, most_kinds: int) -> Dige
 
     kept, shown, group = _merged(rows, kind, time, level, most_rows)
     leaders = shown[np.unique(group, return_index=True)[1]]
-    count = total(group, 1, len(leaders))
+    count = scatter_add(group, 1, len(leaders))
     is_listed = (count[group] > 1) & (rank_in_group(group) < _MOST_MEMBERS)
     frames = frames.replace(parent=pick(shown_frame, frames.parent))
     stacks, frames = _only_stacks_of(columns[-1][examples], frames)
@@ -75,7 +77,7 @@ def digest(ledger: Ledger, device: str, most_rows: int, most_kinds: int) -> Dige
         kind=kind[leaders],
         first=np.searchsorted(time[kept], rows.start[leaders]),
         stop=np.searchsorted(time[kept], rows.end[leaders]),
-        bytes=total(group, rows.bytes[shown], len(leaders)),
+        bytes=scatter_add(group, rows.bytes[shown], len(leaders)),
         count=count,
         id=rows.id[leaders],
         members=np.stack([group, rows.id[shown], rows.bytes[shown]], 1)[is_listed][
@@ -104,6 +106,6 @@ def _merged(rows: Rows, kind: Ints, time: Ints, level: Ints, most: int) -> tuple
 
 
 def _only_stacks_of(innermost: Ints, frames: Frames) -> tuple[Ints, Frames]:
-    is_needed = with_ancestors(frames.parent, marked(innermost, len(frames)))
+    is_needed = with_ancestors(frames.parent, mask_of(innermost, len(frames)))
     row = np.cumsum(is_needed) - 1
     return pick(row, innermost), frames.replace(parent=pick(row, frames.parent)).take(is_needed)

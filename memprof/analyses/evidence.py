@@ -1,12 +1,12 @@
 """Refusing a question for which the trace lacks the evidence, with how to record it."""
 
 from memprof.errors import EvidenceError
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.trace import Evidence
 
 
-def require_times(ledger: Ledger) -> None:
-    if Evidence.TIMES not in ledger.trace.evidence:
+def require_times(table: AllocationTable) -> None:
+    if Evidence.TIMES not in table.trace.evidence:
         raise EvidenceError(
             "This profile has no timeline: the legacy profiler, which RPC needs, gives each "
             "operator's net bytes but no addresses or lifetimes. Use usage(by=['node', 'op']), "
@@ -14,8 +14,8 @@ def require_times(ledger: Ledger) -> None:
         )
 
 
-def require_flow(ledger: Ledger, purpose: str) -> None:
-    if not ledger.structure.has_flow:
+def require_flow(table: AllocationTable, purpose: str) -> None:
+    if not table.run_index.has_flow:
         raise EvidenceError(
             f"{purpose} needs data flow, and this trace does not say which tensors each operator "
             "was given. Record with memprof.record() or `memprof run`, or pass a live profiler "

@@ -8,7 +8,7 @@ import numpy as np
 from memprof.analyses.path import Step, path_to
 from memprof.errors import InputError
 from memprof.graph.places import is_echo, stack_of
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.semantics.autograd import short_name
 from memprof.trace import BEFORE, NEVER, NONE, Category, Evidence, Mask
 from memprof.trace.shapes import parse_shape
@@ -41,12 +41,12 @@ class Explanation:
     holder: str | None
     caller: str | None
     stack: tuple[str, ...]  # outermost first
-    _ledger: Ledger = field(compare=False)
+    _table: AllocationTable = field(compare=False)
 
 
-def explain(ledger: Ledger, allocation_id: int) -> Explanation:
+def explain(table: AllocationTable, allocation_id: int) -> Explanation:
     is_number = isinstance(allocation_id, int | np.integer)
-    found = ledger.rows.take(ledger.rows.id == (allocation_id if is_number else NONE))
+    found = table.rows.take(table.rows.id == (allocation_id if is_number else NONE))
     if not len(found):
         given = allocation_id if is_number else f"of type {type(allocation_id).__name__}"
         raise InputError(
@@ -54,13 +54,13 @@ def explain(ledger: Ledger, allocation_id: int) -> Explanation:
             "or of profile.peak().allocations."
         )
     row = {name: int(column[0]) for name, column in found.columns().items()}
-    text, structure, ops = ledger.strings.text, ledger.structure, ledger.trace.ops
+    text, run_index, ops = table.strings.text, table.run_index, table.trace.ops
     user = row["last_user"]
-    has_use = Evidence.TENSORS in ledger.trace.evidence and row["last_use"] > BEFORE
-    has_use &= user >= 0 or row["id"] < len(ledger.recorded)  # a prediction adds no operators
+    has_use = Evidence.TENSORS in table.trace.evidence and row["last_use"] > BEFORE
+    has_use &= user >= 0 or row["id"] < len(table.recorded)  # a prediction adds no operators
     node = NONE
     if row["saved"]:
-        reader = int(structure.autograd.node[user]) if user >= 0 else NONE
+        reader = int(run_index.autograd.node[user]) if user >= 0 else NONE
         node = max(row["freeing_node"], reader)
     shape = text(row["shape"])
     return Explanation(
@@ -77,24 +77,24 @@ def explain(ledger: Ledger, allocation_id: int) -> Explanation:
         start_ns=row["start"] if row["made"] and row["start"] > BEFORE else None,
         end_ns=row["end"] if row["end"] < NEVER else None,
         last_use_op=text(ops.name[user]) if user >= 0 else None,
-        last_use_source=text(structure.places.op_source[user]) if user >= 0 else None,
+        last_use_source=text(run_index.places.op_source[user]) if user >= 0 else None,
         last_use_ns=row["last_use"] if has_use else None,
         waits_for=short_name(text(ops.name[node]) or "") if node >= 0 else None,
-        held_ns=max(min(row["end"], ledger.end) - row["last_use"], 0)
-        if has_use and not ledger.is_simulated
+        held_ns=max(min(row["end"], table.end) - row["last_use"], 0)
+        if has_use and not table.is_simulated
         else None,
-        path=path_to(ledger, row["id"]),
+        path=path_to(table, row["id"]),
         holder=text(row["holder"]),
         caller=text(row["caller"]),
-        stack=_stack(ledger, row["frame"]),
-        _ledger=ledger,
+        stack=_stack(table, row["frame"]),
+        _table=table,
     )
 
 
-def _stack(ledger: Ledger, innermost: int) -> tuple[str, ...]:
-    stack = np.array(stack_of(ledger.trace, innermost), np.int64)
-    frames = ledger.trace.frames.take(stack[~is_echo(ledger.trace)[stack] | (len(stack) == 1)])
-    files, functions = map(ledger.strings.decode, (frames.file, frames.function))
+def _stack(table: AllocationTable, innermost: int) -> tuple[str, ...]:
+    stack = np.array(stack_of(table.trace, innermost), np.int64)
+    frames = table.trace.frames.take(stack[~is_echo(table.trace)[stack] | (len(stack) == 1)])
+    files, functions = map(table.strings.decode, (frames.file, frames.function))
     return tuple(map("{}:{} in {}".format, files, frames.line.tolist(), functions))
 
 
@@ -112,15 +112,15 @@ class Box:
 
 def neighbourhood(explanation: Explanation) -> tuple[list[Box], list[tuple[Box, Box]], int]:
     """Its maker with the inputs, and its users with their results. Also the users left out."""
-    ledger, own = explanation._ledger, explanation.allocation_id
-    rows, uses, text = ledger.rows, ledger.trace.uses, ledger.strings.text
+    table, own = explanation._table, explanation.allocation_id
+    rows, uses, text = table.rows, table.trace.uses, table.strings.text
     boxes: dict[tuple[str, int], Box] = {}
     arrows = []
 
     def operator(row: int, column: int) -> Box:
-        name = short_name(text(ledger.trace.ops.name[row]) or "")
-        node = int(ledger.structure.autograd.node[row])
-        place = ledger.trace.ops.name[node] if node >= 0 else ledger.structure.places.op_module[row]
+        name = short_name(text(table.trace.ops.name[row]) or "")
+        node = int(table.run_index.autograd.node[row])
+        place = table.trace.ops.name[node] if node >= 0 else table.run_index.places.op_module[row]
         return boxes.setdefault(
             ("op", row), Box(("op", row), column, name, short_name(text(place) or ""))
         )
@@ -153,6 +153,6 @@ def neighbourhood(explanation: Explanation) -> tuple[list[Box], list[tuple[Box, 
     for row in shown:
         user = operator(row, 3)
         arrows.append((centre, user))
-        results = (rows.maker == row) & (rows.category != ledger.strings.find(Category.TEMPORARY))
+        results = (rows.maker == row) & (rows.category != table.strings.find(Category.TEMPORARY))
         arrows += [(user, box) for box in tensors(results, 4, 1)]
     return list(boxes.values()), arrows, len(users) - len(shown)

@@ -11,9 +11,9 @@ from memprof.analyses.evidence import require_times
 from memprof.analyses.squeezing import squeezed
 from memprof.analyses.timeline import thin, totals
 from memprof.errors import EvidenceError
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.trace import Ints, pick
-from memprof.trace.columns import greatest, group_ids, total
+from memprof.trace.columns import group_ids, scatter_add, scatter_max
 
 _PINNED_BELOW = 4  # a segment is pinned if under a quarter of it is in use
 
@@ -26,61 +26,61 @@ class Fragmentation:
     pinned: pd.DataFrame | None
 
 
-def reserved(ledger: Ledger, device: str) -> tuple[Ints, Ints]:
+def reserved(table: AllocationTable, device: str) -> tuple[Ints, Ints]:
     """The times at which the reserved total is known, and its value from then on."""
-    own = ledger.totals
-    own = own.take((own.device == ledger.strings.find(device)) & (own.reserved >= 0))
+    own = table.totals
+    own = own.take((own.device == table.strings.find(device)) & (own.reserved >= 0))
     if not own.reserved.any():
         why = (
             "only a caching allocator, such as CUDA's, keeps one. Use a recording or a snapshot "
             "from an accelerator."
         )
-        if ledger.trace.source == "snapshot":
+        if table.trace.source == "snapshot":
             why = "it lacks some of its segments' actions. Leave those out of skip_actions."
         raise EvidenceError(f"The {device} memory of this trace has no reserved total: {why}")
     return own.time, own.reserved
 
 
-def reserved_line(ledger: Ledger, device: str, bins: int = 1000) -> tuple[Ints, Ints]:
-    time, level = reserved(squeezed(ledger), device)
+def reserved_line(table: AllocationTable, device: str, bins: int = 1000) -> tuple[Ints, Ints]:
+    time, level = reserved(squeezed(table), device)
     kept = thin(time, level, bins)
     return time[kept], level[kept]
 
 
-def fragmentation(ledger: Ledger, device: object = None) -> Fragmentation:
-    require_times(ledger)
-    name = choose(ledger, device)
-    known, level = reserved(ledger, name)
-    changes, allocated = totals(rows_on(ledger, name), ledger.start)
+def fragmentation(table: AllocationTable, device: object = None) -> Fragmentation:
+    require_times(table)
+    name = choose(table, device)
+    known, level = reserved(table, name)
+    changes, allocated = totals(rows_on(table, name), table.start)
     time = np.union1d(known, changes[changes >= known[0]])
     columns = {
         "allocated": allocated[np.searchsorted(changes, time, "right") - 1],
         "reserved": level[np.searchsorted(known, time, "right") - 1],
     }
-    table = pd.DataFrame(columns, pd.Index(time, name="time_ns"))
-    blocks = ledger.trace.blocks
-    blocks = blocks.take(blocks.device == ledger.strings.find(name))
-    if not len(blocks) or ledger.end < ledger.trace.end:  # the segments are those at the end
-        return Fragmentation(name, table, None, None)
+    dataframe = pd.DataFrame(columns, pd.Index(time, name="time_ns"))
+    blocks = table.trace.blocks
+    blocks = blocks.take(blocks.device == table.strings.find(name))
+    if not len(blocks) or table.end < table.trace.end:  # the segments are those at the end
+        return Fragmentation(name, dataframe, None, None)
 
     segment, first = group_ids(blocks.segment)
     is_live = blocks.allocation >= 0
-    size = total(segment, blocks.bytes, len(first))[segment]
-    used = total(segment, blocks.bytes * is_live, len(first))[segment]
+    size = scatter_add(segment, blocks.bytes, len(first))[segment]
+    used = scatter_add(segment, blocks.bytes * is_live, len(first))[segment]
     # The pool for small blocks is expected to be sparse.
     pins = np.flatnonzero(is_live & (size > SMALL_SEGMENT) & (used * _PINNED_BELOW < size))
     pins = pins[np.argsort((used - size)[pins], kind="stable")]
-    rows = ledger.rows
-    row = greatest(rows.id, np.arange(len(rows)), len(ledger.trace.allocations) + len(rows))
+    rows = table.rows
+    row = scatter_max(rows.id, np.arange(len(rows)), len(table.trace.allocations) + len(rows))
     row = row[blocks.allocation[pins]]
     pinned = pd.DataFrame(
         {
             "bytes": pick(rows.bytes, row),
             "segment_bytes": size[pins],
             "segment_free_bytes": (size - used)[pins],
-            "category": ledger.strings.decode(pick(rows.category, row)),
-            "source": ledger.strings.decode(pick(rows.source, row)),
+            "category": table.strings.decode(pick(rows.category, row)),
+            "source": table.strings.decode(pick(rows.source, row)),
         },
         pd.Index(blocks.allocation[pins], name="id"),
     )
-    return Fragmentation(name, table, int(blocks.bytes[~is_live].max(initial=0)), pinned)
+    return Fragmentation(name, dataframe, int(blocks.bytes[~is_live].max(initial=0)), pinned)

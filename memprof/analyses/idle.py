@@ -6,71 +6,71 @@ import pandas as pd
 from memprof.analyses.groups import Grouping
 from memprof.analyses.leaks import turn_ends
 from memprof.analyses.peak import Peak, breakdown
-from memprof.inference import Ledger, Rows, alive_at
+from memprof.inference import AllocationTable, Rows, alive_at
 from memprof.trace import BEFORE, NONE, Category, Evidence, Grip, Mask, Phase, pick
-from memprof.trace.columns import greatest, marked
+from memprof.trace.columns import mask_of, scatter_max
 
 _PASSING = (Category.ACTIVATION, Category.INPUT, Category.UNKNOWN)
 
 
-def is_idle(ledger: Ledger, rows: Rows, time: int) -> Mask:
+def is_idle(table: AllocationTable, rows: Rows, time: int) -> Mask:
     """Alive at `time` and never used again, although the program could let go of it."""
-    if Evidence.TENSORS not in ledger.trace.evidence:
+    if Evidence.TENSORS not in table.trace.evidence:
         return np.zeros(len(rows), bool)
-    find = ledger.strings.find
+    find = table.strings.find
     is_gradient = rows.category == find(Category.GRADIENT)
     is_result = rows.category == find(Category.ACTIVATION)
     # What outlives the recording may be used after it, unless its own pass is already over.
-    backward = ledger.phases.start[ledger.phases.name == find(Phase.BACKWARD)]
-    closing = np.append(backward, turn_ends(ledger))
+    backward = table.phases.start[table.phases.name == find(Phase.BACKWARD)]
+    closing = np.append(backward, turn_ends(table))
     is_over = rows.start < closing.max(initial=BEFORE)
-    forward = ledger.phases.start[ledger.phases.name == find(Phase.FORWARD)]
-    is_freed = ~ledger.gaps.hides_end(rows.end)
+    forward = table.phases.start[table.phases.name == find(Phase.FORWARD)]
+    is_freed = ~table.gaps.hides_end(rows.end)
     is_stale = is_freed & (rows.last_use < forward[forward <= time].max(initial=BEFORE))
-    is_spent = is_freed & np.isin(rows.category, ledger.strings.codes(_PASSING))
+    is_spent = is_freed & np.isin(rows.category, table.strings.codes(_PASSING))
     idle = (is_result & is_over) | is_spent | (is_gradient & is_stale)
-    idle &= ~pick(_in_a_graph(ledger, time), rows.id.clip(max=len(ledger.trace.allocations)), False)
+    idle &= ~pick(_in_a_graph(table, time), rows.id.clip(max=len(table.trace.allocations)), False)
     found: Mask = idle & (rows.freeing_node < 0) & (rows.last_use < time) & alive_at(rows, time)
     return found
 
 
-def _in_a_graph(ledger: Ledger, time: int) -> Mask:
+def _in_a_graph(table: AllocationTable, time: int) -> Mask:
     """For each allocation and one more, whether a node that has not run by then keeps it."""
-    saves, holds, count = ledger.structure.saves, ledger.trace.holds, len(ledger.trace.allocations)
+    saves, holds, count = table.run_index.saves, table.trace.holds, len(table.trace.allocations)
     # What a node that never ran has saved is inferred. A search may have seen that graph gone.
-    is_detached = marked(holds.allocation[holds.grip == Grip.TENSOR], count)
-    is_detached &= ~marked(holds.allocation[holds.grip == Grip.GRAPH], count)
+    is_detached = mask_of(holds.allocation[holds.grip == Grip.TENSOR], count)
+    is_detached &= ~mask_of(holds.allocation[holds.grip == Grip.GRAPH], count)
     waits = (saves.node == NONE) & ~is_detached[saves.allocation]
-    waits |= pick(ledger.trace.ops.end, saves.node) > time
-    last_seen = greatest(holds.allocation, holds.time, count)[holds.allocation]
+    waits |= pick(table.trace.ops.end, saves.node) > time
+    last_seen = scatter_max(holds.allocation, holds.time, count)[holds.allocation]
     is_kept = (holds.grip == Grip.GRAPH) & (holds.time == last_seen) & (holds.time > time)
-    return marked(np.append(saves.allocation[waits], holds.allocation[is_kept]), count + 1)
+    return mask_of(np.append(saves.allocation[waits], holds.allocation[is_kept]), count + 1)
 
 
-def is_unused(ledger: Ledger, rows: Rows) -> Mask:
+def is_unused(table: AllocationTable, rows: Rows) -> Mask:
     """Lasting, and no part of the work: it is never used, or not in the last two whole turns."""
-    ends, run = turn_ends(ledger), ledger.structure
-    works = (ledger.trace.ops.call >= 0) | run.autograd.makes_node | ~run.phases.forward_or_other()
+    ends, run = turn_ends(table), table.run_index
+    works = (table.trace.ops.call >= 0) | run.autograd.makes_node | ~run.phases.forward_or_other()
     if not works.any():
         return np.zeros(len(rows), bool)
     is_left = np.searchsorted(ends, np.maximum(rows.last_use, rows.start)) <= len(ends) - 2
     is_left &= ~run.usage.used_by(works)[rows.id]
-    is_untouched = (rows.last_user == NONE) & (rows.start < ledger.trace.ops.start[works].max())
-    found: Mask = run.lives.is_open[rows.id] & (
-        is_left | (is_untouched & run.lives.is_given[rows.id])
+    is_untouched = (rows.last_user == NONE) & (rows.start < table.trace.ops.start[works].max())
+    found: Mask = run.lifetimes.is_never_freed[rows.id] & (
+        is_left | (is_untouched & run.lifetimes.is_given[rows.id])
     )
     return found
 
 
 def idle_at_peak(peak: Peak) -> "pd.Series[int]":
     """The bytes held at the peak and never used again, by category, line and operator."""
-    ledger, rows = peak._ledger, peak._rows
-    idle = rows.take(is_idle(ledger, rows, peak.time_ns))
-    is_gradient = idle.category == ledger.strings.find(Category.GRADIENT)  # one call frees them all
+    table, rows = peak._table, peak._rows
+    idle = rows.take(is_idle(table, rows, peak.time_ns))
+    is_gradient = idle.category == table.strings.find(Category.GRADIENT)  # one call frees them all
     idle = idle.replace(
         **{
             name: np.where(is_gradient, NONE, getattr(idle, name))
             for name in ("source", "op", "module")
         }
     )
-    return breakdown(ledger, idle, Grouping(("category", "source", "op")))
+    return breakdown(table, idle, Grouping(("category", "source", "op")))

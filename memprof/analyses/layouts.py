@@ -9,7 +9,7 @@ from memprof.analyses.devices import choose, devices, rows_on
 from memprof.analyses.evidence import require_times
 from memprof.analyses.groups import BY_CATEGORY
 from memprof.analyses.timeline import timeline
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.semantics.marks import PROFILER_STEP
 from memprof.trace import BEFORE, NEVER, Category, Gaps, Ints, Spans
 from memprof.trace.columns import strictly_rising
@@ -26,27 +26,27 @@ class Tracks:
     is_simulated: bool
 
 
-def coalesced_timeline(ledger: Ledger, device: object) -> tuple[Ints, Ints]:
+def coalesced_timeline(table: AllocationTable, device: object) -> tuple[Ints, Ints]:
     """As `export_memory_timeline` has it: times in microseconds, and a row of sizes for each."""
-    table = timeline(ledger, device, BY_CATEGORY)
-    sizes = np.zeros((len(table), len(TIMELINE_FILE_CATEGORIES) + 1), np.int64)
-    for label in table.columns:
-        sizes[:, _file_category(label) + 1] += table[label].to_numpy()
+    dataframe = timeline(table, device, BY_CATEGORY)
+    sizes = np.zeros((len(dataframe), len(TIMELINE_FILE_CATEGORIES) + 1), np.int64)
+    for label in dataframe.columns:
+        sizes[:, _file_category(label) + 1] += dataframe[label].to_numpy()
     # Rows that share a microsecond are moved apart, since merging them could lose the peak.
-    return strictly_rising(table.index.to_numpy() // 1000), sizes
+    return strictly_rising(dataframe.index.to_numpy() // 1000), sizes
 
 
-def raw_timeline(ledger: Ledger, device: object) -> Ints:
+def raw_timeline(table: AllocationTable, device: object) -> Ints:
     """Its raw form: a row of time, action, signed bytes and category for each event."""
-    require_times(ledger)
-    rows = rows_on(ledger, choose(ledger, device))
+    require_times(table)
+    rows = rows_on(table, choose(table, device))
     rows = rows.take((rows.bytes > 0) & (rows.start < rows.end))
-    category = ledger.strings.map(rows.category, _file_category)
-    is_old, ends = rows.start == BEFORE, rows.end < NEVER
+    category = table.strings.map(rows.category, _file_category)
+    is_preexisting, ends = rows.start == BEFORE, rows.end < NEVER
     frees = [rows.end[ends], np.full(ends.sum(), DESTROY), -rows.bytes[ends], category[ends]]
     claims = [
-        np.where(is_old, -1, rows.start),
-        np.where(is_old, PREEXISTING, CREATE),
+        np.where(is_preexisting, -1, rows.start),
+        np.where(is_preexisting, PREEXISTING, CREATE),
         rows.bytes,
         category,
     ]
@@ -54,22 +54,22 @@ def raw_timeline(ledger: Ledger, device: object) -> Ints:
     return events[:, np.argsort(events[0], kind="stable")].T
 
 
-def tracks(ledger: Ledger) -> Tracks:
-    require_times(ledger)
-    steps = [f"step {number}" for number in ledger.steps.name.tolist()] if ledger.has_steps else []
+def tracks(table: AllocationTable) -> Tracks:
+    require_times(table)
+    steps = [f"step {number}" for number in table.steps.name.tolist()] if table.has_steps else []
     spans = {
-        "steps": _named(steps, ledger.steps),
-        "phases": _named(ledger.strings.decode(ledger.phases.name), ledger.phases),
+        "steps": _named(steps, table.steps),
+        "phases": _named(table.strings.decode(table.phases.name), table.phases),
     }
-    scopes = ledger.scopes.take(~ledger.strings.where(ledger.scopes.name, PROFILER_STEP.match))
+    scopes = table.scopes.take(~table.strings.where(table.scopes.name, PROFILER_STEP.match))
     for number, thread in enumerate(dict.fromkeys(scopes.thread.tolist())):  # they nest in each
         own = scopes.take(scopes.thread == thread)
         track = f"scopes of thread {number + 1}" if number else "scopes"
-        spans[track] = _named(ledger.strings.decode(own.name), own)
-    if len(ledger.gaps):
-        spans["gaps"] = _named(["not recorded"] * len(ledger.gaps), ledger.gaps)
-    counters = {device: timeline(ledger, device, BY_CATEGORY) for device in devices(ledger)}
-    return Tracks(ledger.start, spans, counters, ledger.is_simulated)
+        spans[track] = _named(table.strings.decode(own.name), own)
+    if len(table.gaps):
+        spans["gaps"] = _named(["not recorded"] * len(table.gaps), table.gaps)
+    counters = {device: timeline(table, device, BY_CATEGORY) for device in devices(table)}
+    return Tracks(table.start, spans, counters, table.is_simulated)
 
 
 def _named(names: list[str], spans: Spans | Gaps) -> list[NamedSpan]:

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.semantics.marks import class_in
 from memprof.trace.columns import group_ids
 
@@ -14,9 +14,9 @@ def folded(module: str) -> str:
     return _INDEX.sub("*", module)
 
 
-def module_classes(ledger: Ledger) -> dict[str, str]:
+def module_classes(table: AllocationTable) -> dict[str, str]:
     """For each module whose name ends in a number, and for each folded name with just one class."""
-    calls, decode = ledger.trace.calls, ledger.strings.decode
+    calls, decode = table.trace.calls, table.strings.decode
     calls = calls.take(calls.name >= 0)
     calls = calls.take(group_ids(calls.name)[1])
     classes = defaultdict(set)

@@ -11,7 +11,7 @@ from memprof.analyses.causes import State, Verdict, judge
 from memprof.analyses.devices import choose, failures_on, rows_on
 from memprof.analyses.groups import Grouping
 from memprof.analyses.peak import breakdown, phase_at
-from memprof.inference import Ledger, alive_at
+from memprof.inference import AllocationTable, alive_at
 from memprof.trace import Evidence, pick
 from memprof.units import format_size as size
 from memprof.units import matters
@@ -46,26 +46,26 @@ class OutOfMemory:
     capacity_bytes: int | None
     alive: "pd.Series[int]"  # bytes by category
     count: int  # of failed requests; this is the last
-    _ledger: Ledger = field(compare=False)
+    _table: AllocationTable = field(compare=False)
 
     @property
     def partial_categories(self) -> list[str]:
         """Those that are at least as large as shown: more of them may be untraced."""
-        return self._ledger.partial_on(self.device)
+        return self._table.partial_on(self.device)
 
 
 def out_of_memory(
-    ledger: Ledger, capacity: int | None = None, device: object = None
+    table: AllocationTable, capacity: int | None = None, device: object = None
 ) -> OutOfMemory | None:
     """The last failure on that device or on any, since a program that catches earlier ones dies
     of that one."""
-    failures = ledger.ooms if device is None else failures_on(ledger, choose(ledger, device))
-    text = ledger.strings.text
+    failures = table.ooms if device is None else failures_on(table, choose(table, device))
+    text = table.strings.text
     if not len(failures):
         return None
     last = failures.take(np.array([-1]))
-    device, time = choose(ledger, text(last.device[0])), int(last.time[0])
-    rows = rows_on(ledger, device)
+    device, time = choose(table, text(last.device[0])), int(last.time[0])
+    rows = rows_on(table, device)
     alive = rows.take(alive_at(rows, time))
     allocated = int(alive.bytes.sum())
     requested, reserved, free = (
@@ -75,16 +75,16 @@ def out_of_memory(
     # A snapshot's is counted back from its end, and is too low if it skipped the releases.
     if device == "cpu" or (reserved is not None and matters(allocated - reserved, allocated)):
         reserved = None
-    simulation = ledger.trace.simulation
-    known = simulation.usable if simulation else ledger.trace.capacity.get(device)
+    simulation = table.trace.simulation
+    known = simulation.usable if simulation else table.trace.capacity.get(device)
     capacity = known if capacity is None else capacity
     cause, verdict = "unknown", _HIDDEN
-    if Evidence.END_ONLY in ledger.trace.evidence:
+    if Evidence.END_ONLY in table.trace.evidence:
         verdict = _ONLY_THE_END
     elif requested is not None:
         state = State(requested, requested, allocated, reserved, free, capacity)
-        cause, verdict = _verdict(ledger, device, state)
-    places = ledger.structure.places
+        cause, verdict = _verdict(table, device, state)
+    places = table.run_index.places
     source = (
         places.op_source[last.op[0]]
         if last.op[0] >= 0
@@ -96,26 +96,26 @@ def out_of_memory(
         verdict=verdict,
         device=device,
         time_ns=time,
-        phase=phase_at(ledger, time),
-        op=text(pick(ledger.trace.ops.name, last.op)[0]),
+        phase=phase_at(table, time),
+        op=text(pick(table.trace.ops.name, last.op)[0]),
         module=text(pick(places.op_module, last.op)[0]),
         source=text(source),
         allocated_bytes=allocated,
         reserved_bytes=reserved,
         free_bytes=free,
         capacity_bytes=capacity,
-        alive=breakdown(ledger, alive, Grouping(("category",))),
+        alive=breakdown(table, alive, Grouping(("category",))),
         count=len(failures),
-        _ledger=ledger,
+        _table=table,
     )
 
 
-def _verdict(ledger: Ledger, device: str, state: State) -> Verdict:
+def _verdict(table: AllocationTable, device: str, state: State) -> Verdict:
     """Adds what is known of CUDA's allocator and of its context."""
-    trace = ledger.trace
+    trace = table.trace
     if not device.startswith("cuda"):
         return judge(state)
-    blocks = trace.blocks.take(trace.blocks.device == ledger.strings.find(device))
+    blocks = trace.blocks.take(trace.blocks.device == table.strings.find(device))
     state = replace(
         state,
         segment=segment_for(state.requested),

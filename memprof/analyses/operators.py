@@ -10,27 +10,27 @@ from memprof.analyses.evidence import require_flow
 from memprof.graph.bulk import Builder, each
 from memprof.graph.flow import FlowGraph
 from memprof.graph.phases import PHASES
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.trace import Ints
 from memprof.trace.collector import collector_paused
-from memprof.trace.columns import marked, run_starts
+from memprof.trace.columns import mask_of, run_starts
 
 
-def operator_graph(ledger: Ledger) -> "nx.DiGraph[int]":
+def operator_graph(table: AllocationTable) -> "nx.DiGraph[int]":
     """A new graph, which shares nothing that can change with the one that it is derived from."""
-    require_flow(ledger, "The graph")
-    trace, ops = ledger.trace, ledger.trace.ops
-    is_node = marked(np.append(trace.uses.op, trace.allocations.op), len(ops))
+    require_flow(table, "The graph")
+    trace, ops = table.trace, table.trace.ops
+    is_node = mask_of(np.append(trace.uses.op, trace.allocations.op), len(ops))
     nodes, position, builder = np.flatnonzero(is_node), np.cumsum(is_node) - 1, Builder()
     with collector_paused():
-        builder.add_nodes(nodes.tolist(), _attributes(ledger, nodes))
-        tails, heads, carried = _edges(ledger.structure.flow)
+        builder.add_nodes(nodes.tolist(), _attributes(table, nodes))
+        tails, heads, carried = _edges(table.run_index.flow)
         builder.add_edges(position[tails], position[heads], carried)
     return builder.graph
 
 
-def _attributes(ledger: Ledger, nodes: Ints) -> list[dict[str, Any]]:
-    run, decode, ops = ledger.structure, ledger.strings.decode, ledger.trace.ops
+def _attributes(table: AllocationTable, nodes: Ints) -> list[dict[str, Any]]:
+    run, decode, ops = table.run_index, table.strings.decode, table.trace.ops
     columns = (
         decode(ops.name[nodes]),
         *(column[nodes].tolist() for column in (ops.start, ops.end, ops.thread, ops.sequence)),

@@ -8,29 +8,29 @@ from typing import Any
 from memprof.graph.accumulation import Accumulation
 from memprof.graph.flow import (
     FEEDS,
+    GRAD_FN,
     MADE,
     READ,
     RUNS,
     SAVED,
-    UNDONE,
     WRITTEN,
     Node,
-    Unrun,
+    UnexecutedNode,
     id_of,
 )
 from memprof.graph.phases import OPTIMIZER
 from memprof.graph.updates import Updates
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.semantics.autograd import short_name
 from memprof.trace import Category, Mask, TensorKey
-from memprof.trace.columns import marked
+from memprof.trace.columns import mask_of
 
 _LINKS = {
     SAVED: "saved for",
     READ: "read by",
     MADE: "makes",
     WRITTEN: "writes",
-    UNDONE: "undone by",
+    GRAD_FN: "undone by",
     RUNS: "runs",
     FEEDS: "feeds",
 }
@@ -49,20 +49,20 @@ class Step:
     source: str | None = None
 
 
-def path_to(ledger: Ledger, allocation: int) -> list[Step]:
+def path_to(table: AllocationTable, allocation: int) -> list[Step]:
     """Empty for a row that is not in the graph. It goes by the whole run's own labels."""
-    if not ledger.structure.has_flow or allocation >= len(ledger.trace.allocations):
+    if not table.run_index.has_flow or allocation >= len(table.trace.allocations):
         return []
-    ledger = replace(ledger, rows=ledger.recorded)
-    nodes = _Chains(ledger).of(allocation)
-    links = [None, *(_link(ledger, *pair) for pair in pairwise(nodes))]
-    return [_step(ledger, link, node) for link, node in zip(links, nodes, strict=True)]
+    table = replace(table, rows=table.recorded)
+    nodes = _Chains(table).of(allocation)
+    links = [None, *(_link(table, *pair) for pair in pairwise(nodes))]
+    return [_step(table, link, node) for link, node in zip(links, nodes, strict=True)]
 
 
 class _Chains:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._run, self._flow = ledger, ledger.structure, ledger.structure.flow
-        self._weights = self._ledger.labelled(Category.PARAMETER)
+    def __init__(self, table: AllocationTable) -> None:
+        self._table, self._run, self._flow = table, table.run_index, table.run_index.flow
+        self._weights = self._table.labelled(Category.PARAMETER)
 
     def of(self, allocation: int) -> list[Node]:
         by_category: dict[str | None, list[Callable[[int], list[Node]]]] = {
@@ -73,13 +73,13 @@ class _Chains:
             Category.INPUT: [self._to_model],
             Category.BUFFER: [self._to_model],
         }
-        category = self._ledger.strings.text(self._ledger.rows.category[allocation])
+        category = self._table.strings.text(self._table.rows.category[allocation])
         chains = (find(allocation) for find in by_category.get(category, ()))
         return next(filter(None, chains), None) or self._around(allocation)
 
     def _through_autograd(self, gradient: int) -> list[Node]:
         """From the weight, through the operator that used it, to where its gradient is stored."""
-        run, pairs = self._run, self._ledger.pairs
+        run, pairs = self._run, self._table.pairs
         stored = [each for each in run.accumulations if id_of(each.gradient) == gradient]
         for each in stored:
             for owner in pairs.parameter[pairs.other == gradient].tolist():
@@ -94,7 +94,7 @@ class _Chains:
         chain: list[Node] = [stored.feeder]
         for op in flow.predecessors[stored.incoming]:
             for node in flow.before(op, RUNS):
-                if stored.forward in flow.before(node, UNDONE):
+                if stored.forward in flow.before(node, GRAD_FN):
                     chain = [node, op, stored.incoming]
         chain.append(stored.node)
         if stored.gradient != stored.incoming:
@@ -102,15 +102,15 @@ class _Chains:
         return chain if stored.incoming in chain else [*chain, stored.gradient]
 
     def _to_gradient(self, weight: int) -> list[Node]:
-        pairs, gradients = self._ledger.pairs, self._ledger.labelled(Category.GRADIENT)
+        pairs, gradients = self._table.pairs, self._table.labelled(Category.GRADIENT)
         own = pairs.other[(pairs.parameter == weight) & gradients[pairs.other]]
-        made = own[~self._run.lives.is_old[own]]
+        made = own[~self._run.lifetimes.is_preexisting[own]]
         return next(filter(None, map(self._through_autograd, [*made[:1], *own[:1]])), [])
 
     def _through_update(self, allocation: int) -> list[Node]:
         """Through the operators of the optimizer's step, to the weight that they write."""
-        pairs, flow = self._ledger.pairs, self._flow
-        owners = marked(pairs.parameter[pairs.other == allocation], len(self._weights))
+        pairs, flow = self._table.pairs, self._flow
+        owners = mask_of(pairs.parameter[pairs.other == allocation], len(self._weights))
         if not owners.any():
             return []
         met = set(Updates(self._run).search(allocation, self._weights))
@@ -129,7 +129,7 @@ class _Chains:
 
     def _as_stated(self, allocation: int) -> list[Node]:
         """Nothing in the recording joins the two, but a live object listed them together."""
-        pairs, versions = self._ledger.pairs, self._flow.versions
+        pairs, versions = self._table.pairs, self._flow.versions
         owners = pairs.parameter[pairs.other == allocation].tolist()
         return [versions(owners[0])[0], versions(allocation)[0]] if owners else []
 
@@ -138,7 +138,7 @@ class _Chains:
         flow, versions = self._flow, self._flow.versions(activation)
         saved = [[each, node] for each in versions for node in flow.after(each, SAVED)]
         tensor, *node = saved[0] if saved else versions[:1]
-        sources = self._ledger.labelled(Category.INPUT, Category.BUFFER, Category.PARAMETER)
+        sources = self._table.labelled(Category.INPUT, Category.BUFFER, Category.PARAMETER)
 
         def earlier(node: Node) -> Iterable[Node]:
             return flow.before(node, READ) if isinstance(node, int) else flow.predecessors[node]
@@ -167,7 +167,7 @@ class _Chains:
         flow = self._flow
         chain: list[Node] = [flow.versions(allocation)[0]]
         chain += flow.after(chain[0], READ)[:1]
-        for kind in (MADE, RUNS, UNDONE):
+        for kind in (MADE, RUNS, GRAD_FN):
             chain = [*flow.before(chain[0], kind), *chain]
         return chain
 
@@ -191,20 +191,20 @@ def _route(
     return []
 
 
-def _link(ledger: Ledger, before: Node, node: Node) -> str:
-    graph = ledger.structure.flow.graph
+def _link(table: AllocationTable, before: Node, node: Node) -> str:
+    graph = table.run_index.flow.graph
     if graph.has_edge(before, node):
         return next(words for kind, words in _LINKS.items() if kind in graph.edges[before, node])
     return "keeps" if graph.has_edge(node, before) else "owns"
 
 
-def _step(ledger: Ledger, link: str | None, node: Node) -> Step:
-    text, places, names = ledger.strings.text, ledger.structure.places, ledger.trace.ops.name
-    if isinstance(node, Unrun):
+def _step(table: AllocationTable, link: str | None, node: Node) -> Step:
+    text, places, names = table.strings.text, table.run_index.places, table.trace.ops.name
+    if isinstance(node, UnexecutedNode):
         return Step(link, f"the backward of {text(names[node.forward])}, which never ran")
     if isinstance(node, int):
         module, source = text(places.op_module[node]), text(places.op_source[node])
         return Step(link, short_name(text(names[node]) or ""), module=module, source=source)
-    (key, version), rows = node, ledger.rows
+    (key, version), rows = node, table.rows
     row = key.allocation_id
     return Step(link, text(rows.name[row]) or f"#{row}", key, version, text(rows.category[row]))

@@ -10,9 +10,9 @@ from memprof.analyses.devices import choose, rows_on
 from memprof.analyses.evidence import require_times
 from memprof.analyses.groups import Grouping
 from memprof.analyses.timeline import totals
-from memprof.inference import Ledger, Rows, alive_at
+from memprof.inference import AllocationTable, Rows, alive_at
 from memprof.trace import BEFORE, Ints, Phase, Spans
-from memprof.trace.columns import total
+from memprof.trace.columns import scatter_add
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -22,32 +22,32 @@ class Peak:
     phase: str | None
     step: int | None
     device: str
-    _ledger: Ledger = field(compare=False)
+    _table: AllocationTable = field(compare=False)
     _rows: Rows = field(compare=False)
 
     @property
     def is_predicted(self) -> bool:
-        return self._ledger.prediction is not None
+        return self._table.prediction is not None
 
     @property
     def is_simulated(self) -> bool:
-        return self._ledger.is_simulated
+        return self._table.is_simulated
 
     @property
     def part(self) -> str | None:
         """Of the run, in words, if this is the peak of a window."""
-        return self._ledger.part
+        return self._table.part
 
     @property
     def partial_categories(self) -> list[str]:
         """Those that are at least as large as shown: more of them may be untraced."""
-        return self._ledger.partial_on(self.device)
+        return self._table.partial_on(self.device)
 
     @property
     def allocations(self) -> pd.DataFrame:
         """The allocations alive at the peak, largest first."""
         order = np.argsort(-self._rows.bytes, kind="stable")
-        return dataframes.allocations(self._rows.take(order), self._ledger.strings)
+        return dataframes.allocations(self._rows.take(order), self._table.strings)
 
     def by(self, *columns: str, depth: int | None = None, fold: bool = False) -> "pd.Series[int]":
         """Bytes for each group, largest first. They add up to `bytes`.
@@ -55,36 +55,36 @@ class Peak:
         `depth` keeps that many parts of each module's name, and `fold` merges repeated layers.
         """
         listed = columns[0] if len(columns) == 1 else columns or "category"
-        return breakdown(self._ledger, self._rows, Grouping.of(listed, depth, fold))
+        return breakdown(self._table, self._rows, Grouping.of(listed, depth, fold))
 
 
-def find_peak(ledger: Ledger, device: object = None, rows: Rows | None = None) -> Peak:
+def find_peak(table: AllocationTable, device: object = None, rows: Rows | None = None) -> Peak:
     """The peak of all memory on a device, or of just `rows`."""
-    require_times(ledger)
-    name = choose(ledger, device)
-    rows = rows_on(ledger, name) if rows is None else rows
-    time, level = totals(rows, ledger.start)
+    require_times(table)
+    name = choose(table, device)
+    rows = rows_on(table, name) if rows is None else rows
+    time, level = totals(rows, table.start)
     moment = int(time[level.argmax()])
     alive = rows.take(alive_at(rows, moment))
     last = alive.phase[(alive.start == moment) & (alive.phase >= 0)]
-    phase = ledger.strings.text(int(last[0])) if len(last) else phase_at(ledger, moment)
-    step = _name_at(ledger.steps, moment) if ledger.has_steps else None
-    return Peak(int(level.max()), moment, phase, step, name, ledger, alive)
+    phase = table.strings.text(int(last[0])) if len(last) else phase_at(table, moment)
+    step = _name_at(table.steps, moment) if table.has_steps else None
+    return Peak(int(level.max()), moment, phase, step, name, table, alive)
 
 
-def phase_at(ledger: Ledger, time: int) -> str | None:
-    if not len(ledger.phases):
+def phase_at(table: AllocationTable, time: int) -> str | None:
+    if not len(table.phases):
         return None
-    since = ledger.gaps.end[ledger.gaps.end <= time].max(initial=BEFORE)
-    if since > BEFORE and not (ledger.phases.start >= since)[ledger.phases.start <= time].any():
+    since = table.gaps.end[table.gaps.end <= time].max(initial=BEFORE)
+    if since > BEFORE and not (table.phases.start >= since)[table.phases.start <= time].any():
         return None  # the phase from before a gap says nothing about what follows it
-    code = _name_at(ledger.phases, time)
-    return str(Phase.OTHER) if code is None else ledger.strings.text(code)
+    code = _name_at(table.phases, time)
+    return str(Phase.OTHER) if code is None else table.strings.text(code)
 
 
-def breakdown(ledger: Ledger, rows: Rows, grouping: Grouping) -> "pd.Series[int]":
-    group, labels = grouping.split(rows, ledger.strings)
-    sizes: Ints = total(group, rows.bytes, len(labels))
+def breakdown(table: AllocationTable, rows: Rows, grouping: Grouping) -> "pd.Series[int]":
+    group, labels = grouping.split(rows, table.strings)
+    sizes: Ints = scatter_add(group, rows.bytes, len(labels))
     return pd.Series(sizes, labels, name="bytes").sort_values(ascending=False, kind="stable")
 
 

@@ -14,7 +14,7 @@ from memprof.analyses.dataframes import TEXT
 from memprof.analyses.groups import stacking_order
 from memprof.analyses.peak import find_peak
 from memprof.files import readable
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.trace.names import MISSING
 
 _OUTLIER_PERCENT = 5  # of the median peak
@@ -36,17 +36,17 @@ class RankSummary:
     modules: dict[tuple[str, str], int] = field(default_factory=dict)  # by category and module
 
 
-def summarize(path: str, ledger: Ledger) -> RankSummary:
-    peak = find_peak(ledger)
+def summarize(path: str, table: AllocationTable) -> RankSummary:
+    peak = find_peak(table)
     modules = peak.by("category", "module").head(_MOST_GROUPS)
     return RankSummary(
         path=path,
-        rank=ledger.trace.rank,
+        rank=table.trace.rank,
         device=peak.device,
         phase=peak.phase,
         peak=peak.bytes,
-        has_failed=bool(len(ledger.ooms)),
-        is_simulated=ledger.is_simulated,
+        has_failed=bool(len(table.ooms)),
+        is_simulated=table.is_simulated,
         categories={str(name): size for name, size in peak.by("category").items()},
         modules=dict(zip(modules.index, modules.tolist(), strict=True)),
     )
@@ -92,11 +92,13 @@ def compare(summaries: list[RankSummary]) -> pd.DataFrame:
                 "out_of_memory": each.has_failed,
             }
         )
-    table = pd.DataFrame(rows, dtype=object)
-    kinds = {name: "Int64" if name.endswith("_bytes") else TEXT for name in table.columns}
-    table = table.astype(kinds | {"rank": "int64", "outlier": "bool", "out_of_memory": "bool"})
-    table.attrs["is_simulated"] = any(each.is_simulated for each in summaries)
-    return table.sort_values("rank", kind="stable", ignore_index=True)
+    dataframe = pd.DataFrame(rows, dtype=object)
+    kinds = {name: "Int64" if name.endswith("_bytes") else TEXT for name in dataframe.columns}
+    dataframe = dataframe.astype(
+        kinds | {"rank": "int64", "outlier": "bool", "out_of_memory": "bool"}
+    )
+    dataframe.attrs["is_simulated"] = any(each.is_simulated for each in summaries)
+    return dataframe.sort_values("rank", kind="stable", ignore_index=True)
 
 
 def _ranks(summaries: list[RankSummary]) -> list[int]:
@@ -110,8 +112,8 @@ def _ranks(summaries: list[RankSummary]) -> list[int]:
 
 
 def _medians(tables: list[dict[Any, int]]) -> dict[Any, int]:
-    keys = dict.fromkeys(key for table in tables for key in table)
-    return {key: median_low([table.get(key, 0) for table in tables]) for key in keys}
+    keys = dict.fromkeys(key for dataframe in tables for key in dataframe)
+    return {key: median_low([dataframe.get(key, 0) for dataframe in tables]) for key in keys}
 
 
 def _gaps(own: Mapping[Any, int], usual: Mapping[Any, int], sign: int) -> dict[Any, int]:

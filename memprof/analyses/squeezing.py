@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.trace import Gaps
 from memprof.trace.clock import cutting, retimed
 
@@ -12,26 +12,26 @@ _GAP_SHARE, _ALL_GAPS_SHARE = 0.05, 0.3  # of the recorded time
 _TIMED = ("rows", "phases", "steps", "scopes", "gaps", "totals", "ooms")
 
 
-def squeezed(ledger: Ledger) -> Ledger:
+def squeezed(table: AllocationTable) -> AllocationTable:
     """The steps that followed the last recorded one are shown as a gap too."""
-    gaps, later = ledger.gaps, _steps_after(ledger)
+    gaps, later = table.gaps, _steps_after(table)
     if not len(gaps) and not later:
-        return ledger
-    recorded = ledger.end - ledger.start - int((gaps.end - gaps.start).sum())
+        return table
+    recorded = table.end - table.start - int((gaps.end - gaps.start).sum())
     width = int(recorded * min(_GAP_SHARE, _ALL_GAPS_SHARE / max(len(gaps), 1))) + 1
     warp = cutting(np.minimum(gaps.start + width, gaps.end), gaps.end)
-    tables = {name: retimed(getattr(ledger, name), warp) for name in _TIMED}
+    tables = {name: retimed(getattr(table, name), warp) for name in _TIMED}
     # The census at a failure is a single moment, which needs some width to be seen.
-    end = int(np.append(tables["gaps"].end + width, warp(np.array([ledger.end]))).max())
+    end = int(np.append(tables["gaps"].end + width, warp(np.array([table.end]))).max())
     if later:
         tables["gaps"] = tables["gaps"].concat(Gaps.of(start=[end], end=end + width, steps=later))
         end += width
-    return replace(ledger, end=end, step_ends=warp(ledger.step_ends), **tables)
+    return replace(table, end=end, step_ends=warp(table.step_ends), **tables)
 
 
-def _steps_after(ledger: Ledger) -> int:
-    laps, steps = ledger.trace.laps, ledger.trace.steps
-    own = laps.take(laps.loop == 0)
-    if not (len(own) and len(steps) and ledger.is_whole):
+def _steps_after(table: AllocationTable) -> int:
+    iterations, steps = table.trace.iterations, table.trace.steps
+    own = iterations.take(iterations.loop == 0)
+    if not (len(own) and len(steps) and table.is_whole):
         return 0
     return max(int(own.step[-1] + own.missed[-1] - steps.number[-1]), 0)

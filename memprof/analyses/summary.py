@@ -14,7 +14,7 @@ from memprof.analyses.leaks import FEWEST_STEPS, leaks, turn_ends
 from memprof.analyses.modules import module_classes
 from memprof.analyses.oom import OutOfMemory, out_of_memory
 from memprof.analyses.peak import Peak, find_peak
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.trace import Evidence
 from memprof.trace.model import Simulation
 
@@ -36,23 +36,21 @@ class Summary:
     verdict: Simulation | None = None  # None for a window or a prediction of one
 
 
-def summarize(ledger: Ledger, device: object = None) -> Summary:
-    name = choose(ledger, device)
-    if Evidence.TIMES not in ledger.trace.evidence:
-        usage = dataframes.usage(ledger, name, Grouping(("node", "op", "input_shapes")))
-        return Summary(ledger.notes, usage=usage)
-    peak, counted = find_peak(ledger, name), counted_peak(ledger, name)
+def summarize(table: AllocationTable, device: object = None) -> Summary:
+    name = choose(table, device)
+    if Evidence.TIMES not in table.trace.evidence:
+        usage = dataframes.usage(table, name, Grouping(("node", "op", "input_shapes")))
+        return Summary(table.notes, usage=usage)
+    peak, counted = find_peak(table, name), counted_peak(table, name)
     return Summary(
-        notes=ledger.notes,
+        notes=table.notes,
         peak=peak,
         run_peak=counted.bytes if counted else None,
-        other_peaks={
-            each: find_peak(ledger, each).bytes for each in devices(ledger) if each != name
-        },
+        other_peaks={each: find_peak(table, each).bytes for each in devices(table) if each != name},
         idle=idle_at_peak(peak),
-        leaks=leaks(ledger, name) if len(turn_ends(ledger)) >= FEWEST_STEPS else None,
-        findings=findings(ledger, name) if ledger.prediction is None else None,
-        classes=module_classes(ledger),
-        oom=out_of_memory(ledger, device=device),
-        verdict=ledger.trace.simulation if ledger.is_whole else None,
+        leaks=leaks(table, name) if len(turn_ends(table)) >= FEWEST_STEPS else None,
+        findings=findings(table, name) if table.prediction is None else None,
+        classes=module_classes(table),
+        oom=out_of_memory(table, device=device),
+        verdict=table.trace.simulation if table.is_whole else None,
     )

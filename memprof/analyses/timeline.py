@@ -13,9 +13,9 @@ from memprof.analyses.evidence import require_times
 from memprof.analyses.groups import Grouping, stacking_order
 from memprof.analyses.runs import Runs, RunsDtype
 from memprof.analyses.squeezing import squeezed
-from memprof.inference import Ledger, Rows, alive_at
+from memprof.inference import AllocationTable, Rows, alive_at
 from memprof.trace import NEVER, Gaps, Ints, Spans
-from memprof.trace.columns import run_starts, total
+from memprof.trace.columns import run_starts, scatter_add
 from memprof.trace.names import OTHERS
 
 _FEW_GROUPS, _FEW_CELLS = 32, 1 << 19  # up to either, a timeline is a plain table
@@ -38,21 +38,23 @@ def levels(rows: Rows, group: Ints, count: int, time: Ints) -> Ints:
     changes = np.zeros(count * width, np.int64)
     np.add.at(changes, group * width + np.searchsorted(time, rows.start), rows.bytes)
     np.subtract.at(changes, group * width + np.searchsorted(time, rows.end), rows.bytes)
-    table = changes.reshape(count, width)
-    return np.cumsum(table, axis=1, out=table)[:, :-1]
+    dataframe = changes.reshape(count, width)
+    return np.cumsum(dataframe, axis=1, out=dataframe)[:, :-1]
 
 
-def timeline(ledger: Ledger, device: object, grouping: Grouping) -> pd.DataFrame:
-    require_times(ledger)
-    rows = rows_on(ledger, choose(ledger, device))
-    time, _ = totals(rows, ledger.start)
-    group, labels = grouping.split(rows, ledger.strings)
+def timeline(table: AllocationTable, device: object, grouping: Grouping) -> pd.DataFrame:
+    require_times(table)
+    rows = rows_on(table, choose(table, device))
+    time, _ = totals(rows, table.start)
+    group, labels = grouping.split(rows, table.strings)
     index = pd.Index(time, name="time_ns")
     if len(labels) <= _FEW_GROUPS or len(labels) * len(time) <= _FEW_CELLS:
         return pd.DataFrame(levels(rows, group, len(labels), time).T, index, labels, copy=False)
-    table = pd.DataFrame(dict(enumerate(_runs(rows, group, len(labels), time))), index, copy=False)
-    table.columns = labels
-    return table
+    dataframe = pd.DataFrame(
+        dict(enumerate(_runs(rows, group, len(labels), time))), index, copy=False
+    )
+    dataframe.columns = labels
+    return dataframe
 
 
 def _runs(rows: Rows, group: Ints, count: int, time: Ints) -> Iterator[Runs]:
@@ -60,8 +62,8 @@ def _runs(rows: Rows, group: Ints, count: int, time: Ints) -> Iterator[Runs]:
     edges = np.searchsorted(group[order], np.arange(count + 1))
     for column, (first, stop) in enumerate(pairwise(edges.tolist())):
         own = order[first:stop]
-        lives = Rows.of(bytes=rows.bytes[own], start=rows.start[own], end=rows.end[own])
-        changes, level = totals(lives, int(time[0]))
+        lifetimes = Rows.of(bytes=rows.bytes[own], start=rows.start[own], end=rows.end[own])
+        changes, level = totals(lifetimes, int(time[0]))
         yield Runs(np.searchsorted(time, changes), level, len(time), RunsDtype(column))
 
 
@@ -101,27 +103,31 @@ class Stack:
     def over(self, labels: list[str]) -> "Stack":
         """With these groups, which include its own, so that two charts colour them alike."""
         ordered = sorted(labels, key=stacking_order) if self.by == ("category",) else labels
-        table = np.zeros((len(ordered), len(self.time)), np.int64)
-        table[[ordered.index(label) for label in self.labels]] = self.levels
-        return replace(self, labels=ordered, levels=table)
+        dataframe = np.zeros((len(ordered), len(self.time)), np.int64)
+        dataframe[[ordered.index(label) for label in self.labels]] = self.levels
+        return replace(self, labels=ordered, levels=dataframe)
 
 
 def stack(
-    ledger: Ledger, device: object, grouping: Grouping, most_groups: int = 10, bins: int = 1000
+    table: AllocationTable,
+    device: object,
+    grouping: Grouping,
+    most_groups: int = 10,
+    bins: int = 1000,
 ) -> Stack:
-    require_times(ledger)
-    name = choose(ledger, device)
-    counted, ledger = counted_peak(ledger, name), squeezed(ledger)
-    rows = rows_on(ledger, name)
-    time, level = totals(rows, ledger.start)
+    require_times(table)
+    name = choose(table, device)
+    counted, table = counted_peak(table, name), squeezed(table)
+    rows = rows_on(table, name)
+    time, level = totals(rows, table.start)
     kept = thin(time, level, bins)
     peak = int(level[kept].argmax())
-    group, index = grouping.split(rows, ledger.strings)
+    group, index = grouping.split(rows, table.strings)
     labels = [", ".join(map(str, each)) if type(each) is tuple else str(each) for each in index]
     if grouping.columns != ("category",):
-        group, labels = _largest(rows, group, labels, int(time[kept[peak]]), ledger, most_groups)
-    phases = ledger.phases
-    spans = ledger.strings.decode(phases.name), phases.start.tolist(), phases.end.tolist()
+        group, labels = _largest(rows, group, labels, int(time[kept[peak]]), table, most_groups)
+    phases = table.phases
+    spans = table.strings.decode(phases.name), phases.start.tolist(), phases.end.tolist()
     return Stack(
         device=name,
         by=grouping.columns,
@@ -130,24 +136,24 @@ def stack(
         levels=levels(rows, group, len(labels), time[kept]),
         peak=peak,
         run_peak=counted.bytes if counted else 0,
-        end=max(ledger.end, int(time[-1]) + 1),
+        end=max(table.end, int(time[-1]) + 1),
         phases=list(zip(*spans, strict=True)),
-        steps=ledger.steps if ledger.has_steps else Spans.of(),
-        gaps=ledger.gaps,
-        failures=failures_on(ledger, name).time,
-        partial=ledger.partial_on(name) if grouping.columns == ("category",) else [],
-        is_predicted=ledger.prediction is not None,
-        is_simulated=ledger.is_simulated,
+        steps=table.steps if table.has_steps else Spans.of(),
+        gaps=table.gaps,
+        failures=failures_on(table, name).time,
+        partial=table.partial_on(name) if grouping.columns == ("category",) else [],
+        is_predicted=table.prediction is not None,
+        is_simulated=table.is_simulated,
     )
 
 
 def _largest(
-    rows: Rows, group: Ints, labels: list[str], peak: int, ledger: Ledger, most: int
+    rows: Rows, group: Ints, labels: list[str], peak: int, table: AllocationTable, most: int
 ) -> tuple[Ints, list[str]]:
     """Keeps the groups that matter most at the peak or on average, and merges the rest."""
-    life = rows.end.clip(max=ledger.end) - rows.start.clip(ledger.start)
-    mean = np.bincount(group, rows.bytes * (life / max(ledger.end - ledger.start, 1)), len(labels))
-    at_peak = total(group, rows.bytes * alive_at(rows, peak), len(labels))
+    life = rows.end.clip(max=table.end) - rows.start.clip(table.start)
+    mean = np.bincount(group, rows.bytes * (life / max(table.end - table.start, 1)), len(labels))
+    at_peak = scatter_add(group, rows.bytes * alive_at(rows, peak), len(labels))
     order = np.argsort(-np.maximum(mean, at_peak), kind="stable")
     if len(labels) <= most:
         return np.argsort(order)[group], [labels[at] for at in order]

@@ -8,7 +8,7 @@ import numpy as np
 
 from memprof.analyses.devices import rows_on
 from memprof.analyses.peak import find_peak
-from memprof.inference import Ledger, Rows
+from memprof.inference import AllocationTable, Rows
 from memprof.trace import BEFORE, Origin
 
 
@@ -40,7 +40,10 @@ class Unrecorded:
 
 
 def unrecorded(
-    used: Ledger | None, device: str, counted: Counted, reachable: Mapping[tuple[str, int], int]
+    used: AllocationTable | None,
+    device: str,
+    counted: Counted,
+    reachable: Mapping[tuple[str, int], int],
 ) -> Unrecorded:
     """Compares a counter with the recording `used`, which has only what the test made or used.
 
@@ -72,5 +75,5 @@ def unrecorded(
     return Unrecorded(total, at_once, bound, older, possible)
 
 
-def _peak(ledger: Ledger, device: str, rows: Rows) -> int:
-    return find_peak(ledger, device, rows).bytes if len(rows) else 0
+def _peak(table: AllocationTable, device: str, rows: Rows) -> int:
+    return find_peak(table, device, rows).bytes if len(rows) else 0

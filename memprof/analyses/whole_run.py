@@ -11,9 +11,9 @@ from memprof.analyses.devices import devices, rows_on
 from memprof.analyses.leaks import FEWEST_STEPS, gains
 from memprof.analyses.peak import find_peak
 from memprof.analyses.timeline import totals
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.trace import NONE, Ints
-from memprof.trace.columns import greatest
+from memprof.trace.columns import scatter_max
 from memprof.units import format_size as size
 from memprof.units import matters
 
@@ -33,14 +33,16 @@ class Growth(NamedTuple):
     flag: str  # which would record the end
 
 
-def growths(ledger: Ledger, device: str) -> Iterator[Growth]:
-    laps = ledger.trace.laps
-    for loop in np.unique(laps.loop[laps.missed > 0]).tolist() if ledger.is_whole else ():
-        own = laps.take(laps.loop == loop)
+def growths(table: AllocationTable, device: str) -> Iterator[Growth]:
+    iterations = table.trace.iterations
+    for loop in (
+        np.unique(iterations.loop[iterations.missed > 0]).tolist() if table.is_whole else ()
+    ):
+        own = iterations.take(iterations.loop == loop)
         if len(own) < FEWEST_STEPS:
             continue
-        kept = int(gains(ledger, device, own.time)["bytes_per_step"].sum())
-        time, level = totals(rows_on(ledger, device), ledger.start)
+        kept = int(gains(table, device, own.time)["bytes_per_step"].sum())
+        time, level = totals(rows_on(table, device), table.start)
         if rate := max(kept, _rise_of_peaks(time, level, own.time)):
             missed = int(own.missed[-1])
             last_steps = f"--skip {own.step[-1] + missed + 1 - FEWEST_STEPS}"
@@ -50,24 +52,24 @@ def growths(ledger: Ledger, device: str) -> Iterator[Growth]:
             )
 
 
-def with_run_notes(ledger: Ledger) -> Ledger:
-    if not len(ledger.trace.steps) and not len(ledger.trace.readings):
-        return ledger
-    said = [note for device in devices(ledger) for note in _notes(ledger, device)]
-    return replace(ledger, notes=(*said, *ledger.notes))
+def with_run_notes(table: AllocationTable) -> AllocationTable:
+    if not len(table.trace.steps) and not len(table.trace.readings):
+        return table
+    said = [note for device in devices(table) for note in _notes(table, device)]
+    return replace(table, notes=(*said, *table.notes))
 
 
-def _notes(ledger: Ledger, device: str) -> Iterator[str]:
-    recorded, counted = find_peak(ledger, device).bytes, counted_peak(ledger, device)
-    is_host = device == "cpu" and len(devices(ledger)) > 1  # where it only loads and stages data
+def _notes(table: AllocationTable, device: str) -> Iterator[str]:
+    recorded, counted = find_peak(table, device).bytes, counted_peak(table, device)
+    is_host = device == "cpu" and len(devices(table)) > 1  # where it only loads and stages data
     if counted and not is_host and matters(counted.bytes - recorded, recorded):
-        yield _higher_peak(ledger, device, counted)
-    elif counted and device != "cpu" and not ledger.is_simulated:
+        yield _higher_peak(table, device, counted)
+    elif counted and device != "cpu" and not table.is_simulated:
         yield (
             f"The run's true peak on {device}, by the allocator's counters, is "
             f"{size(counted.bytes)}, and this recording reaches it."
         )
-    trends = () if ledger.is_simulated else growths(ledger, device)  # a simulation projects them
+    trends = () if table.is_simulated else growths(table, device)  # a simulation projects them
     still = [each for each in trends if matters(each.rate * each.missed, recorded)]
     for rate, missed, _, unit, flag in still:
         yield (
@@ -77,17 +79,17 @@ def _notes(ledger: Ledger, device: str) -> Iterator[str]:
         )
     is_recorded = any(each.unit == "step" for each in still)
     if not (is_recorded and device == "cpu"):  # where the two notes above have said it all
-        yield from _slow_growth(ledger, device, is_recorded)
+        yield from _slow_growth(table, device, is_recorded)
 
 
-def _higher_peak(ledger: Ledger, device: str, counted: RunPeak) -> str:
+def _higher_peak(table: AllocationTable, device: str, counted: RunPeak) -> str:
     when, remedy = f"in the script's step {counted.step}", f"--skip {counted.step}"
     where = "outside what was recorded"
     if counted.step == NONE:
         when, remedy = "before the first step", _AROUND
-    elif counted.is_at_end and len(ledger.structure.phases.updates) and not ledger.is_simulated:
+    elif counted.is_at_end and len(table.run_index.phases.updates) and not table.is_simulated:
         when, remedy = "after the last update of the weights", _AROUND
-    elif counted.step in ledger.trace.steps.number:
+    elif counted.step in table.trace.steps.number:
         where += " or on another thread"
         remedy += f" {_LONGER}, or with memprof.record() on that thread"
     return (
@@ -96,10 +98,10 @@ def _higher_peak(ledger: Ledger, device: str, counted: RunPeak) -> str:
     )
 
 
-def _slow_growth(ledger: Ledger, device: str, is_recorded: bool) -> Iterator[str]:
+def _slow_growth(table: AllocationTable, device: str, is_recorded: bool) -> Iterator[str]:
     """Batches vary, and the first steps set things up. So it is the floor that must rise, and
     still do so in the last third of the run."""
-    own = readings_on(ledger, device)
+    own = readings_on(table, device)
     own = own.take((own.step >= FEWEST_STEPS - 1) & (own.allocated >= 0))
     if len(own) < _FEWEST_FOR_A_TREND:
         return
@@ -118,7 +120,7 @@ def _slow_growth(ledger: Ledger, device: str, is_recorded: bool) -> Iterator[str
     )
     skip = int(own.step[rises[-FEWEST_STEPS] - 1])
     count = min(int(own.step[rises[-1]]) + 1 - skip, _MOST_STEPS_ADVISED)
-    if np.isin(np.arange(since, own.step[-1] + 1), ledger.trace.steps.number).all():
+    if np.isin(np.arange(since, own.step[-1] + 1), table.trace.steps.number).all():
         return  # the recording shows all of it
     remedy = f" That is outside what was recorded. Record it with --skip {skip} --steps {count}."
     yield said if is_recorded else said + remedy
@@ -126,6 +128,6 @@ def _slow_growth(ledger: Ledger, device: str, is_recorded: bool) -> Iterator[str
 
 def _rise_of_peaks(time: Ints, level: Ints, ends: Ints) -> int:
     """A turn may need more each time and keep nothing, as decoding without a cache does."""
-    peaks = greatest(np.searchsorted(ends, time), level, len(ends))[1:]
+    peaks = scatter_max(np.searchsorted(ends, time), level, len(ends))[1:]
     rises = np.diff(peaks[-_FEWEST_FOR_A_TREND:])
     return int(np.median(rises)) if len(peaks) >= _FEWEST_FOR_A_TREND and rises.min() > 0 else 0

@@ -10,28 +10,31 @@ import pandas as pd
 from memprof.analyses.evidence import require_times
 from memprof.analyses.peak import find_peak
 from memprof.errors import InputError
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.trace import BEFORE, NEVER, Ints, Spans, pick
-from memprof.trace.columns import greatest
+from memprof.trace.columns import scatter_max
 from memprof.trace.nesting import union
 from memprof.units import format_duration, format_size
 
 
 def window(
-    ledger: Ledger, steps: list[int] | None, scope: str | None, time: list[int] | None = None
-) -> Ledger:
+    table: AllocationTable,
+    steps: list[int] | None,
+    scope: str | None,
+    time: list[int] | None = None,
+) -> AllocationTable:
     """Where the window has several parts, what happens in a gap shows when the next part starts."""
-    require_times(ledger)
-    start, end = _parts(ledger, steps, scope)
+    require_times(table)
+    start, end = _parts(table, steps, scope)
     if time is not None:
-        start, end = _within(ledger, start, end, *time)
+        start, end = _within(table, start, end, *time)
     following = np.append(start, NEVER)
 
     def snapped(time: Ints) -> Ints:
         found: Ints = np.maximum(time, following[np.searchsorted(end, time, "right")])
         return found
 
-    rows = ledger.rows
+    rows = table.rows
     first, last = snapped(rows.start), snapped(rows.end)
     rows = rows.replace(
         start=np.where(rows.start < start[0], BEFORE, first),
@@ -43,50 +46,50 @@ def window(
         spans = spans.take(snapped(spans.start) < spans.end)
         return spans.replace(start=spans.start.clip(start[0]), end=spans.end.clip(max=end[-1]))
 
-    totals = ledger.totals
+    totals = table.totals
     early = np.flatnonzero(totals.time < start[0])
-    carried = greatest(totals.device[early], early, len(ledger.strings.texts))
+    carried = scatter_max(totals.device[early], early, len(table.strings.texts))
     totals = (
         totals.take(carried[carried >= 0])
         .replace(time=start[0])
         .concat(totals.take(snapped(totals.time) == totals.time))
     )
-    part = " of ".join(filter(None, [_in_words(ledger, steps, scope, time), ledger.part])) or None
-    notes = [_about_the_whole(ledger)] if part and not ledger.part else []
+    part = " of ".join(filter(None, [_in_words(table, steps, scope, time), table.part])) or None
+    notes = [_about_the_whole(table)] if part and not table.part else []
     return replace(
-        ledger,
+        table,
         part=part,
-        notes=(*notes, *ledger.notes),
+        notes=(*notes, *table.notes),
         rows=rows,
         start=int(start[0]),
         end=int(end[-1]),
-        phases=clipped(ledger.phases),
-        steps=clipped(ledger.steps),
-        step_ends=ledger.step_ends[snapped(ledger.step_ends) == ledger.step_ends],
-        scopes=clipped(ledger.scopes),
-        gaps=ledger.gaps.take((ledger.gaps.start > start[0]) & (ledger.gaps.end < end[-1])),
+        phases=clipped(table.phases),
+        steps=clipped(table.steps),
+        step_ends=table.step_ends[snapped(table.step_ends) == table.step_ends],
+        scopes=clipped(table.scopes),
+        gaps=table.gaps.take((table.gaps.start > start[0]) & (table.gaps.end < end[-1])),
         totals=totals,
-        ooms=ledger.ooms.take(snapped(ledger.ooms.time) == ledger.ooms.time),
+        ooms=table.ooms.take(snapped(table.ooms.time) == table.ooms.time),
     )
 
 
 def _in_words(
-    ledger: Ledger, steps: list[int] | None, scope: str | None, time: list[int] | None
+    table: AllocationTable, steps: list[int] | None, scope: str | None, time: list[int] | None
 ) -> str:
     said = [f"step{'s' * (len(steps) > 1)} {', '.join(map(str, steps))}"] if steps else []
     said += [f"the scope {scope}"] if scope else []
     if time:
-        origin = ledger.trace.start
-        first, last = max(time[0], ledger.start), min(time[1], ledger.end)
+        origin = table.trace.start
+        first, last = max(time[0], table.start), min(time[1], table.end)
         said.append(f"{format_duration(first - origin)} to {format_duration(last - origin)}")
     return ", ".join(said)
 
 
-def _about_the_whole(ledger: Ledger) -> str:
-    peak = find_peak(ledger)
-    failed = ", and ran out of memory" * bool(len(ledger.ooms))
+def _about_the_whole(table: AllocationTable) -> str:
+    peak = find_peak(table)
+    failed = ", and ran out of memory" * bool(len(table.ooms))
     size = f"{format_size(peak.bytes)} on {peak.device}"
-    whole = "prediction" if ledger.prediction else "recording"
+    whole = "prediction" if table.prediction else "recording"
     return f"This is only a part. The whole {whole} has a peak of {size}{failed}."
 
 
@@ -105,28 +108,30 @@ def time_span(time: object) -> list[int]:
     return [int(min(max(each, BEFORE), NEVER)) for each in ends]
 
 
-def _within(ledger: Ledger, start: Ints, end: Ints, first: int, stop: int) -> tuple[Ints, Ints]:
+def _within(
+    table: AllocationTable, start: Ints, end: Ints, first: int, stop: int
+) -> tuple[Ints, Ints]:
     start, end = start.clip(first), end.clip(max=stop)
     if not (start < end).any():
         raise InputError(
             f"Nothing of this profile, or of the part chosen, lies in that time. It lasts "
-            f"{format_duration(ledger.end - ledger.start)}, from {ledger.start} to {ledger.end} ns."
+            f"{format_duration(table.end - table.start)}, from {table.start} to {table.end} ns."
         )
     return start[start < end], end[start < end]
 
 
-def _parts(ledger: Ledger, steps: list[int] | None, scope: str | None) -> tuple[Ints, Ints]:
-    known = ledger.steps.name.tolist()
+def _parts(table: AllocationTable, steps: list[int] | None, scope: str | None) -> tuple[Ints, Ints]:
+    known = table.steps.name.tolist()
     if steps is not None and (not steps or not set(steps) <= set(known)):
         listed = f"{known[0]} to {known[-1]}" if len(known) > 1 else str(known[0])
         raise InputError(f"There is no step {steps}. This profile's steps are: {listed}.")
-    chosen = ledger.steps.take(np.isin(ledger.steps.name, known if steps is None else steps))
+    chosen = table.steps.take(np.isin(table.steps.name, known if steps is None else steps))
     start, end = union(chosen.start, chosen.end)
     if scope is None:
         return start, end
-    spans = ledger.scopes.take(ledger.scopes.name == ledger.strings.find(scope))
+    spans = table.scopes.take(table.scopes.name == table.strings.find(scope))
     if not len(spans):
-        names = ledger.strings.decode(np.unique(ledger.scopes.name))
+        names = table.strings.decode(np.unique(table.scopes.name))
         near = ", ".join(get_close_matches(scope, names, 5, 0))
         remedy = f"The nearest are: {near}." if near else "Mark one with record_function."
         raise InputError(f"There is no scope named {scope!r}. {remedy}")

@@ -12,7 +12,7 @@ from memprof.analyses.budget import Check
 from memprof.analyses.devices import choose, devices
 from memprof.analyses.unrecorded import Counted, Excess, Unrecorded, unrecorded
 from memprof.errors import EvidenceError, InputError, MemprofWarning
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.readers.live import machine, result
 from memprof.readers.live.profiler import no_memory_error
 from memprof.recording.cpu_counter import CounterUnavailableError, CpuCounter
@@ -116,7 +116,7 @@ class BudgetedTest:
             return [Excess("The peak of the fixtures' teardown", "cpu", counter.peak, limit)]
         return []
 
-    def _used(self) -> Ledger | None:
+    def _used(self) -> AllocationTable | None:
         """The recording, without the older tensors that it does not use."""
         recording, self._recording.result = self._recording.result, None
         if recording is None:
@@ -130,7 +130,7 @@ class BudgetedTest:
                 raise
             return budget.without_bystanders(inference.build(trace))
 
-    def _chosen_device(self, used: Ledger | None) -> str:
+    def _chosen_device(self, used: AllocationTable | None) -> str:
         """As in a profile, an accelerator comes first, even if only a counter saw it in use."""
         busy = [name for name, each in self._counted.items() if each.total and name != "cpu"]
         if used and (self._device is not None or not busy or devices(used) != ["cpu"]):

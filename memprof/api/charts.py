@@ -15,7 +15,7 @@ Style = tuple[By, int | None, bool]  # by, depth and fold
 def save_chart(
     profile: MemoryProfile, path: str, device: Device, style: Style, reserved: bool
 ) -> None:
-    request = Request(profile._ledger, device, Grouping.of(*style), reserved)
+    request = Request(profile._table, device, Grouping.of(*style), reserved)
     with atomic_write(path) as stream:
         WRITERS[formats.suffix_of(path)](stream, request)
 
@@ -26,6 +26,6 @@ def save_comparison(
     from memprof.views import chart, figures
 
     grouping = Grouping.of(*style)
-    stacks = {title: stack(each._ledger, device, grouping) for title, each in titled.items()}
+    stacks = {title: stack(each._table, device, grouping) for title, each in titled.items()}
     with atomic_write(path) as stream:
         figures.save(chart.comparison(stacks), stream, formats.suffix_of(path)[1:])

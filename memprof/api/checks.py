@@ -18,10 +18,12 @@ def check_run(
     profile: MemoryProfile, name: str, limits: Sequence[int], device: Device
 ) -> list[Check]:
     """Raises where passing would prove nothing."""
-    ledger = profile._ledger
-    checks = [each for limit in limits for each in budget.check(ledger, {TOTAL: limit}, device)]
-    if all(each.passed for each in checks) and (doubt := budget.doubt(ledger, min(limits), device)):
-        raise EvidenceError(f"{name} cannot pass: {doubt}")
+    table = profile._table
+    checks = [each for limit in limits for each in budget.check(table, {TOTAL: limit}, device)]
+    if all(each.passed for each in checks) and (
+        caveat := budget.caveat(table, min(limits), device)
+    ):
+        raise EvidenceError(f"{name} cannot pass: {caveat}")
     return checks
 
 
@@ -37,5 +39,5 @@ def require_comparable(baseline: MemoryProfile, profile: MemoryProfile) -> None:
 
 def require_whole_baseline(baseline: MemoryProfile, name: str, device: Device) -> None:
     """For a run that is over it: growth is unproven if the baseline's own peak may be too low."""
-    if doubt := budget.doubt(baseline._ledger, run_peak(baseline, device), device):
-        raise EvidenceError(f"{name} is no baseline: {doubt}")
+    if caveat := budget.caveat(baseline._table, run_peak(baseline, device), device):
+        raise EvidenceError(f"{name} is no baseline: {caveat}")

@@ -123,7 +123,7 @@ def _rank_files(paths: StrPath | Iterable[StrPath]) -> list[str]:
 
 def _summarize_rank(path: str) -> ranks.RankSummary:
     try:
-        return ranks.summarize(path, _load(path, None)._ledger)
+        return ranks.summarize(path, _load(path, None)._table)
     except MemprofError as error:
         return ranks.RankSummary(path, error=str(error))
 

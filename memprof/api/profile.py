@@ -25,7 +25,7 @@ from memprof.api.edits import apply_edits
 from memprof.api.writers import WRITERS, Request
 from memprof.errors import InputError
 from memprof.files import StrPath, atomic_write
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.predict import Change
 from memprof.predict.advice import suggest
 from memprof.storage import archive
@@ -50,24 +50,24 @@ class MemoryProfile:
     merges repeated layers into one group, such as `layers.*.mlp`.
     """
 
-    def __init__(self, whole: Ledger, edits: Sequence[Edit] = ()) -> None:
+    def __init__(self, whole: AllocationTable, edits: Sequence[Edit] = ()) -> None:
         self._whole, self._edits = whole, tuple(edits)
-        self._ledger = apply_edits(with_run_notes(whole), edits)
+        self._table = apply_edits(with_run_notes(whole), edits)
 
     @property
     def devices(self) -> list[str]:
         """The default device first: the accelerator with the highest peak, else the CPU."""
-        return devices(self._ledger)
+        return devices(self._table)
 
     @cached_property
     def allocations(self) -> pd.DataFrame:
         """A row for each allocation, on every device."""
-        return dataframes.allocations(self._ledger.rows, self._ledger.strings)
+        return dataframes.allocations(self._table.rows, self._table.strings)
 
     @cached_property
     def parameters(self) -> pd.DataFrame:
         """A row for each parameter, with its gradient and its optimizer state."""
-        return dataframes.parameters(self._ledger)
+        return dataframes.parameters(self._table)
 
     @cached_property
     def graph(self) -> "nx.DiGraph[int]":
@@ -80,12 +80,12 @@ class MemoryProfile:
     @property
     def notes(self) -> list[str]:
         """What this trace cannot show."""
-        return list(self._ledger.notes)
+        return list(self._table.notes)
 
     @property
     def predicted(self) -> bool:
         """Whether this came from `what_if`, and not from a measurement."""
-        return self._ledger.prediction is not None
+        return self._table.prediction is not None
 
     def timeline(
         self,
@@ -96,17 +96,17 @@ class MemoryProfile:
         fold: bool = False,
     ) -> pd.DataFrame:
         """Bytes for each group, indexed by `time_ns`. A row holds until the next."""
-        return timeline(self._ledger, device, Grouping.of(by, depth, fold))
+        return timeline(self._table, device, Grouping.of(by, depth, fold))
 
     def peak(self, device: Device = None) -> results.Peak:
         """The first moment of greatest memory."""
-        return results.Peak._of(find_peak(self._ledger, device))
+        return results.Peak._of(find_peak(self._table, device))
 
     def usage(
         self, by: By, *, device: Device = None, depth: int | None = None, fold: bool = False
     ) -> pd.DataFrame:
         """For each group: bytes in all, alive at the end and alive at the peak, and a count."""
-        return dataframes.usage(self._ledger, device, Grouping.of(by, depth, fold))
+        return dataframes.usage(self._table, device, Grouping.of(by, depth, fold))
 
     def plot(
         self,
@@ -121,8 +121,8 @@ class MemoryProfile:
         """Draws the stacked timeline. `reserved` adds the allocator's reserved total."""
         from memprof.views import chart
 
-        areas = stack(self._ledger, device, Grouping.of(by, depth, fold))
-        line = fragmentation.reserved_line(self._ledger, areas.device) if reserved else None
+        areas = stack(self._table, device, Grouping.of(by, depth, fold))
+        line = fragmentation.reserved_line(self._table, areas.device) if reserved else None
         ax = results.axes_or_new(ax)
         chart.draw(areas, ax, line)
         return ax
@@ -130,12 +130,12 @@ class MemoryProfile:
     def save(self, path: StrPath, *, device: Device = None) -> None:
         """Writes the format that the suffix names, whole or not at all."""
         suffix = formats.suffix_of(path)
-        choose(self._ledger, device)
+        choose(self._table, device)
         with atomic_write(path) as stream:
             if suffix == ".memprof":
                 archive.write(stream, self._whole.trace, self._edits)
             else:
-                WRITERS[suffix](stream, Request(self._ledger, device))
+                WRITERS[suffix](stream, Request(self._table, device))
 
     def window(
         self,
@@ -160,38 +160,38 @@ class MemoryProfile:
         if not isinstance(label, str) or not label.strip():
             raise InputError(f"A label is a name such as 'kv_cache', not {label!r}.")
         ids = dataframes.chosen_ids(
-            self._ledger.rows, mask(self.allocations) if callable(mask) else mask
+            self._table.rows, mask(self.allocations) if callable(mask) else mask
         )
         return self._with("relabel", ids=ids, label=label.encode(errors="replace").decode())
 
     def explain(self, allocation_id: int) -> results.Explanation:
         """What made an allocation, why it has its category, and what kept it alive."""
-        return results.Explanation._of(explain(self._ledger, allocation_id))
+        return results.Explanation._of(explain(self._table, allocation_id))
 
     def findings(self, device: Device = None) -> pd.DataFrame:
         """What to change, most bytes first, each with its line, its holder and a fix."""
-        return findings(self._ledger, device)
+        return findings(self._table, device)
 
     def leaks(self, *, device: Device = None) -> pd.DataFrame:
         """Bytes gained in each step, by source line and category. Empty if nothing leaks.
 
         Its `attrs["notes"]` lists what qualifies that answer.
         """
-        table = leaks(self._ledger, device)
-        table.attrs["notes"] = leak_notes(self._ledger)
-        return table
+        dataframe = leaks(self._table, device)
+        dataframe.attrs["notes"] = leak_notes(self._table)
+        return dataframe
 
     def oom(
         self, *, capacity: int | str | None = None, device: Device = None
     ) -> results.OutOfMemory | None:
         """Why memory ran out, or None. `capacity` is the device's size, if the trace lacks it."""
         size = None if capacity is None else parse_size(capacity)
-        found = out_of_memory(self._ledger, size, device)
+        found = out_of_memory(self._table, size, device)
         return None if found is None else results.OutOfMemory._of(found)
 
     def fragmentation(self, *, device: Device = None) -> results.Fragmentation:
         """Reserved against allocated bytes; from a snapshot, free blocks and pinned segments."""
-        return results.Fragmentation._of(fragmentation.fragmentation(self._ledger, device))
+        return results.Fragmentation._of(fragmentation.fragmentation(self._table, device))
 
     def what_if(
         self,
@@ -225,9 +225,9 @@ class MemoryProfile:
         return MemoryProfile(self._whole, (*self._edits, (kind, arguments)))
 
     def __repr__(self) -> str:
-        return as_text(summary(summarize(self._ledger)))
+        return as_text(summary(summarize(self._table)))
 
     def _repr_html_(self) -> str:
-        found = summarize(self._ledger)
-        picture = results.chart_tag(self._ledger, None) if found.peak else ""
+        found = summarize(self._table)
+        picture = results.chart_tag(self._table, None) if found.peak else ""
         return picture + as_html(summary(found))

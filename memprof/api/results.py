@@ -12,7 +12,7 @@ from memprof.analyses.modules import module_classes
 from memprof.analyses.path import Step
 from memprof.analyses.timeline import stack
 from memprof.errors import EvidenceError
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.views.allocator import fragmentation_parts, out_of_memory
 from memprof.views.document import Part, as_html, as_text
 from memprof.views.explanation import NO_PATH, explanation_parts, path_parts
@@ -24,11 +24,11 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def chart_tag(ledger: Ledger, device: object) -> str:
+def chart_tag(table: AllocationTable, device: object) -> str:
     from memprof.views import chart, figures
 
     figure = figures.new_figure()
-    chart.draw(stack(ledger, device, BY_CATEGORY), figure.subplots())
+    chart.draw(stack(table, device, BY_CATEGORY), figure.subplots())
     return figures.as_image_tag(figure)
 
 
@@ -61,21 +61,21 @@ class Peak(_Shown, peak.Peak):
     """The moment of greatest memory on one device."""
 
     def _parts(self) -> list[Part]:
-        classes = module_classes(self._ledger)
-        return [*peak_parts(self, classes), *note_parts(self._ledger.notes)]
+        classes = module_classes(self._table)
+        return [*peak_parts(self, classes), *note_parts(self._table.notes)]
 
     def _repr_html_(self) -> str:
-        return chart_tag(self._ledger, self.device) + super()._repr_html_()
+        return chart_tag(self._table, self.device) + super()._repr_html_()
 
 
 class OutOfMemory(_Shown, oom.OutOfMemory):
     """The last request that failed, and why."""
 
     def _parts(self) -> list[Part]:
-        return [*out_of_memory(self), *note_parts(self._ledger.notes)]
+        return [*out_of_memory(self), *note_parts(self._table.notes)]
 
     def _repr_html_(self) -> str:
-        return chart_tag(self._ledger, self.device) + super()._repr_html_()
+        return chart_tag(self._table, self.device) + super()._repr_html_()
 
 
 class Path(_Shown, tuple[Step, ...]):
@@ -108,10 +108,10 @@ class Explanation(_Shown, explain.Explanation):
         """Draws the data-flow graph around the allocation, coloured by category."""
         from memprof.views import flow_chart
 
-        require_flow(self._ledger, "Drawing the graph")
+        require_flow(self._table, "Drawing the graph")
         ax = axes_or_new(ax, height=3.4)
         flow_chart.draw(*explain.neighbourhood(self), ax)
-        if self._ledger.is_simulated:
+        if self._table.is_simulated:
             ax.set_title("Simulated", loc="left", fontsize=9)
         return ax
 
@@ -130,9 +130,13 @@ class Suggestions(pd.DataFrame):
     """It shows whole code and readable sizes, while it has the columns that it came with."""
 
     @classmethod
-    def of(cls, table: pd.DataFrame) -> Self:
-        shown = cls(table)
-        shown.attrs = {**table.attrs, "columns": list(table.columns), "rows": len(table)}
+    def of(cls, dataframe: pd.DataFrame) -> Self:
+        shown = cls(dataframe)
+        shown.attrs = {
+            **dataframe.attrs,
+            "columns": list(dataframe.columns),
+            "rows": len(dataframe),
+        }
         return shown
 
     @property

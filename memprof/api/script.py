@@ -104,7 +104,7 @@ class Job:
     def _is_whole(self, trace: "Trace") -> bool:
         """Whether this recording is worth the loss of the earlier one. A script may call its model
         once and then exit at `--help`, so after any exit it must have run several steps."""
-        has_trained = trace.doubt is None and len(trace.steps) > 1
+        has_trained = trace.caveat is None and len(trace.steps) > 1
         return self._has_begun() and (has_trained or not self._has_exited)
 
     def _finish(self) -> None:

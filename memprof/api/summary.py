@@ -5,12 +5,12 @@ from memprof.api.profile import Device, MemoryProfile
 
 
 def summary_of(profile: MemoryProfile, device: Device = None) -> Summary:
-    return summarize(profile._ledger, device)
+    return summarize(profile._table, device)
 
 
 def start_of(profile: MemoryProfile) -> int:
-    return profile._ledger.start
+    return profile._table.start
 
 
 def is_simulated(profile: MemoryProfile) -> bool:
-    return profile._ledger.is_simulated
+    return profile._table.is_simulated

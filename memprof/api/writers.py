@@ -13,13 +13,13 @@ from memprof.analyses.fragmentation import reserved_line
 from memprof.analyses.groups import BY_CATEGORY, Grouping
 from memprof.analyses.timeline import stack
 from memprof.api.page import page_of
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.views import exports, formats, report
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    ledger: Ledger
+    table: AllocationTable
     device: object
     grouping: Grouping = BY_CATEGORY
     reserved: bool = False
@@ -28,34 +28,32 @@ class Request:
 def _picture(kind: str, stream: BinaryIO, request: Request) -> None:
     from memprof.views import chart, figures  # matplotlib takes half a second to import
 
-    areas = stack(request.ledger, request.device, request.grouping)
-    line = reserved_line(request.ledger, areas.device) if request.reserved else None
+    areas = stack(request.table, request.device, request.grouping)
+    line = reserved_line(request.table, areas.device) if request.reserved else None
     figure = figures.new_figure()
     chart.draw(areas, figure.subplots(), line)
     figures.save(figure, stream, kind)
 
 
 def _page(stream: BinaryIO, request: Request) -> None:
-    page = page_of(request.ledger, request.device, request.grouping.columns[0])
+    page = page_of(request.table, request.device, request.grouping.columns[0])
     stream.write(report.as_page(page).encode())
 
 
 def _coalesced(stream: BinaryIO, request: Request, packed: bool) -> None:
-    times, sizes = layouts.coalesced_timeline(request.ledger, request.device)
+    times, sizes = layouts.coalesced_timeline(request.table, request.device)
     exports.write_json(stream, [times.tolist(), sizes.tolist()], packed)
 
 
 def _raw(stream: BinaryIO, request: Request, packed: bool) -> None:
-    exports.write_json(
-        stream, layouts.raw_timeline(request.ledger, request.device).tolist(), packed
-    )
+    exports.write_json(stream, layouts.raw_timeline(request.table, request.device).tolist(), packed)
 
 
 def _table(request: Request) -> pd.DataFrame:
     """Without the keys, which would come back as text or as dictionaries."""
-    ledger, device = request.ledger, request.device
-    rows = ledger.rows if device is None else rows_on(ledger, choose(ledger, device))
-    return dataframes.allocations(rows, ledger.strings).drop(columns="key")
+    table, device = request.table, request.device
+    rows = table.rows if device is None else rows_on(table, choose(table, device))
+    return dataframes.allocations(rows, table.strings).drop(columns="key")
 
 
 WRITERS: dict[str, Callable[[BinaryIO, Request], object]] = {
@@ -64,7 +62,7 @@ WRITERS: dict[str, Callable[[BinaryIO, Request], object]] = {
     ".csv": lambda stream, request: exports.write_csv(stream, _table(request)),
     ".parquet": lambda stream, request: _table(request).to_parquet(stream),
     ".perfetto.json": lambda stream, request: exports.write_perfetto(
-        stream, layouts.tracks(request.ledger)
+        stream, layouts.tracks(request.table)
     ),
     ".raw.json.gz": partial(_raw, packed=True),
     ".raw.json": partial(_raw, packed=False),

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from memprof.graph.autograd import Autograd
-from memprof.graph.flow import FEEDS, MADE, READ, RUNS, UNDONE, WRITTEN, FlowGraph, Tensor, id_of
-from memprof.graph.lifetimes import Lives
+from memprof.graph.flow import FEEDS, GRAD_FN, MADE, READ, RUNS, WRITTEN, FlowGraph, Tensor, id_of
+from memprof.graph.lifetimes import Lifetimes
 from memprof.trace import NONE, Mask, Trace
 from memprof.trace.shapes import element_counts
 
@@ -33,7 +33,7 @@ class Leaf(NamedTuple):
 
 
 def find_accumulations(
-    trace: Trace, autograd: Autograd, lives: Lives, flow: FlowGraph
+    trace: Trace, autograd: Autograd, lifetimes: Lifetimes, flow: FlowGraph
 ) -> Iterator[Accumulation]:
     """AccumulateGrad adds to the gradient that exists. With none, it keeps the one that comes in,
     or a copy if that is badly laid out."""
@@ -44,9 +44,9 @@ def find_accumulations(
             own = [op for op in flow.after(node, RUNS) if trace.ops.parent[op] == node]
             added_to = [each for op in own for each in flow.after(op, WRITTEN)]
             made = [each for op in own for each in flow.after(op, MADE)]
-            copies = [each for each in made if not lives.is_scratch[id_of(each)]]
+            copies = [each for each in made if not lifetimes.is_scratch[id_of(each)]]
             (feeder,) = flow.before(node, FEEDS) or [NONE]
-            (forward,) = (feeder != NONE and flow.before(feeder, UNDONE)) or [NONE]
+            (forward,) = (feeder != NONE and flow.before(feeder, GRAD_FN)) or [NONE]
             kept = (added_to or copies or [incoming])[-1]
             yield Accumulation(node, feeder, forward, incoming, kept)
 

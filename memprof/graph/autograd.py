@@ -6,7 +6,7 @@ import numpy as np
 
 from memprof.semantics.autograd import ACCUMULATE_GRAD, ENGINE
 from memprof.trace import NEVER, NONE, Ints, Mask, Ops, RecordScope, Trace, pick
-from memprof.trace.columns import greatest, least, marked
+from memprof.trace.columns import mask_of, scatter_max, scatter_min
 from memprof.trace.nesting import latest, nearest
 
 
@@ -33,20 +33,20 @@ def link(trace: Trace) -> Autograd:
     node = nearest(ops.parent, is_node)
     is_leaf = trace.strings.where(ops.name, lambda name: name.endswith(ACCUMULATE_GRAD))
     functions = np.flatnonzero(is_function & (node >= 0))
-    function = pick(least(node[functions], functions, len(ops)), node)
+    function = pick(scatter_min(node[functions], functions, len(ops)), node)
 
     numbered = np.flatnonzero((ops.sequence >= 0) & ~is_engine & ~is_function)
     nodes = np.flatnonzero(is_node & ~is_leaf)
     forward = np.full(len(ops), NONE)
     is_inside = (node >= 0) & ~is_node & ~is_function
     inner = np.flatnonzero(is_inside)
-    last_inside = pick(greatest(node[inner], inner, len(ops)), node)
+    last_inside = pick(scatter_max(node[inner], inner, len(ops)), node)
     forward[nodes], advances = _makers(ops, numbered, nodes)
     if trace.edition > 1:  # it changes which rows a prediction adds
         is_rerun = is_inside & (pick(ops.sequence, last_inside) < 0)  # unlike a double backward's
         if trace.edition > 3:
             is_rerun |= is_inside & pick(
-                marked(pick(node, ops.parent[nodes]), len(ops)), node, False
+                mask_of(pick(node, ops.parent[nodes]), len(ops)), node, False
             )
         forward[nodes] = _apart_from_reruns(
             ops, node, is_inside, is_rerun, numbered, nodes, forward[nodes]
@@ -69,7 +69,7 @@ def link(trace: Trace) -> Autograd:
         forward=pick(forward, node),
         accumulates=pick(is_leaf, node, False),
         feeder=pick(feeder, node),
-        makes_node=advances | marked(forward, len(ops)),
+        makes_node=advances | mask_of(forward, len(ops)),
     )
 
 

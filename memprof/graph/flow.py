@@ -1,7 +1,7 @@
 """The data-flow graph, and the questions that are put to it.
 
 A node is an operator (its row in the trace), a tensor version `(TensorKey, version)`, or the
-backward node of a forward operator that never ran (`Unrun`). The edges are:
+backward node of a forward operator that never ran (`UnexecutedNode`). The edges are:
 
     operator -made-> tensor -read-> operator -written-> the tensor's next version
     tensor -saved-> backward node
@@ -19,18 +19,18 @@ import numpy as np
 
 from memprof.graph.bulk import Builder
 from memprof.trace import NONE, Ints, Mask, Table, TensorKey
-from memprof.trace.columns import marked
+from memprof.trace.columns import mask_of
 
 MADE, READ, WRITTEN, SAVED = "made", "read", "written", "saved"
-UNDONE, RUNS, FEEDS = "undone", "runs", "feeds"
+GRAD_FN, RUNS, FEEDS = "grad_fn", "runs", "feeds"
 
 
-class Unrun(NamedTuple):
+class UnexecutedNode(NamedTuple):
     forward: int
 
 
 Tensor = tuple[TensorKey, int]
-Node = int | Tensor | Unrun
+Node = int | Tensor | UnexecutedNode
 Neighbours = Mapping[Any, Mapping[Any, Mapping[str, bool]]]
 
 
@@ -55,7 +55,7 @@ class FlowGraph:
         # The graph's own dictionaries of neighbours. Its views take five times as long to read.
         self.successors: Neighbours = builder.successors
         self.predecessors: Neighbours = builder.predecessors
-        self.backward_nodes: list[int | Unrun] = []
+        self.backward_nodes: list[int | UnexecutedNode] = []
         self._answers: dict[tuple[bytes, ...], Mask] = {}
         self._firsts, self._op_count = firsts, op_count
         self._allocation = np.repeat(np.arange(len(firsts) - 1), np.diff(firsts))
@@ -79,7 +79,7 @@ class FlowGraph:
         after, tensors = self.successors, self.tensors
         chosen = np.flatnonzero(allocations[self._allocation]).tolist()
         ops = [op for at in chosen for op, edge in after[tensors[at]].items() if READ in edge]
-        return marked(np.array(ops, np.int64), self._op_count)
+        return mask_of(np.array(ops, np.int64), self._op_count)
 
     def inputs_of(self, ops: Mask) -> Mask:
         return self._tensors_beside(ops, self.predecessors, READ)
@@ -121,8 +121,8 @@ class FlowGraph:
         for node in self.backward_nodes:
             saved = [tensor for tensor, edge in before[node].items() if SAVED in edge]
             if saved:
-                forward = next(iter(self.before(node, UNDONE)), NONE)
-                row = NONE if isinstance(node, Unrun) else node
+                forward = next(iter(self.before(node, GRAD_FN)), NONE)
+                row = NONE if isinstance(node, UnexecutedNode) else node
                 rows += [(key.allocation_id, row, forward) for key, _ in saved]
         return Saves.from_rows(rows)
 
@@ -144,15 +144,15 @@ class FlowGraph:
         sources = np.flatnonzero(ops).tolist()
         if not sources:
             return ops
-        is_open = (within & ~ops).tolist()
+        is_never_freed = (within & ~ops).tolist()
 
         # networkx searches from one source, so the first is taken to lead to the others.
         def neighbours(op: int) -> Iterable[int]:
-            onward = filter(is_open.__getitem__, step(op))
+            onward = filter(is_never_freed.__getitem__, step(op))
             return chain(sources, onward) if op == sources[0] else onward
 
         found = [op for _, op in self.search(sources[0], neighbours)]
-        return ops | marked(np.array(found, np.int64), self._op_count)
+        return ops | mask_of(np.array(found, np.int64), self._op_count)
 
     def _tensors_beside(self, ops: Mask, neighbours: Neighbours, kind: str) -> Mask:
         found = [
@@ -161,4 +161,4 @@ class FlowGraph:
             for tensor, edge in neighbours[op].items()
             if kind in edge
         ]
-        return marked(np.array(found, np.int64), len(self._firsts) - 1)
+        return mask_of(np.array(found, np.int64), len(self._firsts) - 1)

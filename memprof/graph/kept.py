@@ -7,22 +7,22 @@ sparse tensors until it stops. A file does not say which those were, nor when th
 import numpy as np
 
 from memprof.graph.matching import ops_named, under
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.semantics.marks import MAKES_COMPRESSED_SPARSE, TRANSFORMED
 from memprof.trace import BEFORE, Evidence, Mask, pick
-from memprof.trace.columns import greatest, marked
+from memprof.trace.columns import mask_of, scatter_max
 
 
-def cannot_tell_wrappers(run: Structure) -> bool:
+def cannot_tell_wrappers(run: RunIndex) -> bool:
     """Whether the profiler recorded inputs, and the trace has only their shapes."""
     trace = run.trace
     return trace.source == "chrome" and bool((trace.ops.shapes >= 0).any())
 
 
-def maybe_kept_by_profiler(run: Structure) -> Mask:
+def maybe_kept_by_profiler(run: RunIndex) -> Mask:
     """For each allocation, whether the profiler may be the reason that it was never freed."""
-    trace, lives = run.trace, run.lives
-    is_open = lives.is_open & ~lives.is_old
+    trace, lifetimes = run.trace, run.lifetimes
+    is_never_freed = lifetimes.is_never_freed & ~lifetimes.is_preexisting
     in_transform = under(trace, TRANSFORMED)
     is_made_there = pick(in_transform, run.places.made_at, False)
     is_made_there |= pick(in_transform, trace.allocations.frame, False)
@@ -30,22 +30,26 @@ def maybe_kept_by_profiler(run: Structure) -> Mask:
     if run.has_flow and is_wrapping.any():
         # A live reader has dealt with this, unless an earlier version of memprof saved the file.
         # Then most of what the transforms used is still there, with no holder.
-        is_used = run.usage.used_by(is_wrapping) & ~lives.is_old & ~lives.is_scratch
-        if 2 * (is_used & is_open).sum() > is_used.sum():
+        is_used = run.usage.used_by(is_wrapping) & ~lifetimes.is_preexisting & ~lifetimes.is_scratch
+        if 2 * (is_used & is_never_freed).sum() > is_used.sum():
             holds = trace.holds
             is_late = holds.time > run.usage.last_time[holds.allocation]
             is_wrapped = is_made_there | (is_used & (Evidence.HOLDERS in trace.evidence))
-            return is_open & is_wrapped & ~marked(holds.allocation[is_late], len(is_open))
+            return (
+                is_never_freed
+                & is_wrapped
+                & ~mask_of(holds.allocation[is_late], len(is_never_freed))
+            )
     if not cannot_tell_wrappers(run):
-        return np.zeros_like(is_open)
+        return np.zeros_like(is_never_freed)
     is_sparse = ops_named(trace, MAKES_COMPRESSED_SPARSE)
     is_sparse |= pick(is_sparse, run.autograd.node, False)
-    is_kept = is_open & (is_made_there | run.usage.made_by(is_sparse))
+    is_kept = is_never_freed & (is_made_there | run.usage.made_by(is_sparse))
     if not is_kept.any():
         return is_kept
     # The arguments are wrapped too, and those are made earlier in the step.
     start, calls = trace.allocations.start, trace.ops.start[is_wrapping | is_sparse]
     step, called_in = run.steps.at(start) + 1, run.steps.at(calls) + 1
-    last_call = greatest(called_in, calls, int(np.append(step, called_in).max()) + 1, BEFORE)
-    found: Mask = is_kept | (is_open & (start < last_call[step]))
+    last_call = scatter_max(called_in, calls, int(np.append(step, called_in).max()) + 1, BEFORE)
+    found: Mask = is_kept | (is_never_freed & (start < last_call[step]))
     return found

@@ -7,7 +7,7 @@ import numpy as np
 from memprof.graph.autograd import Autograd
 from memprof.graph.phases import Phases
 from memprof.trace import BEFORE, Mask, Trace, pick
-from memprof.trace.columns import total
+from memprof.trace.columns import scatter_add
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +28,7 @@ def find_nested(trace: Trace, autograd: Autograd, phases: Phases) -> Nested:
 def _keeps_graph(trace: Trace, autograd: Autograd, phases: Phases) -> Mask:
     """In such a pass most nodes end with gradients still enabled. Recomputation enables them too,
     but only until the node's real work starts."""
-    ops, node, stretch = trace.ops, autograd.node, phases.stretch_of_op
+    ops, node, span = trace.ops, autograd.node, phases.span_of_op
     last = np.flatnonzero(autograd.last_inside == np.arange(len(ops)))
-    votes = total(stretch[last], np.where(ops.sequence[last] >= 0, 1, -1), len(phases.stretches))
-    return (votes[stretch] > 0) & (node >= 0)
+    votes = scatter_add(span[last], np.where(ops.sequence[last] >= 0, 1, -1), len(phases.spans))
+    return (votes[span] > 0) & (node >= 0)

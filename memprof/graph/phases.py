@@ -12,7 +12,7 @@ from memprof.semantics.distributed import FSDP_BACKWARD
 from memprof.semantics.marks import MODULE_CODE
 from memprof.semantics.operators import ADDS_IN_PLACE, LAYERS
 from memprof.trace import NEVER, NONE, Evidence, Ints, Mask, Phase, Spans, Trace, pick
-from memprof.trace.columns import greatest, least, marked, run_starts
+from memprof.trace.columns import mask_of, run_starts, scatter_max, scatter_min
 from memprof.trace.nesting import nearest, union
 
 PHASES = tuple(Phase)
@@ -23,12 +23,12 @@ FORWARD, BACKWARD, OPTIMIZER, OTHER = range(len(PHASES))
 class Phases:
     of_op: Ints  # an index into PHASES
     runs_model: Mask  # operators that are surely part of a forward pass
-    stretch_of_op: Ints  # a row of `stretches`
-    stretches: Spans  # each of one phase, whose index is in `name`
+    span_of_op: Ints  # a row of `spans`
+    spans: Spans  # each of one phase, whose index is in `name`
     updates: Spans  # the optimizer's steps, hand-written ones too
 
     def trains(self) -> bool:
-        return bool(np.isin(self.stretches.name, (BACKWARD, OPTIMIZER)).any())
+        return bool(np.isin(self.spans.name, (BACKWARD, OPTIMIZER)).any())
 
     def forward_or_other(self) -> Mask:
         """Operators of neither a backward pass nor an optimizer's step."""
@@ -50,25 +50,25 @@ def divide(trace: Trace, autograd: Autograd) -> Phases:
     row = np.arange(len(ops))
     part = trace.gaps.part_at(ops.start)  # no phase goes on through a gap
     segment = np.cumsum(run_starts(backward, stepping, part)) - 1
-    forward = row >= least(segment[runs_model], row[runs_model], len(ops), NEVER)[segment]
+    forward = row >= scatter_min(segment[runs_model], row[runs_model], len(ops), NEVER)[segment]
     if not runs_model.any() and (backward.any() or not len(trace.frames)):
         forward = ~stepping  # nothing tells forward work from the rest
     phase = np.select([backward, forward, stepping], [BACKWARD, FORWARD, OPTIMIZER], OTHER)
 
     starts = run_starts(phase, part)
-    stretch = np.cumsum(starts) - 1
-    end = greatest(stretch, ops.end, int(starts.sum()))
+    span = np.cumsum(starts) - 1
+    end = scatter_max(span, ops.end, int(starts.sum()))
     start, name = ops.start[starts], phase[starts]
     limit = np.append(start[1:], trace.end)[: len(start)]
     callbacks = scopes_named(trace, FSDP_BACKWARD)
     owner = np.searchsorted(start, callbacks.start, "right") - 1
-    end = np.maximum(end, greatest(owner, callbacks.end, len(end)))
-    stretches = Spans.of(name=name, start=start, end=np.minimum(end, limit))
+    end = np.maximum(end, scatter_max(owner, callbacks.end, len(end)))
+    spans = Spans.of(name=name, start=start, end=np.minimum(end, limit))
     steps = scopes_named(trace, optimizers.STEP)
     if not len(steps):
-        steps = stretches.take(stretches.name == OPTIMIZER)
+        steps = spans.take(spans.name == OPTIMIZER)
     first, last = union(steps.start, steps.end)  # one optimizer may wrap another
-    return Phases(phase, runs_model, stretch, stretches, Spans.of(start=first, end=last))
+    return Phases(phase, runs_model, span, spans, Spans.of(start=first, end=last))
 
 
 def from_engine(trace: Trace) -> Mask:
@@ -103,14 +103,14 @@ def _hand_written_updates(trace: Trace, backward: Mask, runs_model: Mask) -> Mas
     """Without an Optimizer: the work from a backward pass up to the last write to a weight."""
     ops, uses, allocations = trace.ops, trace.uses, trace.allocations
     row = np.arange(len(ops))
-    is_weight = marked(uses.allocation[runs_model[uses.op]], len(allocations))
+    is_weight = mask_of(uses.allocation[runs_model[uses.op]], len(allocations))
     is_weight &= (allocations.end == NEVER) & (
         allocations.start < ops.start[runs_model].min(initial=NEVER)
     )
-    writes = marked(uses.op[(uses.writes > 0) & is_weight[uses.allocation]], len(ops))
+    writes = mask_of(uses.op[(uses.writes > 0) & is_weight[uses.allocation]], len(ops))
     writes &= ~backward & ~runs_model & (np.cumsum(backward) > 0)
-    stretch = np.cumsum(run_starts(backward, runs_model)) - 1
+    span = np.cumsum(run_starts(backward, runs_model)) - 1
     # Refilling a batch in place is a write too, but no addition.
     writes &= ops_named(trace, ADDS_IN_PLACE)
-    found: Mask = row <= greatest(stretch[writes], row[writes], len(ops))[stretch]
+    found: Mask = row <= scatter_max(span[writes], row[writes], len(ops))[span]
     return found

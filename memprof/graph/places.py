@@ -6,7 +6,7 @@ from memprof.graph.autograd import Autograd
 from memprof.semantics.frames import is_users, seems_installed
 from memprof.semantics.marks import PROFILER_STEP
 from memprof.trace import NONE, Ints, Mask, Strings, Trace, pick
-from memprof.trace.columns import group_ids, least, marked, rank_in_group
+from memprof.trace.columns import group_ids, mask_of, rank_in_group, scatter_min
 from memprof.trace.nesting import covered, innermost, levels, nearest
 
 
@@ -27,7 +27,7 @@ def is_echo(trace: Trace) -> Mask:
     repeats = (pick(frames.file, frames.parent) == frames.file) & (frames.parent >= 0)
     repeats &= pick(frames.function, frames.parent) == frames.function
     repeats &= pick(frames.parent, frames.parent, 0) == NONE
-    return marked(frames.parent[repeats & (trace.source != "snapshot")], len(frames))
+    return mask_of(frames.parent[repeats & (trace.source != "snapshot")], len(frames))
 
 
 def stack_of(trace: Trace, frame: int) -> list[int]:
@@ -71,7 +71,7 @@ def _first_runs(trace: Trace, autograd: Autograd) -> Ints:
     its own. The Python tracer misses a GPU's backward thread in the pass that starts it."""
     ops, found = trace.ops, np.arange(len(trace.ops))
     is_direct = autograd.is_inside & (ops.parent == autograd.function) & (autograd.forward >= 0)
-    has_children = marked(ops.parent, len(ops))
+    has_children = mask_of(ops.parent, len(ops))
     is_traced = pick(trace.calls.start, ops.call) >= pick(ops.start, autograd.node)
     again = np.flatnonzero(is_direct & ~is_traced & pick(has_children, autograd.forward, False))
     first = np.flatnonzero(np.isin(ops.parent, autograd.forward[again]))
@@ -79,7 +79,7 @@ def _first_runs(trace: Trace, autograd: Autograd) -> Ints:
     kind, _ = group_ids(region, ops.name[both], ops.shapes[both])
     rank = np.append(rank_in_group(kind[: len(first)]), rank_in_group(kind[len(first) :]))
     pair, pairs = group_ids(kind, rank)
-    twin = least(pair[: len(first)], first, len(pairs))[pair[len(first) :]]
+    twin = scatter_min(pair[: len(first)], first, len(pairs))[pair[len(first) :]]
     found[again] = np.where(twin >= 0, twin, again)
     return found
 
@@ -100,7 +100,7 @@ def _module_paths(trace: Trace, autograd: Autograd, strings: Strings) -> Ints:
     # A recomputed module is called without its parents, so it borrows those of its first call.
     nodes = np.flatnonzero(autograd.node == np.arange(len(ops)))
     orphaned = (calls.parent == NONE) & covered(ops.start[nodes], ops.end[nodes], calls.start)
-    first_call = least(calls.label, np.arange(len(calls)), len(strings.texts))
+    first_call = scatter_min(calls.label, np.arange(len(calls)), len(strings.texts))
     parent = np.where(orphaned, pick(calls.parent, pick(first_call, calls.label)), calls.parent)
 
     path = np.append(calls.name, NONE)

@@ -8,7 +8,7 @@ import numpy as np
 from memprof.graph.accumulation import Accumulation, Leaf, find_accumulations, find_leaves
 from memprof.graph.autograd import Autograd, link
 from memprof.graph.flow import FlowGraph, Saves, id_of
-from memprof.graph.lifetimes import Lives, find_lives
+from memprof.graph.lifetimes import Lifetimes, find_lifetimes
 from memprof.graph.nested import Nested, find_nested
 from memprof.graph.phases import Phases, divide
 from memprof.graph.places import Places
@@ -17,11 +17,11 @@ from memprof.graph.steps import Steps, find_steps
 from memprof.graph.usage import Usage
 from memprof.graph.wiring import wire
 from memprof.trace import Evidence, Ints, Mask, Strings, Trace
-from memprof.trace.columns import marked
+from memprof.trace.columns import mask_of
 
 
 @dataclass(frozen=True, eq=False)
-class Structure:
+class RunIndex:
     trace: Trace
     strings: Strings  # the trace's pool, and the texts made from it
     autograd: Autograd
@@ -29,22 +29,32 @@ class Structure:
     nested: Nested
     steps: Steps
     places: Places
-    lives: Lives
+    lifetimes: Lifetimes
     usage: Usage
     flow: FlowGraph
 
     def __post_init__(self) -> None:
         """A rule that changed a column in place would change every rule after it."""
-        for part in (self.autograd, self.phases, self.nested, self.places, self.lives, self.usage):
+        for part in (
+            self.autograd,
+            self.phases,
+            self.nested,
+            self.places,
+            self.lifetimes,
+            self.usage,
+        ):
             for column in vars(part).values():
                 if isinstance(column, np.ndarray):
                     column.setflags(write=False)
 
     @classmethod
-    def of(cls, trace: Trace) -> "Structure":
+    def of(cls, trace: Trace) -> "RunIndex":
         strings, autograd = Strings(trace.strings.texts), link(trace)
         phases = divide(trace, autograd)
-        nested, lives = find_nested(trace, autograd, phases), find_lives(trace, autograd, phases)
+        nested, lifetimes = (
+            find_nested(trace, autograd, phases),
+            find_lifetimes(trace, autograd, phases),
+        )
         return cls(
             trace=trace,
             strings=strings,
@@ -53,9 +63,9 @@ class Structure:
             nested=nested,
             steps=find_steps(trace, phases),
             places=Places(trace, autograd, strings),
-            lives=lives,
+            lifetimes=lifetimes,
             usage=Usage(trace, phases),
-            flow=wire(trace, autograd, phases, nested, lives),
+            flow=wire(trace, autograd, phases, nested, lifetimes),
         )
 
     @property
@@ -70,18 +80,18 @@ class Structure:
     def is_saved(self) -> Mask:
         """By the graph's edges, and by a census, which reads the graphs that are alive."""
         if self.has_flow:
-            saved = marked(self.saves.allocation, len(self.trace.allocations))
+            saved = mask_of(self.saves.allocation, len(self.trace.allocations))
         else:
             saved = freed_by_backward(
-                self.trace, self.autograd, self.phases, self.nested, self.lives
+                self.trace, self.autograd, self.phases, self.nested, self.lifetimes
             )
-        saved |= self.usage.stated("saved") & ~self.lives.is_scratch
+        saved |= self.usage.stated("saved") & ~self.lifetimes.is_scratch
         saved.setflags(write=False)
         return saved
 
     @cached_property
     def accumulations(self) -> list[Accumulation]:
-        return list(find_accumulations(self.trace, self.autograd, self.lives, self.flow))
+        return list(find_accumulations(self.trace, self.autograd, self.lifetimes, self.flow))
 
     @cached_property
     def arrivals(self) -> tuple[Ints, Ints, Ints]:

@@ -6,18 +6,18 @@ import numpy as np
 
 from memprof.graph.autograd import Autograd
 from memprof.graph.flow import FlowGraph, id_of
-from memprof.graph.lifetimes import Lives
+from memprof.graph.lifetimes import Lifetimes
 from memprof.graph.matching import ops_named
 from memprof.graph.nested import Nested
 from memprof.graph.phases import BACKWARD, FORWARD, Phases
 from memprof.semantics.autograd import SAVES_INDICES, SAVES_NO_VALUES, SAVES_RESULT, SCALES
 from memprof.trace import BEFORE, NEVER, NONE, Evidence, Ints, Mask, Trace, pick
-from memprof.trace.columns import greatest, marked, total
+from memprof.trace.columns import mask_of, scatter_add, scatter_max
 from memprof.trace.shapes import LARGEST_NUMBER, is_floating
 
 
 def taken_by_backward(
-    trace: Trace, autograd: Autograd, phases: Phases, nested: Nested, lives: Lives
+    trace: Trace, autograd: Autograd, phases: Phases, nested: Nested, lifetimes: Lifetimes
 ) -> tuple[Ints, Ints]:
     """Saved allocations, each with an operator of a backward node that read or released it.
 
@@ -28,34 +28,32 @@ def taken_by_backward(
     op = np.append(uses.op, allocations.free_op)
     in_node = pick((autograd.node >= 0) & ~autograd.accumulates, op, False)
     allocation, op = allocation[in_node], op[in_node]
-    is_earlier = lives.stretch[allocation] < phases.stretch_of_op[op]
+    is_earlier = lifetimes.span[allocation] < phases.span_of_op[op]
     # A node also frees what its recomputation is done with, and that was never saved.
-    last_taker = greatest(allocation, op, len(allocations))[allocation]
+    last_taker = scatter_max(allocation, op, len(allocations))[allocation]
     is_recomputed = pick(nested.recomputes, allocations.op[allocation], False)
     is_recomputed &= ~nested.recomputes[op] & ~nested.recomputes[last_taker]
-    is_saved = (is_earlier | is_recomputed) & ~lives.is_scratch[allocation]
+    is_saved = (is_earlier | is_recomputed) & ~lifetimes.is_scratch[allocation]
     return allocation[is_saved], op[is_saved]
 
 
 def freed_by_backward(
-    trace: Trace, autograd: Autograd, phases: Phases, nested: Nested, lives: Lives
+    trace: Trace, autograd: Autograd, phases: Phases, nested: Nested, lifetimes: Lifetimes
 ) -> Mask:
     """Without tensor ids, the one sign of a saved tensor is that a backward pass frees it."""
-    stretches = phases.stretches
+    spans = phases.spans
     if Evidence.OPERATORS in trace.evidence:
-        freed, _ = taken_by_backward(trace, autograd, phases, nested, lives)
-        return marked(freed, len(trace.allocations))
+        freed, _ = taken_by_backward(trace, autograd, phases, nested, lifetimes)
+        return mask_of(freed, len(trace.allocations))
     end = trace.allocations.end
-    freed_in = np.searchsorted(stretches.start, end, "right") - 1
-    in_backward = (pick(stretches.name, freed_in) == BACKWARD) & (
-        end <= pick(stretches.end, freed_in)
-    )
-    found: Mask = in_backward & (lives.phase == FORWARD)
+    freed_in = np.searchsorted(spans.start, end, "right") - 1
+    in_backward = (pick(spans.name, freed_in) == BACKWARD) & (end <= pick(spans.end, freed_in))
+    found: Mask = in_backward & (lifetimes.phase == FORWARD)
     return found
 
 
 def saved_by_unrun(
-    trace: Trace, autograd: Autograd, lives: Lives, flow: FlowGraph
+    trace: Trace, autograd: Autograd, lifetimes: Lifetimes, flow: FlowGraph
 ) -> tuple[Ints, Ints, Ints]:
     """Allocations saved for nodes that never ran. Each comes with the forward operator, and with
     the operator that finds the saved version: the same one for an input, the next for a result.
@@ -65,18 +63,18 @@ def saved_by_unrun(
     """
     unrun = _unrun(trace, autograd, flow)
     given, taker = _inputs_needed(trace, unrun)
-    result, maker = _results_needed(trace, unrun, lives)
+    result, maker = _results_needed(trace, unrun, lifetimes)
     allocation, forward = np.append(given, result), np.append(taker, maker)
     finder = np.append(taker, maker + 1)
-    graph_lives = _last_sign_of_life(trace)[_branch_ends(trace, unrun, flow)[forward]]
-    lasts = trace.allocations.end[allocation] > graph_lives
+    graph_lifetimes = _last_sign_of_life(trace)[_branch_ends(trace, unrun, flow)[forward]]
+    lasts = trace.allocations.end[allocation] > graph_lifetimes
     return allocation[lasts], forward[lasts], finder[lasts]
 
 
 def _unrun(trace: Trace, autograd: Autograd, flow: FlowGraph) -> Mask:
     """Forward operators that made a node which no backward pass ran."""
     ops, outside = trace.ops, autograd.node < 0
-    unrun = autograd.makes_node & outside & ~marked(autograd.forward, len(ops))
+    unrun = autograd.makes_node & outside & ~mask_of(autograd.forward, len(ops))
     # Only the next operator's number shows that one made a node. The last one goes by its inputs.
     for last in np.flatnonzero((ops.sequence >= 0) & outside)[-1:].tolist():
         unrun[last] |= unrun[flow.producers_of(last)].any() and last not in autograd.forward
@@ -86,7 +84,7 @@ def _unrun(trace: Trace, autograd: Autograd, flow: FlowGraph) -> Mask:
 def _inputs_needed(trace: Trace, unrun: Mask) -> tuple[Ints, Ints]:
     uses, named = trace.uses.take(unrun[trace.uses.op]), partial(ops_named, trace)
     is_tensor = trace.allocations.bytes[uses.allocation] > LARGEST_NUMBER
-    scales_by_number = named(SCALES) & (total(uses.op, is_tensor, len(unrun)) < 2)
+    scales_by_number = named(SCALES) & (scatter_add(uses.op, is_tensor, len(unrun)) < 2)
     is_needed = np.where(
         trace.strings.where(uses.dtype, is_floating),
         ~(named(SAVES_NO_VALUES)[uses.op] | (scales_by_number[uses.op] & is_tensor)),
@@ -96,16 +94,16 @@ def _inputs_needed(trace: Trace, unrun: Mask) -> tuple[Ints, Ints]:
     return uses.allocation[is_needed], uses.op[is_needed]
 
 
-def _results_needed(trace: Trace, unrun: Mask, lives: Lives) -> tuple[Ints, Ints]:
+def _results_needed(trace: Trace, unrun: Mask, lifetimes: Lifetimes) -> tuple[Ints, Ints]:
     """The results of operators that save theirs, and what any makes on the side: a mask, say."""
     allocations, uses = trace.allocations, trace.uses
-    made = np.flatnonzero(pick(unrun, allocations.op, False) & ~lives.is_scratch)
+    made = np.flatnonzero(pick(unrun, allocations.op, False) & ~lifetimes.is_scratch)
     made = made[np.argsort(allocations.end[made], kind="stable")]
     maker = allocations.op[made]
-    is_passed_on = marked(uses.allocation, len(allocations))[made]
+    is_passed_on = mask_of(uses.allocation, len(allocations))[made]
     # Where nothing is passed on, the result is the last to go: a tensor drops its graph first.
-    has_result = marked(np.append(maker[is_passed_on], uses.op[uses.writes > 0]), len(unrun))
-    goes_last = marked(greatest(maker, np.arange(len(made)), len(unrun)), len(made))
+    has_result = mask_of(np.append(maker[is_passed_on], uses.op[uses.writes > 0]), len(unrun))
+    goes_last = mask_of(scatter_max(maker, np.arange(len(made)), len(unrun)), len(made))
     is_on_the_side = ~is_passed_on & (has_result[maker] | ~goes_last)
     saves_result = unrun & ops_named(trace, SAVES_RESULT)
     is_needed = is_on_the_side | saves_result[maker]
@@ -121,7 +119,7 @@ def _last_sign_of_life(trace: Trace) -> Ints:
     started if its result was alive then."""
     ops, allocations = trace.ops, trace.allocations
     next_start = np.append(ops.start[1:], NEVER)[: len(ops)]
-    results_end = greatest(allocations.op, allocations.end, len(ops), BEFORE)
+    results_end = scatter_max(allocations.op, allocations.end, len(ops), BEFORE)
     return np.where(results_end > next_start, np.maximum(next_start, ops.end), ops.end)
 
 

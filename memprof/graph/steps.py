@@ -8,7 +8,7 @@ from memprof.graph.matching import scopes_named
 from memprof.graph.phases import Phases
 from memprof.semantics.marks import PROFILER_STEP
 from memprof.trace import NEVER, Ints, Spans, Trace
-from memprof.trace.columns import least
+from memprof.trace.columns import scatter_min
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +26,7 @@ class Steps:
 def find_steps(trace: Trace, phases: Phases) -> Steps:
     if len(trace.steps):
         spans = _tiled(trace, np.arange(len(trace.steps)), trace.steps.start[1:])
-        return Steps(spans, trace.laps.time[trace.laps.loop == 0])
+        return Steps(spans, trace.iterations.time[trace.iterations.loop == 0])
     marks = scopes_named(trace, PROFILER_STEP)
     marks = marks.take(np.argsort(marks.end, kind="stable"))
     # Only their ends are used: torch 2.5 moves the start of a mark to the next prof.step().
@@ -53,9 +53,11 @@ def _last_updates(trace: Trace, phases: Phases) -> Ints:
         return updates.end
     time = trace.ops.start[uses.op]
     update = np.searchsorted(updates.start, time, "right") - 1
-    is_lasting = (allocations.start < updates.start[0]) & (allocations.end == NEVER)
-    own = (uses.writes > 0) & is_lasting[uses.allocation] & (time <= updates.end[update])
-    optimizer = least(update[own], uses.allocation[own], len(updates))  # told by what it updates
+    is_persistent = (allocations.start < updates.start[0]) & (allocations.end == NEVER)
+    own = (uses.writes > 0) & is_persistent[uses.allocation] & (time <= updates.end[update])
+    optimizer = scatter_min(
+        update[own], uses.allocation[own], len(updates)
+    )  # told by what it updates
     _, firsts = np.unique(optimizer, return_index=True)
     first_repeat = np.setdiff1d(np.arange(len(updates) + 1), firsts)[0]
     ends: Ints = updates.end[optimizer == optimizer[first_repeat - 1]]

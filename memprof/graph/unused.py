@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.trace import NONE, Mask, pick
-from memprof.trace.columns import marked
+from memprof.trace.columns import mask_of
 from memprof.trace.nesting import outermost, with_ancestors
 
 
@@ -12,21 +12,21 @@ class Unused:
     """Columns over the operators. A branch that the loss ignores is in `ops`, but has no `call`:
     that is the outermost call around an operator of which no node ran."""
 
-    def __init__(self, run: Structure) -> None:
+    def __init__(self, run: RunIndex) -> None:
         trace, calls, ops = run.trace, run.trace.calls, run.trace.ops
-        self.has_run = marked(run.autograd.forward, len(ops))
+        self.has_run = mask_of(run.autograd.forward, len(ops))
         self.ops = run.autograd.makes_node & (run.autograd.node < 0) & ~self.has_run
-        ran = with_ancestors(calls.parent, marked(ops.call[self.has_run], len(calls)))
+        ran = with_ancestors(calls.parent, mask_of(ops.call[self.has_run], len(calls)))
         call = pick(outermost(calls.parent, ~ran), ops.call)
         # Inside a model that trains, it is a teacher or a backbone whose result is detached.
         given = trace.uses.take(self.has_run[trace.uses.op])
-        is_fed_on = marked(pick(call, trace.allocations.op[given.allocation]), len(calls))
+        is_fed_on = mask_of(pick(call, trace.allocations.op[given.allocation]), len(calls))
         is_whole = pick((calls.parent == NONE) | is_fed_on, call, False)
         self.call = np.where(is_whole & self.ops, call, NONE)
 
 
-def leading_to_backward(run: Structure) -> Mask:
+def leading_to_backward(run: RunIndex) -> Mask:
     """The operators whose results do, or without a backward pass, every forward operator."""
-    undone = marked(run.autograd.forward, len(run.trace.ops))
+    undone = mask_of(run.autograd.forward, len(run.trace.ops))
     in_forward = run.phases.forward_or_other()
     return run.flow.upstream(undone, in_forward) & in_forward if undone.any() else in_forward

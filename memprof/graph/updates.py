@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from memprof.graph.flow import MADE, READ, Tensor, id_of
 from memprof.graph.phases import OPTIMIZER
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.trace import NONE, Mask
 from memprof.trace.shapes import BLOCK_UNIT, parse_shape, view_bytes
 
@@ -23,7 +23,7 @@ class Meeting(NamedTuple):
 class Updates:
     """Every version of a tensor serves the same weight, so this goes by allocations."""
 
-    def __init__(self, run: Structure) -> None:
+    def __init__(self, run: RunIndex) -> None:
         self._run, self._flow, uses = run, run.flow, run.trace.uses
         is_update = run.phases.of_op == OPTIMIZER
         self._is_update = is_update.tolist()

@@ -11,7 +11,7 @@ from memprof.graph.matching import under
 from memprof.graph.phases import FORWARD, OPTIMIZER, Phases
 from memprof.semantics.frames import Code
 from memprof.trace import BEFORE, Mask, Trace, Witness, pick
-from memprof.trace.columns import greatest, least, marked
+from memprof.trace.columns import mask_of, scatter_max, scatter_min
 
 
 class Usage:
@@ -20,13 +20,13 @@ class Usage:
     def __init__(self, trace: Trace, phases: Phases) -> None:
         self._trace, self._uses, self._count = trace, trace.uses, len(trace.allocations)
         uses, ops, count = trace.uses, trace.ops, self._count
-        self.first_use = least(uses.allocation, np.arange(len(uses)), count)
+        self.first_use = scatter_min(uses.allocation, np.arange(len(uses)), count)
         self.first_user = pick(uses.op, self.first_use)
         self.first_shape = pick(uses.shape, self.first_use)
-        self.last_user = greatest(uses.allocation, uses.op, count)
-        last_read = greatest(uses.allocation, ops.end[uses.op], count, BEFORE)
+        self.last_user = scatter_max(uses.allocation, uses.op, count)
+        last_read = scatter_max(uses.allocation, ops.end[uses.op], count, BEFORE)
         self.last_time = np.maximum(last_read, pick(ops.end, trace.allocations.op, BEFORE))
-        self.is_mentioned = (self.first_use >= 0) | marked(trace.roles.allocation, count)
+        self.is_mentioned = (self.first_use >= 0) | mask_of(trace.roles.allocation, count)
         self.in_forward = self.used_by(phases.of_op == FORWARD)
         self.in_update = self.used_by(phases.of_op == OPTIMIZER)
 
@@ -35,10 +35,10 @@ class Usage:
         said = roles.role == self._trace.strings.find(role)
         if witnesses:
             said &= np.isin(roles.witness, witnesses)
-        return marked(roles.allocation[said], self._count)
+        return mask_of(roles.allocation[said], self._count)
 
     def used_in(self, uses: Mask) -> Mask:
-        return marked(self._uses.allocation[uses], self._count)
+        return mask_of(self._uses.allocation[uses], self._count)
 
     def used_by(self, ops: Mask) -> Mask:
         return self.used_in(ops[self._uses.op])

@@ -7,19 +7,29 @@ import numpy as np
 
 from memprof.graph.autograd import Autograd
 from memprof.graph.bulk import Builder, each
-from memprof.graph.flow import FEEDS, MADE, READ, RUNS, SAVED, UNDONE, WRITTEN, FlowGraph, Unrun
-from memprof.graph.lifetimes import Lives
+from memprof.graph.flow import (
+    FEEDS,
+    GRAD_FN,
+    MADE,
+    READ,
+    RUNS,
+    SAVED,
+    WRITTEN,
+    FlowGraph,
+    UnexecutedNode,
+)
+from memprof.graph.lifetimes import Lifetimes
 from memprof.graph.nested import Nested
 from memprof.graph.phases import Phases
 from memprof.graph.saving import saved_by_unrun, taken_by_backward
 from memprof.graph.versions import Versions
 from memprof.trace import Evidence, Ints, Trace, pick
-from memprof.trace.columns import marked
+from memprof.trace.columns import mask_of
 from memprof.trace.names import tensor_keys
 
 
 def wire(
-    trace: Trace, autograd: Autograd, phases: Phases, nested: Nested, lives: Lives
+    trace: Trace, autograd: Autograd, phases: Phases, nested: Nested, lifetimes: Lifetimes
 ) -> FlowGraph:
     if Evidence.TENSORS not in trace.evidence:
         return FlowGraph(
@@ -27,9 +37,9 @@ def wire(
         )
     wiring = _Wiring(trace)
     wiring.add_results()
-    wiring.add_uses(*taken_by_backward(trace, autograd, phases, nested, lives), autograd)
+    wiring.add_uses(*taken_by_backward(trace, autograd, phases, nested, lifetimes), autograd)
     wiring.add_backward(autograd, nested)
-    wiring.add_unrun(*saved_by_unrun(trace, autograd, lives, wiring.flow))
+    wiring.add_unrun(*saved_by_unrun(trace, autograd, lifetimes, wiring.flow))
     nx.freeze(wiring.flow.graph)
     return wiring.flow
 
@@ -76,19 +86,19 @@ class _Wiring:
         nodes = np.flatnonzero(function == rows)
         self.flow.backward_nodes += nodes.tolist()
         undoing = nodes[(autograd.forward[nodes] >= 0) & ~autograd.accumulates[nodes]]
-        connect(self._builder, autograd.forward[undoing], undoing, UNDONE)
+        connect(self._builder, autograd.forward[undoing], undoing, GRAD_FN)
         fed = nodes[autograd.feeder[nodes] >= 0]
         connect(self._builder, pick(function, autograd.feeder[fed]), fed, FEEDS)
         # A hook that runs ahead of the node, or a recomputation, makes what the node is given.
         is_work = (function >= 0) & (function < rows) & ~nested.recomputes
-        inner = np.flatnonzero(is_work & marked(self._versions.producer, len(rows)))
+        inner = np.flatnonzero(is_work & mask_of(self._versions.producer, len(rows)))
         connect(self._builder, function[inner], inner, RUNS)
 
     def add_unrun(self, saved: Ints, forward: Ints, finder: Ints) -> None:
         ops, node = np.unique(forward, return_inverse=True)
-        nodes = list(map(Unrun, ops.tolist()))
+        nodes = list(map(UnexecutedNode, ops.tolist()))
         self.flow.backward_nodes += nodes
         first = self._builder.add_nodes(nodes, repeat({}))
-        connect(self._builder, ops, first + np.arange(len(ops)), UNDONE)
+        connect(self._builder, ops, first + np.arange(len(ops)), GRAD_FN)
         version = self._versions.before(saved, finder)
         connect(self._builder, self._first_tensor + version, first + node, SAVED)

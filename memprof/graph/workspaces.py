@@ -4,27 +4,32 @@ import numpy as np
 
 from memprof.graph.matching import ops_named
 from memprof.graph.phases import BACKWARD
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.semantics.operators import MAY_USE_BLAS
 from memprof.trace import NONE, Mask, pick
-from memprof.trace.columns import group_ids, join, marked
+from memprof.trace.columns import group_ids, join, mask_of
 from memprof.trace.shapes import element_counts
 
 
-def workspaces(run: Structure) -> Mask:
+def workspaces(run: RunIndex) -> Mask:
     """A thread's first product of each kind may make one. It stays, nothing is ever given it or
     holds it, it is no cast of an operand, and the later products leave nothing like it."""
     made, ops, uses = run.trace.allocations, run.trace.ops, run.trace.uses
     is_product = ops_named(run.trace, MAY_USE_BLAS)
-    stays = run.lives.is_open & ~run.lives.on_cpu & ~run.usage.is_mentioned & run.has_flow
-    stays &= pick(is_product, made.op, False) & ~marked(run.trace.holds.allocation, len(made))
+    stays = (
+        run.lifetimes.is_never_freed
+        & ~run.lifetimes.on_cpu
+        & ~run.usage.is_mentioned
+        & run.has_flow
+    )
+    stays &= pick(is_product, made.op, False) & ~mask_of(run.trace.holds.allocation, len(made))
     stays &= made.tensor == NONE
     # Backward has a thread of its own.
     kind, _ = group_ids(ops.name, ops.thread, run.phases.of_op == BACKWARD)
     products = np.flatnonzero(is_product)
-    is_first = pick(marked(products[group_ids(kind[products])[1]], len(ops)), made.op, False)
+    is_first = pick(mask_of(products[group_ids(kind[products])[1]], len(ops)), made.op, False)
     alike, _ = group_ids(pick(kind, made.op), made.bytes)
     found = np.flatnonzero(stays & is_first & ~np.isin(alike, alike[stays & ~is_first]))
     own, use = join(made.op[found], uses.op)
     is_cast = made.bytes[found[own]] == 2 * element_counts(run.strings, uses.shape[use])
-    return marked(np.setdiff1d(found, found[own[is_cast]]), len(made))
+    return mask_of(np.setdiff1d(found, found[own[is_cast]]), len(made))

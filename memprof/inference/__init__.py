@@ -1,6 +1,6 @@
 """The labelled allocations of a run, with missing lifetimes and older memory reconstructed."""
 
 from memprof.inference.building import build
-from memprof.inference.table import Ledger, Rows, alive_at, level_at
+from memprof.inference.table import AllocationTable, Rows, alive_at, level_at
 
-__all__ = ["Ledger", "Rows", "alive_at", "build", "level_at"]
+__all__ = ["AllocationTable", "Rows", "alive_at", "build", "level_at"]

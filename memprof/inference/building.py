@@ -4,7 +4,7 @@ import numpy as np
 
 from memprof.graph.phases import PHASES
 from memprof.graph.places import scope_at
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.inference.failures import is_worked_around
 from memprof.inference.holders import telling_holds
 from memprof.inference.labels import Labels
@@ -12,31 +12,31 @@ from memprof.inference.lifetimes.resolve import settle
 from memprof.inference.notes import notes_on
 from memprof.inference.pairs import Pairs, pair_up
 from memprof.inference.passes import label
-from memprof.inference.preexisting.rows import with_older
+from memprof.inference.preexisting.rows import with_preexisting
 from memprof.inference.preexisting.untraced import partial_categories
-from memprof.inference.table import Ledger, Rows
+from memprof.inference.table import AllocationTable, Rows
 from memprof.trace import NONE, Allocations, Category, Evidence, Ints, Trace, Witness, pick
 from memprof.trace.collector import collector_paused
-from memprof.trace.columns import group_ids, least
+from memprof.trace.columns import group_ids, scatter_min
 
 
-def build(trace: Trace) -> Ledger:
+def build(trace: Trace) -> AllocationTable:
     with collector_paused():
-        run = Structure.of(trace)
+        run = RunIndex.of(trace)
         labels = label(run)
         pairs = pair_up(run, labels)
     allocations, guessed_ends = settle(run, labels, pairs)
-    rows = with_older(run, _rows(run, labels, allocations, pairs))
+    rows = with_preexisting(run, _rows(run, labels, allocations, pairs))
     rows = rows.replace(id=np.arange(len(rows)))
-    stretches, is_caught = run.phases.stretches, is_worked_around(run)
-    return Ledger(
-        structure=run,
+    spans, is_caught = run.phases.spans, is_worked_around(run)
+    return AllocationTable(
+        run_index=run,
         recorded=rows,
         rows=rows,
         pairs=pairs,
         start=trace.start,
         end=trace.end,
-        phases=stretches.replace(name=run.strings.codes(PHASES)[stretches.name]),
+        phases=spans.replace(name=run.strings.codes(PHASES)[spans.name]),
         steps=run.steps.spans,
         step_ends=run.steps.ends,
         scopes=trace.scopes,
@@ -48,7 +48,7 @@ def build(trace: Trace) -> Ledger:
     )
 
 
-def _rows(run: Structure, labels: Labels, allocations: Allocations, pairs: Pairs) -> Rows:
+def _rows(run: RunIndex, labels: Labels, allocations: Allocations, pairs: Pairs) -> Rows:
     trace, places, usage = run.trace, run.places, run.usage
     ops, roles = trace.ops, trace.roles
     op, made = allocations.op, ~trace.gaps.hides_start(allocations.start)
@@ -60,7 +60,7 @@ def _rows(run: Structure, labels: Labels, allocations: Allocations, pairs: Pairs
         op >= 0, pick(places.op_module, op), pick(places.call_module, allocations.call)
     )
     hold = telling_holds(run)
-    role = least(roles.allocation, np.arange(len(roles)), len(allocations))
+    role = scatter_min(roles.allocation, np.arange(len(roles)), len(allocations))
     is_stated = pick(roles.shape, role) >= 0
     has_steps = Evidence.TIMES in trace.evidence and len(ops) > 0
     return Rows.of(
@@ -82,7 +82,7 @@ def _rows(run: Structure, labels: Labels, allocations: Allocations, pairs: Pairs
         holder=pick(trace.holds.name, hold),
         hold=hold,
         frame=places.made_at,
-        phase=pick(run.strings.codes(PHASES), run.lives.phase),
+        phase=pick(run.strings.codes(PHASES), run.lifetimes.phase),
         step=np.where(made & has_steps, run.steps.at(allocations.start), NONE),
         shape=np.where(is_stated, pick(roles.shape, role), usage.first_shape),
         dtype=np.where(is_stated, pick(roles.dtype, role), pick(trace.uses.dtype, usage.first_use)),
@@ -94,11 +94,11 @@ def _rows(run: Structure, labels: Labels, allocations: Allocations, pairs: Pairs
         last_use=usage.last_time,
         maker=op,
         last_user=usage.last_user,
-        freeing_node=run.lives.freeing_node,
+        freeing_node=run.lifetimes.freeing_node,
     )
 
 
-def _reasons(run: Structure, labels: Labels) -> Ints:
+def _reasons(run: RunIndex, labels: Labels) -> Ints:
     is_inferred = not run.has_flow and run.trace.source not in ("timeline", "rpc")
     no_claim = Category.UNKNOWN, Category.UNTRACED
     return run.strings.codes(
@@ -107,7 +107,7 @@ def _reasons(run: Structure, labels: Labels) -> Ints:
     )
 
 
-def _names(run: Structure, labels: Labels) -> tuple[Ints, Ints]:
+def _names(run: RunIndex, labels: Labels) -> tuple[Ints, Ints]:
     """The name of each parameter and buffer, and the module that it belongs to."""
     strings, roles, places = run.strings, run.trace.roles, run.places
     roles = roles.take(roles.name >= 0)

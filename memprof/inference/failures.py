@@ -4,14 +4,14 @@ import numpy as np
 
 from memprof.graph.matching import ops_named, under
 from memprof.graph.phases import BACKWARD
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.semantics.marks import CONVOLUTION_LAYER
 from memprof.semantics.operators import TRIES_ALGORITHMS
 from memprof.trace import NEVER, Ints, Mask, pick
 from memprof.trace.nesting import latest
 
 
-def is_worked_around(run: Structure) -> Mask:
+def is_worked_around(run: RunIndex) -> Mask:
     """For each failure. cuDNN catches one for its workspace, and tries another algorithm. Then its
     operator goes on to allocate, or its result is still there when the next one does. An exception
     would have ended the operator, and freed what it had made."""
@@ -33,9 +33,9 @@ def is_worked_around(run: Structure) -> Mask:
     return found
 
 
-def _in_one_backward_pass(run: Structure, one: Ints, other: Ints) -> Mask:
+def _in_one_backward_pass(run: RunIndex, one: Ints, other: Ints) -> Mask:
     """No script can catch an exception in the middle of one."""
-    stretch = run.phases.stretch_of_op
+    span = run.phases.span_of_op
     is_backward = pick(run.phases.of_op, one) == BACKWARD
-    found: Mask = is_backward & (pick(stretch, one) == pick(stretch, other))
+    found: Mask = is_backward & (pick(span, one) == pick(span, other))
     return found

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.trace import NONE, Category, Grip, Ints
-from memprof.trace.columns import group_ids, least, marked
+from memprof.trace.columns import group_ids, mask_of, scatter_min
 
 
-def telling_holds(run: Structure) -> Ints:
+def telling_holds(run: RunIndex) -> Ints:
     """The holder that kept it longest is in the last search that saw it. Of several there, a list
     of many of its kind says more than a variable with the newest. Else the shortest path wins."""
     holds, count = run.trace.holds, len(run.trace.allocations)
@@ -21,11 +21,11 @@ def telling_holds(run: Structure) -> Ints:
     is_cycle, step = holds.grip == Grip.CYCLE, run.steps.at(holds.time)
     is_later = step > run.steps.at(run.trace.allocations.start)[holds.allocation]
     is_beside_the_point |= (
-        is_cycle & marked(holds.allocation[is_later & ~is_cycle], count)[holds.allocation]
+        is_cycle & mask_of(holds.allocation[is_later & ~is_cycle], count)[holds.allocation]
     )
     kind, _ = group_ids(holds.time, holds.name, run.places.made_at[holds.allocation])
     order = np.lexsort(
         (-np.bincount(kind)[kind], -holds.time, ~is_named_cycle, is_beside_the_point)
     )
-    best = least(holds.allocation[order], np.arange(len(order)), count)
+    best = scatter_min(holds.allocation[order], np.arange(len(order)), count)
     return np.where(best >= 0, order[best], NONE)

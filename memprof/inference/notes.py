@@ -7,7 +7,7 @@ import numpy as np
 
 from memprof.graph.kept import cannot_tell_wrappers, maybe_kept_by_profiler
 from memprof.graph.matching import is_in, scopes_named
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.inference.preexisting.layer_calls import is_unconfirmed
 from memprof.inference.preexisting.untraced import untraced_notes
 from memprof.inference.preexisting.weight_shapes import trained_shapes, weight_shapes
@@ -24,13 +24,13 @@ _TOLD_BY_SIZE = (Category.PARAMETER, Category.GRADIENT, Category.OPTIMIZER_STATE
 _FEW_KINDS = "Findings can only be leaks, old gradients and key-value caches, with no holders."
 
 
-def notes_on(run: Structure, rows: Rows, guessed_ends: Mask, caught: int) -> Iterator[str]:
+def notes_on(run: RunIndex, rows: Rows, guessed_ends: Mask, caught: int) -> Iterator[str]:
     yield from notes_on_labels(run, rows)
     yield from _notes_on_lifetimes(run, rows, guessed_ends, caught)
     yield from untraced_notes(run, rows)
 
 
-def notes_on_labels(run: Structure, rows: Rows) -> Iterator[str]:
+def notes_on_labels(run: RunIndex, rows: Rows) -> Iterator[str]:
     """About categories, and memory from before the recording. Neither changes what grows."""
     trace, strings = run.trace, run.strings
     if trace.source in ("chrome", "snapshot"):
@@ -43,7 +43,7 @@ def notes_on_labels(run: Structure, rows: Rows) -> Iterator[str]:
         yield _WITHOUT_HOLDERS if run.has_flow else f"{_FEW_KINDS} memprof.record() gives the rest."
     if trace.source == "snapshot" and not len(trace.frames) and len(trace.ops):
         yield "This snapshot has no stacks, so it cannot tell forward from backward."
-    if trace.source in ("chrome", "profiler") and Evidence.CENSUS not in trace.evidence:
+    if trace.source in ("chrome", "profiler") and Evidence.LIVE_SCAN not in trace.evidence:
         counted = set(trace.totals.device[trace.totals.allocated >= 0].tolist())
         accelerators = set(np.unique(rows.device).tolist()) - {strings.find("cpu")}
         if accelerators - counted:
@@ -64,7 +64,7 @@ def notes_on_labels(run: Structure, rows: Rows) -> Iterator[str]:
 
 
 def _notes_on_lifetimes(
-    run: Structure, rows: Rows, guessed_ends: Mask, caught: int
+    run: RunIndex, rows: Rows, guessed_ends: Mask, caught: int
 ) -> Iterator[str]:
     trace, strings = run.trace, run.strings
     yield from kept_by_profiler(run, rows)
@@ -96,7 +96,7 @@ def _notes_on_lifetimes(
         )
 
 
-def kept_by_profiler(run: Structure, rows: Rows, any_size: bool = False) -> Iterator[str]:
+def kept_by_profiler(run: RunIndex, rows: Rows, any_size: bool = False) -> Iterator[str]:
     """With `any_size`, also where too little is suspect to change the peak."""
     is_suspect = maybe_kept_by_profiler(run)
     if not (is_suspect.any() or cannot_tell_wrappers(run)):
@@ -106,7 +106,7 @@ def kept_by_profiler(run: Structure, rows: Rows, any_size: bool = False) -> Iter
     is_state = np.isin(own.category, (find(Category.PARAMETER), find(Category.OPTIMIZER_STATE)))
     is_state |= (own.category == find(Category.GRADIENT)) & is_in_last_step
     is_between = ~is_in_last_step & (own.step > run.steps.spans.name[0])
-    is_left = run.lives.is_open & ~is_state & is_between
+    is_left = run.lifetimes.is_never_freed & ~is_state & is_between
     size, left = int(own.bytes[is_suspect & ~is_state].sum()), int(own.bytes[is_left].sum())
     peak = int(level_at(rows, rows.start).max()) if size or left else 0
     if matters(size, peak) or (any_size and size):
@@ -124,7 +124,7 @@ def kept_by_profiler(run: Structure, rows: Rows, any_size: bool = False) -> Iter
         )
 
 
-def _weights_by_order(run: Structure, rows: Rows) -> Iterator[str]:
+def _weights_by_order(run: RunIndex, rows: Rows) -> Iterator[str]:
     is_guessed = (rows.origin == Origin.INFERRED) & (rows.shape >= 0)
     is_guessed &= rows.category == run.strings.find(Category.PARAMETER)
     size = int(rows.bytes[is_guessed].sum())
@@ -136,7 +136,7 @@ def _weights_by_order(run: Structure, rows: Rows) -> Iterator[str]:
         )
 
 
-def _told_by_size(run: Structure, rows: Rows) -> Iterator[str]:
+def _told_by_size(run: RunIndex, rows: Rows) -> Iterator[str]:
     is_state = np.isin(rows.category, list(map(run.strings.find, _TOLD_BY_SIZE)))
     by_size = is_state & (rows.start == BEFORE) & (rows.frame < 0) & (rows.shape < 0)
     size, old = (int(rows.bytes[own].sum()) for own in (by_size, rows.start == BEFORE))
@@ -148,7 +148,7 @@ def _told_by_size(run: Structure, rows: Rows) -> Iterator[str]:
         )
 
 
-def _weights_left_out(run: Structure) -> Iterator[str]:
+def _weights_left_out(run: RunIndex) -> Iterator[str]:
     if Evidence.KERNELS in run.trace.evidence or run.has_flow or not is_unconfirmed(run):
         return
     if size := sum(tensor.bytes for tensor, _ in weight_shapes(run, Counter())):

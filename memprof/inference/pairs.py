@@ -7,11 +7,11 @@ import numpy as np
 
 from memprof.graph.accumulation import Leaf
 from memprof.graph.flow import id_of
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.graph.updates import Updates
 from memprof.inference.labels import Labels
 from memprof.trace import NONE, Category, Ints, Mask, Table, pick
-from memprof.trace.columns import group_ids, marked
+from memprof.trace.columns import group_ids, mask_of
 from memprof.trace.shapes import view_bytes
 
 Shares = dict[int, dict[int, int]]  # of each storage, the bytes of each parameter
@@ -24,7 +24,7 @@ class Pairs(Table):
     bytes: Ints  # the parameter's share, where a storage serves several
 
 
-def pair_up(run: Structure, labels: Labels) -> Pairs:
+def pair_up(run: RunIndex, labels: Labels) -> Pairs:
     """Live objects state only the pairs of one moment, and of listed weights. The graph gives the
     rest. Each source of evidence adds to the surer ones before it."""
     weights = labels.of(Category.PARAMETER)
@@ -47,11 +47,11 @@ def pair_up(run: Structure, labels: Labels) -> Pairs:
     )
     owner = _by_autograd(owner, leaves)
 
-    other = np.flatnonzero(unpaired & (owner != NONE) & ~marked(shared.other, len(owner)))
+    other = np.flatnonzero(unpaired & (owner != NONE) & ~mask_of(shared.other, len(owner)))
     return stated.concat(shared, Pairs(owner[other], other, run.trace.allocations.bytes[other]))
 
 
-def _stated(run: Structure, weights: Mask, others: Mask) -> Pairs:
+def _stated(run: RunIndex, weights: Mask, others: Mask) -> Pairs:
     roles = run.trace.roles
     roles = roles.take(pick(weights, roles.owner, False) & others[roles.allocation])
     _, distinct = group_ids(roles.allocation, roles.owner)
@@ -84,7 +84,7 @@ def _by_optimizer(owner: Ints, updates: Updates, wanted: Mask) -> Ints:
     return found
 
 
-def _views_of_one_gradient(run: Structure, leaves: list[Leaf], wanted: Mask) -> Shares:
+def _views_of_one_gradient(run: RunIndex, leaves: list[Leaf], wanted: Mask) -> Shares:
     """Weights that were stacked or concatenated get views of one gradient."""
     found: Shares = defaultdict(dict)
     for weight, stored, _ in leaves:

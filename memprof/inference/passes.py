@@ -6,7 +6,7 @@ the data. What a step makes and frees again is whatever remains.
 
 from collections.abc import Callable
 
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.inference.labels import Labels
 from memprof.inference.rules import (
     activations,
@@ -24,7 +24,7 @@ from memprof.inference.rules import (
     without_ids,
 )
 
-Pass = Callable[[Structure, Labels], Labels]
+Pass = Callable[[RunIndex, Labels], Labels]
 
 OVER_THE_GRAPH: tuple[Pass, ...] = (
     communication.find_communication,
@@ -74,7 +74,7 @@ _FIRST_EDITION: dict[Pass, int] = {
 }
 
 
-def label(run: Structure) -> Labels:
+def label(run: RunIndex) -> Labels:
     labels = Labels.none(len(run.trace.allocations))
     for each in OVER_THE_GRAPH if run.has_flow else WITHOUT_TENSOR_IDS:
         if run.trace.edition >= _FIRST_EDITION.get(each, 1):

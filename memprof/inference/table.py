@@ -1,10 +1,10 @@
-"""`Ledger`: the labelled allocations of a run, which is what every analysis reads."""
+"""`AllocationTable`: the labelled allocations of a run, which is what every analysis reads."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.inference.pairs import Pairs
 from memprof.trace import Category, Gaps, Ints, Mask, Ooms, Spans, Strings, Table, Totals, Trace
 
@@ -49,10 +49,10 @@ class Rows(Table):
 
 
 @dataclass(frozen=True, eq=False)
-class Ledger:
+class AllocationTable:
     """A window or a prediction has its own rows and times, and shares the structure."""
 
-    structure: Structure
+    run_index: RunIndex
     recorded: Rows  # of the whole run, with memprof's own labels
     rows: Rows
     pairs: Pairs
@@ -74,11 +74,11 @@ class Ledger:
 
     @property
     def trace(self) -> Trace:
-        return self.structure.trace
+        return self.run_index.trace
 
     @property
     def strings(self) -> Strings:
-        return self.structure.strings
+        return self.run_index.strings
 
     def labelled(self, *categories: Category) -> Mask:
         return np.isin(self.rows.category, self.strings.codes(categories))

@@ -2,7 +2,7 @@
 
 from memprof.errors import EvidenceError
 from memprof.graph.matching import ops_named
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.semantics.operators import COMPILED
 from memprof.trace import Mask
 
@@ -12,10 +12,10 @@ HIDDEN = (
 )
 
 
-def is_compiled(ledger: Ledger, ops: Mask | bool = True) -> bool:
-    return bool((ops_named(ledger.trace, COMPILED) & ops).any())
+def is_compiled(table: AllocationTable, ops: Mask | bool = True) -> bool:
+    return bool((ops_named(table.trace, COMPILED) & ops).any())
 
 
-def require_eager(ledger: Ledger, ops: Mask | bool = True) -> None:
-    if is_compiled(ledger, ops):
+def require_eager(table: AllocationTable, ops: Mask | bool = True) -> None:
+    if is_compiled(table, ops):
         raise EvidenceError(f"This cannot be predicted: {HIDDEN}")

@@ -12,11 +12,11 @@ import numpy as np
 from memprof.analyses.modules import folded
 from memprof.errors import EvidenceError, InputError, MemprofError
 from memprof.graph.phases import FORWARD
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.predict.compiled import HIDDEN, is_compiled, require_eager
 from memprof.semantics.marks import class_in
 from memprof.trace import Category, Mask
-from memprof.trace.columns import group_ids, marked
+from memprof.trace.columns import group_ids, mask_of
 from memprof.trace.nesting import with_ancestors
 
 
@@ -30,19 +30,19 @@ def _around(name: str) -> list[str]:
 
 
 class Modules:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger, calls = ledger, ledger.trace.calls
+    def __init__(self, table: AllocationTable) -> None:
+        self._table, calls = table, table.trace.calls
         if not len(calls):
-            require_eager(ledger)
+            require_eager(table)
             raise EvidenceError(
                 "This needs module names, and this trace has none. Record a model made "
                 "of nn.Module with memprof.record(), or with with_stack=True."
             )
-        computing = ledger.trace.ops.call[ledger.structure.phases.of_op == FORWARD]
+        computing = table.trace.ops.call[table.run_index.phases.of_op == FORWARD]
         # Its children may do all the computing.
-        self.has_run = with_ancestors(calls.parent, marked(computing, len(calls)))
-        codes = ledger.structure.places.call_module[self.has_run]
-        self.names: list[str] = ledger.strings.decode(codes[np.sort(group_ids(codes)[1])])
+        self.has_run = with_ancestors(calls.parent, mask_of(computing, len(calls)))
+        codes = table.run_index.places.call_module[self.has_run]
+        self.names: list[str] = table.strings.decode(codes[np.sort(group_ids(codes)[1])])
 
     @cached_property
     def families(self) -> dict[str, list[str]]:
@@ -79,19 +79,19 @@ class Modules:
 
     def _weight_bytes(self) -> Counter[str]:
         """Of each module, with those of the modules in it."""
-        ledger, found = self._ledger, Counter[str]()
-        rows = ledger.rows.take(ledger.labelled(Category.PARAMETER))
+        table, found = self._table, Counter[str]()
+        rows = table.rows.take(table.labelled(Category.PARAMETER))
         for module, size in zip(
-            ledger.strings.decode(rows.module), rows.bytes.tolist(), strict=True
+            table.strings.decode(rows.module), rows.bytes.tolist(), strict=True
         ):
             for name in _around(module or ""):
                 found[name] += size
         return found
 
     def _classes(self) -> dict[str, str]:
-        ledger, own = self._ledger, self.has_run
-        names = ledger.strings.decode(ledger.structure.places.call_module[own])
-        labels = ledger.strings.decode(ledger.trace.calls.label[own])
+        table, own = self._table, self.has_run
+        names = table.strings.decode(table.run_index.places.call_module[own])
+        labels = table.strings.decode(table.trace.calls.label[own])
         return {name: class_in(label) for name, label in zip(names, labels, strict=True)}
 
     def calls_of(self, patterns: Sequence[str]) -> Mask:
@@ -102,16 +102,16 @@ class Modules:
             if not matches:
                 raise self._no_match(pattern)
             chosen |= matches
-        module = self._ledger.structure.places.call_module
-        return self.has_run & self._ledger.strings.where(module, chosen.__contains__)
+        module = self._table.run_index.places.call_module
+        return self.has_run & self._table.strings.where(module, chosen.__contains__)
 
     def _no_match(self, pattern: str) -> MemprofError:
-        if is_compiled(self._ledger):
+        if is_compiled(self._table):
             return EvidenceError(f"No module that ran matches {pattern!r}: {HIDDEN}")
         choices = list(dict.fromkeys([*map(folded, self.names), *self.names]))
         near = get_close_matches(pattern, [name for name in choices if name], 6, 0)
         hint = ""
-        if not (self._ledger.trace.calls.name >= 0).any():
+        if not (self._table.trace.calls.name >= 0).any():
             hint = " For the names of named_modules(), pass model= or use memprof.record()."
         return InputError(
             f"No module that ran matches {pattern!r}. The nearest are: {', '.join(near)}.{hint}"

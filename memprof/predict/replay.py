@@ -6,15 +6,15 @@ import numpy as np
 
 from memprof.analyses.devices import choose
 from memprof.analyses.evidence import require_flow
-from memprof.inference import Ledger, Rows
+from memprof.inference import AllocationTable, Rows
 from memprof.inference.pairs import Pairs
 from memprof.predict.change import Change
 from memprof.predict.changes.warm import late_state
-from memprof.predict.step import Step, doubts, replayable
+from memprof.predict.step import Step, caveats, replayable
 from memprof.predict.step.blocks import Allocators
 from memprof.trace import Ooms, pick
 from memprof.trace.clock import retimed
-from memprof.trace.columns import greatest
+from memprof.trace.columns import scatter_max
 
 CUT_SHORT = "The recording ran out of memory, so the rest of its step is not predicted."
 _FIRST_STEP = (
@@ -23,38 +23,38 @@ _FIRST_STEP = (
 )
 
 
-def predict(ledger: Ledger, change: Change) -> Ledger:
-    require_flow(ledger, "A prediction")
-    recorded = replayable(ledger)
-    step = change.apply(recorded.doubting(late_state(recorded), _FIRST_STEP))
+def predict(table: AllocationTable, change: Change) -> AllocationTable:
+    require_flow(table, "A prediction")
+    recorded = replayable(table)
+    step = change.apply(recorded.with_caveat(late_state(recorded), _FIRST_STEP))
     rows, totals = Allocators(recorded).run(step)
     notes = [f"Predicted, not measured: the recording was replayed with {change}."]
-    notes += [*step.notes, *doubts([step], ledger.strings.find(choose(ledger, None)))]
-    notes += [CUT_SHORT] * ledger.has_failed
+    notes += [*step.notes, *caveats([step], table.strings.find(choose(table, None)))]
+    notes += [CUT_SHORT] * table.has_failed
     return replace(
-        ledger,
+        table,
         rows=rows,
         pairs=_pairs(step, rows),
-        end=int(step.clock(np.array([ledger.end]))[0]),
+        end=int(step.clock(np.array([table.end]))[0]),
         phases=step.phases,
-        steps=retimed(ledger.steps, step.clock),
-        step_ends=step.clock(ledger.step_ends + 1) - 1,
-        scopes=retimed(ledger.scopes, step.clock),
-        gaps=retimed(ledger.gaps, step.clock),
+        steps=retimed(table.steps, step.clock),
+        step_ends=step.clock(table.step_ends + 1) - 1,
+        scopes=retimed(table.scopes, step.clock),
+        gaps=retimed(table.gaps, step.clock),
         totals=totals,
         ooms=Ooms.of(),
-        notes=(*notes, *ledger.notes),
+        notes=(*notes, *table.notes),
         prediction=str(change),
     )
 
 
 def _pairs(step: Step, rows: Rows) -> Pairs:
     """A weight's share of a storage changes with that storage."""
-    ledger, pairs = step.facts.ledger, step.facts.ledger.pairs
+    table, pairs = step.facts.table, step.facts.table.pairs
     now = step.tensors.bytes[pairs.other] / step.facts.requested[pairs.other].clip(1)
-    size = greatest(rows.id, rows.bytes, len(step.tensors))
+    size = scatter_max(rows.id, rows.bytes, len(step.tensors))
     added = np.flatnonzero((step.owner >= 0) & step.exists)
-    is_whole = pairs.bytes == ledger.rows.bytes[pairs.other]
+    is_whole = pairs.bytes == table.rows.bytes[pairs.other]
     shares = np.where(is_whole, pick(size, pairs.other), pairs.bytes * now)
     kept = pairs.replace(bytes=shares).take(step.exists[pairs.other])
     return kept.concat(Pairs(step.owner[added], added, size[added]))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from memprof.trace import BEFORE, NEVER, NONE, Allocations, Ints, Origin, Table, Totals, pick
-from memprof.trace.columns import group_ids, marked, run_starts, strictly_rising
+from memprof.trace.columns import group_ids, mask_of, run_starts, strictly_rising
 
 MAX_TOTAL_BYTES = 1 << 61  # sums of sizes must fit in int64
 MAX_TIME = NEVER - (1 << 40)
@@ -62,7 +62,7 @@ def pair(events: MemoryEvents, kind: Ints | None = None) -> tuple[Allocations, I
 
     # Only an address's first event can end an allocation from before the window. A later free that
     # follows none is of memory from an unseen thread, whose start is unknown.
-    is_orphan = (events.bytes < 0) & (~addressed | marked(first_there, len(events)))
+    is_orphan = (events.bytes < 0) & (~addressed | mask_of(first_there, len(events)))
     is_orphan[closer[closer >= 0]] = False
     orphans, births = np.flatnonzero(is_orphan), np.flatnonzero(events.bytes > 0)
     first, last = np.append(orphans, births), np.append(orphans, closer[births])

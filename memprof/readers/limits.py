@@ -11,7 +11,7 @@ import numpy as np
 
 from memprof.errors import FileError, InputError
 from memprof.trace import Ints, Trace, pick
-from memprof.trace.columns import marked
+from memprof.trace.columns import mask_of
 from memprof.trace.nesting import depths
 from memprof.units import format_size, parse_size
 
@@ -71,7 +71,7 @@ def decoded_json_size(text: bytes) -> int:
 
 def charge_analysis(trace: Trace, budget: MemoryBudget) -> None:
     """Charges what is small in a trace and large once it is analysed."""
-    devices = int(marked(trace.allocations.device, len(trace.strings.texts)).sum())
+    devices = int(mask_of(trace.allocations.device, len(trace.strings.texts)).sum())
     budget.charge(devices * _DEVICE_BYTES, f"its {devices:,} devices")
     _charge_repeated_text(trace, budget)
 

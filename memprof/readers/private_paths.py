@@ -19,7 +19,7 @@ def without_home_folders(trace: Trace, edits: tuple[Edit, ...]) -> tuple[Trace, 
     # Where the source does not say whether a file is installed, its folder was the evidence.
     seemed, seems = (each.where(frames.file, seems_installed) for each in (old, new))
     installed = np.where((frames.installed == NONE) & (seemed != seems), seemed, frames.installed)
-    texts = {name: getattr(trace, name) for name in ("notes", "doubt", "simulation")}
+    texts = {name: getattr(trace, name) for name in ("notes", "caveat", "simulation")}
     frames = frames.replace(installed=installed)
     trace = replace(trace, strings=new, frames=frames, **_shortened(texts, shortener))
     return trace, _shortened(edits, shortener)

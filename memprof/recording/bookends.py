@@ -6,7 +6,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from memprof.readers.live import graphs, machine
-from memprof.readers.live.objects import Census
+from memprof.readers.live.objects import LiveScan
 from memprof.recording import live_scan
 
 _HIDDEN_GRAPHS = (
@@ -15,15 +15,15 @@ _HIDDEN_GRAPHS = (
 )
 
 
-def opening(objects: list[Any]) -> tuple[Census, live_scan.Storages]:
+def opening(objects: list[Any]) -> tuple[LiveScan, live_scan.Storages]:
     found = live_scan.count(objects)
-    opened = Census(found.sightings, models=found.models, totals=machine.allocator_totals())
+    opened = LiveScan(found.sightings, models=found.models, totals=machine.allocator_totals())
     opened.rank = machine.rank()
     opened.notes += [_HIDDEN_GRAPHS] * (found.has_graphs and not graphs.CAN_READ_GRAPHS)
     return opened, found.storages
 
 
-def close(opened: Census, objects: list[Any]) -> live_scan.Storages:
+def close(opened: LiveScan, objects: list[Any]) -> live_scan.Storages:
     """Adds what the modules and optimizers among `objects` now say, and gives their storages."""
     found = live_scan.count([e for e in objects if issubclass(type(e), nn.Module | Optimizer)])
     opened.closing = found.sightings

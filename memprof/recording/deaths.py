@@ -13,7 +13,7 @@ from typing import Any
 
 from torch._C._profiler import _RecordFunctionFast
 
-from memprof.readers.live.objects import Census, Place
+from memprof.readers.live.objects import LiveScan, Place
 from memprof.readers.live.walk import COLLECTOR_MARK, DEATH_MARK
 from memprof.recording.live_scan import Storages
 from memprof.recording.uncompiled import uncompiled
@@ -22,14 +22,14 @@ from memprof.recording.uncompiled import uncompiled
 class DeathWatch:
     """A storage's Python object lives as long as the storage, so a weak reference tells."""
 
-    def __init__(self, census: Census, storages: Storages) -> None:
-        self._deaths = census.deaths
+    def __init__(self, live_scan: LiveScan, storages: Storages) -> None:
+        self._deaths = live_scan.deaths
         self._references: dict[int, weakref.ref[Any]] = {}  # by the id() of the storage
         self._living: Counter[int] = Counter()  # several storages may wrap one foreign allocation
         numbers: dict[Place, int] = {}
         for place, storage in storages:
             self._watch(storage, numbers.setdefault(place, len(numbers)))
-        census.watched = list(numbers)
+        live_scan.watched = list(numbers)
         self._numbers = count(len(numbers))
         gc.callbacks.append(self._collects)
 

@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 from memprof.errors import InputError
 from memprof.readers.live import ooms
 from memprof.readers.live.names import text_of
-from memprof.readers.live.objects import Census
+from memprof.readers.live.objects import LiveScan
 from memprof.recording import bookends, live_scan
 from memprof.recording.deaths import DeathWatch
-from memprof.recording.holders.call_hook import Tripwire
-from memprof.recording.holders.scanner import Lookout, Occasion
+from memprof.recording.holders.call_hook import CallHook
+from memprof.recording.holders.scanner import Occasion, ReferrerScanner
 from memprof.recording.live_scan import Population
 from memprof.recording.weak_references import release_on_death
 from memprof.semantics.marks import FAILURE_EVENT
@@ -32,11 +32,11 @@ _DEBUGGED = (
 
 
 class _Open(NamedTuple):
-    census: Census
+    live_scan: LiveScan
     population: Population
     watch: DeathWatch
-    lookout: Lookout
-    tripwire: Tripwire
+    scanner: ReferrerScanner
+    tripwire: CallHook
 
 
 class Recording(torch.profiler.profile):
@@ -44,7 +44,7 @@ class Recording(torch.profiler.profile):
         if not options.get("profile_memory", True):
             raise InputError("profile_memory=True required for memory profiling.")
         super().__init__(**_FLAGS | options)
-        self._memprof_census: Census | None = None  # of the last finished window
+        self._memprof_census: LiveScan | None = None  # of the last finished window
         self._is_scheduled = self.record_steps
         self.record_steps = True  # so that step() marks steps without a schedule too
         self._open: _Open | None = None
@@ -62,14 +62,14 @@ class Recording(torch.profiler.profile):
         except BaseException:
             watch.close()
             raise
-        lookout = Lookout(opened, watch)
-        self._open = _Open(opened, population, watch, lookout, Tripwire(lookout))
+        scanner = ReferrerScanner(opened, watch)
+        self._open = _Open(opened, population, watch, scanner, CallHook(scanner))
         self._export = None
         opened.notes += [_DEBUGGED] * (not self._open.tripwire.is_set)
 
     def step(self) -> None:
         if self._open:
-            self._open.lookout.look(Occasion.STEP, sys._getframe())
+            self._open.scanner.look(Occasion.STEP, sys._getframe())
         super().step()
 
     def stop_trace(self) -> None:
@@ -80,8 +80,8 @@ class Recording(torch.profiler.profile):
                 opened.watch.close()
             super().stop_trace()
             if opened:
-                opened.lookout.finish(opened.population.tensors_unless)
-                self._memprof_census = self._close(opened.census, opened.population.owners())
+                opened.scanner.finish(opened.population.tensors_unless)
+                self._memprof_census = self._close(opened.live_scan, opened.population.owners())
 
     def export_chrome_trace(self, path: str, *args: Any, **kwargs: Any) -> Any:
         if self._export is None:
@@ -91,7 +91,7 @@ class Recording(torch.profiler.profile):
             shutil.copyfileobj(source, copy)
         return None
 
-    def _close(self, opened: Census, objects: list[Any]) -> Census:
+    def _close(self, opened: LiveScan, objects: list[Any]) -> LiveScan:
         bookends.close(opened, objects)
         opened.stepped = self._is_scheduled or self.step_num > 0
         result: Any = self.profiler and self.profiler.kineto_results

@@ -38,8 +38,11 @@ class Answer:
         self._was_in_first_step = False
 
     def note_overflow(self, requested: int, levels: Levels, has_begun: bool) -> None:
-        device, pace = self._device, self._first.pace
-        step, self._was_in_first_step = pace.step if has_begun else None, not pace.updates
+        device, step_counter = self._device, self._first.step_counter
+        step, self._was_in_first_step = (
+            step_counter.step if has_begun else None,
+            not step_counter.updates,
+        )
         self._shortfall = Shortfall(
             requested,
             levels.allocated,
@@ -96,7 +99,7 @@ class Answer:
         first, job = self._first, self._job
         if first.updates:
             is_cut_short = ending.stopped or job.caught_last
-            return bool(is_cut_short) and first.pace.updates < min(first.wanted, 2)
+            return bool(is_cut_short) and first.step_counter.updates < min(first.wanted, 2)
         if optimizers.were_made() or (job.caught_last and not first.has_run):
             return True
         if first.has_run_backward or not training_calls:
@@ -118,7 +121,7 @@ class Answer:
             allocated=peak.allocated,
             reserved=peak.reserved,
             shortfall=shortfall,
-            extent=job.coverage.extent(first.pace.updates, first.updates, is_whole),
+            extent=job.coverage.extent(first.step_counter.updates, first.updates, is_whole),
             is_lower_bound=bool(unfinished)
             or job.grows_without_end
             or self._misses_training(ending),
@@ -142,7 +145,7 @@ class Answer:
                 "Only one step ran, so the optimizer's state was never in memory with a pass. "
                 f"A second step would allocate about {format_size(later)}."
             )
-        elif first.pace.updates != 1 and first.misses_an_optimizer():
+        elif first.step_counter.updates != 1 and first.misses_an_optimizer():
             yield "An optimizer made fewer than two steps, so what it trains is not covered."
         if memory.has_projected:
             yield "What skipped steps would have kept is projected, and shows as `untraced`."

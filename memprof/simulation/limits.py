@@ -31,7 +31,7 @@ class Limits:
         self._operators_at_work = self._device.operators
         if kind.work is Work.UPDATE:
             self._operators_at_update = self._device.operators
-            self._turn_of_update = first.pace.turns
+            self._turn_of_update = first.step_counter.iterations
         if memory.run_peak.allocated > self._peak or first.simulated < self._step_of_peak:
             self._peak, self._step_of_peak = memory.run_peak.allocated, first.simulated
         earlier, level = self._levels[kind], memory.levels.allocated
@@ -64,7 +64,7 @@ class Limits:
 
     def _is_too_long(self) -> bool:
         first = self._first
-        calls = first.pace.turns - self._turn_of_update
+        calls = first.step_counter.iterations - self._turn_of_update
         if calls >= max(_MOST_CALLS, first.wanted) and self._job.steps_at_loop < _MOST_CALLS // 2:
             return not self._job.coverage.has_skipped
         is_accumulating = first.has_run_backward and not first.updates

@@ -20,7 +20,7 @@ from memprof.recording.script.activity import Kind, Work
 from memprof.recording.script.program import Program
 from memprof.recording.script.schedule import Request
 from memprof.recording.script.session import Session
-from memprof.recording.script.step_counter import Pace
+from memprof.recording.script.step_counter import StepCounter
 from memprof.semantics import libraries
 from memprof.simulation import child_processes, host, optimizers, places, private, setup
 from memprof.simulation.answer import Answer, Ending
@@ -93,13 +93,13 @@ class SimulationRun:
         if work is Work.CALL:
             self._device.first_block_of_pass = self._device.memory.allocations
 
-    def after_work(self, kind: Kind, pace: Pace) -> None:
+    def after_work(self, kind: Kind, step_counter: StepCounter) -> None:
         self._is_working = False
-        self._first.after_work(kind, pace)
+        self._first.after_work(kind, step_counter)
         self._limits.after_work(kind)
         if kind.work is Work.UPDATE:
             self._device.first_block_of_pass = self._device.memory.allocations
-        self._coverage.show_progress(f"step {pace.step:,}")
+        self._coverage.show_progress(f"step {step_counter.step:,}")
         if self._first.are_done and not self._has_timer:
             self._has_timer = True
             self._interrupt_in(self._config.time_limit + _RETRY_SECONDS)

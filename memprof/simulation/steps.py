@@ -3,7 +3,7 @@
 from collections import Counter
 
 from memprof.recording.script.activity import Kind, Work
-from memprof.recording.script.step_counter import Pace
+from memprof.recording.script.step_counter import StepCounter
 from memprof.simulation import optimizers
 from memprof.simulation.device import Device
 
@@ -15,9 +15,9 @@ class FirstSteps:
 
     def __init__(self, device: Device, wanted: int) -> None:
         self._device, self.wanted = device, wanted
-        self.pace = Pace()
+        self.step_counter = StepCounter()
         self.has_run = self.has_run_backward = self._has_trained = False
-        self.updates = 0  # as `pace` counts them, but without the skipped ones
+        self.updates = 0  # as `step_counter` counts them, but without the skipped ones
         self._calls = self._peak_of_first_passes = 0
         self._steps: Counter[int] = Counter()  # of each optimizer
         self._updates_before = 0
@@ -29,23 +29,25 @@ class FirstSteps:
 
     @property
     def are_done(self) -> bool:
-        return self._has_trained if optimizers.were_made() else self.pace.step >= self.wanted
+        return (
+            self._has_trained if optimizers.were_made() else self.step_counter.step >= self.wanted
+        )
 
     def before_work(self) -> None:
-        self._updates_before = self.pace.updates
+        self._updates_before = self.step_counter.updates
 
-    def after_work(self, kind: Kind, pace: Pace) -> None:
-        self.pace, self.has_run = pace, True
-        self.updates += pace.updates - self._updates_before
+    def after_work(self, kind: Kind, step_counter: StepCounter) -> None:
+        self.step_counter, self.has_run = step_counter, True
+        self.updates += step_counter.updates - self._updates_before
         self._calls += kind.work is Work.CALL
         self.has_run_backward |= kind.work is not Work.CALL  # an update may hold one
         if kind.work is Work.UPDATE:
             self._steps[kind.subject] += 1
-            extra = pace.updates - self.wanted
+            extra = step_counter.updates - self.wanted
             self._has_trained = self._has_trained or (
                 extra >= _MOST_EXTRA_STEPS or (extra >= 0 and not self.misses_an_optimizer())
             )
-        elif not pace.updates:
+        elif not step_counter.updates:
             self._peak_of_first_passes = self._device.memory.run_peak.allocated
 
     def misses_an_optimizer(self) -> bool:
@@ -53,7 +55,7 @@ class FirstSteps:
 
     def second_step(self) -> int:
         """What it would allocate, where only one has run. That made the optimizer's state last."""
-        if self.pace.updates != 1:
+        if self.step_counter.updates != 1:
             return 0
         passes = self._peak_of_first_passes or self._device.memory.run_peak.allocated
         return passes + optimizers.state_bytes()

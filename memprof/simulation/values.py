@@ -92,6 +92,6 @@ class Values:
         """They take turns, so a router spreads its tokens evenly. A generated token is then from
         inside the vocabulary, and the special ones that end a text are at its edges."""
         if self.can_keep(tensor) and choices:
-            turns = torch.arange(tensor.numel(), device="cpu") + choices // 3
-            self.on_host(tensor).copy_((turns % choices).view(tensor.shape))
+            iterations = torch.arange(tensor.numel(), device="cpu") + choices // 3
+            self.on_host(tensor).copy_((iterations % choices).view(tensor.shape))
             self.mark(tensor, Trust.INVENTED)

@@ -57,7 +57,7 @@ class _Manifest(_Version, kw_only=True):
     rank: _Count | None
     notes: list[str]
     is_expandable: bool | None = None
-    doubt: str | None = None
+    caveat: str | None = None
     simulation: Simulation | None = None
     edition: int = 1
     edits: list[tuple[str, dict[str, Any]]]
@@ -80,7 +80,7 @@ def write(stream: BinaryIO, trace: Trace, edits: Sequence[Edit]) -> None:
         is_expandable=trace.is_expandable,
         rank=trace.rank,
         notes=list(trace.notes),
-        doubt=trace.doubt,
+        caveat=trace.caveat,
         simulation=trace.simulation,
         edition=trace.edition,
         edits=list(edits),
@@ -182,7 +182,7 @@ def _read(archive: zipfile.ZipFile, budget: MemoryBudget) -> tuple[Trace, tuple[
         is_expandable=manifest.is_expandable,
         rank=manifest.rank,
         notes=tuple(manifest.notes),
-        doubt=manifest.doubt or _doubt_among(manifest.notes),
+        caveat=manifest.caveat or _doubt_among(manifest.notes),
         simulation=manifest.simulation,
         edition=_edition(manifest, len(tables["allocations"])),
         **tables,

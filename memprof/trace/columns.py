@@ -24,27 +24,27 @@ def pick(values: NDArray[_Value], rows: Ints, missing: int = NONE) -> NDArray[_V
     return np.append(values, values.dtype.type(missing))[rows]
 
 
-def marked(rows: Ints, size: int) -> Mask:
+def mask_of(rows: Ints, size: int) -> Mask:
     """A mask of `size` that is true at `rows`. NONE marks nothing."""
     mask = np.zeros(size + 1, bool)
     mask[rows] = True
     return mask[:size]
 
 
-def greatest(groups: Ints, values: ArrayLike, size: int, empty: int = NONE) -> Ints:
+def scatter_max(groups: Ints, values: ArrayLike, size: int, empty: int = NONE) -> Ints:
     """The greatest of `values` in each group numbered below `size`, and at least `empty`."""
     found = np.full(size + 1, empty, np.int64)
     np.maximum.at(found, groups, values)
     return found[:size]
 
 
-def least(groups: Ints, values: ArrayLike, size: int, empty: int = NONE) -> Ints:
+def scatter_min(groups: Ints, values: ArrayLike, size: int, empty: int = NONE) -> Ints:
     found = np.full(size + 1, NEVER, np.int64)
     np.minimum.at(found, groups, values)
     return np.where(found == NEVER, empty, found)[:size]
 
 
-def total(groups: Ints, values: ArrayLike, size: int) -> Ints:
+def scatter_add(groups: Ints, values: ArrayLike, size: int) -> Ints:
     """Sums by group. `np.bincount` would pass them through floats."""
     sums = np.zeros(size + 1, np.int64)
     np.add.at(sums, groups, values)
@@ -54,7 +54,7 @@ def total(groups: Ints, values: ArrayLike, size: int) -> Ints:
 def lower_medians(groups: Ints, values: Ints, size: int, empty: int = NONE) -> Ints:
     distinct, count = np.unique(groups, return_counts=True)
     middle = np.cumsum(count) - count + (count - 1) // 2
-    return greatest(distinct, values[np.lexsort((values, groups))][middle], size, empty)
+    return scatter_max(distinct, values[np.lexsort((values, groups))][middle], size, empty)
 
 
 def run_starts(*keys: NDArray[Any]) -> Mask:
@@ -91,7 +91,7 @@ def rank_in_group(groups: Ints) -> Ints:
 
 def within_quota(groups: Ints, rows: Ints, quota: Ints) -> Mask:
     """The first of `rows` in each group, up to that group's quota."""
-    return marked(rows[rank_in_group(groups[rows]) < quota[groups[rows]]], len(groups))
+    return mask_of(rows[rank_in_group(groups[rows]) < quota[groups[rows]]], len(groups))
 
 
 def expand(first: Ints, stop: Ints) -> tuple[Ints, Ints]:
@@ -146,7 +146,7 @@ class Strings:
     def map(self, codes: Ints, function: Callable[[str], int], missing: int = NONE) -> Ints:
         """`function` of each code's text, called once for each distinct text."""
         results = np.full(len(self.texts) + 1, missing, np.int64)
-        present = np.flatnonzero(marked(codes, len(self.texts)))
+        present = np.flatnonzero(mask_of(codes, len(self.texts)))
         results[present] = [function(self.texts[code]) for code in present.tolist()]
         return results[codes]
 

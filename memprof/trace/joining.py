@@ -62,7 +62,7 @@ def _extended(whole: Trace, closing: Ints, part: Part) -> tuple[Trace, Ints]:
         strings=strings,
         capacity={**whole.capacity, **later.capacity},
         rank=later.rank if whole.rank is None else whole.rank,
-        doubt=whole.doubt or later.doubt,
+        caveat=whole.caveat or later.caveat,
         notes=tuple(dict.fromkeys(whole.notes + later.notes)),
         **tables,
     ), closing

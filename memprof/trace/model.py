@@ -13,7 +13,7 @@ from memprof.trace.schema import (
     Frames,
     Gaps,
     Holds,
-    Laps,
+    Iterations,
     Ooms,
     Ops,
     Readings,
@@ -37,7 +37,7 @@ class Evidence(StrEnum):
     OPERATORS = "operators"  # operators have durations; a snapshot has only instants
     TENSORS = "tensors"  # operators name the storages they were given
     KERNELS = "kernels"  # work ran on an accelerator, whether or not its memory is here
-    CENSUS = "census"  # live tensors were listed when the window opened and closed
+    LIVE_SCAN = "live_scan"  # live tensors were listed when the window opened and closed
     END_ONLY = "end_only"  # things came and went, but only what was left at the end is known
     HOLDERS = "holders"  # Python's objects were searched for what holds each tensor
 
@@ -124,14 +124,14 @@ class Trace:
     # These four come only from a script that was run under memprof.
     gaps: Gaps = field(default_factory=Gaps.of)
     steps: RunSteps = field(default_factory=RunSteps.of)
-    laps: Laps = field(default_factory=Laps.of)
+    iterations: Iterations = field(default_factory=Iterations.of)
     readings: Readings = field(default_factory=Readings.of)
     capacity: Mapping[str, int] = field(default_factory=dict)  # bytes, by device
     is_expandable: bool | None = None  # the caching allocator's segments, if the source can say
     rank: int | None = None
     simulation: Simulation | None = None  # then its times give only the order of events
     notes: tuple[str, ...] = ()
-    doubt: str | None = None  # why a low peak here would prove nothing
+    caveat: str | None = None  # why a low peak here would prove nothing
     edition: int = EDITION  # an earlier one, if saved labels need it
 
     @classmethod

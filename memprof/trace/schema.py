@@ -257,7 +257,7 @@ class RunSteps(Table):
 
 
 @dataclass(frozen=True, eq=False)
-class Laps(Table):
+class Iterations(Table):
     """The same point in successive turns of a script's loops."""
 
     loop: Ints  # 0 is the loop whose turns are steps

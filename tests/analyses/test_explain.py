@@ -47,7 +47,7 @@ def test_a_stack_starts_with_the_script_once(sample):
     assert [frame.split(" in ")[1] for frame in stack[:2]] == ["<module>", "main"]
 
 
-def told(path):
+def merge_windows(path):
     return [(step.link, step.category or step.name) for step in path]
 
 
@@ -58,7 +58,7 @@ def test_a_gradients_path_leads_from_its_parameter_to_accumulate_grad():
         path = result.explain(row.gradient_key.allocation_id).path
         assert (path[0].name, path[0].key, path[-1].name) == (row.name, row.key, "AccumulateGrad")
     path = result.explain(result.parameters.query("name == 'head.weight'").index[0]).path
-    assert told(path) == [
+    assert merge_windows(path) == [
         (None, "parameter"),
         ("read by", "aten::linear"),
         ("undone by", "AddmmBackward0"),
@@ -83,7 +83,7 @@ def test_the_paths_of_other_categories():
             sub_(w!, m)
     """)
     paths = {
-        name: " ".join(filter(None, sum(told(result.explain(at).path), ())))
+        name: " ".join(filter(None, sum(merge_windows(result.explain(at).path), ())))
         for name, at in ids.items()
     }
     assert paths["data"] == "input read by aten::index makes input read by aten::linear"

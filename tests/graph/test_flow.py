@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import memprof
 from memprof.graph.bulk import Builder
-from memprof.graph.flow import Unrun
-from memprof.graph.run_index import Structure
+from memprof.graph.flow import UnexecutedNode
+from memprof.graph.run_index import RunIndex
 from tests.support import FILES, SAMPLE
 from tests.support.runs import profiled
 from tests.support.text import Writer
@@ -73,12 +73,16 @@ def test_the_graph_of_a_step_as_text():
     def name(node):
         if isinstance(node, int):
             return trace.strings.text(trace.ops.name[node]).rpartition(":")[2]
-        return "unrun" if isinstance(node, Unrun) else f"{names[node[0].allocation_id]}{node[1]}"
+        return (
+            "unrun"
+            if isinstance(node, UnexecutedNode)
+            else f"{names[node[0].allocation_id]}{node[1]}"
+        )
 
-    graph = Structure.of(trace).flow.graph
+    graph = RunIndex.of(trace).flow.graph
     assert {f"{name(a)} {'+'.join(kind)} {name(b)}" for a, b, kind in graph.edges(data=True)} == {
         *("x0 read linear", "w0 read linear", "linear made h0", "h0 read gelu", "gelu made side0"),
-        *("gelu undone unrun", "h0 saved unrun", "linear undone HBackward0", "x0 saved HBackward0"),
+        *("gelu grad_fn unrun", "h0 saved unrun", "linear grad_fn HBackward0", "x0 saved HBackward0"),
         *("HBackward0 runs mm", "x0 read mm", "mm made g0", "HBackward0 feeds AccumulateGrad"),
         *("g0 read AccumulateGrad", "w0 read sub_", "g0 read sub_", "sub_ written w1"),
     }
@@ -87,7 +91,7 @@ def test_the_graph_of_a_step_as_text():
 @pytest.mark.parametrize("file", [SAMPLE, FILES / "gpu-trainer.memprof"], ids=lambda f: f.stem)
 def test_the_real_graph_has_no_cycle_and_holds_every_tensor(file):
     profile = memprof.load(file)
-    graph, rows = profile._whole.structure.flow.graph, profile.allocations
+    graph, rows = profile._whole.run_index.flow.graph, profile.allocations
     # A node that recomputes a tensor is also what that tensor is saved for.
     flows = nx.subgraph_view(graph, filter_edge=lambda *edge: list(graph.edges[edge]) != ["saved"])
     assert nx.is_directed_acyclic_graph(flows)
@@ -120,7 +124,7 @@ def test_a_search_finds_what_a_replay_of_the_program_finds(program, data):
         lines.append(f"t{made} = f({', '.join(arguments)})")
         expected.append(bool(tainted & set(given)))
         tainted |= {made, *given[2:]} if expected[-1] else {made} & {source}
-    flow = Structure.of(Writer("\n".join(lines)).trace()).flow
+    flow = RunIndex.of(Writer("\n".join(lines)).trace()).flow
     assert flow.dependents(np.arange(len(program) + 1) == source).tolist() == expected
 
 

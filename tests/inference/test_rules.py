@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.inference import passes
 from memprof.inference.labels import Labels
 from tests.inference.cases import CASES
@@ -11,7 +11,7 @@ PIPELINES = {"profiler": passes.OVER_THE_GRAPH, "chrome": passes.WITHOUT_TENSOR_
 
 
 def rules_of(one_pass, source):
-    run = Structure.of(Writer("old x; sum(x)", source).trace())
+    run = RunIndex.of(Writer("old x; sum(x)", source).trace())
     return one_pass(run, Labels.none(1)).rules
 
 
@@ -42,8 +42,8 @@ def test_every_rule_has_a_case(source):
 def test_a_pass_cannot_disturb_another(sample):
     """Running every pass once beforehand, on other labels, changes nothing."""
     trace = sample._whole.trace
-    run, empty = Structure.of(trace), Labels.none(len(trace.allocations))
+    run, empty = RunIndex.of(trace), Labels.none(len(trace.allocations))
     for each in reversed(passes.OVER_THE_GRAPH):
         each(run, empty)
     assert empty.missing.all()
-    assert np.array_equal(passes.label(run).rule, passes.label(Structure.of(trace)).rule)
+    assert np.array_equal(passes.label(run).rule, passes.label(RunIndex.of(trace)).rule)

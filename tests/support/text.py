@@ -134,7 +134,7 @@ class Writer:
         if word in ("old", "new", "say"):
             for tensor in TENSOR.finditer(rest):
                 if word != "say":
-                    self.allocate(tensor, self.context["op"], is_old=word == "old")
+                    self.allocate(tensor, self.context["op"], is_preexisting=word == "old")
                 if tensor[5]:
                     self.state(tensor)
         elif word == "del":
@@ -177,13 +177,13 @@ class Writer:
         row |= {"parent": self.context["op"], "sequence": number, "record_scope": scope}
         return self.add("ops", name=name, start=self.tick(), thread=1, **row)
 
-    def allocate(self, tensor, op, is_old=False):
+    def allocate(self, tensor, op, is_preexisting=False):
         name, sizes = tensor[1], "8,4" if tensor[2] is None else tensor[2]
         shape = [int(size) for size in sizes.split(",") if size]
         self.tensors[name] = {"shape": str(shape), "dtype": "int64" if tensor[3] else "float32"}
         number = len(self.ids)
         row = {"device": self.device, "bytes": prod(shape) * (8 if tensor[3] else 4)}
-        row |= {"start": BEFORE if is_old else self.tick(), "end": NEVER, "op": op}
+        row |= {"start": BEFORE if is_preexisting else self.tick(), "end": NEVER, "op": op}
         row |= {"address": (number + 1) << 32, "tensor": number, "origin": Origin.REPORTED}
         row |= {key: self.context[key] for key in ("frame", "call")}
         self.ids[name] = self.add("allocations", thread=1, **row | self.overrides.get(name, {}))

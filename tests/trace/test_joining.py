@@ -12,9 +12,9 @@ LIVES = st.lists(st.tuples(st.integers(0, 60), st.integers(1, 60)), min_size=1, 
 WINDOWS = [(5, 15), (20, 30), (45, 55)]
 
 
-def part(lives, start, end):
-    """What a window sees of blocks whose size and serial number is their place in `lives`."""
-    born, died = np.array(lives).T * 2 + 1  # never on a window's edge
+def part(lifetimes, start, end):
+    """What a window sees of blocks whose size and serial number is their place in `lifetimes`."""
+    born, died = np.array(lifetimes).T * 2 + 1  # never on a window's edge
     seen = np.flatnonzero((born < 2 * end) & (born + died + 1 > 2 * start))
     born, died = born[seen], (born + died + 1)[seen]
     strings = Strings([f"unused {start}"])
@@ -33,8 +33,8 @@ def part(lives, start, end):
 
 
 @given(LIVES)
-def test_joined_windows_show_each_block_once_and_alive_when_it_was(lives):
-    whole = joined([part(lives, *window) for window in WINDOWS])
+def test_joined_windows_show_each_block_once_and_alive_when_it_was(lifetimes):
+    whole = joined([part(lifetimes, *window) for window in WINDOWS])
     blocks = whole.allocations
     assert len(set(blocks.bytes)) == len(blocks)
     assert whole.strings.decode(whole.roles.name) == list(
@@ -42,7 +42,7 @@ def test_joined_windows_show_each_block_once_and_alive_when_it_was(lives):
     )
     for time in (time for start, end in WINDOWS for time in range(2 * start, 2 * end)):
         alive = {
-            n for n, (at, span) in enumerate(lives) if 2 * at + 1 <= time < 2 * (at + span) + 3
+            n for n, (at, span) in enumerate(lifetimes) if 2 * at + 1 <= time < 2 * (at + span) + 3
         }
         assert set(blocks.bytes[(blocks.start <= time) & (blocks.end > time)]) == alive
 

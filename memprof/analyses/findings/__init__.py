@@ -1,4 +1,4 @@
-"""What to change. Each kind is a file, with a function from a `Scene` to its findings."""
+"""What to change. Each kind is a file, with a function from a `FindingContext` to its findings."""
 
 import numpy as np
 import pandas as pd
@@ -17,9 +17,9 @@ from memprof.analyses.findings import (
     upcast,
     view,
 )
-from memprof.analyses.findings.context import Finding, Scene
+from memprof.analyses.findings.context import Finding, FindingContext
 from memprof.errors import InputError
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 
 # Memory goes to the first kind that explains it, so the more particular ones come first.
 KINDS = {
@@ -39,23 +39,23 @@ WITHOUT_TENSOR_IDS = ("kv_cache", "leak", "old_gradients")
 _TEXTS = ("kind", "source", "holder", "message", "fix")
 
 
-def find_all(ledger: Ledger, device: object) -> list[tuple[str, Finding]]:
+def find_all(table: AllocationTable, device: object) -> list[tuple[str, Finding]]:
     """Each with its kind."""
-    scene = Scene(ledger, device)
-    unexplained = scene.rows.bytes > 0
+    context = FindingContext(table, device)
+    unexplained = context.rows.bytes > 0
     found: list[tuple[str, Finding]] = []
-    for kind in KINDS if ledger.structure.has_flow else WITHOUT_TENSOR_IDS:
-        for each in list(KINDS[kind](scene, unexplained.copy())):
-            if kind == "leak" or scene.matters(each.bytes):
+    for kind in KINDS if table.run_index.has_flow else WITHOUT_TENSOR_IDS:
+        for each in list(KINDS[kind](context, unexplained.copy())):
+            if kind == "leak" or context.matters(each.bytes):
                 found.append((kind, each))
                 unexplained[each.rows] = False
     return found
 
 
-def findings(ledger: Ledger, device: object = None) -> pd.DataFrame:
-    if ledger.prediction is not None:
+def findings(table: AllocationTable, device: object = None) -> pd.DataFrame:
+    if table.prediction is not None:
         raise InputError("Findings need a measurement. Ask the profile that was recorded.")
-    table = pd.DataFrame(
+    dataframe = pd.DataFrame(
         [
             (
                 kind,
@@ -65,8 +65,8 @@ def findings(ledger: Ledger, device: object = None) -> pd.DataFrame:
                 each.message,
                 f"{each.fix} {each.effect}".rstrip(),
             )
-            for kind, each in find_all(ledger, device)
+            for kind, each in find_all(table, device)
         ],
         columns=["kind", "bytes", "source", "holder", "message", "fix"],
     ).astype({"bytes": np.int64} | dict.fromkeys(_TEXTS, TEXT))
-    return table.sort_values("bytes", ascending=False, kind="stable", ignore_index=True)
+    return dataframe.sort_values("bytes", ascending=False, kind="stable", ignore_index=True)

@@ -11,9 +11,9 @@ from memprof.analyses.leaks import turn_ends, turns_outlived
 from memprof.analyses.peak import find_peak
 from memprof.analyses.timeline import totals
 from memprof.graph.phases import BACKWARD
-from memprof.inference import Ledger, alive_at
+from memprof.inference import AllocationTable, alive_at
 from memprof.trace import BEFORE, NONE, Calls, Category, Ints, Mask, pick
-from memprof.trace.columns import greatest, group_ids, marked, total
+from memprof.trace.columns import group_ids, mask_of, scatter_add, scatter_max
 from memprof.trace.shapes import element_counts
 from memprof.units import matters
 
@@ -40,19 +40,19 @@ class Finding(NamedTuple):
     is_needless_cache: bool = False
 
 
-class Scene:
+class FindingContext:
     """`rows` has each allocation of the trace at its id, with memprof's own labels. Those on
     another device, or outside the profile's window, have no bytes."""
 
-    def __init__(self, ledger: Ledger, device: object) -> None:
-        self.ledger, self.run, self.trace = ledger, ledger.structure, ledger.trace
-        self.strings, self.peak = ledger.strings, find_peak(ledger, device)
-        self._shown = rows_on(ledger, self.peak.device)
+    def __init__(self, table: AllocationTable, device: object) -> None:
+        self.table, self.run, self.trace = table, table.run_index, table.trace
+        self.strings, self.peak = table.strings, find_peak(table, device)
+        self._shown = rows_on(table, self.peak.device)
         count = len(self.trace.allocations)
         own = self._shown.take(self._shown.id < count)
         rows, at = (
-            ledger.recorded.take(np.arange(count)),
-            greatest(own.id, np.arange(len(own)), count),
+            table.recorded.take(np.arange(count)),
+            scatter_max(own.id, np.arange(len(own)), count),
         )
         # Only a search knows the shape of what operators were never given, or only as bytes.
         holds = self.trace.holds
@@ -67,7 +67,7 @@ class Scene:
         )
         self.done_at = np.maximum(self.rows.start, self.rows.last_use)
         self.at_peak = alive_at(self.rows, self.peak.time_ns)
-        self.turn_ends = turn_ends(ledger)
+        self.turn_ends = turn_ends(table)
         self.trains = self.run.phases.trains()
 
     def matters(self, size: int) -> bool:
@@ -109,15 +109,15 @@ class Scene:
     def reads_weight(self) -> Mask:
         """For each operator."""
         uses = self.trace.uses
-        return marked(uses.op[self.is_weight[uses.allocation]], len(self.trace.ops))
+        return mask_of(uses.op[self.is_weight[uses.allocation]], len(self.trace.ops))
 
     @cached_property
     def passes(self) -> Calls:
         """The calls of outermost modules, in order, less those that backward repeats."""
-        calls, stretches = self.trace.calls, self.run.phases.stretches
-        stretch = np.searchsorted(stretches.start, calls.start, "right") - 1
-        in_backward = pick(stretches.name, stretch) == BACKWARD
-        in_backward &= calls.start < pick(stretches.end, stretch)
+        calls, spans = self.trace.calls, self.run.phases.spans
+        span = np.searchsorted(spans.start, calls.start, "right") - 1
+        in_backward = pick(spans.name, span) == BACKWARD
+        in_backward &= calls.start < pick(spans.end, span)
         calls = calls.take((calls.parent == NONE) & ~in_backward)
         return calls.take(np.argsort(calls.start, kind="stable"))
 
@@ -143,14 +143,14 @@ class Scene:
 
     def highest(self, rows: Ints) -> tuple[int, int]:
         """The most of them that is alive at once, and when."""
-        time, level = totals(self.rows.take(rows), self.ledger.start)
+        time, level = totals(self.rows.take(rows), self.table.start)
         return int(level.max()), int(time[level.argmax()])
 
     def groups(self, chosen: Mask, *keys: Ints) -> Iterator[Ints]:
         """The chosen rows by these columns, for the groups that could matter."""
         rows = np.flatnonzero(chosen)
         group, first = group_ids(*(key[rows] for key in keys))
-        size = total(group, self.rows.bytes[rows], len(first))
+        size = scatter_add(group, self.rows.bytes[rows], len(first))
         for each in np.argsort(-size, kind="stable")[:_MOST_OF_A_KIND].tolist():
             if self.matters(int(size[each])):
                 yield rows[group == each]
@@ -163,6 +163,6 @@ class Scene:
     def drop(self, release: Release) -> int:
         """How much lower the peak would be if these went by then."""
         shown, (rows, end, _) = self._shown, release
-        ends = greatest(rows, end, max(len(self.rows), int(shown.id.max()) + 1), NONE)[shown.id]
+        ends = scatter_max(rows, end, max(len(self.rows), int(shown.id.max()) + 1), NONE)[shown.id]
         sooner = np.where(np.isin(shown.id, rows), ends.clip(shown.start, shown.end), shown.end)
-        return self.peak.bytes - int(totals(shown.replace(end=sooner), self.ledger.start)[1].max())
+        return self.peak.bytes - int(totals(shown.replace(end=sooner), self.table.start)[1].max())

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from memprof.analyses.findings.context import Scene
+from memprof.analyses.findings.context import FindingContext
 from memprof.analyses.findings.holding import Holder, without_items
 from memprof.trace import NONE, Grip, Holds, Ints, pick
 from memprof.trace.names import ANY_ITEM
@@ -19,46 +19,48 @@ def other_than_del(holder: Holder) -> str | None:
     return None
 
 
-def advice(scene: Scene, own: Ints, hold: Ints, holder: Holder | None) -> str | None:
+def advice(context: FindingContext, own: Ints, hold: Ints, holder: Holder | None) -> str | None:
     """None if a `del` would not help: the function was only lent the tensor, or the statement that
     last uses it is still running at the peak."""
-    rows, ops = scene.rows, scene.trace.ops
+    rows, ops = context.rows, context.trace.ops
     last = int(np.maximum(rows.last_user, rows.maker)[own].max())
-    used_at = scene.strings.text(scene.run.places.op_source[last]) if last >= 0 else None
+    used_at = context.strings.text(context.run.places.op_source[last]) if last >= 0 else None
     when = f" after its last use, at {used_at}" if used_at else ""
     if holder is None:
         return f"`del` the variable or the output that holds it{when}."
-    frame = _frames_of(scene, holder)
-    line = pick(scene.trace.frames.line, pick(frame, ops.frame))
+    frame = _frames_of(context, holder)
+    line = pick(context.trace.frames.line, pick(frame, ops.frame))
     used_in = int(line[last]) if last >= 0 else NONE
-    between = np.arange(last + 1, ops.start.searchsorted(scene.peak.time_ns, "right"))
+    between = np.arange(last + 1, ops.start.searchsorted(context.peak.time_ns, "right"))
     onward = between[(line[between] != used_in) & (line[between] != NONE)][:1]
     is_lent = (rows.frame[own] >= 0) & (pick(frame, rows.frame[own]) == NONE)
-    is_same_turn = scene.turn_of(rows.last_use[own].max()) == scene.turn_of(scene.peak.time_ns)
+    is_same_turn = context.turn_of(rows.last_use[own].max()) == context.turn_of(
+        context.peak.time_ns
+    )
     is_running = is_same_turn and (line[between] == used_in).all()
     if used_in != NONE and (is_running or (holder.function and is_lent.all())):
         return None
     # Ahead of the line that binds the name, a loop's first turn would fail.
-    made_in = pick(scene.trace.frames.line, pick(frame, rows.frame[own])).max()
+    made_in = pick(context.trace.frames.line, pick(frame, rows.frame[own])).max()
     if max(used_in, made_in) == NONE:  # unrecorded, so it is sure to be bound only at the peak
         onward = between[line[between] != NONE][-1:]
     if len(onward) and line[onward[0]] > max(used_in, made_in):
         when = f" before line {line[onward[0]]}"
     elif used_in >= max(made_in, 0):  # the next line is the head of its loop, or in its caller
         when = f" after line {used_in}"
-    since = int(ops.start[onward[0]]) if len(onward) else scene.peak.time_ns
-    best = int(hold[scene.largest(own)])
-    statement = _statement(holder, _still_needed(scene, best, since))
-    others = " and ".join(_other_holders(scene, best)[:_MOST_NAMES])
+    since = int(ops.start[onward[0]]) if len(onward) else context.peak.time_ns
+    best = int(hold[context.largest(own)])
+    statement = _statement(holder, _still_needed(context, best, since))
+    others = " and ".join(_other_holders(context, best)[:_MOST_NAMES])
     also = f" Do the same for {others}." if others else ""
     return other_than_del(holder) or f"{statement}{when}{holder.place}.{also}"
 
 
-def _frames_of(scene: Scene, holder: Holder) -> Ints:
+def _frames_of(context: FindingContext, holder: Holder) -> Ints:
     """For each frame, the one of its stack that has the holder's variable."""
     function = (holder.function or "<module>").rpartition(".")[2]
-    frames = scene.trace.frames
-    is_own = scene.run.places.is_own & (frames.function == scene.strings.find(function))
+    frames = context.trace.frames
+    is_own = context.run.places.is_own & (frames.function == context.strings.find(function))
     return nearest(frames.parent, is_own)
 
 
@@ -74,9 +76,9 @@ def _statement(holder: Holder, needed: list[str]) -> str:
     return f"`del {holder.variable}`"
 
 
-def _beside(scene: Scene, hold: int) -> tuple[Holds, Holds]:
+def _beside(context: FindingContext, hold: int) -> tuple[Holds, Holds]:
     """What the same search found in that variable, and in the user's others."""
-    holds = scene.trace.holds
+    holds = context.trace.holds
     seen = holds.take(
         (holds.time == holds.time[hold]) & (holds.grip != Grip.GRAPH) & (holds.is_users > 0)
     )
@@ -84,17 +86,19 @@ def _beside(scene: Scene, hold: int) -> tuple[Holds, Holds]:
     return seen.take(is_same), seen.take(~is_same)
 
 
-def _still_needed(scene: Scene, hold: int, since: int) -> list[str]:
+def _still_needed(context: FindingContext, hold: int, since: int) -> list[str]:
     """What the script will take from that variable later, as `outputs.loss`."""
-    uses, (inside, outside) = scene.trace.uses, _beside(scene, hold)
-    is_later = (scene.trace.ops.start[uses.op] >= since) & (scene.run.autograd.node[uses.op] < 0)
+    uses, (inside, outside) = context.trace.uses, _beside(context, hold)
+    is_later = (context.trace.ops.start[uses.op] >= since) & (
+        context.run.autograd.node[uses.op] < 0
+    )
     is_needed = np.isin(inside.allocation, uses.allocation[is_later])
     is_needed &= ~np.isin(inside.allocation, outside.allocation)
-    is_needed &= inside.allocation != scene.trace.holds.allocation[hold]
-    return scene.strings.decode(np.unique(inside.expression[is_needed]))
+    is_needed &= inside.allocation != context.trace.holds.allocation[hold]
+    return context.strings.decode(np.unique(inside.expression[is_needed]))
 
 
-def _other_holders(scene: Scene, hold: int) -> list[str]:
-    _, outside = _beside(scene, hold)
-    outside = outside.take(outside.allocation == scene.trace.holds.allocation[hold])
-    return scene.strings.decode(outside.name)
+def _other_holders(context: FindingContext, hold: int) -> list[str]:
+    _, outside = _beside(context, hold)
+    outside = outside.take(outside.allocation == context.trace.holds.allocation[hold])
+    return context.strings.decode(outside.name)

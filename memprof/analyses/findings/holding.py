@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memprof.analyses.findings.context import Scene
+from memprof.analyses.findings.context import FindingContext
 from memprof.trace import BEFORE, NONE, Grip, Ints, Mask, Via, pick
-from memprof.trace.columns import greatest, group_ids, total
+from memprof.trace.columns import group_ids, scatter_add, scatter_max
 from memprof.trace.names import ANY_ITEM
 
 _GRAPH_BEHIND = "the graph behind "
@@ -61,17 +61,17 @@ def without_items(expression: str) -> str:
     return _LAST_ITEMS.sub("", expression + "`").removesuffix("`")
 
 
-def holder_of(scene: Scene, rows: Ints, hold: Ints | None = None) -> Holder | None:
+def holder_of(context: FindingContext, rows: Ints, hold: Ints | None = None) -> Holder | None:
     """The one with the most bytes. `hold` stands in for the rows' own column."""
-    holds, text = scene.trace.holds, scene.strings.text
-    hold = (scene.rows.hold if hold is None else hold)[rows]
-    size, hold = scene.rows.bytes[rows][hold >= 0], hold[hold >= 0]
+    holds, text = context.trace.holds, context.strings.text
+    hold = (context.rows.hold if hold is None else hold)[rows]
+    size, hold = context.rows.bytes[rows][hold >= 0], hold[hold >= 0]
     if not len(hold):
         return None
     group, first = group_ids(holds.name[hold])
     is_named = holds.expression[hold[first]] >= 0
-    best = hold[first[np.lexsort((total(group, size, len(first)), is_named))[-1]]]
-    names = set(scene.strings.decode(holds.name[hold[first]]))
+    best = hold[first[np.lexsort((scatter_add(group, size, len(first)), is_named))[-1]]]
+    names = set(context.strings.decode(holds.name[hold[first]]))
     name, expression = text(holds.name[best]) or "", text(holds.expression[best]) or ""
     if sum(_folded(each) == _folded(name) for each in names) > 1:  # one in each layer
         name, expression = _folded(name), _folded(expression)
@@ -87,47 +87,47 @@ def holder_of(scene: Scene, rows: Ints, hold: Ints | None = None) -> Holder | No
     )
 
 
-def name_of(scene: Scene, rows: Ints) -> str | None:
-    holder = holder_of(scene, rows)
+def name_of(context: FindingContext, rows: Ints) -> str | None:
+    holder = holder_of(context, rows)
     return holder.name if holder else None
 
 
-def holder_keys(scene: Scene, hold: Ints) -> Ints:
+def holder_keys(context: FindingContext, hold: Ints) -> Ints:
     """Equal for a container and the graphs behind it, and for its like in every layer."""
-    holds, strings = scene.trace.holds, scene.strings
+    holds, strings = context.trace.holds, context.strings
     codes: dict[str, int] = {}
     folded = strings.map(holds.expression, lambda text: codes.setdefault(_folded(text), len(codes)))
     detail = np.where(holds.grip == Grip.CYCLE, NONE, holds.detail)
     return pick(group_ids(folded, holds.function, detail)[0], hold)
 
 
-def with_siblings(scene: Scene, is_telling: Mask) -> Ints:
+def with_siblings(context: FindingContext, is_telling: Mask) -> Ints:
     """Each row's hold if it is telling, and else that of the latest telling row from the same
     site. In a long loop, only some turns are searched."""
-    rows, site = scene.rows, scene.site
+    rows, site = context.rows, context.site
     telling = np.flatnonzero(is_telling & (rows.hold >= 0) & (rows.frame >= 0))
-    sibling = pick(rows.hold, greatest(site[telling], telling, len(site))[site])
+    sibling = pick(rows.hold, scatter_max(site[telling], telling, len(site))[site])
     return np.where((is_telling & (rows.hold >= 0)) | (sibling == NONE), rows.hold, sibling)
 
 
-def has_grip(scene: Scene, hold: Ints, *grips: Grip) -> Mask:
-    return np.isin(pick(scene.trace.holds.grip, hold), grips)
+def has_grip(context: FindingContext, hold: Ints, *grips: Grip) -> Mask:
+    return np.isin(pick(context.trace.holds.grip, hold), grips)
 
 
-def goes_via(scene: Scene, hold: Ints, via: Via) -> Mask:
-    found: Mask = pick(scene.trace.holds.via, hold) == via
+def goes_via(context: FindingContext, hold: Ints, via: Via) -> Mask:
+    found: Mask = pick(context.trace.holds.via, hold) == via
     return found
 
 
-def last_seen_alive(scene: Scene) -> Ints:
+def last_seen_alive(context: FindingContext) -> Ints:
     """When each was last used, or had a holder other than a cycle."""
-    holds, rows = scene.trace.holds.take(scene.trace.holds.grip != Grip.CYCLE), scene.rows
-    seen = greatest(holds.allocation, holds.time, len(rows), BEFORE)
-    return np.maximum(seen, scene.done_at)
+    holds, rows = context.trace.holds.take(context.trace.holds.grip != Grip.CYCLE), context.rows
+    seen = scatter_max(holds.allocation, holds.time, len(rows), BEFORE)
+    return np.maximum(seen, context.done_at)
 
 
-def is_in_users_hands(scene: Scene, hold: Ints) -> Mask:
-    return pick(scene.trace.holds.in_users_hands(), hold, False)
+def is_in_users_hands(context: FindingContext, hold: Ints) -> Mask:
+    return pick(context.trace.holds.in_users_hands(), hold, False)
 
 
 def _folded(name: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from memprof.analyses.findings import cycles, words
-from memprof.analyses.findings.context import Finding, Release, Scene
+from memprof.analyses.findings.context import Finding, FindingContext, Release
 from memprof.analyses.findings.holding import (
     Holder,
     goes_via,
@@ -18,7 +18,7 @@ from memprof.analyses.findings.holding import (
 from memprof.analyses.leaks import FEWEST_STEPS, gain_per_step, turns_outlived
 from memprof.graph.kept import cannot_tell_wrappers
 from memprof.trace import BEFORE, NEVER, NONE, Category, Grip, Ints, Mask, Via, pick
-from memprof.trace.columns import group_ids, total
+from memprof.trace.columns import group_ids, scatter_add
 from memprof.units import format_size
 
 _ONE_PLACE = re.compile(r"[\w.]+(\[\d+\])?( in [\w.]+)?")
@@ -27,100 +27,110 @@ _OR_THE_PROFILER = (
 )
 
 
-def find(scene: Scene, free: Mask) -> Iterator[Finding]:
-    for found in list(cycles.in_every_step(scene, free)):
+def find(context: FindingContext, free: Mask) -> Iterator[Finding]:
+    for found in list(cycles.in_every_step(context, free)):
         free[found.rows] = False
         yield found
-    if len(scene.turn_ends) >= FEWEST_STEPS:
-        yield from _growth(scene, free & ~scene.labelled(Category.OPTIMIZER_STATE))
+    if len(context.turn_ends) >= FEWEST_STEPS:
+        yield from _growth(context, free & ~context.labelled(Category.OPTIMIZER_STATE))
 
 
-def _growth(scene: Scene, free: Mask) -> Iterator[Finding]:
+def _growth(context: FindingContext, free: Mask) -> Iterator[Finding]:
     """The newest tensor may still be in the loop's own variable. It goes with the older ones."""
-    rows, ends = scene.rows, scene.turn_ends
+    rows, ends = context.rows, context.turn_ends
     outlived = turns_outlived(rows, ends)
-    hold = with_siblings(scene, (outlived > 1) & ~_is_in_one_place(scene, rows.hold))
-    hold = _by_carrier(scene, np.where(_is_in_one_place(scene, hold) & (outlived > 1), NONE, hold))
-    holder = holder_keys(scene, hold)
+    hold = with_siblings(context, (outlived > 1) & ~_is_in_one_place(context, rows.hold))
+    hold = _by_carrier(
+        context, np.where(_is_in_one_place(context, hold) & (outlived > 1), NONE, hold)
+    )
+    holder = holder_keys(context, hold)
     key, _ = group_ids(holder, np.where(holder == NONE, rows.source, NONE))
-    is_sure = (outlived > 0) | ((rows.hold >= 0) & scene.run.lives.is_open)
+    is_sure = (outlived > 0) | ((rows.hold >= 0) & context.run.lifetimes.is_never_freed)
     # Where a holder's tensors are mostly explained already, the rest would give a wrong rate.
-    explained, left = (total(key, rows.bytes * is_sure * m, len(key)) for m in (~free, free))
+    explained, left = (scatter_add(key, rows.bytes * is_sure * m, len(key)) for m in (~free, free))
     free = (
         free
         & ((explained < left)[key] | (holder == NONE))
-        & ~goes_via(scene, hold, Via.BOUNDED_QUEUE)
+        & ~goes_via(context, hold, Via.BOUNDED_QUEUE)
     )
-    lasting = np.flatnonzero(free & (outlived > 0) & ((rows.start > BEFORE) | (holder != NONE)))
-    group, first = group_ids(key[lasting])
-    in_hook = goes_via(scene, hold[lasting], Via.HOOK)
-    gain = gain_per_step(scene.ledger, rows.take(lasting), group, ends, in_hook)
+    persistent = np.flatnonzero(free & (outlived > 0) & ((rows.start > BEFORE) | (holder != NONE)))
+    group, first = group_ids(key[persistent])
+    in_hook = goes_via(context, hold[persistent], Via.HOOK)
+    gain = gain_per_step(context.table, rows.take(persistent), group, ends, in_hook)
     for each in np.flatnonzero(gain).tolist():
-        made = lasting[group == each]
-        is_held = free & is_sure & (key == key[lasting[first[each]]]) & (holder != NONE)
+        made = persistent[group == each]
+        is_held = free & is_sure & (key == key[persistent[first[each]]]) & (holder != NONE)
         members = np.union1d(made, np.flatnonzero(is_held))
-        size, _ = scene.highest(members)
-        if scene.trains or not _is_the_loops_result(scene, made, size):
-            yield _gaining(scene, members, size, int(gain[each]), hold)
+        size, _ = context.highest(members)
+        if context.trains or not _is_the_loops_result(context, made, size):
+            yield _gaining(context, members, size, int(gain[each]), hold)
 
 
-def _is_in_one_place(scene: Scene, hold: Ints) -> Mask:
+def _is_in_one_place(context: FindingContext, hold: Ints) -> Mask:
     """A plain variable has room for one tensor, and is not where they pile up."""
-    is_direct = has_grip(scene, hold, Grip.TENSOR)
-    return is_direct & scene.strings.where(pick(scene.trace.holds.name, hold), _ONE_PLACE.fullmatch)
+    is_direct = has_grip(context, hold, Grip.TENSOR)
+    return is_direct & context.strings.where(
+        pick(context.trace.holds.name, hold), _ONE_PLACE.fullmatch
+    )
 
 
-def _by_carrier(scene: Scene, hold: Ints) -> Ints:
+def _by_carrier(context: FindingContext, hold: Ints) -> Ints:
     """Many variables may lead to one long graph. The one at fault hands it to the next step."""
-    trace, holds, usage = scene.trace, scene.trace.holds, scene.run.usage
-    is_fed = usage.used_in(scene.in_later_turn & scene.run.autograd.makes_node[trace.uses.op])
+    trace, holds, usage = context.trace, context.trace.holds, context.run.usage
+    is_fed = usage.used_in(context.in_later_turn & context.run.autograd.makes_node[trace.uses.op])
     carries = (
         (holds.grip == Grip.TENSOR_WITH_GRAPH) & is_fed[holds.allocation] & (holds.is_users > 0)
     )
     if not carries.any():
         return hold
     is_blamed = np.isin(pick(holds.variable, hold), holds.variable[carries])
-    is_plain = scene.strings.where(pick(holds.expression, hold), _ONE_PLACE.fullmatch)
-    is_innocent = has_grip(scene, hold, Grip.GRAPH) & is_plain & ~is_blamed
+    is_plain = context.strings.where(pick(holds.expression, hold), _ONE_PLACE.fullmatch)
+    is_innocent = has_grip(context, hold, Grip.GRAPH) & is_plain & ~is_blamed
     return np.where(is_innocent, np.flatnonzero(carries)[-1], hold)
 
 
-def _is_the_loops_result(scene: Scene, made: Ints, size: int) -> bool:
+def _is_the_loops_result(context: FindingContext, made: Ints, size: int) -> bool:
     """Inference collects its answers: more than a join reads them, or they are let go and
     are small or a library's own."""
-    uses, own = scene.trace.uses, scene.rows.take(made)
+    uses, own = context.trace.uses, context.rows.take(made)
     makes_next = np.isin(uses.op, own.maker)
-    is_later = scene.in_later_turn | (scene.trace.ops.call[uses.op] >= 0)
-    is_read = scene.run.usage.used_in(is_later & ~makes_next)[made]
-    is_read &= scene.is_reused[made] & ~scene.run.is_saved[made]
-    is_librarys = (pick(scene.trace.holds.is_users, own.hold) == 0).any()
-    is_let_go = not scene.run.lives.is_open[made].any() and (is_librarys or not scene.matters(size))
+    is_later = context.in_later_turn | (context.trace.ops.call[uses.op] >= 0)
+    is_read = context.run.usage.used_in(is_later & ~makes_next)[made]
+    is_read &= context.is_reused[made] & ~context.run.is_saved[made]
+    is_librarys = (pick(context.trace.holds.is_users, own.hold) == 0).any()
+    is_let_go = not context.run.lifetimes.is_never_freed[made].any() and (
+        is_librarys or not context.matters(size)
+    )
     return is_let_go or bool(own.bytes[is_read].sum() * 2 > own.bytes.sum())
 
 
-def _gaining(scene: Scene, rows: Ints, size: int, gain: int, hold: Ints) -> Finding:
+def _gaining(context: FindingContext, rows: Ints, size: int, gain: int, hold: Ints) -> Finding:
     """Where graphs are kept, the line to change is the one that makes the tensor in front."""
-    shown, holder, own = scene.largest(rows), holder_of(scene, rows, hold), scene.rows.take(rows)
-    in_graph = has_grip(scene, own.hold, Grip.GRAPH) if holder else scene.run.is_saved[rows]
-    is_mostly_graph = scene.run.has_flow and bool(own.bytes[in_graph].sum() * 2 > own.bytes.sum())
-    fronts = rows[has_grip(scene, hold[rows], Grip.TENSOR_WITH_GRAPH) & ~in_graph]
-    front = scene.largest(fronts) if len(fronts) and is_mostly_graph else shown
+    shown, holder, own = (
+        context.largest(rows),
+        holder_of(context, rows, hold),
+        context.rows.take(rows),
+    )
+    in_graph = has_grip(context, own.hold, Grip.GRAPH) if holder else context.run.is_saved[rows]
+    is_mostly_graph = context.run.has_flow and bool(own.bytes[in_graph].sum() * 2 > own.bytes.sum())
+    fronts = rows[has_grip(context, hold[rows], Grip.TENSOR_WITH_GRAPH) & ~in_graph]
+    front = context.largest(fronts) if len(fronts) and is_mostly_graph else shown
     what = "tensors with their autograd graphs" if is_mostly_graph or len(fronts) else "tensors"
     message = (
         f"{holder.subject if holder else 'Something'} keeps {what}, {format_size(gain)} more each "
-        f"step: {words.origin(scene, shown)}."
+        f"step: {words.origin(context, shown)}."
     )
-    if cannot_tell_wrappers(scene.run):
+    if cannot_tell_wrappers(context.run):
         message += _OR_THE_PROFILER
-    made_at = scene.strings.text(scene.rows.caller[front]) if len(fronts) else None
+    made_at = context.strings.text(context.rows.caller[front]) if len(fronts) else None
     fix = _fix(holder, is_mostly_graph, made_at)
     # The last step's tensors may not have been seen to stay, but they would.
-    stays = scene.run.lives.is_open & (scene.rows.maker >= 0)
-    alike = np.union1d(rows, np.flatnonzero(np.isin(scene.site, scene.site[rows]) & stays))
-    start = scene.rows.start[alike]
-    turn_end = np.append(scene.turn_ends, NEVER)[scene.turn_of(start)]
+    stays = context.run.lifetimes.is_never_freed & (context.rows.maker >= 0)
+    alike = np.union1d(rows, np.flatnonzero(np.isin(context.site, context.site[rows]) & stays))
+    start = context.rows.start[alike]
+    turn_end = np.append(context.turn_ends, NEVER)[context.turn_of(start)]
     release = Release(alike, np.where(start == BEFORE, BEFORE, turn_end))
-    source = words.source(scene, front)
+    source = words.source(context, front)
     return Finding(rows, size, source, holder and holder.name, message, fix, release=release)
 
 

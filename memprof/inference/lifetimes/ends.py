@@ -3,42 +3,48 @@
 import numpy as np
 
 from memprof.graph.matching import ops_named, scopes_named
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.inference.labels import Labels
 from memprof.inference.pairs import Pairs
 from memprof.inference.rules.communication import made_as_bucket
 from memprof.semantics.distributed import ALL_REDUCE
 from memprof.semantics.optimizers import ZERO_GRAD
 from memprof.trace import BEFORE, NEVER, Category, Evidence, Ints, Mask, Origin, pick
-from memprof.trace.columns import group_ids, join, least, marked, run_starts
+from memprof.trace.columns import group_ids, join, mask_of, run_starts, scatter_min
 
 
-def of_old_gradients(run: Structure, labels: Labels, pairs: Pairs, last_seen: Ints) -> Ints:
+def of_old_gradients(run: RunIndex, labels: Labels, pairs: Pairs, last_seen: Ints) -> Ints:
     """One goes at the last zero_grad ahead of the pass that makes its successor, or else as that
     pass starts. With no successor, it goes at the next zero_grad."""
-    is_gradient, is_old = labels.of(Category.GRADIENT), run.lives.is_old
-    old, new = (pairs.take((is_gradient & age)[pairs.other]) for age in (is_old, ~is_old))
+    is_gradient, is_preexisting = labels.of(Category.GRADIENT), run.lifetimes.is_preexisting
+    old, new = (
+        pairs.take((is_gradient & age)[pairs.other]) for age in (is_preexisting, ~is_preexisting)
+    )
     old_at, new_at = join(old.parameter, new.parameter)
     earlier, successor = old.other[old_at], new.other[new_at]
-    next_pass = pick(run.phases.stretches.start, run.lives.stretch[successor], NEVER)
+    next_pass = pick(run.phases.spans.start, run.lifetimes.span[successor], NEVER)
     follows = next_pass > last_seen[earlier]
-    replaced = least(earlier[follows], next_pass[follows], len(is_old), NEVER)
+    replaced = scatter_min(earlier[follows], next_pass[follows], len(is_preexisting), NEVER)
 
     clears = np.sort(scopes_named(run.trace, ZERO_GRAD).end)
     last_clear = pick(clears, np.searchsorted(clears, replaced) - 1, BEFORE)
     end = np.where(last_clear > last_seen, last_clear, replaced)
     end = np.where(replaced < NEVER, end, _next(clears, last_seen + 1))
-    return np.where(is_gradient & is_old, end, NEVER)
+    return np.where(is_gradient & is_preexisting, end, NEVER)
 
 
-def of_old_buckets(run: Structure, last_seen: Ints) -> Ints:
+def of_old_buckets(run: RunIndex, last_seen: Ints) -> Ints:
     """DDP drops its first buckets just before it makes the ones that stay."""
-    rebuilt = np.sort(run.trace.allocations.start[made_as_bucket(run) & ~run.lives.is_old])
+    rebuilt = np.sort(
+        run.trace.allocations.start[made_as_bucket(run) & ~run.lifetimes.is_preexisting]
+    )
     reduces = ops_named(run.trace, ALL_REDUCE) & (run.autograd.node >= 0)
-    return np.where(run.lives.is_old & run.usage.used_by(reduces), _next(rebuilt, last_seen), NEVER)
+    return np.where(
+        run.lifetimes.is_preexisting & run.usage.used_by(reduces), _next(rebuilt, last_seen), NEVER
+    )
 
 
-def of_foreign_batches(run: Structure, is_foreign: Mask, start: Ints, last_seen: Ints) -> Ints:
+def of_foreign_batches(run: RunIndex, is_foreign: Mask, start: Ints, last_seen: Ints) -> Ints:
     """A batch in foreign memory goes when the next one from the same line arrives, once that is
     past its own last use."""
     uses, rows = run.trace.uses, np.flatnonzero(is_foreign)
@@ -52,10 +58,10 @@ def of_foreign_batches(run: Structure, is_foreign: Mask, start: Ints, last_seen:
     return end
 
 
-def of_unheld(run: Structure, last_seen: Ints) -> Ints:
+def of_unheld(run: RunIndex, last_seen: Ints) -> Ints:
     """Foreign memory that no search for holders met was gone by the next one."""
     trace = run.trace
-    is_unheld = ~marked(trace.holds.allocation, len(last_seen)) & (
+    is_unheld = ~mask_of(trace.holds.allocation, len(last_seen)) & (
         Evidence.HOLDERS in trace.evidence
     )
     return np.where(is_unheld & (trace.allocations.origin == Origin.FOREIGN), last_seen + 1, NEVER)

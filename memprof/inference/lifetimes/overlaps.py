@@ -6,7 +6,7 @@ from operator import itemgetter
 import numpy as np
 
 from memprof.trace import Allocations, Ints, Mask, pick
-from memprof.trace.columns import expand, total
+from memprof.trace.columns import expand, scatter_add
 
 _Range = tuple[int, int, int]  # its first address, the one past it, and since when it is counted
 
@@ -63,7 +63,7 @@ def _claim(counted: list[_Range], first: int, stop: int, since: int) -> int:
 def carved(allocations: Allocations, host: Ints) -> Allocations:
     """Each allocation with a `host` takes its bytes from it, and lives as long. That is how weights
     lie in a mapped file, which the allocator reports as one allocation."""
-    taken = total(host, allocations.bytes, len(allocations))
+    taken = scatter_add(host, allocations.bytes, len(allocations))
     return allocations.replace(
         bytes=(allocations.bytes - taken).clip(0),
         start=np.where(host >= 0, pick(allocations.start, host), allocations.start),

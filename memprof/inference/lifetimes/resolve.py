@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.inference.labels import Labels
 from memprof.inference.lifetimes import ends, overlaps
 from memprof.inference.lifetimes.unseen_frees import unseen_frees
@@ -25,7 +25,7 @@ from memprof.trace import (
     Origin,
     pick,
 )
-from memprof.trace.columns import greatest, least, marked
+from memprof.trace.columns import mask_of, scatter_max, scatter_min
 
 
 class _Neighbours(NamedTuple):
@@ -36,31 +36,33 @@ class _Neighbours(NamedTuple):
     host: Ints  # the live one that it lies in
 
 
-def settle(run: Structure, labels: Labels, pairs: Pairs) -> tuple[Allocations, Mask]:
+def settle(run: RunIndex, labels: Labels, pairs: Pairs) -> tuple[Allocations, Mask]:
     """The allocations with their inferred lifetimes, and which of them ended by inference."""
-    lives, recorded = run.lives, run.trace.allocations
+    lifetimes, recorded = run.lifetimes, run.trace.allocations
     first_seen, last_seen = _sightings(run)
     unreported = unseen_frees(run, last_seen)
     known = recorded.replace(end=np.minimum(recorded.end, unreported))
-    is_silent = (known.origin != Origin.REPORTED) & lives.is_open & (known.address != NONE)
+    is_silent = (
+        (known.origin != Origin.REPORTED) & lifetimes.is_never_freed & (known.address != NONE)
+    )
     if not is_silent.any():
         return _counted_once(
             run, labels, known, np.full(len(known), NONE)
         ), known.end < recorded.end
     neighbours = _neighbours(known, is_silent, first_seen, last_seen)
 
-    has_census = Evidence.CENSUS in run.trace.evidence
-    is_guessed = is_silent & ((known.origin != Origin.COUNTED) | (not has_census))
+    has_live_scan = Evidence.LIVE_SCAN in run.trace.evidence
+    is_guessed = is_silent & ((known.origin != Origin.COUNTED) | (not has_live_scan))
     # A batch that a census did not find came later, from a thread that the profiler cannot see.
-    is_late = is_guessed & (neighbours.was_vacated | (labels.of(Category.INPUT) & has_census))
-    start = np.where(is_late & lives.is_old, first_seen, known.start)
+    is_late = is_guessed & (neighbours.was_vacated | (labels.of(Category.INPUT) & has_live_scan))
+    start = np.where(is_late & lifetimes.is_preexisting, first_seen, known.start)
 
     replaced = np.minimum(
         ends.of_old_gradients(run, labels, pairs, last_seen), ends.of_old_buckets(run, last_seen)
     )
-    is_foreign = is_silent & (is_late | ~lives.is_old)
+    is_foreign = is_silent & (is_late | ~lifetimes.is_preexisting)
     end = np.minimum(
-        np.where(is_guessed & lives.on_cpu, replaced, NEVER),
+        np.where(is_guessed & lifetimes.on_cpu, replaced, NEVER),
         ends.of_foreign_batches(run, is_foreign, start, last_seen),
     ).clip(max=ends.of_unheld(run, last_seen))
     is_overwritten = (neighbours.reused_at < known.end) & (neighbours.reused_at <= end)
@@ -71,15 +73,15 @@ def settle(run: Structure, labels: Labels, pairs: Pairs) -> tuple[Allocations, M
     return _counted_once(run, labels, settled, host), settled.end < recorded.end
 
 
-def _sightings(run: Structure) -> tuple[Ints, Ints]:
+def _sightings(run: RunIndex) -> tuple[Ints, Ints]:
     """When each was first and last mentioned, by an operator, a statement or a search."""
     trace, count = run.trace, len(run.trace.allocations)
     seen = np.append(trace.roles.allocation, trace.holds.allocation)
     time = np.append(trace.roles.time, trace.holds.time)
     first_used = pick(trace.ops.start, run.usage.first_user, NEVER)
     return (
-        np.minimum(first_used, least(seen, time, count, NEVER)),
-        np.maximum(run.usage.last_time, greatest(seen, time, count, trace.start)),
+        np.minimum(first_used, scatter_min(seen, time, count, NEVER)),
+        np.maximum(run.usage.last_time, scatter_max(seen, time, count, trace.start)),
     )
 
 
@@ -95,17 +97,17 @@ def _neighbours(
     is_before, is_after = known.end[other] <= first_seen[own], known.start[other] > last_seen[own]
     is_around = ~is_before & ~is_after & (known.address[other] <= known.address[own])
     return _Neighbours(
-        was_vacated=marked(own[is_before], len(known)),
-        reused_at=least(own[is_after], known.start[other[is_after]], len(known), NEVER),
-        host=greatest(own[is_around], other[is_around], len(known)),
+        was_vacated=mask_of(own[is_before], len(known)),
+        reused_at=scatter_min(own[is_after], known.start[other[is_after]], len(known), NEVER),
+        host=scatter_max(own[is_around], other[is_around], len(known)),
     )
 
 
-def _counted_once(run: Structure, labels: Labels, known: Allocations, host: Ints) -> Allocations:
+def _counted_once(run: RunIndex, labels: Labels, known: Allocations, host: Ints) -> Allocations:
     """What lies in a `host` has no bytes of its own, unless it is a model's state."""
     is_state = labels.of(Category.PARAMETER, Category.BUFFER, Category.OPTIMIZER_STATE)
     is_carved = is_state & ~pick(is_state, host, True)
     known = known.replace(bytes=np.where((host >= 0) & ~is_carved, 0, known.bytes))
-    is_wrapper = (known.origin != Origin.REPORTED) & run.lives.on_cpu
+    is_wrapper = (known.origin != Origin.REPORTED) & run.lifetimes.on_cpu
     known = overlaps.once(known, is_wrapper, is_state | (run.usage.first_use >= 0))
     return overlaps.carved(known, np.where(is_carved, host, NONE))

@@ -7,39 +7,39 @@ accelerator that is the allocator's total. The CPU's allocator counts only what 
 import numpy as np
 
 from memprof.graph.matching import ops_named
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.inference.lifetimes.overlaps import overlapping
 from memprof.inference.table import Rows, level_at
 from memprof.semantics.distributed import COLLECTIVES
 from memprof.semantics.operators import MAY_USE_BLAS
 from memprof.trace import NEVER, Allocations, Ints, Mask, Origin, Trace, pick
-from memprof.trace.columns import group_ids, marked, run_starts
+from memprof.trace.columns import group_ids, mask_of, run_starts
 from memprof.trace.nesting import covered
 
 
-def unseen_frees(run: Structure, last_seen: Ints) -> Ints:
+def unseen_frees(run: RunIndex, last_seen: Ints) -> Ints:
     """A time for each allocation, or NEVER."""
     trace, made = run.trace, run.trace.allocations
     is_reused = _is_reused(made)
-    is_unreported = (is_reused | run.lives.is_open) & (made.origin == Origin.REPORTED)
+    is_unreported = (is_reused | run.lifetimes.is_never_freed) & (made.origin == Origin.REPORTED)
     is_uncounted = ~np.isin(made.device, trace.totals.device[trace.totals.allocated >= 0])
-    suspects = is_unreported & is_uncounted & ~run.lives.is_old
+    suspects = is_unreported & is_uncounted & ~run.lifetimes.is_preexisting
     end = np.where(_is_overwritten(run, suspects, last_seen), last_seen + 1, made.end)
     is_gone = (end < made.end) | (suspects & _outlives_its_like(run, end, last_seen))
     by_totals = _by_totals(trace, is_unreported, is_reused, last_seen)
     return np.where(is_gone, np.maximum(last_seen, made.start) + 1, by_totals)
 
 
-def _is_overwritten(run: Structure, suspects: Mask, last_seen: Ints) -> Mask:
+def _is_overwritten(run: RunIndex, suspects: Mask, last_seen: Ints) -> Mask:
     """Part of it was given out again. Only tensor ids show when it was last used."""
     made = run.trace.allocations
     own, other = overlapping(made, suspects & run.has_flow, made.origin == Origin.REPORTED)
     is_later = (made.start[other] > last_seen[own]) & (made.start[other] <= made.end[own])
     is_later &= made.start[other] > made.start[own]
-    return marked(own[is_later], len(made))
+    return mask_of(own[is_later], len(made))
 
 
-def _outlives_its_like(run: Structure, end: Ints, last_seen: Ints) -> Mask:
+def _outlives_its_like(run: RunIndex, end: Ints, last_seen: Ints) -> Mask:
     """It was handed to a collective's thread, and lasts into an update unused. Others of its size
     from the same place did not."""
     made, ops = run.trace.allocations, run.trace.ops
@@ -51,7 +51,7 @@ def _outlives_its_like(run: Structure, end: Ints, last_seen: Ints) -> Mask:
     updates = np.append(run.phases.updates.start, NEVER)
     next_update = updates[np.searchsorted(updates, made.start)]
     kind, kinds = group_ids(made.frame, pick(ops.name, made.op), made.bytes)
-    has_gone = marked(kind[is_handed & (end < next_update)], len(kinds))[kind]
+    has_gone = mask_of(kind[is_handed & (end < next_update)], len(kinds))[kind]
     found: Mask = is_handed & has_gone & (last_seen < next_update) & (end > next_update)
     return found
 
@@ -65,10 +65,12 @@ def _by_totals(trace: Trace, is_unreported: Mask, is_reused: Mask, last_seen: In
     # What a product makes and nothing is ever given may be a library's workspace.
     is_products = pick(ops_named(trace, MAY_USE_BLAS), made.op, False)
     is_unreported = is_unreported & (is_reused | ~is_products | (last_seen > made.start))
-    lasting = Rows.of(bytes=made.bytes, start=made.start, end=np.where(is_reused, NEVER, made.end))
+    persistent = Rows.of(
+        bytes=made.bytes, start=made.start, end=np.where(is_reused, NEVER, made.end)
+    )
     for device in np.unique(totals.device).tolist():
         own, is_there = totals.take(totals.device == device), made.device == device
-        unexplained = own.allocated - level_at(lasting.take(is_there), own.time)
+        unexplained = own.allocated - level_at(persistent.take(is_there), own.time)
         suspects = np.flatnonzero(is_there & is_unreported)
         # An address that is given out again proves a free. Those come first, then the newest.
         suspects = suspects[np.lexsort((-made.start[suspects], ~is_reused[suspects]))]
@@ -87,7 +89,7 @@ def _is_reused(made: Allocations) -> Mask:
     key, keys = group_ids(
         np.tile(made.device, 2), np.tile(made.address, 2), np.append(made.end, made.start)
     )
-    found: Mask = marked(key[len(made) :], len(keys))[key[: len(made)]] & (made.address >= 0)
+    found: Mask = mask_of(key[len(made) :], len(keys))[key[: len(made)]] & (made.address >= 0)
     return found
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from memprof.graph.matching import ops_named, scopes_named
 from memprof.graph.phases import BACKWARD, FORWARD, OPTIMIZER
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.inference.preexisting.weight_shapes import trained_shapes, weight_shapes
 from memprof.inference.rules.without_ids.shapes import Shaped, arguments, first_arguments
 from memprof.inference.table import Rows
@@ -27,7 +27,7 @@ class Guess(NamedTuple):
     end: int = NEVER
 
 
-def guesses(run: Structure, known: Rows) -> Iterator[Guess]:
+def guesses(run: RunIndex, known: Rows) -> Iterator[Guess]:
     """The surest first, since an accelerator's total may leave no room for the last. Weights and
     state of a size that comes and goes are offloaded, and have rows of their own."""
     passing = known.take((known.made > 0) & (known.end < NEVER) & (run.trace.edition > 3))
@@ -41,7 +41,7 @@ def guesses(run: Structure, known: Rows) -> Iterator[Guess]:
             yield guess
 
 
-def _every_guess(run: Structure, known: Rows) -> Iterator[Guess]:
+def _every_guess(run: RunIndex, known: Rows) -> Iterator[Guess]:
     if (run.trace.ops.dtypes >= 0).any():
         untaken, added_to = trained_shapes(run), _gradients_added_to(run)
         weights = weight_shapes(run, untaken)
@@ -80,7 +80,7 @@ def _trained_first(weights: _Weights, trained: Counter[Shaped]) -> tuple[_Weight
     return parts
 
 
-def _gradient_blocks(run: Structure, known: Rows) -> tuple[Counter[Shaped], Counter[Shaped]]:
+def _gradient_blocks(run: RunIndex, known: Rows) -> tuple[Counter[Shaped], Counter[Shaped]]:
     """Without shapes: the most gradients of each size that one pass gave to AccumulateGrad, and
     those that the first pass added to older ones. It keeps a block, or frees it as it ends."""
     is_backwards = (known.maker >= 0) & (known.phase == run.strings.find(Phase.BACKWARD))
@@ -88,16 +88,16 @@ def _gradient_blocks(run: Structure, known: Rows) -> tuple[Counter[Shaped], Coun
     is_added &= ~pick(run.autograd.accumulates, known.maker, False)
     is_gradient = is_backwards & (known.category == run.strings.find(Category.GRADIENT))
     is_kept = is_gradient & ~pick(run.autograd.accumulates, known.maker, False)
-    stretch = pick(run.phases.stretch_of_op, known.maker)
+    span = pick(run.phases.span_of_op, known.maker)
 
     def sizes(chosen: Mask) -> Counter[Shaped]:
         """Only a block's size is known, so each stands as that many bytes."""
         return Counter(Shaped((size,), "uint8") for size in known.bytes[chosen].tolist())
 
-    passes, most = np.unique(stretch[is_backwards]).tolist(), Counter[Shaped]()
+    passes, most = np.unique(span[is_backwards]).tolist(), Counter[Shaped]()
     for each in passes:
-        most = _in_either(most, sizes((is_added | is_kept) & (stretch == each)))
-    in_first = np.isin(stretch, passes[:1])
+        most = _in_either(most, sizes((is_added | is_kept) & (span == each)))
+    in_first = np.isin(span, passes[:1])
     return most, sizes(is_added & in_first) - sizes(is_gradient & ~is_kept & in_first)
 
 
@@ -114,20 +114,20 @@ def _in_either(one: Counter[Shaped], other: Counter[Shaped]) -> Counter[Shaped]:
     return (one | other) - twice
 
 
-def _gradients_added_to(run: Structure) -> Counter[Shaped]:
+def _gradients_added_to(run: RunIndex) -> Counter[Shaped]:
     """In the first backward pass, AccumulateGrad can add only to a gradient from before."""
     phases = run.phases
-    first_pass = np.flatnonzero(phases.stretches.name == BACKWARD)[:1]
+    first_pass = np.flatnonzero(phases.spans.name == BACKWARD)[:1]
     adds = run.autograd.accumulates & ops_named(run.trace, operators.ADD_IN_PLACE)
-    return first_arguments(run, np.flatnonzero(adds & np.isin(phases.stretch_of_op, first_pass)))
+    return first_arguments(run, np.flatnonzero(adds & np.isin(phases.span_of_op, first_pass)))
 
 
-def _late_clearing(run: Structure) -> int | None:
+def _late_clearing(run: RunIndex) -> int | None:
     """When zero_grad first ran, if the loop clears only after forward. Then the gradients of the
     step before the window were alive until that time."""
     clears = scopes_named(run.trace, optimizers.ZERO_GRAD).end
-    updates, stretches = run.phases.updates, run.phases.stretches
-    forward, backward = (stretches.start[stretches.name == each] for each in (FORWARD, BACKWARD))
+    updates, spans = run.phases.updates, run.phases.spans
+    forward, backward = (spans.start[spans.name == each] for each in (FORWARD, BACKWARD))
     if not (len(clears) and len(updates) and len(forward) and len(backward)):
         return None
     follows_forward = forward[0] < clears.min() < backward[0]
@@ -135,7 +135,7 @@ def _late_clearing(run: Structure) -> int | None:
     return int(clears.min()) if follows_forward and not also_follows_update else None
 
 
-def _state_tensors(run: Structure) -> int:
+def _state_tensors(run: RunIndex) -> int:
     """For each trained weight. With several optimizers, the fewest that any keeps."""
     trace = run.trace
     scopes, in_update = scopes_named(trace, optimizers.STEP), run.phases.of_op == OPTIMIZER
@@ -153,11 +153,11 @@ def _state_tensors(run: Structure) -> int:
     return min((optimizers.state_tensors(name, work) for name in names), default=0)
 
 
-def _texts(run: Structure, codes: Ints) -> list[str]:
+def _texts(run: RunIndex, codes: Ints) -> list[str]:
     return run.strings.decode(np.unique(codes[codes >= 0]))
 
 
-def _batch(run: Structure) -> Iterator[Shaped]:
+def _batch(run: RunIndex) -> Iterator[Shaped]:
     """The data of the first layer, and the target of the first loss."""
     trace, ops, allocations = run.trace, run.trace.ops, run.trace.allocations
     in_forward = (run.phases.of_op == FORWARD) & (ops.dtypes >= 0)
@@ -166,7 +166,7 @@ def _batch(run: Structure) -> Iterator[Shaped]:
         weights = operators.weight_positions(trace.strings.text(ops.name[layer]))
         data = [tensor for at, tensor in arguments(run, layer).items() if at not in weights][:1]
         # What the pass made just ahead of its first layer is in the trace already.
-        is_made = (run.lives.phase == FORWARD) & (allocations.start < ops.start[layer])
+        is_made = (run.lifetimes.phase == FORWARD) & (allocations.start < ops.start[layer])
         is_made &= run.usage.made_by(ops_named(trace, operators.ANY))
         yield from (tensor for tensor in data if tensor.bytes not in allocations.bytes[is_made])
     is_loss = ops_named(trace, operators.LOSSES) & (ops.call < 0)

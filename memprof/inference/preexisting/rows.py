@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from memprof.graph.phases import FORWARD
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.inference.preexisting.guesses import guesses
 from memprof.inference.preexisting.layer_calls import is_unconfirmed
 from memprof.inference.table import Rows, level_at
@@ -24,7 +24,7 @@ _REASONS = {
 }
 
 
-def with_older(run: Structure, rows: Rows) -> Rows:
+def with_preexisting(run: RunIndex, rows: Rows) -> Rows:
     """`rows`, and after them rows for what they leave unexplained."""
     totals, cpu = run.trace.totals, run.strings.find("cpu")
     totals = totals.take((totals.allocated >= 0) & (totals.device != cpu))
@@ -45,7 +45,7 @@ def with_older(run: Structure, rows: Rows) -> Rows:
     return rows
 
 
-def _untraced(run: Structure, device: int, time: Ints, level: Ints) -> Rows:
+def _untraced(run: RunIndex, device: int, time: Ints, level: Ints) -> Rows:
     """One row for what is always there, and one for each stretch with more."""
     floor, changes = level.min(), np.flatnonzero(run_starts(level))
     later = time[changes[1:]]
@@ -60,7 +60,7 @@ def _untraced(run: Structure, device: int, time: Ints, level: Ints) -> Rows:
     return rows.take(rows.bytes > 0)
 
 
-def _from_shapes(run: Structure, known: Rows, device: int, room: int) -> Rows:
+def _from_shapes(run: RunIndex, known: Rows, device: int, room: int) -> Rows:
     """Guesses for as long as they fit in `room`, less those that `known` rows already cover."""
     has_shapes = (run.trace.ops.dtypes >= 0).any()
     # Blocks' sizes are a weaker sign, and may only divide up an allocator's total.
@@ -89,10 +89,10 @@ def _from_shapes(run: Structure, known: Rows, device: int, room: int) -> Rows:
     )
 
 
-def _covered(run: Structure, known: Rows) -> dict[Category, int]:
+def _covered(run: RunIndex, known: Rows) -> dict[Category, int]:
     """The bytes of known rows that a guess of each category would count a second time."""
-    stretches = run.phases.stretches
-    first_forward = stretches.start[stretches.name == FORWARD][:1]
+    spans = run.phases.spans
+    first_forward = spans.start[spans.name == FORWARD][:1]
     own = {each: known.take(known.category == run.strings.find(each)) for each in _REASONS}
     gradients = own[Category.GRADIENT]
     return {

@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 
 from memprof.graph.phases import BACKWARD
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.inference.preexisting.weight_shapes import tied_bytes, trained_shapes
 from memprof.inference.rules.without_ids.shapes import Shaped, arguments
 from memprof.inference.table import Rows, level_at
@@ -23,10 +23,10 @@ _STATE = (Category.PARAMETER, Category.OPTIMIZER_STATE, Category.GRADIENT)
 _WORKSPACES, _ODDS_AND_ENDS = "math libraries' workspaces", "buffers or a batch"
 
 
-def partial_categories(run: Structure, rows: Rows) -> Iterator[tuple[str, Category]]:
+def partial_categories(run: RunIndex, rows: Rows) -> Iterator[tuple[str, Category]]:
     """For each device, the state of which more may be there than is labelled."""
     trace = run.trace
-    if Evidence.CENSUS in trace.evidence or trace.source in ("timeline", "rpc"):
+    if Evidence.LIVE_SCAN in trace.evidence or trace.source in ("timeline", "rpc"):
         return
     # A plain profiler lists the weights of each module that it sees called.
     if run.has_flow and len(trace.calls) and not len(trace.ooms):
@@ -40,23 +40,23 @@ def partial_categories(run: Structure, rows: Rows) -> Iterator[tuple[str, Catego
             yield name, Category.PARAMETER
 
 
-def _may_lack(run: Structure, own: Rows, old: Rows, category: Category) -> bool:
+def _may_lack(run: RunIndex, own: Rows, old: Rows, category: Category) -> bool:
     """Weights and their state last, unless an update replaces them. Gradients are freed."""
     known = own.take(own.category == run.strings.find(category))
     is_all_seen = category is not Category.PARAMETER and not (known.start == BEFORE).any()
     if not len(known) or is_all_seen:
         return False
-    freed, lasting = old.take(_is_freed(old)), old.take(~_is_freed(old))
+    freed, persistent = old.take(_is_freed(old)), old.take(~_is_freed(old))
     hidden = int(freed.bytes[np.isin(freed.bytes, known.bytes)].sum())
-    hidden += _beyond_workspaces(lasting) * (category is not Category.GRADIENT)
-    least, whole = int(level_at(known, known.start).max()) // _TOLERANCE, lasting.bytes.sum()
+    hidden += _beyond_workspaces(persistent) * (category is not Category.GRADIENT)
+    least, whole = int(level_at(known, known.start).max()) // _TOLERANCE, persistent.bytes.sum()
     if category is Category.PARAMETER and hidden <= least < whole:
         # All but one of what passes for workspaces may be an output layer.
         return bool(least < tied_bytes(run) <= whole - min(BLAS_WORKSPACES))
     return hidden > least
 
 
-def _may_lack_weights(run: Structure, own: Rows) -> bool:
+def _may_lack_weights(run: RunIndex, own: Rows) -> bool:
     """The CPU has no total to say so. Gradients show every trained weight, and layers only some
     of the frozen ones. Without stacks there may as well be too many."""
     weights = own.take(own.category == run.strings.find(Category.PARAMETER))
@@ -66,7 +66,7 @@ def _may_lack_weights(run: Structure, own: Rows) -> bool:
     return bool(weights.bytes.sum() > trained)
 
 
-def untraced_notes(run: Structure, rows: Rows) -> Iterator[str]:
+def untraced_notes(run: RunIndex, rows: Rows) -> Iterator[str]:
     """Of the device with the most."""
     on_each = (rows.take(rows.device == device) for device in np.unique(rows.device).tolist())
     own = max(on_each, key=lambda each: _untraced(run, each).bytes.sum(), default=rows)
@@ -76,7 +76,7 @@ def untraced_notes(run: Structure, rows: Rows) -> Iterator[str]:
     ):
         return
     probably = _probably(run, own, old)
-    if probably == _ODDS_AND_ENDS and Evidence.CENSUS in run.trace.evidence:
+    if probably == _ODDS_AND_ENDS and Evidence.LIVE_SCAN in run.trace.evidence:
         return  # every tensor is counted, and this is the rounding of their blocks
     said = f"`untraced` is {format_size(int(old.bytes.sum()))} from before the recording"
     if (old.origin == Origin.INFERRED).any():
@@ -88,7 +88,7 @@ def untraced_notes(run: Structure, rows: Rows) -> Iterator[str]:
     )
 
 
-def _untraced(run: Structure, rows: Rows) -> Rows:
+def _untraced(run: RunIndex, rows: Rows) -> Rows:
     return rows.take(
         (rows.category == run.strings.find(Category.UNTRACED)) & (rows.start == BEFORE)
     )
@@ -122,7 +122,7 @@ def _block_sizes(old: Rows) -> str:
     return ", ".join(listed) + f" and {others} more block(s)" * (others > 0)
 
 
-def _largest_argument(run: Structure, own: Rows, old: Rows) -> str:
+def _largest_argument(run: RunIndex, own: Rows, old: Rows) -> str:
     """A tensor that is larger than any with a row of its own must lie in the total."""
     ops = run.trace.ops
     rows = np.flatnonzero(ops.dtypes >= 0)
@@ -137,7 +137,7 @@ def _largest_argument(run: Structure, own: Rows, old: Rows) -> str:
     return f", with tensors as large as {tensor} ({format_size(top.bytes)})"
 
 
-def _probably(run: Structure, own: Rows, old: Rows) -> str:
+def _probably(run: RunIndex, own: Rows, old: Rows) -> str:
     whole = int(old.bytes.sum())
     weights = own.take(own.category == run.strings.find(Category.PARAMETER))
     has_state = (own.category == run.strings.find(Category.OPTIMIZER_STATE)).any()
@@ -150,16 +150,16 @@ def _probably(run: Structure, own: Rows, old: Rows) -> str:
         return _ODDS_AND_ENDS
     if is_like_weights:
         return "gradients, optimizer state or other copies of the weights, whose sizes it has"
-    if Evidence.CENSUS in run.trace.evidence:
+    if Evidence.LIVE_SCAN in run.trace.evidence:
         return "workspaces, or what an extension holds"
-    if not (run.phases.stretches.name == BACKWARD).any() and not len(run.trace.ooms):
+    if not (run.phases.spans.name == BACKWARD).any() and not len(run.trace.ooms):
         return f"{'more ' * bool(len(weights))}weights, or a key-value cache"
     kinds = "frozen weights" if len(weights) else "weights"
     return f"{kinds}, {'optimizer state, ' * (not has_state)}buffers or data"
 
 
-def _remedy(run: Structure) -> str:
-    if Evidence.CENSUS in run.trace.evidence:
+def _remedy(run: RunIndex) -> str:
+    if Evidence.LIVE_SCAN in run.trace.evidence:
         return "To know, start the recording before it is made."
     if run.trace.source == "snapshot":
         return "To know, turn the history on before the model is built, or use `memprof run`."

@@ -6,26 +6,26 @@ import numpy as np
 
 from memprof.graph.matching import ops_named
 from memprof.graph.phases import FORWARD
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.inference.preexisting.layer_calls import given_to_layers
 from memprof.inference.rules.without_ids.shapes import Shaped, accumulating_ops, first_arguments
 from memprof.semantics.operators import ADDS, EMBEDDINGS, SELECTS, weight_positions
 from memprof.trace import NONE, Ints, pick
 
 
-def trained_shapes(run: Structure) -> Counter[Shaped]:
+def trained_shapes(run: RunIndex) -> Counter[Shaped]:
     """Of each shape, the most gradients that one backward pass stored."""
     return _most_in_a_pass(run, accumulating_ops(run))
 
 
-def _most_in_a_pass(run: Structure, ops: Ints) -> Counter[Shaped]:
+def _most_in_a_pass(run: RunIndex, ops: Ints) -> Counter[Shaped]:
     most = Counter[Shaped]()
-    for one_pass in np.split(ops, np.flatnonzero(np.diff(run.phases.stretch_of_op[ops])) + 1):
+    for one_pass in np.split(ops, np.flatnonzero(np.diff(run.phases.span_of_op[ops])) + 1):
         most |= first_arguments(run, one_pass)
     return most
 
 
-def weight_shapes(run: Structure, trained: Counter[Shaped]) -> list[tuple[Shaped, int]]:
+def weight_shapes(run: RunIndex, trained: Counter[Shaped]) -> list[tuple[Shaped, int]]:
     """Each weight and its module: what layers used, which includes frozen weights, and whatever
     else got a gradient."""
     modules: defaultdict[Shaped, list[int]] = defaultdict(list)
@@ -59,7 +59,7 @@ def weight_shapes(run: Structure, trained: Counter[Shaped]) -> list[tuple[Shaped
     return [(tensor, module) for tensor, own in weights.items() for module in own]
 
 
-def tied_bytes(run: Structure) -> int:
+def tied_bytes(run: RunIndex) -> int:
     """Of the largest embedding that a layer is taken to share."""
     given, trained = list(given_to_layers(run)), trained_shapes(run)
     is_embedding = ops_named(run.trace, EMBEDDINGS)
@@ -68,7 +68,7 @@ def tied_bytes(run: Structure) -> int:
     return max((each.bytes for each in tables if uses[each] > max(trained[each], 1)), default=0)
 
 
-def _used_again(run: Structure, trained: Counter[Shaped], used: Counter[Shaped]) -> Counter[Shaped]:
+def _used_again(run: RunIndex, trained: Counter[Shaped], used: Counter[Shaped]) -> Counter[Shaped]:
     """How many of the uses of each shape were of a trained weight that is counted already: a slice
     of it, or a second use, for which the engine adds two gradients up."""
     ops, phases = run.trace.ops, run.phases
@@ -93,7 +93,7 @@ def _is_slice(part: tuple[int, ...], whole: tuple[int, ...]) -> bool:
     return part != whole and all(a <= b for a, b in zip(part, whole, strict=True))
 
 
-def _data_of_layers(run: Structure) -> Counter[Shaped]:
+def _data_of_layers(run: RunIndex) -> Counter[Shaped]:
     def takes_data_first(name: str) -> bool:
         return min(weight_positions(name), default=0) > 0
 

@@ -3,14 +3,14 @@
 import numpy as np
 
 from memprof.graph.phases import FORWARD
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.semantics.operators import DATA_ARGUMENTS
 from memprof.trace import Ints, Mask
-from memprof.trace.columns import least, marked
+from memprof.trace.columns import mask_of, scatter_min
 from memprof.trace.shapes import parse_shape
 
 
-def is_like_batch(run: Structure, weights: Mask, model: Mask) -> Mask:
+def is_like_batch(run: RunIndex, weights: Mask, model: Mask) -> Mask:
     """What layers are fed is the batch. Masks and labels start with the same dimension as it."""
     uses, strings, first_shape = run.trace.uses, run.strings, run.usage.first_shape
     feeding = _feeding(run, weights, model)
@@ -28,24 +28,24 @@ def is_like_batch(run: Structure, weights: Mask, model: Mask) -> Mask:
     is_table = strings.where(
         first_shape, lambda text: bool(sizes) and parse_shape(text)[:1] == (1,)
     )
-    return strings.where(first_shape, starts_alike) | (marked(fed, len(weights)) & ~is_table)
+    return strings.where(first_shape, starts_alike) | (mask_of(fed, len(weights)) & ~is_table)
 
 
-def _feeding(run: Structure, weights: Mask, model: Mask) -> Ints:
+def _feeding(run: RunIndex, weights: Mask, model: Mask) -> Ints:
     """The uses by which a layer is given data from outside the model."""
     uses, flow, phases = run.trace.uses, run.flow, run.phases
     is_layer = flow.readers_of(weights) & (phases.of_op == FORWARD)
     is_data = (~weights & ~run.usage.made_by(model))[uses.allocation] & (uses.writes == 0)
     rows = np.flatnonzero(is_layer[uses.op] & is_data)
-    rows = rows[rows == least(uses.op[rows], rows, len(is_layer))[uses.op[rows]]]
+    rows = rows[rows == scatter_min(uses.op[rows], rows, len(is_layer))[uses.op[rows]]]
     # Positions that the model counts out for itself say nothing about the batch.
     prepares = phases.forward_or_other() & ~model
-    outside = run.lives.is_given & ~weights
+    outside = run.lifetimes.is_given & ~weights
     outside |= flow.results_of(flow.dependents(outside & run.usage.used_by(prepares), prepares))
     rows = rows[outside[uses.allocation[rows]]]
     # A table that is added to a weight is not the batch: a layer names its data, or runs first.
-    stretch = phases.stretch_of_op[uses.op[rows]]
-    runs_first = rows == least(stretch, rows, len(phases.stretches))[stretch]
+    span = phases.span_of_op[uses.op[rows]]
+    runs_first = rows == scatter_min(span, rows, len(phases.spans))[span]
     is_named = run.usage.as_argument(DATA_ARGUMENTS)[rows]
     found: Ints = rows[is_named | runs_first]
     return found

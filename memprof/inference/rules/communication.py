@@ -2,7 +2,7 @@
 
 from memprof.graph.matching import in_scope, ops_named, under
 from memprof.graph.phases import BACKWARD
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.inference.labels import Labels
 from memprof.inference.rules.statements import stated_gradients
 from memprof.inference.rules.without_ids.gradients import left_like_a_weight
@@ -10,7 +10,7 @@ from memprof.semantics.distributed import ALL_REDUCE, DDP_BUCKETING, DDP_FILE, F
 from memprof.trace import Category, Mask, pick
 
 
-def find_communication(run: Structure, labels: Labels) -> Labels:
+def find_communication(run: RunIndex, labels: Labels) -> Labels:
     """It goes ahead of the statements, since a module lists a weight that FSDP has gathered as its
     parameter. What the optimizer reads is left alone: a reduced shard, or a bucket whose views
     are the gradients, is the only copy of them."""
@@ -29,20 +29,20 @@ def find_communication(run: Structure, labels: Labels) -> Labels:
     )
 
 
-def made_by_fsdp(run: Structure) -> Mask:
+def made_by_fsdp(run: RunIndex) -> Mask:
     return in_scope(run.trace, FSDP_STAGING, run.trace.allocations.start)
 
 
-def made_as_bucket(run: Structure) -> Mask:
+def made_as_bucket(run: RunIndex) -> Mask:
     trace = run.trace
     by_ddp_itself = under(trace, DDP_BUCKETING) & trace.strings.where(
         trace.frames.file, DDP_FILE.match
     )
-    return pick(by_ddp_itself, trace.allocations.frame, False) & run.lives.outlives_stretch
+    return pick(by_ddp_itself, trace.allocations.frame, False) & run.lifetimes.outlives_span
 
 
-def _reduced_in_backward(run: Structure) -> Mask:
+def _reduced_in_backward(run: RunIndex) -> Mask:
     """What backward makes and then reduces is a gradient. A bucket was there before."""
     reduces = ops_named(run.trace, ALL_REDUCE) & (run.phases.of_op == BACKWARD)
-    found: Mask = run.usage.used_by(reduces) & (run.lives.phase != BACKWARD)
+    found: Mask = run.usage.used_by(reduces) & (run.lifetimes.phase != BACKWARD)
     return found

@@ -4,16 +4,16 @@ import networkx as nx
 import numpy as np
 
 from memprof.graph.matching import ops_named
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.inference.labels import Labels
 from memprof.inference.rules.weight_signs import weight_arguments
 from memprof.semantics import marks, operators
 from memprof.trace import Category, Ints, Mask, pick
-from memprof.trace.columns import least, marked
+from memprof.trace.columns import mask_of, scatter_min
 from memprof.trace.nesting import nearest
 
 
-def find_moved_weights(run: Structure, labels: Labels) -> Labels:
+def find_moved_weights(run: RunIndex, labels: Labels) -> Labels:
     """A module lists only the tensors that it has at the moment. What they were copied from or to
     is the same weight in another place. A cast on one device is not, unless the module keeps it:
     autocast's and the forward pass's own are activations."""
@@ -26,29 +26,29 @@ def find_moved_weights(run: Structure, labels: Labels) -> Labels:
     for category in (Category.BUFFER, Category.GRADIENT):
         same = _joined(source[is_kept], copy[is_kept], labels.of(category))
         labels = labels.give(category, "moved with its module", same)
-    is_offloaded = marked(copy[is_move & run.lives.is_lasting[source]], len(device))
+    is_offloaded = mask_of(copy[is_move & run.lifetimes.is_persistent[source]], len(device))
     weights = labels.of(Category.PARAMETER) | (by_module & labels.missing)
     weights |= is_offloaded & weight_arguments(run)
     same = _joined(source[is_move], copy[is_move], weights)
     return labels.give(Category.PARAMETER, "a weight that was moved or copied", same)
 
 
-def moved_by_a_module(run: Structure) -> Mask:
+def moved_by_a_module(run: RunIndex) -> Mask:
     """By `Module.to` and its like, by offloading, or for a replica. A broadcast's own buffers go
     before it ends."""
     ops, made = run.trace.ops, run.trace.allocations
     broadcast = pick(nearest(ops.parent, ops_named(run.trace, operators.BROADCAST)), made.op)
     is_moved = run.usage.made_under(*marks.MOVING_WEIGHTS)
-    found: Mask = is_moved & ~run.lives.is_scratch & (made.end > pick(ops.end, broadcast))
+    found: Mask = is_moved & ~run.lifetimes.is_scratch & (made.end > pick(ops.end, broadcast))
     return found
 
 
-def _copies(run: Structure) -> tuple[Ints, Ints]:
+def _copies(run: RunIndex) -> tuple[Ints, Ints]:
     """What each `to` was given, and what it made."""
     uses, made = run.trace.uses, run.trace.allocations
-    first_use = least(uses.op, np.arange(len(uses)), len(run.trace.ops))
+    first_use = scatter_min(uses.op, np.arange(len(uses)), len(run.trace.ops))
     source = pick(uses.allocation, pick(first_use, made.op))
-    is_copy = run.usage.made_by(ops_named(run.trace, operators.CASTS)) & ~run.lives.is_scratch
+    is_copy = run.usage.made_by(ops_named(run.trace, operators.CASTS)) & ~run.lifetimes.is_scratch
     copy = np.flatnonzero(is_copy & (source >= 0))
     return source[copy], copy
 

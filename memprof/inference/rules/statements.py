@@ -1,6 +1,6 @@
 """The pass that takes a source's word."""
 
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.graph.workspaces import workspaces
 from memprof.inference.labels import Labels
 from memprof.semantics.marks import WORKSPACE
@@ -9,7 +9,7 @@ from memprof.trace import Category, Mask, Origin, Witness
 from memprof.trace.names import TIMELINE_FILE_CATEGORIES
 
 
-def take_statements(run: Structure, labels: Labels) -> Labels:
+def take_statements(run: RunIndex, labels: Labels) -> Labels:
     """Modules, optimizers and tensors know their own roles, and no inference is surer. These
     labels are also where the later searches of the graph start."""
     stated, is_net = run.usage.stated, run.trace.allocations.origin == Origin.NET
@@ -30,7 +30,7 @@ def take_statements(run: Structure, labels: Labels) -> Labels:
     )
 
 
-def stated_gradients(run: Structure) -> Mask:
+def stated_gradients(run: RunIndex) -> Mask:
     """Not the indices of a sparse one, which are the batch itself."""
     usage = run.usage
     is_batch = usage.used_in(usage.as_argument(INDICES)) & usage.in_forward

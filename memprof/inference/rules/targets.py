@@ -5,14 +5,14 @@ A loss may be a module, and then its target looks like that module's private sta
 
 from memprof.graph.matching import ops_named
 from memprof.graph.phases import FORWARD
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.semantics import operators
 from memprof.trace import Mask
-from memprof.trace.columns import greatest, marked
+from memprof.trace.columns import mask_of, scatter_max
 from memprof.trace.shapes import parse_shape
 
 
-def is_target(run: Structure, weights: Mask, model: Mask) -> Mask:
+def is_target(run: RunIndex, weights: Mask, model: Mask) -> Mask:
     """A target meets the results after the last weight."""
     trace, flow, usage = run.trace, run.flow, run.usage
     in_forward = run.phases.of_op == FORWARD
@@ -28,13 +28,13 @@ def is_target(run: Structure, weights: Mask, model: Mask) -> Mask:
     return is_named | (is_late & _compared(run, after_layers, model) & ~is_factor)
 
 
-def _compared(run: Structure, after_layers: Mask, model: Mask) -> Mask:
+def _compared(run: RunIndex, after_layers: Mask, model: Mask) -> Mask:
     """What is compared with a result, or has a row for each of its rows; and what that was cut
     from. A table is broadcast, and is added or multiplied."""
     uses, usage = run.trace.uses, run.usage
     rows = run.strings.map(uses.shape, lambda text: next(iter(parse_shape(text)), 0))
     is_result = usage.made_by(model)[uses.allocation]
-    result_rows = greatest(uses.op[is_result], rows[is_result], len(model))
+    result_rows = scatter_max(uses.op[is_result], rows[is_result], len(model))
     is_compared = ops_named(run.trace, operators.COMPARES)[uses.op]
     has_rows = (rows == result_rows[uses.op]) & (rows > 0)
     matches = after_layers[uses.op] & ~is_result & (is_compared | has_rows)
@@ -45,6 +45,6 @@ def _compared(run: Structure, after_layers: Mask, model: Mask) -> Mask:
         is_flattened = bool(rest) and first > 1 and any(count % first == 0 for count in counts)
         return first in counts or is_flattened
 
-    makers = marked(run.trace.allocations.op[compared], len(model))
+    makers = mask_of(run.trace.allocations.op[compared], len(model))
     sources = run.flow.inputs_of(run.flow.upstream(makers, ~model))
     return compared | (sources & run.strings.where(usage.first_shape, has_these_rows))

@@ -4,21 +4,21 @@ import numpy as np
 
 from memprof.graph.flow import id_of
 from memprof.graph.matching import ops_named
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.inference.labels import Labels
 from memprof.semantics import operators
 from memprof.trace import Category, Mask
-from memprof.trace.columns import marked
+from memprof.trace.columns import mask_of
 from memprof.trace.shapes import is_floating
 
 
-def weight_arguments(run: Structure) -> Mask:
+def weight_arguments(run: RunIndex) -> Mask:
     """Finds the weights of a module that is never called, and those of fused or compiled code."""
     is_layer = ~ops_named(run.trace, operators.WEIGHTED)[run.trace.uses.op]
     return run.usage.used_in(run.usage.as_argument(operators.WEIGHT_ARGUMENTS) & is_layer)
 
 
-def right_operands(run: Structure) -> Mask:
+def right_operands(run: RunIndex) -> Mask:
     """The `w` of `h @ w`, and never an `h`."""
     trace, uses = run.trace, run.trace.uses
     in_product = (ops_named(trace, operators.PRODUCTS) & run.phases.forward_or_other())[uses.op]
@@ -28,16 +28,16 @@ def right_operands(run: Structure) -> Mask:
     return run.usage.used_in(is_weight) & ~run.usage.used_in(in_product & ~is_right)
 
 
-def receives_gradient(run: Structure, labels: Labels, candidates: Mask) -> Mask:
+def receives_gradient(run: RunIndex, labels: Labels, candidates: Mask) -> Mask:
     candidates = candidates & labels.missing
     if not candidates.any():
         return candidates
     leaves = run.leaves(candidates | labels.of(Category.PARAMETER))
     found = np.array([id_of(leaf.tensor) for leaf in leaves], np.int64)
-    return marked(found, len(candidates)) & candidates
+    return mask_of(found, len(candidates)) & candidates
 
 
-def data_of_layers(run: Structure, labels: Labels) -> Mask:
+def data_of_layers(run: RunIndex, labels: Labels) -> Mask:
     """The first operand of an operator with a weight. That may receive a gradient too."""
     uses, is_layer = run.trace.uses, run.flow.readers_of(labels.of(Category.PARAMETER))
     return run.usage.used_in((uses.position == 0) & is_layer[uses.op])

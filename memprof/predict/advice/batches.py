@@ -15,7 +15,7 @@ from memprof.semantics import marks
 
 class Batches:
     def __init__(self, step: Step) -> None:
-        self._facts, self._trace = step.facts, step.facts.ledger.trace
+        self._facts, self._trace = step.facts, step.facts.table.trace
         self.size = 0  # unless it can be followed
         with suppress(EvidenceError):
             self.size = step.facts.batch.samples if step.facts.batch.power.any() else 0

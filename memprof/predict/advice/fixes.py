@@ -16,7 +16,7 @@ from memprof.predict.changes.release import release, with_variables
 from memprof.predict.step import Step
 from memprof.semantics.optimizers import STEP
 from memprof.trace import NONE, pick
-from memprof.trace.columns import marked
+from memprof.trace.columns import mask_of
 
 NO_CACHE = Code.of(
     "Once, before the loop: no key-value cache, in nested configs either.",
@@ -51,22 +51,22 @@ def fixes(step: Step, names: Names, findings: Sequence[tuple[str, Finding]]) -> 
 
 def _can_turn_off(step: Step, names: Names) -> bool:
     """The cache is that of transformers, starts empty in each pass, and is `model`'s."""
-    facts, ledger = step.facts, step.facts.ledger
-    modules = ledger.strings.decode(np.unique(ledger.rows.module[facts.is_cache]))
-    is_extended = pick(facts.changes_state, ledger.rows.maker[facts.is_cache], False).any()
+    facts, table = step.facts, step.facts.table
+    modules = table.strings.decode(np.unique(table.rows.module[facts.is_cache]))
+    is_extended = pick(facts.changes_state, table.rows.maker[facts.is_cache], False).any()
     return bool(modules) and not is_extended and all(map(names.can_reach, modules))
 
 
 def _releasing(step: Step, kind: str, found: Finding) -> Option:
     assert found.release
-    fix, ledger = found.release, step.facts.ledger
+    fix, table = found.release, step.facts.table
     if kind in ("leak", "gathered"):
         fix = with_variables(step, fix, fix.end)
     title = _TITLES[kind].format(found.holder or _UNNAMED.get(kind, "what is held"))
     if found.source and kind != "old_gradients":
         title += f", from {found.source}"
     code = Code.of(f"In your script: {found.fix}")
-    if kind == "old_gradients" and len(scopes_named(ledger.trace, STEP)):
+    if kind == "old_gradients" and len(scopes_named(table.trace, STEP)):
         where = "Right after optimizer.step(), in place of the zero_grad that you have."
         code = Code.of(where, "optimizer.zero_grad(set_to_none=True)")
     return Option(title, Cost.FREE, code, edits=(partial(release, fix=fix),))
@@ -74,13 +74,13 @@ def _releasing(step: Step, kind: str, found: Finding) -> Option:
 
 def _no_grad_code(step: Step, names: Names, findings: list[Finding]) -> Code:
     """A module that never trains can be switched for good. Any other call needs a `with` block."""
-    ledger, unused = step.facts.ledger, step.facts.unused
-    module = ledger.structure.places.call_module
-    is_unused = marked(unused.call, len(module))
+    table, unused = step.facts.table, step.facts.unused
+    module = table.run_index.places.call_module
+    is_unused = mask_of(unused.call, len(module))
     own = np.isin(module, module[is_unused]) & step.facts.modules.has_run
-    is_bare = unused.ops & (ledger.trace.ops.call == NONE)
-    chosen = list(dict.fromkeys(ledger.strings.decode(module[is_unused])))
-    has_bare_pass = is_bare[ledger.rows.maker[np.concatenate([f.rows for f in findings])]].all()
+    is_bare = unused.ops & (table.trace.ops.call == NONE)
+    chosen = list(dict.fromkeys(table.strings.decode(module[is_unused])))
+    has_bare_pass = is_bare[table.rows.maker[np.concatenate([f.rows for f in findings])]].all()
     if has_bare_pass or (own & ~is_unused).any() or not all(map(names.can_reach, chosen)):
         edits = (f"In your script: {each.fix}" for each in findings)
         return sum(map(Code.of, edits), Code())

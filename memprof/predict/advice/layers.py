@@ -19,7 +19,7 @@ from memprof.predict.changes.checkpoint import TWICE
 from memprof.predict.modules import described
 from memprof.semantics import frames, marks
 from memprof.trace import NONE, Category, Ints, Mask, pick
-from memprof.trace.columns import marked, total
+from memprof.trace.columns import mask_of, scatter_add
 from memprof.trace.nesting import depths, levels, nearest, outermost
 
 _DEPTHS = 4  # of module calls, that are tried where there are no repeated layers to take
@@ -29,7 +29,7 @@ class Layers:
     """The set of modules whose checkpointing lowers the peak most, in calling order."""
 
     def __init__(self, trials: Trials) -> None:
-        self._trials, self._facts, self._ledger = trials, trials.step.facts, trials.ledger
+        self._trials, self._facts, self._table = trials, trials.step.facts, trials.table
         self._spelling = trials.names
         self.names: list[str] = []
         with suppress(EvidenceError):  # it has no modules, no backward pass, or is compiled
@@ -52,8 +52,8 @@ class Layers:
         return step.highest(passing & (step.tensors.device == self._trials.device))
 
     def _candidates(self) -> Iterator[list[str]]:
-        modules, module = self._facts.modules, self._ledger.structure.places.call_module
-        decode, depth = self._ledger.strings.decode, depths(self._ledger.trace.calls.parent)
+        modules, module = self._facts.modules, self._table.run_index.places.call_module
+        decode, depth = self._table.strings.decode, depths(self._table.trace.calls.parent)
         allowed = set(decode(np.unique(module[modules.has_run & self._saves_its_own()])))
         allowed -= {self._spelling.root, *decode(np.unique(module[self._is_unsafe()]))}
         allowed = set(filter(self._spelling.can_reach, allowed))
@@ -66,38 +66,38 @@ class Layers:
 
     def _saves_its_own(self) -> Mask:
         """For each call: it saves more of what it makes than the one result that it hands on."""
-        ledger, saves = self._ledger, self._facts.saves
+        table, saves = self._table, self._facts.saves
         saved = np.unique(saves.allocation)
-        call = pick(ledger.trace.ops.call, ledger.rows.maker[saved])
-        return self._with_inner(total(call, 1, len(ledger.trace.calls))) > 1
+        call = pick(table.trace.ops.call, table.rows.maker[saved])
+        return self._with_inner(scatter_add(call, 1, len(table.trace.calls))) > 1
 
     def _is_unsafe(self) -> Mask:
         """For each call: it changes its state or what it was given, so a second run differs."""
-        ledger, calls, uses = self._ledger, self._ledger.trace.calls, self._ledger.trace.uses
-        writes = (uses.writes > 0) & (ledger.structure.phases.of_op[uses.op] == FORWARD)
-        writes &= ledger.labelled(Category.ACTIVATION, Category.INPUT)[uses.allocation]
-        call = ledger.trace.ops.call[uses.op[writes]]
-        is_stateful = self._facts.changes_state & (ledger.structure.phases.of_op == FORWARD)
-        found = self._with_inner(total(ledger.trace.ops.call, is_stateful, len(calls))) > 0
-        made = ledger.rows.start[uses.allocation[writes]]
+        table, calls, uses = self._table, self._table.trace.calls, self._table.trace.uses
+        writes = (uses.writes > 0) & (table.run_index.phases.of_op[uses.op] == FORWARD)
+        writes &= table.labelled(Category.ACTIVATION, Category.INPUT)[uses.allocation]
+        call = table.trace.ops.call[uses.op[writes]]
+        is_stateful = self._facts.changes_state & (table.run_index.phases.of_op == FORWARD)
+        found = self._with_inner(scatter_add(table.trace.ops.call, is_stateful, len(calls))) > 0
+        made = table.rows.start[uses.allocation[writes]]
         while (is_given := (call >= 0) & (made < pick(calls.start, call))).any():
             found[call[is_given]] = True
             call = np.where(is_given, pick(calls.parent, call), NONE)
         return found
 
     def _with_inner(self, counts: Ints) -> Ints:
-        parent, counts = self._ledger.trace.calls.parent, counts.copy()
+        parent, counts = self._table.trace.calls.parent, counts.copy()
         for level in reversed(levels(parent)[1:]):
             np.add.at(counts, parent[level], counts[level])
         return counts
 
     def first(self, count: int) -> Option:
         """Early layers hold their activations longest, so they go first."""
-        names, trace = self.names[:count], self._ledger.trace
+        names, trace = self.names[:count], self._table.trace
         chosen = self._facts.modules.calls_of(names)
         inside = pick(nearest(trace.calls.parent, chosen), trace.ops.call) >= 0
         code = self._switch(chosen) or self._wrapper(names)
-        if (self._facts.is_cache & pick(inside, self._ledger.rows.maker, False)).any():
+        if (self._facts.is_cache & pick(inside, self._table.rows.maker, False)).any():
             code += NO_CACHE
         if (self._facts.gathers_statistics & inside).any():
             code += Code.of(TWICE)
@@ -118,7 +118,7 @@ class Layers:
 
     def _switch(self, chosen: Mask) -> Code | None:
         """That of transformers, if it would take just these layers. It ignores any in eval mode."""
-        calls = self._ledger.trace.calls
+        calls = self._table.trace.calls
         switched, owners = self._switched
         if len(owners) != 1 or (switched != chosen).any() or (calls.training[chosen] == 0).any():
             return None
@@ -129,8 +129,8 @@ class Layers:
     @cached_property
     def _switched(self) -> tuple[Mask, list[str]]:
         """The calls of the layers that transformers can checkpoint, and the models they are in."""
-        ledger, trace = self._ledger, self._ledger.trace
-        in_forward = ledger.structure.phases.of_op == FORWARD
+        table, trace = self._table, self._table.trace
+        in_forward = table.run_index.phases.of_op == FORWARD
 
         def calls_in(code: frames.Code, choose: Any = nearest, is_around: bool = False) -> Ints:
             frame = pick(choose(trace.frames.parent, is_in(trace, code)), trace.ops.frame)
@@ -141,14 +141,14 @@ class Layers:
             calls_in(marks.AROUND_A_SWITCHED_LAYER, is_around=True),
         )
         owner = calls_in(marks.LIBRARY_MODEL, outermost)[layer >= 0]
-        module = ledger.structure.places.call_module[owner[owner >= 0]]
-        names = ledger.strings.decode(np.unique(module))
+        module = table.run_index.places.call_module[owner[owner >= 0]]
+        names = table.strings.decode(np.unique(module))
         spelling = self._spelling
         is_sure = all(
             spelling.can_reach(name) and marks.HAS_THE_SWITCH.match(spelling.class_of(name))
             for name in names
         )
-        switched = marked(layer, len(trace.calls))
+        switched = mask_of(layer, len(trace.calls))
         # It would checkpoint one inside another, which is not the change that is predicted.
         is_nested = (
             switched & (pick(nearest(trace.calls.parent, switched), trace.calls.parent) >= 0)

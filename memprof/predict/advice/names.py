@@ -5,16 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.predict.advice.code import WIDTH, Code
 from memprof.semantics.marks import class_in
 from memprof.trace import NONE
 
 
 class Names:
-    def __init__(self, ledger: Ledger) -> None:
-        calls, decode = ledger.trace.calls, ledger.strings.decode
-        codes, first = np.unique(ledger.structure.places.call_module, return_index=True)
+    def __init__(self, table: AllocationTable) -> None:
+        calls, decode = table.trace.calls, table.strings.decode
+        codes, first = np.unique(table.run_index.places.call_module, return_index=True)
         self._label: dict[str, str] = dict(
             zip(decode(codes), decode(calls.label[first]), strict=True)
         )
@@ -23,7 +23,7 @@ class Names:
         # A further model goes by its class.
         self._others = {n for n in outermost if self.class_of(n) in (n, class_in(n))}
         trained: Counter[str] = Counter()
-        weights = ledger.rows.take(np.unique(ledger.pairs.parameter))
+        weights = table.rows.take(np.unique(table.pairs.parameter))
         for name, size in zip(decode(weights.module), weights.bytes.tolist(), strict=True):
             trained[self._root_of(name or "")] += size
         self.root = max(trained, key=trained.__getitem__, default="")  # the name of `model`

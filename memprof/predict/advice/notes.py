@@ -9,7 +9,7 @@ from memprof.predict.advice.option import Cost, Option, together
 from memprof.predict.advice.trials import Trials
 from memprof.predict.changes.accumulate import passes_in_a_step
 from memprof.predict.compiled import HIDDEN, is_compiled
-from memprof.predict.step import doubts
+from memprof.predict.step import caveats
 from memprof.units import format_size
 
 _CUT_SHORT = (
@@ -22,27 +22,27 @@ _NO_UPDATE = "No update of the weights was recorded, so an optimizer's state may
 
 def notes(trials: Trials, shown: Sequence[Option]) -> Iterator[str]:
     yield from _unrecorded(trials)
-    if trials.budget is not None and not trials.ledger.has_failed:
+    if trials.budget is not None and not trials.table.has_failed:
         yield _verdict(trials, trials.budget)
         has_paid = any(each.cost > Cost.FREE for each in shown)
         if has_paid and not any(map(trials.fits, [together([]), *shown])):
             yield "For several GPUs, `what_if(shard=N)` predicts FSDP."
-    if is_compiled(trials.ledger):
+    if is_compiled(trials.table):
         yield f"Checkpointing and the batch were not tried: {HIDDEN}"
     # The code for accumulating runs each pass in a function, which settles that change's doubt.
     steps = (replace(each.change, accumulate=1).apply(trials.step) for each in shown)
-    yield from doubts(steps, trials.device)
+    yield from caveats(steps, trials.device)
 
 
 def _unrecorded(trials: Trials) -> Iterator[str]:
-    ledger, device = trials.ledger, trials.peak.device
-    counted = counted_peak(ledger, device)
+    table, device = trials.table, trials.peak.device
+    counted = counted_peak(table, device)
     is_beyond = counted is not None and trials.matters(counted.bytes - trials.unchanged.peak)
-    if ledger.has_failed:
+    if table.has_failed:
         yield _CUT_SHORT
-    elif is_beyond or any(trials.matters(g.rate * g.missed) for g in growths(ledger, device)):
+    elif is_beyond or any(trials.matters(g.rate * g.missed) for g in growths(table, device)):
         yield _BEYOND
-    elif passes_in_a_step(trials.step) and not len(ledger.structure.phases.updates):
+    elif passes_in_a_step(trials.step) and not len(table.run_index.phases.updates):
         yield _NO_UPDATE
     if trials.matters(trials.unchanged.peak - trials.peak.bytes):
         yield (

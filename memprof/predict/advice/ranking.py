@@ -10,7 +10,7 @@ from memprof.analyses.dataframes import TEXT
 from memprof.analyses.evidence import require_flow
 from memprof.analyses.findings import find_all
 from memprof.errors import EvidenceError
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.predict.advice import updates
 from memprof.predict.advice.batches import Batches
 from memprof.predict.advice.fixes import fixes
@@ -39,32 +39,32 @@ _COLUMNS: dict[str, Any] = {
 }
 
 
-def suggest(ledger: Ledger, budget: int | None, device: object = None) -> pd.DataFrame:
+def suggest(table: AllocationTable, budget: int | None, device: object = None) -> pd.DataFrame:
     """What no row says is in its `attrs["notes"]`."""
-    require_flow(ledger, "A suggestion")
-    simulation = ledger.trace.simulation
+    require_flow(table, "A suggestion")
+    simulation = table.trace.simulation
     if budget is None and simulation and not simulation.fits and str(device) != "cpu":
         budget = simulation.memory
-    trials, findings = Trials(ledger, device, budget), find_all(ledger, device)
+    trials, findings = Trials(table, device, budget), find_all(table, device)
     free = list(
-        _predictable(trials, [*fixes(trials.step, trials.names, findings), updates.fused(ledger)])
+        _predictable(trials, [*fixes(trials.step, trials.names, findings), updates.fused(table)])
     )
-    swap = next(_predictable(trials, [updates.smaller_state(ledger)]), None)
+    swap = next(_predictable(trials, [updates.smaller_state(table)]), None)
     layers, batches = Layers(trials), Batches(trials.step)
 
     singles = [*free, *batches.smaller()[:1], *filter(None, [swap])]
     singles += [layers.first(len(layers.names))] if layers.names else []
     shown = sorted(filter(trials.helps, singles), key=lambda o: (o.cost, trials.result(o).peak))
-    if budget is not None and not ledger.has_failed:
+    if budget is not None and not table.has_failed:
         largest = largest_batch(trials, batches)
         shown += [largest] if largest and largest.change.batch_scale != 1 else []
         if not trials.fits(together([])):
             best = plan(trials, free, layers, batches, swap)
             shown = [best] * bool(best.code.blocks) + shown
     distinct = {each.effect: each for each in reversed(shown)}
-    table = _table(trials, [each for each in shown if distinct[each.effect] is each])
-    table.attrs["notes"] = [*notes(trials, shown), *unguessed(trials, findings)]
-    return table
+    dataframe = _table(trials, [each for each in shown if distinct[each.effect] is each])
+    dataframe.attrs["notes"] = [*notes(trials, shown), *unguessed(trials, findings)]
+    return dataframe
 
 
 def _predictable(trials: Trials, options: list[Option | None]) -> Iterator[Option]:
@@ -76,17 +76,17 @@ def _predictable(trials: Trials, options: list[Option | None]) -> Iterator[Optio
 
 def _table(trials: Trials, options: list[Option]) -> pd.DataFrame:
     rows = [_row(trials, each) for each in options]
-    table = pd.DataFrame(
+    dataframe = pd.DataFrame(
         {
             name: pd.Series([row[name] for row in rows], dtype=kind)
             for name, kind in _COLUMNS.items()
         }
     )
     if trials.budget is None:
-        table = table.drop(columns="fits")
-    elif trials.ledger.has_failed:
-        table["fits"] = table["fits"].astype("boolean").mask(table["fits"])
-    return table.assign(cost_ns=None) if trials.ledger.is_simulated else table
+        dataframe = dataframe.drop(columns="fits")
+    elif trials.table.has_failed:
+        dataframe["fits"] = dataframe["fits"].astype("boolean").mask(dataframe["fits"])
+    return dataframe.assign(cost_ns=None) if trials.table.is_simulated else dataframe
 
 
 def _row(trials: Trials, option: Option) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from memprof.allocator.gpus import usual_context
 from memprof.analyses.peak import find_peak
 from memprof.analyses.timeline import totals
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.predict.advice.names import Names
 from memprof.predict.advice.option import Option, together
 from memprof.predict.changes.warm import warm_up
@@ -23,11 +23,11 @@ class Result(NamedTuple):
 
 
 class Trials:
-    def __init__(self, ledger: Ledger, device: object, budget: int | None) -> None:
-        self.ledger, self.budget, self.peak = ledger, budget, find_peak(ledger, device)
-        self.step, self.device = replayable(ledger), ledger.strings.find(self.peak.device)
-        self.context = _context(ledger, self.peak.device, budget)
-        self.names = Names(ledger)
+    def __init__(self, table: AllocationTable, device: object, budget: int | None) -> None:
+        self.table, self.budget, self.peak = table, budget, find_peak(table, device)
+        self.step, self.device = replayable(table), table.strings.find(self.peak.device)
+        self.context = _context(table, self.peak.device, budget)
+        self.names = Names(table)
         self._allocators = Allocators(self.step)
         self._results: dict[Hashable, Result] = {}
         self.step = warm_up(self.step)
@@ -38,7 +38,7 @@ class Trials:
         if option.effect not in self._results:
             step = option.apply(self.step)
             rows, levels = self._allocators.run(step)
-            peak = int(totals(rows.take(rows.device == self.device), self.ledger.start)[1].max())
+            peak = int(totals(rows.take(rows.device == self.device), self.table.start)[1].max())
             reserved = int(levels.reserved[levels.device == self.device].max(initial=0))
             needed = max(peak, reserved) + self.context
             self._results[option.effect] = Result(
@@ -56,9 +56,9 @@ class Trials:
         return self.budget is not None and self.result(option).needed <= self.budget
 
 
-def _context(ledger: Ledger, device: str, budget: int | None) -> int:
+def _context(table: AllocationTable, device: str, budget: int | None) -> int:
     """What CUDA takes outside the allocator: as on the known card that is nearest in size."""
-    trace = ledger.trace
+    trace = table.trace
     if not device.startswith("cuda") or budget is None:
         return 0
     if trace.simulation:

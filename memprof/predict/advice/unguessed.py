@@ -6,7 +6,7 @@ from memprof.analyses.findings.context import Finding
 from memprof.inference import alive_at
 from memprof.predict.advice.trials import Trials
 from memprof.trace import Category, Mask
-from memprof.trace.columns import marked
+from memprof.trace.columns import mask_of
 from memprof.units import format_size
 
 _WORTH_A_WORD = 10  # a tenth of the peak
@@ -18,7 +18,7 @@ _CHANGES = {
 
 
 def unguessed(trials: Trials, findings: Sequence[tuple[str, Finding]]) -> list[str]:
-    rows, peak = trials.ledger.rows, trials.peak
+    rows, peak = trials.table.rows, trials.peak
     at_peak = (rows.device == trials.device) & alive_at(rows, peak.time_ns)
     sizes = [
         (int(rows.bytes[own & at_peak].sum()), change, what)
@@ -38,11 +38,11 @@ def unguessed(trials: Trials, findings: Sequence[tuple[str, Finding]]) -> list[s
 def _concerned(
     trials: Trials, findings: Sequence[tuple[str, Finding]], at_peak: Mask
 ) -> Iterator[tuple[str, str, Mask]]:
-    ledger, rows = trials.ledger, trials.ledger.rows
-    passing, weights = ledger.labelled(*_PASSING), ledger.labelled(Category.PARAMETER)
-    is_wide = ledger.strings.where(rows.dtype, ("float32", "float64").__contains__)
-    is_narrow = ledger.strings.where(rows.dtype, ("float16", "bfloat16").__contains__)
-    trained = marked(ledger.pairs.parameter, len(rows)) & weights
+    table, rows = trials.table, trials.table.rows
+    passing, weights = table.labelled(*_PASSING), table.labelled(Category.PARAMETER)
+    is_wide = table.strings.where(rows.dtype, ("float32", "float64").__contains__)
+    is_narrow = table.strings.where(rows.dtype, ("float16", "bfloat16").__contains__)
+    trained = mask_of(table.pairs.parameter, len(rows)) & weights
     if not (passing & is_narrow).any():
         yield "autocast to bfloat16", "full-precision activations", passing & is_wide
     yield (
@@ -52,8 +52,8 @@ def _concerned(
     )
     yield "shorter sequences or smaller images", "activations", passing
     if 2 * rows.bytes[trained & at_peak].sum() > rows.bytes[weights & at_peak].sum():
-        updates = ledger.labelled(Category.GRADIENT, Category.OPTIMIZER_STATE)
+        updates = table.labelled(Category.GRADIENT, Category.OPTIMIZER_STATE)
         yield "LoRA", "gradients and optimizer state", updates
     for kind, each in findings:
         if kind in _CHANGES:
-            yield *_CHANGES[kind], marked(each.rows, len(rows))
+            yield *_CHANGES[kind], mask_of(each.rows, len(rows))

@@ -2,7 +2,7 @@
 
 from memprof.graph.matching import ops_named, under
 from memprof.graph.phases import OPTIMIZER
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.predict.advice.code import Code
 from memprof.predict.advice.option import Cost, Option
 from memprof.predict.change import Change
@@ -11,18 +11,18 @@ from memprof.semantics import marks, optimizers
 from memprof.trace import Category
 
 
-def fused(ledger: Ledger) -> Option | None:
+def fused(table: AllocationTable) -> Option | None:
     """The optimizer is switched in place, so whatever refers to it goes on working."""
-    trace, names = ledger.trace, recorded_names(ledger)
-    in_update = ledger.structure.phases.of_op == OPTIMIZER
+    trace, names = table.trace, recorded_names(table)
+    in_update = table.run_index.phases.of_op == OPTIMIZER
     is_sparse = (ops_named(trace, optimizers.ON_SPARSE_GRADIENTS) & in_update).any()
     is_torchs = under(trace, optimizers.FUSABLE_CODE).any()
     if not names or set(names) - set(optimizers.FUSABLE) or not is_torchs:
         return None
-    if is_sparse or _has_complex_weights(ledger):
+    if is_sparse or _has_complex_weights(table):
         return None
     code = Code.of(
-        "Once, after each optimizer is made." + _with_trainer(ledger, "adamw_torch_fused"),
+        "Once, after each optimizer is made." + _with_trainer(table, "adamw_torch_fused"),
         "for group in optimizer.param_groups:",
         "    group.update(fused=True, foreach=False)",
         "optimizer.load_state_dict(optimizer.state_dict())  # moves any step counts to the device",
@@ -30,17 +30,17 @@ def fused(ledger: Ledger) -> Option | None:
     return Option("use the fused optimizer", Cost.FREE, code, Change(fused_optimizer=True))
 
 
-def smaller_state(ledger: Ledger) -> Option | None:
-    names = recorded_names(ledger)
-    has_state = ledger.labelled(Category.OPTIMIZER_STATE).any()
-    if _has_complex_weights(ledger) or not names or not has_state:
+def smaller_state(table: AllocationTable) -> Option | None:
+    names = recorded_names(table)
+    has_state = table.labelled(Category.OPTIMIZER_STATE).any()
+    if _has_complex_weights(table) or not names or not has_state:
         return None
     if {"Adafactor", optimizers.SHARDING} & set(names):
         return None
     code = Code.of(
         "Right after each optimizer is made, before any scheduler. Adafactor has no momentum to "
         "cycle, and its steps are relative to the weights, so tune `lr` again."
-        + _with_trainer(ledger, "adafactor"),
+        + _with_trainer(table, "adafactor"),
         "optimizer = torch.optim.Adafactor(",
         '    {key: value for key, value in group.items() if key not in ("eps", "foreach")}',
         "    for group in optimizer.param_groups",
@@ -52,11 +52,11 @@ def smaller_state(ledger: Ledger) -> Option | None:
     )
 
 
-def _has_complex_weights(ledger: Ledger) -> bool:
-    dtypes = ledger.rows.dtype[ledger.labelled(Category.PARAMETER)]
-    return bool(ledger.strings.where(dtypes, lambda name: "complex" in name).any())
+def _has_complex_weights(table: AllocationTable) -> bool:
+    dtypes = table.rows.dtype[table.labelled(Category.PARAMETER)]
+    return bool(table.strings.where(dtypes, lambda name: "complex" in name).any())
 
 
-def _with_trainer(ledger: Ledger, name: str) -> str:
-    is_used = bool(under(ledger.trace, marks.TRAINER).any())
+def _with_trainer(table: AllocationTable, name: str) -> str:
+    is_used = bool(under(table.trace, marks.TRAINER).any())
     return f' If Trainer makes it, give TrainingArguments optim="{name}" instead.' * is_used

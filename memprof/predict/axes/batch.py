@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.predict.axes.entrance import Entrance
 from memprof.predict.axes.hidden import Hidden
 from memprof.predict.axes.rules import Mark
 from memprof.predict.axes.views import Views
 from memprof.predict.compiled import require_eager
 from memprof.trace import NEVER, NONE, Category, Ints, Mask, pick
-from memprof.trace.columns import greatest, group_ids, marked
+from memprof.trace.columns import group_ids, mask_of, scatter_max
 from memprof.trace.shapes import BLOCK_UNIT, parse_shape, view_bytes
 
 _PASSING = (
@@ -24,14 +24,14 @@ _PASSING = (
 class Batch:
     """Columns over the rows of a whole run's ledger."""
 
-    def __init__(self, ledger: Ledger, requested: Ints, is_workspace: Mask) -> None:
-        require_eager(ledger)
-        self._ledger, rows, views = ledger, ledger.rows, Views(ledger.structure)
-        found = Entrance(ledger, views).find()
+    def __init__(self, table: AllocationTable, requested: Ints, is_workspace: Mask) -> None:
+        require_eager(table)
+        self._table, rows, views = table, table.rows, Views(table.run_index)
+        found = Entrance(table, views).find()
         self.shape, self.axis, self.size = found.shape, found.axis, found.shape[found.axis]
         self.samples = found.samples
         self.other_shapes = list(dict.fromkeys(views.shape[view] for view in found.others))
-        hidden = Hidden(ledger, views, found.marks, requested)
+        hidden = Hidden(table, views, found.marks, requested)
 
         marks = {
             row: found.marks[view]
@@ -43,20 +43,20 @@ class Batch:
         number[list(marks)] = [numbers.setdefault(mark, len(numbers)) for mark in marks.values()]
         self._marks = list(numbers)
         is_vague = pick(np.array([not mark.axes for mark in numbers], bool), number, False)
-        may_grow = ledger.labelled(*_PASSING) & ~is_workspace & ~self._is_larger_than_seen(views)
+        may_grow = table.labelled(*_PASSING) & ~is_workspace & ~self._is_larger_than_seen(views)
         # One sample's tensors add up only if they are kept.
-        may_grow &= ~(is_vague & ledger.labelled(Category.TEMPORARY))
+        may_grow &= ~(is_vague & table.labelled(Category.TEMPORARY))
         self._number = self._with_leftovers(np.where(may_grow, number, NONE), requested)
         self.power = pick(np.array([mark.power for mark in numbers], np.int64), self._number, 0)
-        guessed = marked(np.array(hidden.guessed, np.int64), len(rows))
+        guessed = mask_of(np.array(hidden.guessed, np.int64), len(rows))
         guessed[: len(views.whole)] |= np.isin(views.whole, list(found.guessed))
         self.is_guessed: Mask = (guessed | is_vague) & may_grow
 
     def _is_larger_than_seen(self, views: Views) -> Mask:
         """A batch may be a slice of a data set, or a spread row, since before the window."""
-        rows, uses = self._ledger.rows, views.uses
+        rows, uses = self._table.rows, views.uses
         seen = np.zeros(len(views.shape), np.int64)
-        seen[views.of_use] = view_bytes(self._ledger.strings, uses.shape, uses.dtype)
+        seen[views.of_use] = view_bytes(self._table.strings, uses.shape, uses.dtype)
         whole = pick(pick(seen, views.whole), np.where(rows.id < len(views.whole), rows.id, NONE))
         is_other = (2 * whole + BLOCK_UNIT <= rows.bytes) | (whole > rows.bytes)
         found: Mask = (rows.maker == NONE) & (whole >= 0) & is_other
@@ -64,19 +64,19 @@ class Batch:
 
     def _with_leftovers(self, number: Ints, requested: Ints) -> Ints:
         """What the step before the window left, or the next one's batch, is like its successors."""
-        ledger, rows = self._ledger, self._ledger.rows
-        is_left = ledger.labelled(*_PASSING) & (rows.last_user == NONE) & (number == NONE)
-        is_left &= np.where(rows.maker == NONE, rows.end < NEVER, ledger.labelled(Category.INPUT))
+        table, rows = self._table, self._table.rows
+        is_left = table.labelled(*_PASSING) & (rows.last_user == NONE) & (number == NONE)
+        is_left &= np.where(rows.maker == NONE, rows.end < NEVER, table.labelled(Category.INPUT))
         for keys in ((rows.shape, requested), (requested,)):
             group, first = group_ids(*keys)
-            like = greatest(group, number, len(first))[group]
+            like = scatter_max(group, number, len(first))[group]
             number = np.where(is_left & (number == NONE) & (requested > BLOCK_UNIT), like, number)
             is_left &= rows.shape == NONE
         return number
 
     def shapes(self, scale: float) -> Ints:
         """The text code of each row's shape at another batch size."""
-        rows, strings = self._ledger.rows, self._ledger.strings
+        rows, strings = self._table.rows, self._table.strings
         growing = np.flatnonzero((self._number >= 0) & (rows.shape >= 0))
         group, first = group_ids(self._number[growing], rows.shape[growing])
         codes = []

@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.predict.axes import rules
 from memprof.predict.axes.rules import Mark, Operands
 from memprof.predict.axes.views import Link, Views
@@ -20,8 +20,8 @@ _CUTS = (Kind.SLICES, Kind.SPLITS)
 class Following:
     """Operators are visited in order, and again whenever one of their views gains a mark."""
 
-    def __init__(self, ledger: Ledger, views: Views, *seeds: dict[int, Mark]) -> None:
-        self._views, self._ledger = views, ledger
+    def __init__(self, table: AllocationTable, views: Views, *seeds: dict[int, Mark]) -> None:
+        self._views, self._table = views, table
         self.marks: dict[int, Mark] = {}
         self.mixes = False  # whether some operator treats the axis as a sequence
         self._touching = defaultdict(list)
@@ -42,9 +42,9 @@ class Following:
 
     def _fixed(self) -> set[int]:
         """A weight has no batch, although a view that spreads it may."""
-        ledger, views = self._ledger, self._views
-        uses, is_state = views.uses, ledger.labelled(Category.PARAMETER, Category.BUFFER)
-        seen = view_bytes(ledger.strings, uses.shape, uses.dtype)
+        table, views = self._table, self._views
+        uses, is_state = views.uses, table.labelled(Category.PARAMETER, Category.BUFFER)
+        seen = view_bytes(table.strings, uses.shape, uses.dtype)
         whole = np.zeros(len(views.shape), np.int64)
         whole[views.of_use] = seen
         is_spread = seen > pick(whole, views.whole)[uses.allocation]
@@ -92,9 +92,9 @@ class Following:
         not."""
         if link.kind not in _CUTS:
             return False
-        whole, shape, rows = link.operands[0], self._views.shape, self._ledger.rows
+        whole, shape, rows = link.operands[0], self._views.shape, self._table.rows
         row, cuts = self._views.allocation[whole], self._repeats[link.kind, whole]
-        first, last = self._ledger.structure.steps.at(
+        first, last = self._table.run_index.steps.at(
             np.array([rows.start[row], rows.last_use[row]])
         )
         is_covered = link.kind is Kind.SPLITS or cuts * prod(shape[part]) >= prod(shape[whole])

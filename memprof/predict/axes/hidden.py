@@ -12,7 +12,7 @@ import numpy as np
 
 from memprof.graph.matching import ops_named
 from memprof.graph.phases import BACKWARD
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.predict.axes import shapes
 from memprof.predict.axes.rules import Mark
 from memprof.predict.axes.shapes import Shape
@@ -20,7 +20,7 @@ from memprof.predict.axes.views import Views
 from memprof.semantics.axes import Kind
 from memprof.semantics.operators import BATCHED_PRODUCT, CONVOLUTIONS, PASSES_ON
 from memprof.trace import Category, Ints, Mask, RecordScope, pick
-from memprof.trace.columns import join, marked
+from memprof.trace.columns import join, mask_of
 from memprof.trace.shapes import BLOCK_UNIT, LARGEST_NUMBER, element_counts, item_size, parse_shape
 
 _WIDTHS = (1, 2, 4, 8)  # bytes of an element
@@ -36,35 +36,37 @@ class _Twin(NamedTuple):
 
 class Hidden:
     def __init__(
-        self, ledger: Ledger, views: Views, marks: dict[int, Mark], requested: Ints
+        self, table: AllocationTable, views: Views, marks: dict[int, Mark], requested: Ints
     ) -> None:
-        self._ledger, self._views, self._marks = ledger, views, marks
-        self._width = ledger.strings.map(views.dtype, item_size, 0).tolist()
+        self._table, self._views, self._marks = table, views, marks
+        self._width = table.strings.map(views.dtype, item_size, 0).tolist()
         self.marks: dict[int, Mark] = {}  # by allocation
         self.guessed: list[int] = []  # those that are like none of their operator's tensors
 
-        rows, run = ledger.rows.take(np.arange(len(views.whole))), ledger.structure
+        rows, run = table.rows.take(np.arange(len(views.whole))), table.run_index
         forward = pick(run.autograd.forward, rows.maker)
         layer = np.where(pick(views.follows, rows.maker, True), rows.maker, forward)
         is_hidden = (views.whole < 0) & (layer >= 0) & (rows.bytes > LARGEST_NUMBER)
-        is_hidden &= ~self._weight_gradients()[: len(rows)] & ~_is_one_matrix(ledger)[: len(rows)]
+        is_hidden &= ~self._weight_gradients()[: len(rows)] & ~_is_one_matrix(table)[: len(rows)]
         by_layer = defaultdict(list)
         for row in np.flatnonzero(is_hidden)[np.argsort(rows.start[is_hidden])].tolist():
             by_layer[int(layer[row])].append(row)
         self._size, self._is_inner = requested.tolist(), (layer == rows.maker).tolist()
-        self._slack = np.where(run.lives.on_cpu, 1, BLOCK_UNIT).tolist()
-        self._own_width = ledger.strings.map(rows.dtype, item_size, 0).tolist()
-        self._shape = ledger.strings.decode(rows.shape)
-        self._is_scratch = run.lives.is_scratch.tolist()
-        convolves = pick(ops_named(ledger.trace, CONVOLUTIONS), layer, False)
-        self._is_cpu_convolution = (convolves & run.lives.on_cpu & run.lives.is_scratch).tolist()
+        self._slack = np.where(run.lifetimes.on_cpu, 1, BLOCK_UNIT).tolist()
+        self._own_width = table.strings.map(rows.dtype, item_size, 0).tolist()
+        self._shape = table.strings.decode(rows.shape)
+        self._is_scratch = run.lifetimes.is_scratch.tolist()
+        convolves = pick(ops_named(table.trace, CONVOLUTIONS), layer, False)
+        self._is_cpu_convolution = (
+            convolves & run.lifetimes.on_cpu & run.lifetimes.is_scratch
+        ).tolist()
         for op, own in by_layer.items():
             self._judge(op, own)
 
     def _twins(self, op: int) -> tuple[list[_Twin], int]:
         """The operator's tensors, and how many of them are operands."""
         views = self._views
-        link = views.link_of.get(op) or views.link_of.get(int(self._ledger.trace.ops.parent[op]))
+        link = views.link_of.get(op) or views.link_of.get(int(self._table.trace.ops.parent[op]))
         own = [*link.operands, *link.results] if link else []
         twins = [_Twin(views.shape[v], self._marks.get(v), self._width[v]) for v in own]
         return twins, len(link.operands) if link else 0
@@ -132,11 +134,11 @@ class Hidden:
     def _weight_gradients(self) -> Mask:
         """Gradients of weights and of what is computed from weights alone. They are told by where
         they go, as an activation may happen to be as large."""
-        ledger, views = self._ledger, self._views
-        rows, run, uses, ops = ledger.rows, ledger.structure, ledger.trace.uses, ledger.trace.ops
-        is_marked = marked(np.array(list(self._marks), np.int64), len(views.shape))
-        has_batch = marked(views.uses.op[is_marked[views.of_use]], len(ops))
-        has_batch |= marked(
+        table, views = self._table, self._views
+        rows, run, uses, ops = table.rows, table.run_index, table.trace.uses, table.trace.ops
+        is_marked = mask_of(np.array(list(self._marks), np.int64), len(views.shape))
+        has_batch = mask_of(views.uses.op[is_marked[views.of_use]], len(ops))
+        has_batch |= mask_of(
             rows.maker[: len(views.whole)][pick(is_marked, views.whole, False)], len(ops)
         )
         has_batch |= np.isin(
@@ -145,34 +147,34 @@ class Hidden:
         )
         in_backward = pick(run.phases.of_op, rows.maker) == BACKWARD
         # Only a weight's AccumulateGrad counts: an input can be a leaf too.
-        elements = element_counts(ledger.strings, uses.shape)
-        sizes = np.unique(elements[ledger.labelled(Category.PARAMETER)[uses.allocation]])
+        elements = element_counts(table.strings, uses.shape)
+        sizes = np.unique(elements[table.labelled(Category.PARAMETER)[uses.allocation]])
         arriving = run.autograd.accumulates[uses.op] & np.isin(elements, sizes)
         # With a batch of one, no sum stands between the batch's gradient and a table added to it.
         if all(mark.batch > 1 for mark in self._marks.values()):
             is_node = ops.record_scope == RecordScope.BACKWARD_FUNCTION
             arriving |= (is_node & ~pick(has_batch, run.autograd.forward, True))[uses.op]
-        found: Mask = marked(uses.allocation[arriving], len(rows)) & in_backward
-        found |= ledger.labelled(Category.GRADIENT)
-        passes = ops_named(ledger.trace, PASSES_ON) & (run.phases.of_op == BACKWARD)
+        found: Mask = mask_of(uses.allocation[arriving], len(rows)) & in_backward
+        found |= table.labelled(Category.GRADIENT)
+        passes = ops_named(table.trace, PASSES_ON) & (run.phases.of_op == BACKWARD)
         while True:
             written = uses.op[(uses.writes > 0) & found[uses.allocation]]
-            carriers = marked(np.append(rows.maker[found], written), len(passes)) & passes
-            more = marked(uses.allocation[carriers[uses.op]], len(rows)) & in_backward & ~found
+            carriers = mask_of(np.append(rows.maker[found], written), len(passes)) & passes
+            more = mask_of(uses.allocation[carriers[uses.op]], len(rows)) & in_backward & ~found
             if not more.any():
                 return found
             found |= more
 
 
-def _is_one_matrix(ledger: Ledger) -> Mask:
+def _is_one_matrix(table: AllocationTable) -> Mask:
     """On the CPU, a batched product copies the matrices that it cannot use one at a time."""
-    rows, uses, lives = ledger.rows, ledger.trace.uses, ledger.structure.lives
-    multiplies = pick(ops_named(ledger.trace, BATCHED_PRODUCT), ledger.trace.allocations.op, False)
-    own = np.flatnonzero(multiplies & lives.on_cpu & lives.is_scratch)
+    rows, uses, lifetimes = table.rows, table.trace.uses, table.run_index.lifetimes
+    multiplies = pick(ops_named(table.trace, BATCHED_PRODUCT), table.trace.allocations.op, False)
+    own = np.flatnonzero(multiplies & lifetimes.on_cpu & lifetimes.is_scratch)
     at, use = join(rows.maker[own], uses.op)
-    matrix = ledger.strings.map(uses.shape[use], lambda text: prod(parse_shape(text)[1:]), 0)
-    size = matrix * ledger.strings.map(uses.dtype[use], item_size, 0)
-    return marked(own[at[rows.bytes[own[at]] == size]], len(rows))
+    matrix = table.strings.map(uses.shape[use], lambda text: prod(parse_shape(text)[1:]), 0)
+    size = matrix * table.strings.map(uses.dtype[use], item_size, 0)
+    return mask_of(own[at[rows.bytes[own[at]] == size]], len(rows))
 
 
 def _like(twin: Shape, mark: Mark, shape: Shape) -> Mark:

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.predict.axes import shapes
 from memprof.predict.axes.shapes import Shape
 from memprof.semantics.axes import VIEWING, Kind, kind_of
 from memprof.trace import NONE, Mask, pick
-from memprof.trace.columns import group_ids, least, marked
+from memprof.trace.columns import group_ids, mask_of, scatter_min
 from memprof.trace.shapes import parse_shape
 
 _MOST_SOURCES = 12  # of one allocation's latest views, that a new one is compared with
@@ -31,14 +31,14 @@ class Views:
     """No event names a result. But every view is taken by an operator, so an allocation's first
     use shows it as it was made, and any later shape comes of a use by one that takes views."""
 
-    def __init__(self, run: Structure) -> None:
+    def __init__(self, run: RunIndex) -> None:
         trace, nested = run.trace, run.nested
         self.follows: Mask = run.phases.forward_or_other() | nested.recomputes | nested.keeps_graph
         self.uses = uses = trace.uses.take(self.follows[trace.uses.op] & (trace.uses.shape >= 0))
         self.of_use, first = group_ids(uses.allocation, uses.shape)
         self.allocation, self.dtype = uses.allocation[first], uses.dtype[first]
         self.shape: list[Shape] = list(map(parse_shape, run.strings.decode(uses.shape[first])))
-        first_use = least(uses.allocation, np.arange(len(uses)), len(trace.allocations))
+        first_use = scatter_min(uses.allocation, np.arange(len(uses)), len(trace.allocations))
         self.whole = pick(self.of_use, first_use)  # for each allocation
 
         ops, starts = np.unique(uses.op, return_index=True)
@@ -51,7 +51,7 @@ class Views:
         self.link_of = {link.op: link for link in self.links}
         # A custom operator's results are made inside it, by ones that are given only sizes.
         maker = trace.allocations.op
-        maker = np.where(marked(ops, len(trace.ops))[maker], maker, pick(trace.ops.parent, maker))
+        maker = np.where(mask_of(ops, len(trace.ops))[maker], maker, pick(trace.ops.parent, maker))
         for op, view in zip(maker.tolist(), self.whole.tolist(), strict=True):
             if view != NONE and op in self.link_of:
                 self.link_of[op].results.append(view)

@@ -12,10 +12,10 @@ from memprof.graph.unused import leading_to_backward
 from memprof.predict.step import By, Step
 from memprof.trace import BEFORE, NEVER, NONE, Category, Ints, Mask, Phase, Spans, pick
 from memprof.trace.clock import retimed
-from memprof.trace.columns import greatest, group_ids, least, marked, rank_in_group
+from memprof.trace.columns import group_ids, mask_of, rank_in_group, scatter_max, scatter_min
 
 MOST_PASSES = 4  # that are shown; the peak of each later one is the same, but for a leak
-_LASTING = (Category.PARAMETER, Category.BUFFER, Category.OPTIMIZER_STATE, Category.UNTRACED)
+_PERSISTENT = (Category.PARAMETER, Category.BUFFER, Category.OPTIMIZER_STATE, Category.UNTRACED)
 _LET_GO = (
     "Variables hold up to {size} when a pass ends. That is taken to go before the next pass, so "
     "`del` them, or run each pass in a function."
@@ -71,10 +71,10 @@ def accumulate(step: Step, passes: int) -> Step:
 def passes_in_a_step(step: Step) -> int:
     """0 if no pass gives the weights their gradients. Where a script's step was recorded in part,
     its loop's turns were still counted, and tell if each one has a pass."""
-    spans, laps = _spans(step), step.facts.ledger.trace.laps
+    spans, iterations = _spans(step), step.facts.table.trace.iterations
     counts, ends = [each.number for each in spans], np.array([each.end for each in spans], np.int64)
-    for loop in np.unique(laps.loop[laps.loop > 0]).tolist():
-        own = laps.take(laps.loop == loop)
+    for loop in np.unique(iterations.loop[iterations.loop > 0]).tolist():
+        own = iterations.take(iterations.loop == loop)
         in_each_turn = np.diff(np.searchsorted(ends, step.clock(own.time)))
         if len(own) > 1 and (in_each_turn == 1).all() and own.step[0] == own.step[-1]:
             counts.append(len(own) + int(own.missed[-1]))
@@ -84,7 +84,7 @@ def passes_in_a_step(step: Step) -> int:
 def _passes(step: Step) -> list[_Pass]:
     rows, spans = step.tensors, _spans(step)
     is_passing = (
-        step.exists & ~step.labelled(*_LASTING) & ~step.as_recorded(step.facts.is_workspace)
+        step.exists & ~step.labelled(*_PERSISTENT) & ~step.as_recorded(step.facts.is_workspace)
     )
     is_passing &= ~(step.labelled(Category.COMMUNICATION) & (step.like >= 0) & (step.ends == NEVER))
     is_input, found = step.labelled(Category.INPUT), []
@@ -101,21 +101,21 @@ def _passes(step: Step) -> list[_Pass]:
 def _spans(step: Step) -> list[_Span]:
     """A step's next pass runs the same lines again, on new data. A backward pass that does not, as
     for a GAN's fakes, is a part of the one before."""
-    ledger, phases = step.facts.ledger, step.phases
-    run, ops, calls = ledger.structure, ledger.trace.ops, ledger.trace.calls
-    stretch, forward = run.phases.stretch_of_op, run.autograd.forward
+    table, phases = step.facts.table, step.phases
+    run, ops, calls = table.run_index, table.trace.ops, table.trace.calls
+    span, forward = run.phases.span_of_op, run.autograd.forward
     outermost = pick(calls.outermost(), ops.call)
     entered = step.clock(np.where(outermost >= 0, pick(calls.start, outermost), ops.start))
     is_first_run = pick(run.phases.of_op, forward, BACKWARD) != BACKWARD
-    first_op = least(stretch[is_first_run], forward[is_first_run], len(phases))
+    first_op = scatter_min(span[is_first_run], forward[is_first_run], len(phases))
     # A teacher or a frozen encoder runs in each pass too.
     feeding = np.unique(entered[leading_to_backward(run) & (outermost >= 0)])
-    updates = phases.end[phases.name == ledger.strings.find(Phase.OPTIMIZER)]
-    breaks = np.append(updates, step.clock(ledger.gaps.end))
+    updates = phases.end[phases.name == table.strings.find(Phase.OPTIMIZER)]
+    breaks = np.append(updates, step.clock(table.gaps.end))
     zeroed = step.holds.end[step.holds.by == By.GRAD]
 
     found: list[_Span] = []
-    ends = np.unique(stretch[run.autograd.accumulates & (run.phases.of_op == BACKWARD)])
+    ends = np.unique(span[run.autograd.accumulates & (run.phases.of_op == BACKWARD)])
     for at in ends[first_op[ends] >= 0].tolist():
         end, op = int(phases.end[at]), int(first_op[at])
         since = max(found[-1].end if found else BEFORE, breaks[breaks < end].max(initial=BEFORE))
@@ -147,7 +147,7 @@ def _repeat(step: Step, first: _Pass, count: int, unshown: int, is_kept: Mask) -
     """A later pass adds its gradients to the first one's. What a variable holds at the end of a
     pass goes where its predecessor went, and the last pass's goes as recorded."""
     length, rows = first.end - first.start + 1, step.tensors.take(first.tensors)
-    at = greatest(first.tensors, np.arange(len(rows)), len(step.tensors))[step.holds.tensor]
+    at = scatter_max(first.tensors, np.arange(len(rows)), len(step.tensors))[step.holds.tensor]
     is_own = (at >= 0) & (step.holds.by != By.GRAD)
     holds, at = step.holds.take(is_own), at[is_own]
     stays = holds.end > first.end
@@ -155,8 +155,8 @@ def _repeat(step: Step, first: _Pass, count: int, unshown: int, is_kept: Mask) -
     offset = _replaced_after(step, first)
     ended = np.where(is_replaced, first.end + 1 + offset[at].clip(0), holds.end)
     is_unsure = is_replaced & (offset[at] == NONE) & (holds.by == By.PROGRAM)
-    step = step.doubting(
-        marked(step.like[holds.tensor[is_unsure]], len(step.facts.requested)), _LET_GO
+    step = step.with_caveat(
+        mask_of(step.like[holds.tensor[is_unsure]], len(step.facts.requested)), _LET_GO
     )
     step = replace(step, holds=step.holds.take(~is_own).concat(holds.replace(end=ended)))
 
@@ -198,5 +198,5 @@ def _replaced_after(step: Step, own: _Pass) -> Ints:
     )
     sizes = rows.bytes[older], rows.bytes[own.tensors[at]]
     pair, pairs = group_ids(np.concatenate(sizes), np.concatenate(list(map(rank_in_group, sizes))))
-    lived = greatest(pair[: len(older)], ends[older] - own.start, len(pairs))
-    return greatest(at, lived[pair[len(older) :]], len(own.tensors))
+    lived = scatter_max(pair[: len(older)], ends[older] - own.start, len(pairs))
+    return scatter_max(at, lived[pair[len(older) :]], len(own.tensors))

@@ -7,11 +7,11 @@ import numpy as np
 from memprof.errors import InputError
 from memprof.graph.matching import ops_named
 from memprof.graph.phases import BACKWARD
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.predict.step import Step
 from memprof.semantics import operators
 from memprof.trace import Ints, pick
-from memprof.trace.columns import marked, total
+from memprof.trace.columns import mask_of, scatter_add
 from memprof.trace.shapes import view_bytes
 
 _MOST_BYTES = 1 << 60
@@ -29,7 +29,7 @@ def scale_batch(step: Step, scale: float) -> Step:
     batch, rows = step.facts.batch, step.tensors
     power, size = pick(batch.power, step.like, 0), rows.bytes
     if batch.size == 1 < scale:
-        size = np.minimum(size, pick(_copied_slices(step.facts.ledger), step.like, _MOST_BYTES))
+        size = np.minimum(size, pick(_copied_slices(step.facts.table), step.like, _MOST_BYTES))
     scaled = np.where(power > 0, np.ceil(np.round(size * scale**power, 3)), rows.bytes)
     if scaled.sum() > _MOST_BYTES:
         raise InputError(f"batch_scale={scale:g} gives more bytes than can be counted. Try less.")
@@ -41,18 +41,18 @@ def scale_batch(step: Step, scale: float) -> Step:
             f"A pass that does not train, on {list(batch.other_shapes[0])}, has another batch "
             "size, and is left as it is."
         )
-    step = step.doubting(step.facts.is_convolutions_scratch, OTHER_KERNEL)
-    return step.doubting(batch.is_guessed & ~step.facts.is_convolutions_scratch, _GUESSED)
+    step = step.with_caveat(step.facts.is_convolutions_scratch, OTHER_KERNEL)
+    return step.with_caveat(batch.is_guessed & ~step.facts.is_convolutions_scratch, _GUESSED)
 
 
-def _copied_slices(ledger: Ledger) -> Ints:
+def _copied_slices(table: AllocationTable) -> Ints:
     """A batch of one lets `matmul` fold batch and heads without a copy, so a slice of a fused
     projection keeps the whole of it alive. Any larger batch saves a copy of just the slice."""
-    rows, uses = ledger.rows, ledger.trace.uses
-    in_backward = ledger.structure.phases.of_op[uses.op] == BACKWARD
-    in_product = ops_named(ledger.trace, operators.BATCHED_PRODUCT)[uses.op]
-    seen = view_bytes(ledger.strings, uses.shape, uses.dtype)
-    read = total(uses.allocation, seen * (in_backward & in_product), len(rows))
-    other = in_backward & ~in_product & ~ops_named(ledger.trace, operators.TRANSPOSES)[uses.op]
-    is_sliced = (read > 0) & ~marked(uses.allocation[other], len(rows)) & (rows.saved > 0)
+    rows, uses = table.rows, table.trace.uses
+    in_backward = table.run_index.phases.of_op[uses.op] == BACKWARD
+    in_product = ops_named(table.trace, operators.BATCHED_PRODUCT)[uses.op]
+    seen = view_bytes(table.strings, uses.shape, uses.dtype)
+    read = scatter_add(uses.allocation, seen * (in_backward & in_product), len(rows))
+    other = in_backward & ~in_product & ~ops_named(table.trace, operators.TRANSPOSES)[uses.op]
+    is_sliced = (read > 0) & ~mask_of(uses.allocation[other], len(rows)) & (rows.saved > 0)
     return np.where(is_sliced, read, rows.bytes)

@@ -8,13 +8,13 @@ from memprof.graph.matching import ops_named
 from memprof.predict.step import By, Step
 from memprof.semantics.operators import BATCHED_PRODUCT
 from memprof.trace import pick
-from memprof.trace.columns import marked
+from memprof.trace.columns import mask_of
 
 
 def drop_cache(step: Step) -> Step:
     """A new cache copies each key and value, and holds the copy. Without it, the copy stands for
     its original, which variables and autograd hold. A cache from an earlier pass stays."""
-    ledger, holds = step.facts.ledger, step.holds
+    table, holds = step.facts.table, step.holds
     copied = step.like[holds.tensor]
     original = pick(step.facts.cached_original, copied)
     in_variable = pick(step.facts.let_go_at[1], copied)
@@ -22,9 +22,9 @@ def drop_cache(step: Step) -> Step:
     holds = holds.replace(end=np.where(is_cached, np.minimum(holds.end, in_variable), holds.end))
 
     # A slice of a fused projection holds the whole of it, unless a product has to copy it.
-    node, size = ledger.structure.autograd.node, step.facts.requested
-    multiplies = marked(node[ops_named(ledger.trace, BATCHED_PRODUCT)], len(node))
-    is_copied = marked(holds.tensor[pick(multiplies, holds.node, False)], len(step.tensors))
+    node, size = table.run_index.autograd.node, step.facts.requested
+    multiplies = mask_of(node[ops_named(table.trace, BATCHED_PRODUCT)], len(node))
+    is_copied = mask_of(holds.tensor[pick(multiplies, holds.node, False)], len(step.tensors))
     is_slice = (original >= 0) & (size[original] > size[copied]) & ~is_copied[holds.tensor]
     holds = holds.replace(tensor=np.where(is_slice, original, holds.tensor))
     unmade = np.unique(step.holds.tensor[is_slice])  # each keeps its row, for any label on it

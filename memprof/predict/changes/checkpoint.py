@@ -17,7 +17,7 @@ from memprof.predict.compiled import require_eager
 from memprof.predict.step import By, Holds, Step
 from memprof.semantics.autograd import RANDOM_STATE_BYTES
 from memprof.trace import BEFORE, NONE, Category, Ints, Phase, RecordScope, pick
-from memprof.trace.columns import greatest
+from memprof.trace.columns import scatter_max
 
 NO_CACHE = "Checkpointing these modules needs use_cache=False, which this assumes."
 TWICE = (
@@ -31,16 +31,16 @@ _STATEFUL = (
 
 
 def checkpoint(step: Step, patterns: Sequence[str]) -> Step:
-    facts, ledger = step.facts, step.facts.ledger
+    facts, table = step.facts, step.facts.table
     chosen = facts.modules.calls_of(patterns)
-    if not (ledger.structure.autograd.forward >= 0).any():
+    if not (table.run_index.autograd.forward >= 0).any():
         raise EvidenceError(
             "Checkpointing needs a forward pass and its backward pass, and this trace lacks one. "
             "Record a whole training step; if it runs out of memory, record it with a smaller "
             "batch and add batch_scale."
         )
     regions = Regions(step, chosen)
-    require_eager(ledger, regions.of_op >= 0)
+    require_eager(table, regions.of_op >= 0)
     if (facts.is_cache & (regions.made_in >= 0)).any():  # a second run would append to it again
         step = drop_cache(step).saying(NO_CACHE)
     if (facts.gathers_statistics & (regions.of_op >= 0)).any():
@@ -49,10 +49,10 @@ def checkpoint(step: Step, patterns: Sequence[str]) -> Step:
         step = step.saying(_STATEFUL)
 
     rerun = np.flatnonzero(regions.last_op >= 0)
-    begun = step.clock(ledger.trace.calls.start[rerun])
+    begun = step.clock(table.trace.calls.start[rerun])
     length = step.ops.end[regions.last_op[rerun]] - begun + 2
     step, pause = step.paused(step.ops.start[regions.first_node[rerun]], length)
-    shift = greatest(rerun, pause - step.clock(ledger.trace.calls.start[rerun]), len(chosen))
+    shift = scatter_max(rerun, pause - step.clock(table.trace.calls.start[rerun]), len(chosen))
     needed_until = regions.needed_until(step)
     step = _run_again(step, regions, shift)
     step = _save_only_inputs(step, regions, needed_until)
@@ -62,23 +62,23 @@ def checkpoint(step: Step, patterns: Sequence[str]) -> Step:
 def _run_again(step: Step, regions: Regions, shift: Ints) -> Step:
     """What a region saves of its own lives until its node, and the rest as long as it did in the
     first run, or until recomputation stops."""
-    ledger, again = step.facts.ledger, regions.repeated
+    table, again = step.facts.table, regions.repeated
     rows, region, holds = step.tensors.take(again), regions.made_in[again], step.holds
     repeats = rows.replace(
         start=rows.start + shift[region],
         last_use=np.maximum(rows.last_use, step.ops.end[rows.maker] + shift[region]),
-        phase=ledger.strings.code(Phase.BACKWARD),
+        phase=table.strings.code(Phase.BACKWARD),
     )
     is_made = ~step.facts.is_workspace[again] & ~step.labelled(Category.PARAMETER)[again]
-    at = greatest(again[is_made], np.flatnonzero(is_made), len(step.tensors))[holds.tensor]
+    at = scatter_max(again[is_made], np.flatnonzero(is_made), len(step.tensors))[holds.tensor]
     holds, at = holds.take(at >= 0), at[at >= 0]
     is_saved = (holds.by == By.AUTOGRAD) & (pick(regions.of_op, holds.forward) == region[at])
     stop = step.ops.end[regions.last_op[region[at]]] + 1
     unsaved_end = np.minimum(holds.end, stop) + shift[region[at]]
     # It goes as soon as its node has computed, ahead of the engine's work on the results.
-    ops = ledger.trace.ops
+    ops = table.trace.ops
     is_node = ops.record_scope == RecordScope.BACKWARD_FUNCTION
-    computed = greatest(ops.parent[is_node], step.ops.end[is_node], len(ops))
+    computed = scatter_max(ops.parent[is_node], step.ops.end[is_node], len(ops))
     unpacked = pick(computed, holds.node)
     saved_end = np.where(unpacked > repeats.start[at], np.minimum(holds.end, unpacked), holds.end)
     is_saved &= holds.end > repeats.start[at]
@@ -93,27 +93,27 @@ def _run_again(step: Step, regions: Regions, shift: Ints) -> Step:
 
 def _save_only_inputs(step: Step, regions: Regions, needed_until: Ints) -> Step:
     """And the state of the random numbers, which is on the CPU."""
-    ledger, uses = step.facts.ledger, step.facts.ledger.trace.uses
+    table, uses = step.facts.table, step.facts.table.trace.uses
     read_in = regions.of_op[uses.op]
     is_input = (read_in >= 0) & (regions.made_in[uses.allocation] != read_in)
-    is_input &= ledger.labelled(Category.ACTIVATION, Category.INPUT)[uses.allocation]
+    is_input &= table.labelled(Category.ACTIVATION, Category.INPUT)[uses.allocation]
     is_input &= step.exists[uses.allocation] & (needed_until[read_in] > BEFORE)
     step = step.releasing(pick(regions.of_op, step.holds.forward) >= 0)
     step = step.holding(uses.allocation[is_input], By.AUTOGRAD, needed_until[read_in[is_input]])
 
     if not step.facts.has_outlines:  # older files keep the predictions that they were saved with
         return step
-    calls, code = np.flatnonzero(needed_until > BEFORE), ledger.strings.code
-    start = ledger.trace.calls.start[calls]
+    calls, code = np.flatnonzero(needed_until > BEFORE), table.strings.code
+    start = table.trace.calls.start[calls]
     states = Rows.of(
         device=code("cpu"),
         bytes=RANDOM_STATE_BYTES,
         start=step.clock(start),
         made=1,
         category=code(Category.AUTOGRAD_DETAIL),
-        module=ledger.structure.places.call_module[calls],
+        module=table.run_index.places.call_module[calls],
         phase=code(Phase.FORWARD),
-        step=ledger.structure.steps.at(start),
+        step=table.run_index.steps.at(start),
         last_use=needed_until[calls],
     )
     step, ids = step.adding(states, "the state of the random numbers, kept for recomputation")
@@ -121,7 +121,7 @@ def _save_only_inputs(step: Step, regions: Regions, needed_until: Ints) -> Step:
 
 
 def _cost(step: Step, regions: Regions) -> int:
-    run, ops = step.facts.ledger.structure, step.facts.ledger.trace.ops
+    run, ops = step.facts.table.run_index, step.facts.table.trace.ops
     is_rerun = np.arange(len(ops)) <= pick(regions.last_op, regions.of_op)
     is_outermost = pick(regions.of_op, ops.parent) == NONE
     steps = np.unique(run.steps.at(ops.start[regions.first_node[regions.first_node >= 0]]))

@@ -7,7 +7,7 @@ from memprof.predict.step.unrun import given_to_hooks
 from memprof.semantics.marks import HAS_FAST_PATH
 from memprof.semantics.operators import RECURRENT
 from memprof.trace import NONE, Category, pick
-from memprof.trace.columns import marked
+from memprof.trace.columns import mask_of
 from memprof.units import format_size
 
 _NOTHING = "No pass builds a graph that it never runs backward, so no_grad changes nothing."
@@ -27,21 +27,21 @@ _NO_OUTLINES = (
 
 
 def drop_graphs(step: Step) -> Step:
-    ledger, run = step.facts.ledger, step.facts.ledger.structure
-    unused, ops, uses = step.facts.unused, ledger.trace.ops, ledger.trace.uses
-    reads_weight = marked(uses.op[ledger.labelled(Category.PARAMETER)[uses.allocation]], len(ops))
+    table, run = step.facts.table, step.facts.table.run_index
+    unused, ops, uses = step.facts.unused, table.trace.ops, table.trace.uses
+    reads_weight = mask_of(uses.op[table.labelled(Category.PARAMETER)[uses.allocation]], len(ops))
     is_bare = unused.ops & (ops.call == NONE)
     inside = unused.call >= 0
     wrapped = run.flow.downstream(inside | (is_bare & reads_weight), inside | is_bare)
     if not wrapped.any():
         return step.saying(_NOTHING)
-    require_eager(ledger, wrapped)
-    may_differ = ops_named(ledger.trace, RECURRENT)
-    may_differ |= pick(under(ledger.trace, HAS_FAST_PATH), ops.frame, False)
-    step = step.doubting(pick(wrapped & may_differ, ledger.rows.maker, False), _OTHER_KERNELS)
+    require_eager(table, wrapped)
+    may_differ = ops_named(table.trace, RECURRENT)
+    may_differ |= pick(under(table.trace, HAS_FAST_PATH), ops.frame, False)
+    step = step.with_caveat(pick(wrapped & may_differ, table.rows.maker, False), _OTHER_KERNELS)
     is_saved = pick(wrapped, step.holds.forward, False)
-    saved = marked(step.like[step.holds.tensor[is_saved]], len(ledger.rows))
-    step = step.doubting(saved & given_to_hooks(ledger), _HOOKED)
+    saved = mask_of(step.like[step.holds.tensor[is_saved]], len(table.rows))
+    step = step.with_caveat(saved & given_to_hooks(table), _HOOKED)
     if size := step.highest(step.as_recorded(saved & step.facts.maybe_gathered)):
         step = step.saying(_GATHERED.format(format_size(size)))
     if not step.facts.has_outlines:

@@ -9,13 +9,13 @@ import numpy as np
 from memprof.errors import EvidenceError
 from memprof.graph.matching import ops_named, scopes_named
 from memprof.graph.phases import OPTIMIZER
-from memprof.inference import Ledger, Rows
+from memprof.inference import AllocationTable, Rows
 from memprof.predict.step import By, Step
 from memprof.semantics import optimizers
 from memprof.semantics.distributed import COLLECTIVES
 from memprof.semantics.updates import OPTIMIZERS, TICKS, Optimizer
 from memprof.trace import BEFORE, NEVER, NONE, Category, Ints, Mask, Phase
-from memprof.trace.columns import group_ids, least, total
+from memprof.trace.columns import group_ids, scatter_add, scatter_min
 from memprof.trace.shapes import item_size, parse_shape
 
 
@@ -26,13 +26,13 @@ class _Group(NamedTuple):
     weights: Ints
 
 
-def recorded_names(ledger: Ledger) -> list[str]:
-    steps = scopes_named(ledger.trace, optimizers.STEP)
-    return list(map(optimizers.name_in, ledger.strings.decode(np.unique(steps.name))))
+def recorded_names(table: AllocationTable) -> list[str]:
+    steps = scopes_named(table.trace, optimizers.STEP)
+    return list(map(optimizers.name_in, table.strings.decode(np.unique(steps.name))))
 
 
 def fuse(step: Step) -> Step:
-    if not (names := recorded_names(step.facts.ledger)):
+    if not (names := recorded_names(step.facts.table)):
         raise EvidenceError(
             "fused_optimizer needs the step of a torch.optim optimizer, and this trace has none. "
             "Record a whole training step."
@@ -46,13 +46,13 @@ def fuse(step: Step) -> Step:
 
 
 def is_scratch(step: Step) -> Mask:
-    in_update: Mask = step.tensors.phase == step.facts.ledger.strings.find(Phase.OPTIMIZER)
+    in_update: Mask = step.tensors.phase == step.facts.table.strings.find(Phase.OPTIMIZER)
     return step.labelled(Category.TEMPORARY) & in_update
 
 
 def swap_optimizer(step: Step, name: str, is_fused: bool) -> Step:
-    ledger, optimizer = step.facts.ledger, OPTIMIZERS[name]
-    if not (groups := list(_groups(ledger))):
+    table, optimizer = step.facts.table, OPTIMIZERS[name]
+    if not (groups := list(_groups(table))):
         raise EvidenceError(
             "optimizer= needs a step that updates the weights, and this trace has none. Record a "
             "whole training step; if that runs out of memory, record it with SGD."
@@ -65,45 +65,45 @@ def swap_optimizer(step: Step, name: str, is_fused: bool) -> Step:
 
     weights = np.concatenate([group.weights for group in groups])
     updated_at = np.repeat(pause, [len(group.weights) for group in groups])
-    first = least(weights, updated_at, len(step.tensors))
+    first = scatter_min(weights, updated_at, len(step.tensors))
     own = np.unique(weights)
     step = _with_state(step, optimizer, own, np.where(is_warm, BEFORE, first[own]), is_fused)
     return step if is_fused else _with_scratch(step, optimizer, groups, pause + 1)
 
 
-def _groups(ledger: Ledger) -> Iterator[_Group]:
+def _groups(table: AllocationTable) -> Iterator[_Group]:
     """A list of weights shows a parameter group. A loop shows none, so it counts as one."""
-    run, uses, ops = ledger.structure, ledger.trace.uses, ledger.trace.ops
-    updates = (run.phases.of_op == OPTIMIZER) & ~ops_named(ledger.trace, COLLECTIVES)
-    is_weight = ledger.labelled(Category.PARAMETER)[uses.allocation]
+    run, uses, ops = table.run_index, table.trace.uses, table.trace.ops
+    updates = (run.phases.of_op == OPTIMIZER) & ~ops_named(table.trace, COLLECTIVES)
+    is_weight = table.labelled(Category.PARAMETER)[uses.allocation]
     uses = uses.take(updates[uses.op] & (uses.writes > 0) & is_weight)
-    stretch = run.phases.stretch_of_op[uses.op]
-    first = np.sort(group_ids(stretch, uses.allocation)[1])
-    op, weight, stretch = uses.op[first], uses.allocation[first], stretch[first]
-    is_list = total(op, 1, len(ops))[op] > 1
-    group, leaders = group_ids(stretch, np.where(is_list, op, NONE), ledger.rows.device[weight])
+    span = run.phases.span_of_op[uses.op]
+    first = np.sort(group_ids(span, uses.allocation)[1])
+    op, weight, span = uses.op[first], uses.allocation[first], span[first]
+    is_list = scatter_add(op, 1, len(ops))[op] > 1
+    group, leaders = group_ids(span, np.where(is_list, op, NONE), table.rows.device[weight])
     for number, leader in enumerate(leaders.tolist()):
         yield _Group(int(op[leader]), weight[group == number])
 
 
 def _shapes(step: Step, weights: Ints) -> list[tuple[int, ...]]:
     """Flat, where one storage holds several."""
-    strings, rows = step.facts.ledger.strings, step.tensors.take(weights)
+    strings, rows = step.facts.table.strings, step.tensors.take(weights)
     elements = (rows.bytes // strings.map(rows.dtype, item_size, 1).clip(1)).tolist()
     shapes = (parse_shape(text or "[]") for text in strings.decode(rows.shape))
     return [each if prod(each) == n else (n,) for each, n in zip(shapes, elements, strict=True)]
 
 
 def _for_weights(step: Step, weights: Ints, category: Category, start: Ints) -> Rows:
-    ledger, rows = step.facts.ledger, step.tensors.take(weights)
-    is_made, steps = start > BEFORE, ledger.steps
+    table, rows = step.facts.table, step.tensors.take(weights)
+    is_made, steps = start > BEFORE, table.steps
     number = steps.name[(step.clock(steps.start).searchsorted(start, "right") - 1).clip(0)]
     return Rows.of(
         **{name: getattr(rows, name) for name in ("device", "bytes", "module", "shape", "dtype")},
         start=start,
         made=is_made,
-        category=ledger.strings.code(category),
-        phase=np.where(is_made, ledger.strings.code(Phase.OPTIMIZER), NONE),
+        category=table.strings.code(category),
+        phase=np.where(is_made, table.strings.code(Phase.OPTIMIZER), NONE),
         step=np.where(is_made, number, NONE),
         last_use=NEVER - 1 if category is Category.TEMPORARY else step.ops.end.max(),
     )
@@ -112,7 +112,7 @@ def _for_weights(step: Step, weights: Ints, category: Category, start: Ints) -> 
 def _with_state(
     step: Step, optimizer: Optimizer, weights: Ints, start: Ints, is_fused: bool
 ) -> Step:
-    strings = step.facts.ledger.strings
+    strings = step.facts.table.strings
     kept = [
         (at, each)
         for at, shape in enumerate(_shapes(step, weights))
@@ -136,7 +136,7 @@ def _with_state(
 
 
 def _with_scratch(step: Step, optimizer: Optimizer, groups: list[_Group], pause: Ints) -> Step:
-    on_cpu = step.tensors.device == step.facts.ledger.strings.find("cpu")
+    on_cpu = step.tensors.device == step.facts.table.strings.find("cpu")
     needed = [
         (group.weights[each.weight], start + each.start, start + each.end)
         for group, start in zip(groups, pause.tolist(), strict=True)

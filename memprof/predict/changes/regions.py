@@ -5,7 +5,7 @@ import numpy as np
 from memprof.graph.phases import FORWARD
 from memprof.predict.step import Step
 from memprof.trace import BEFORE, NONE, Ints, Mask, pick
-from memprof.trace.columns import greatest, least, lower_medians, marked
+from memprof.trace.columns import lower_medians, mask_of, scatter_max, scatter_min
 from memprof.trace.nesting import outermost
 
 
@@ -17,21 +17,23 @@ class Regions:
     """
 
     def __init__(self, step: Step, chosen: Mask) -> None:
-        ledger, saves, count = step.facts.ledger, step.facts.saves, len(chosen)
-        rows, trace = ledger.rows, ledger.trace
+        table, saves, count = step.facts.table, step.facts.saves, len(chosen)
+        rows, trace = table.rows, table.trace
         if trace.edition == 1:  # there, a branch that never ran adds no recomputed rows
             saves = saves.take(saves.node >= 0)
-        in_forward = ledger.structure.phases.of_op == FORWARD
+        in_forward = table.run_index.phases.of_op == FORWARD
         around = outermost(trace.calls.parent, chosen)
         self.of_op = np.where(in_forward, pick(around, trace.ops.call), NONE)
         self.made_in = pick(self.of_op, rows.maker)  # for each recorded row
         region, has_run = pick(self.of_op, saves.forward), saves.node >= 0
-        self.first_node = least(region[has_run], saves.node[has_run], count)
+        self.first_node = scatter_min(region[has_run], saves.node[has_run], count)
         # Recomputation stops at the last operator that saves, as soon as that has saved.
-        self.last_op = np.where(self.first_node >= 0, greatest(region, saves.forward, count), NONE)
+        self.last_op = np.where(
+            self.first_node >= 0, scatter_max(region, saves.forward, count), NONE
+        )
         is_own = (region >= 0) & (self.made_in[saves.allocation] == region)
         last = pick(self.last_op, self.made_in)
-        is_saved = marked(saves.allocation[is_own], len(rows))
+        is_saved = mask_of(saves.allocation[is_own], len(rows))
         is_made = (rows.maker < last) | ((rows.maker == last) & is_saved)
         self.repeated = np.flatnonzero(is_made & (last >= 0))
 
@@ -41,7 +43,9 @@ class Regions:
         holds, count = step.holds.take(step.holds.forward >= 0), len(self.last_op)
         region, has_run = pick(self.of_op, holds.forward), holds.node >= 0
         is_own = ~has_run & (pick(self.made_in, step.like[holds.tensor]) == region)
-        is_telling = is_own | (~has_run & ~pick(marked(region[is_own], count), region, True))
+        is_telling = is_own | (~has_run & ~pick(mask_of(region[is_own], count), region, True))
         is_telling &= region >= 0
         branch_end = lower_medians(region[is_telling], holds.end[is_telling], count, BEFORE)
-        return np.maximum(greatest(region[has_run], holds.end[has_run], count, BEFORE), branch_end)
+        return np.maximum(
+            scatter_max(region[has_run], holds.end[has_run], count, BEFORE), branch_end
+        )

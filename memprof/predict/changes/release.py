@@ -9,13 +9,13 @@ from memprof.predict.step import By, Step
 from memprof.predict.step.unsaved import last_readers
 from memprof.predict.step.variables import Variables
 from memprof.trace import BEFORE, NEVER, NONE, Ints, pick
-from memprof.trace.columns import greatest, group_ids
+from memprof.trace.columns import group_ids, scatter_max
 from memprof.trace.nesting import latest, nearest
 
 
 def release(step: Step, fix: Release) -> Step:
     """Its times are the recorded ones, so it comes before any other change."""
-    own, recorded_end = step.tensors.take(fix.rows), step.facts.ledger.rows.end[fix.rows]
+    own, recorded_end = step.tensors.take(fix.rows), step.facts.table.rows.end[fix.rows]
     limit = np.full(len(step.tensors), NEVER)
     limit[fix.rows] = np.where(fix.end > own.start, fix.end, BEFORE)
     holds = step.holds.replace(end=np.minimum(step.holds.end, limit[step.holds.tensor]))
@@ -32,16 +32,16 @@ def release(step: Step, fix: Release) -> Step:
 def with_variables(step: Step, fix: Release, turn: Ints) -> Release:
     """Out of its container, a tensor is still in the loop's variable. That may lead to the rest of
     what its turn made, through a graph."""
-    ledger = step.facts.ledger
+    table = step.facts.table
     group, first = group_ids(turn)
-    variables = Variables(ledger.structure, last_readers(ledger), counts_containers=False)
+    variables = Variables(table.run_index, last_readers(table), counts_containers=False)
     held_until = variables.until[fix.rows]
     # Where the script's source could not be read, a variable is taken to have it until the next.
-    own, frames = ledger.rows.take(fix.rows), ledger.trace.frames
-    caller = pick(nearest(frames.parent, ledger.structure.places.is_own), own.frame)
+    own, frames = table.rows.take(fix.rows), table.trace.frames
+    caller = pick(nearest(frames.parent, table.run_index.places.is_own), own.frame)
     successor = pick(own.start, latest(own.frame, -own.start, own.frame, -own.start - 1), NEVER - 1)
     is_unread = (own.frame >= 0) & (pick(frames.outline, caller) == NONE)
     held_until = np.where(is_unread, np.minimum(successor + 1, own.end), held_until)
-    until = greatest(group, held_until, len(first), BEFORE)[group]
-    is_made = fix.end > ledger.rows.start[fix.rows]
+    until = scatter_max(group, held_until, len(first), BEFORE)[group]
+    is_made = fix.end > table.rows.start[fix.rows]
     return fix._replace(end=np.where(is_made, np.maximum(fix.end, until), fix.end))

@@ -20,7 +20,7 @@ from memprof.predict.compiled import require_eager
 from memprof.predict.step import By, Step
 from memprof.semantics.distributed import FSDP_STAGING
 from memprof.trace import BEFORE, NONE, Category, Ints, Phase, pick
-from memprof.trace.columns import greatest, join, total
+from memprof.trace.columns import join, scatter_add, scatter_max
 from memprof.trace.shapes import LARGEST_NUMBER, parse_shape
 
 _TICKS = 6
@@ -28,16 +28,16 @@ _GATHERING, _SCATTERING = 1, 2  # streams
 
 
 def shard(step: Step, ranks: int) -> Step:
-    ledger = step.facts.ledger
-    if len(scopes_named(ledger.trace, FSDP_STAGING)):
+    table = step.facts.table
+    if len(scopes_named(table.trace, FSDP_STAGING)):
         raise EvidenceError(
             "shard needs a recording without FSDP, and this one is sharded already. For another "
             "number of ranks, run `memprof simulate --ranks N`."
         )
-    require_eager(ledger)
+    require_eager(table)
     units = Units(step)
     step = step.saying(f"Each of these is sharded apart, and then the model: {units.described}.")
-    step = step.doubting(step.facts.is_convolutions_scratch, OTHER_KERNEL)
+    step = step.with_caveat(step.facts.is_convolutions_scratch, OTHER_KERNEL)
     step = step.dropping(step.labelled(Category.COMMUNICATION))  # DDP's buckets
     step, pauses = step.paused(units.moments.ravel(), _TICKS)
     units.moments = pauses.reshape(units.moments.shape)
@@ -53,7 +53,7 @@ def shard(step: Step, ranks: int) -> Step:
 
 def _shares(step: Step, ranks: int) -> Rows:
     """Each tensor as one rank has it: a part of its first axis, rounded up."""
-    rows, strings = step.tensors, step.facts.ledger.strings
+    rows, strings = step.tensors, step.facts.table.strings
     whole = strings.map(rows.shape, lambda text: max(parse_shape(text)[:1] or [0]), 0)
     unit = np.where((whole > 0) & (rows.bytes % whole.clip(1) == 0), rows.bytes // whole.clip(1), 1)
 
@@ -70,7 +70,7 @@ def _shares(step: Step, ranks: int) -> Rows:
 def _gather(step: Step, units: Units, padded: Ints) -> Step:
     enters, leaves, returns, finishes = units.moments
     has_backward = units.backward_pass >= 0
-    size = total(units.of_weight, padded[: len(units.of_weight)], units.count)[units.unit]
+    size = scatter_add(units.of_weight, padded[: len(units.of_weight)], units.count)[units.unit]
     calls, again = np.arange(len(size)), np.flatnonzero(has_backward & ~units.is_root)
     following = pick(enters, units.next_in_forward)
     in_forward = np.where(following >= 0, following + 1, leaves[units.root])
@@ -91,16 +91,16 @@ def _gather(step: Step, units: Units, padded: Ints) -> Step:
 
 
 def _scatter(step: Step, units: Units, shares: Rows, ranks: int) -> Step:
-    ledger, finishes = step.facts.ledger, units.moments[-1]
-    owner = greatest(ledger.pairs.other, ledger.pairs.parameter, len(shares))
-    incoming, kept, node = ledger.structure.arrivals
+    table, finishes = step.facts.table, units.moments[-1]
+    owner = scatter_max(table.pairs.other, table.pairs.parameter, len(shares))
+    incoming, kept, node = table.run_index.arrivals
     call = units.finishing(pick(units.of_weight, owner[kept]), step.ops.start[node])
     incoming, kept, node, call = (each[call >= 0] for each in (incoming, kept, node, call))
-    run = ledger.structure
-    is_new = run.lives.stretch[kept] == run.phases.stretch_of_op[node]
+    run = table.run_index
+    is_new = run.lifetimes.span[kept] == run.phases.span_of_op[node]
     step = step.holding(np.where(is_new, kept, incoming), By.USE, finishes[call] + 3)
 
-    size = total(call, shares.bytes[owner[kept]] * ranks, len(finishes))
+    size = scatter_add(call, shares.bytes[owner[kept]] * ranks, len(finishes))
     reducing = np.flatnonzero(size)[np.argsort(finishes[size > 0])]
     passes, at = units.backward_pass[reducing], finishes[reducing]
     is_last = np.append(passes[1:] != passes[:-1], True)[: len(at)]
@@ -108,7 +108,7 @@ def _scatter(step: Step, units: Units, shares: Rows, ranks: int) -> Step:
     step = _staged(step, units, reducing, size[reducing], at + 2, until)
 
     holds = step.holds.take(step.holds.by == By.GRAD)
-    made_in = greatest(kept[is_new], call[is_new], len(shares))[holds.tensor]
+    made_in = scatter_max(kept[is_new], call[is_new], len(shares))[holds.tensor]
     own = shares.take(holds.tensor)
     own = own.replace(start=np.where(made_in >= 0, pick(finishes, made_in) + 4, own.start))
     step = step.releasing(step.holds.by == By.GRAD)
@@ -127,7 +127,7 @@ def _staged(
 
 
 def _rows(step: Step, units: Units, calls: Ints, size: Ints, start: Ints) -> Rows:
-    ledger, code = step.facts.ledger, step.facts.ledger.strings.code
+    table, code = step.facts.table, step.facts.table.strings.code
     is_forward = start <= units.moments[1][units.root[calls]]
     return Rows.of(
         device=units.device,
@@ -135,8 +135,8 @@ def _rows(step: Step, units: Units, calls: Ints, size: Ints, start: Ints) -> Row
         start=start,
         made=1,
         category=code(Category.COMMUNICATION),
-        module=ledger.structure.places.call_module[units.calls[calls]],
+        module=table.run_index.places.call_module[units.calls[calls]],
         phase=np.where(is_forward, code(Phase.FORWARD), code(Phase.BACKWARD)),
-        step=ledger.structure.steps.at(ledger.trace.calls.start[units.calls[calls]]),
+        step=table.run_index.steps.at(table.trace.calls.start[units.calls[calls]]),
         last_use=step.ops.end.max(),
     )

@@ -12,26 +12,26 @@ from memprof.predict.step import By, Step
 from memprof.semantics.operators import SUMS
 from memprof.semantics.scratch import partial_sums
 from memprof.trace import NONE, Category, Ints, pick
-from memprof.trace.columns import greatest, least
+from memprof.trace.columns import scatter_max, scatter_min
 from memprof.trace.shapes import BLOCK_SLACK, BLOCK_UNIT, element_counts, parse_shape
 
 
 def rescale_sums(step: Step, scale: float) -> Step:
     """Only where the kernel's rule gives what was recorded."""
-    ledger, strings = step.facts.ledger, step.facts.ledger.strings
-    rows, trace, count = ledger.rows, ledger.trace, len(ledger.trace.ops)
-    is_sum = ops_named(trace, SUMS) & (ledger.structure.phases.of_op == BACKWARD)
+    table, strings = step.facts.table, step.facts.table.strings
+    rows, trace, count = table.rows, table.trace, len(table.trace.ops)
+    is_sum = ops_named(trace, SUMS) & (table.run_index.phases.of_op == BACKWARD)
     on_cuda = strings.where(rows.device, lambda name: name.startswith("cuda"))
     made = np.flatnonzero(pick(is_sum, rows.maker, False) & on_cuda)
-    is_scratch = ledger.structure.lives.is_scratch[made]
+    is_scratch = table.run_index.lifetimes.is_scratch[made]
     result, spare = made[~is_scratch], made[is_scratch & (rows.bytes[made] > BLOCK_UNIT)]
     op = rows.maker[result]
-    scratch = greatest(rows.maker[spare], spare, count)[op]
-    use = least(trace.uses.op, np.arange(len(trace.uses)), count)[op]
+    scratch = scatter_max(rows.maker[spare], spare, count)[op]
+    use = scatter_min(trace.uses.op, np.arange(len(trace.uses)), count)[op]
     shape, columns = pick(trace.uses.shape, use), element_counts(strings, rows.shape[result])
     last_axis = strings.map(shape, lambda text: max(parse_shape(text)[-1:], default=0), 0)
     length = element_counts(strings, shape) // last_axis.clip(1)
-    threads = nearest_card(trace.capacity.get(choose(ledger, None), 0)).threads
+    threads = nearest_card(trace.capacity.get(choose(table, None), 0)).threads
 
     def sizes(lengths: Ints) -> Ints:
         pairs = zip(lengths.tolist(), columns.tolist(), strict=True)

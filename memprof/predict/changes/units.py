@@ -7,7 +7,7 @@ from memprof.graph.phases import FORWARD
 from memprof.predict.modules import described
 from memprof.predict.step import Step
 from memprof.trace import NONE, Category, Ints, pick
-from memprof.trace.columns import greatest, least, total
+from memprof.trace.columns import scatter_add, scatter_max, scatter_min
 from memprof.trace.nesting import latest, nearest
 
 
@@ -16,8 +16,8 @@ class Units:
     layer. Columns are over their calls in forward passes, in order."""
 
     def __init__(self, step: Step) -> None:
-        ledger, modules = step.facts.ledger, step.facts.modules
-        trace, run, strings = ledger.trace, ledger.structure, ledger.strings
+        table, modules = step.facts.table, step.facts.modules
+        trace, run, strings = table.trace, table.run_index, table.strings
         layers = modules.layers
         self.described = described(layers) or "none"
         is_layer = modules.calls_of(layers)
@@ -26,24 +26,27 @@ class Units:
         codes, self.unit = np.unique(run.places.call_module[self.calls], return_inverse=True)
         self.count, self.is_root = len(codes), ~is_layer[self.calls]
         number = {name: at for at, name in enumerate(strings.decode(codes))}
-        home = strings.map(ledger.rows.module, lambda name: _around(name, number))
-        self.of_weight = np.where(ledger.labelled(Category.PARAMETER), home, NONE)
+        home = strings.map(table.rows.module, lambda name: _around(name, number))
+        self.of_weight = np.where(table.labelled(Category.PARAMETER), home, NONE)
         if not (self.of_weight >= 0).any():
             raise EvidenceError(
                 "shard needs the weights of modules, and this trace shows none. Record a model "
                 "made of nn.Module with memprof.record()."
             )
-        weights = ledger.rows.take(self.of_weight >= 0)
-        self.device = int(total(weights.device, weights.bytes, len(strings.texts)).argmax())
+        weights = table.rows.take(self.of_weight >= 0)
+        self.device = int(scatter_add(weights.device, weights.bytes, len(strings.texts)).argmax())
 
-        position = greatest(self.calls, np.arange(len(self.calls)), len(is_unit))
+        position = scatter_max(self.calls, np.arange(len(self.calls)), len(is_unit))
         self.root = position[trace.calls.outermost()[self.calls]]
         of_op = pick(position, pick(nearest(trace.calls.parent, is_unit), trace.ops.call))
         call = pick(np.where(run.phases.of_op == FORWARD, of_op, NONE), run.autograd.forward)
         nodes = np.flatnonzero((call >= 0) & (run.autograd.node == np.arange(len(call))))
         nodes, call = np.tile(nodes, 2), np.append(call[nodes], self.root[call[nodes]])
-        first, last = least(call, nodes, len(self.calls)), greatest(call, nodes, len(self.calls))
-        self.backward_pass = pick(run.phases.stretch_of_op, last)
+        first, last = (
+            scatter_min(call, nodes, len(self.calls)),
+            scatter_max(call, nodes, len(self.calls)),
+        )
+        self.backward_pass = pick(run.phases.span_of_op, last)
         over = pick(step.phases.end, self.backward_pass)
 
         start, end = (

@@ -11,7 +11,7 @@ from memprof.trace import BEFORE, NEVER, Category, Mask, Phase
 def late_state(step: Step) -> Mask:
     """Optimizer state that no recorded pass has beside it, as every later one will."""
     rows, phases = step.tensors, step.phases
-    backward = phases.start[phases.name == step.facts.ledger.strings.find(Phase.BACKWARD)]
+    backward = phases.start[phases.name == step.facts.table.strings.find(Phase.BACKWARD)]
     is_late = rows.start > backward.max(initial=BEFORE) if len(backward) else False
     found: Mask = step.labelled(Category.OPTIMIZER_STATE) & (step.ends == NEVER) & is_late
     return found

@@ -20,25 +20,25 @@ class Allocators:
     """One for each device that has a cache, of the kind that explains the recording best."""
 
     def __init__(self, recorded: Step) -> None:
-        self._recorded, totals = recorded, recorded.facts.ledger.totals
+        self._recorded, totals = recorded, recorded.facts.table.totals
         self._caching: list[int] = np.unique(totals.device[totals.reserved > 0]).tolist()
         self._kinds: dict[int, type[Allocator]] = {}
 
     def run(self, step: Step) -> Outcome:
         """A device that no change touches keeps its recorded blocks and totals."""
-        ledger, rows = step.facts.ledger, step.rows()
+        table, rows = step.facts.table, step.rows()
         is_same = (rows.id == step.like) & (rows.bytes == pick(step.facts.requested, step.like))
-        on_cpu = rows.device == ledger.strings.find("cpu")
+        on_cpu = rows.device == table.strings.find("cpu")
         size = np.where(on_cpu, rows.bytes, -(-rows.bytes // BLOCK_UNIT) * BLOCK_UNIT)
-        size = np.where(is_same, pick(ledger.rows.bytes, step.like), size)
+        size = np.where(is_same, pick(table.rows.bytes, step.like), size)
         is_untouched = is_same & (rows.end == rows.start.clip(step.tensors.end))
-        is_untouched &= (rows.start == BEFORE) == (pick(ledger.rows.start, step.like) == BEFORE)
+        is_untouched &= (rows.start == BEFORE) == (pick(table.rows.start, step.like) == BEFORE)
         is_given = is_same & ((rows.start == BEFORE) | (rows.origin == Origin.INFERRED))
         totals = Totals.of()
         for device in self._caching:
             own = rows.device == device
             if is_untouched[own].all():
-                recorded = ledger.totals.take(ledger.totals.device == device)
+                recorded = table.totals.take(table.totals.device == device)
                 totals = totals.concat(recorded.replace(time=step.clock(recorded.time)))
                 continue
             blocks, levels = _replay(step, rows, own & (rows.bytes > 0), self._kind(device)())
@@ -57,18 +57,18 @@ class Allocators:
         untraced = np.flatnonzero(stays & self._recorded.labelled(Category.UNTRACED))[:1]
         if (changed := stays & is_changed[: len(rows)]).any():
             blocks, _ = _replay(self._recorded, rows, own, self._kind(device)())
-            slack = (blocks - step.facts.ledger.rows.bytes)[changed].clip(0).sum()
+            slack = (blocks - step.facts.table.rows.bytes)[changed].clip(0).sum()
             gone[untraced] = np.minimum(slack, rows.bytes[untraced])
         return gone
 
     def _kind(self, device: int) -> type[Allocator]:
         """Only the default one ever hands out more than the next 512 bytes."""
         if device not in self._kinds:
-            step, ledger = self._recorded, self._recorded.facts.ledger
+            step, table = self._recorded, self._recorded.facts.table
             rows, kinds = step.rows(), [Allocator, ExpandableAllocator]
             own = (rows.device == device) & (rows.bytes > 0)
-            has_slack = (ledger.rows.bytes - rows.bytes >= BLOCK_UNIT)[own].any()
-            true = ledger.totals.reserved[ledger.totals.device == device].max()
+            has_slack = (table.rows.bytes - rows.bytes >= BLOCK_UNIT)[own].any()
+            true = table.totals.reserved[table.totals.device == device].max()
 
             def error(kind: type[Allocator]) -> int:
                 return int(abs(_replay(step, rows, own, kind())[1].reserved.max() - true))
@@ -91,13 +91,13 @@ def _replay(step: Step, rows: Rows, own: Mask, allocator: Allocator) -> tuple[In
             levels.append((allocator.allocated, allocator.reserved))
         return levels
 
-    is_old = own & (rows.start == BEFORE)
+    is_preexisting = own & (rows.start == BEFORE)
     play(_rehearsal(step, rows, own))
-    play(np.setdiff1d(np.flatnonzero(is_old), list(held)))
+    play(np.setdiff1d(np.flatnonzero(is_preexisting), list(held)))
     first = [(allocator.allocated, allocator.reserved)]
-    time, events = _events(rows, own & ~is_old, own & (rows.end < NEVER))
+    time, events = _events(rows, own & ~is_preexisting, own & (rows.end < NEVER))
     allocated, reserved = np.array(first + play(events)).T
-    time = np.append(step.facts.ledger.start, time)
+    time = np.append(step.facts.table.start, time)
     return blocks, Totals.of(time=time, allocated=allocated, reserved=reserved)
 
 
@@ -112,13 +112,13 @@ def _events(rows: Rows, comes: Mask, goes: Mask) -> tuple[Ints, Ints]:
 def _rehearsal(step: Step, rows: Rows, own: Mask) -> Ints:
     """The optimizer made its state in an earlier step, out of the cache that the passes had left.
     That scatters it, so the first recorded step stands in for the one that did."""
-    is_old = own & (rows.start == BEFORE)
-    is_state = is_old & step.labelled(Category.OPTIMIZER_STATE)
-    updates = step.phases.take(step.phases.name == step.facts.ledger.strings.find(Phase.OPTIMIZER))
+    is_preexisting = own & (rows.start == BEFORE)
+    is_state = is_preexisting & step.labelled(Category.OPTIMIZER_STATE)
+    updates = step.phases.take(step.phases.name == step.facts.table.strings.find(Phase.OPTIMIZER))
     if not (is_state.any() and len(updates)):
-        return np.flatnonzero(is_old)
-    stays = is_old & ~is_state & (rows.end > updates.end[0])
-    is_played = own & ~is_old & (rows.start <= updates.end[0])
+        return np.flatnonzero(is_preexisting)
+    stays = is_preexisting & ~is_state & (rows.end > updates.end[0])
+    is_played = own & ~is_preexisting & (rows.start <= updates.end[0])
     played = rows.replace(
         start=np.where(is_state, updates.start[0], rows.start),
         end=rows.end.clip(max=updates.end[0] + 1),

@@ -2,20 +2,20 @@
 
 import numpy as np
 
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.predict.step.facts import Facts
 from memprof.predict.step.model import By, Holds, Step
 from memprof.predict.step.unrun import only_in_unrun_graphs
 from memprof.trace import BEFORE, NONE, Category, Mask, Spans, pick
-from memprof.trace.columns import greatest, least
+from memprof.trace.columns import scatter_max, scatter_min
 
 
-def replayable(ledger: Ledger) -> Step:
-    facts, rows, ops = Facts(ledger), ledger.rows, ledger.trace.ops
+def replayable(table: AllocationTable) -> Step:
+    facts, rows, ops = Facts(table), table.rows, table.trace.ops
     return Step(
         facts=facts,
         ops=Spans.of(name=ops.name, start=ops.start, end=ops.end),
-        phases=ledger.phases,
+        phases=table.phases,
         tensors=rows.replace(bytes=facts.requested),
         like=rows.id,
         stream=np.zeros(len(rows), np.int64),
@@ -27,8 +27,8 @@ def replayable(ledger: Ledger) -> Step:
 def _holds(facts: Facts) -> Holds:
     """Autograd hides when the program let go of what it saved, so that is estimated. Any other
     tensor was held by the program for as long as it lived."""
-    ledger, saves = facts.ledger, facts.saves
-    rows, ops = ledger.rows, ledger.trace.ops
+    table, saves = facts.table, facts.saves
+    rows, ops = table.rows, table.trace.ops
     saves = saves.take(~facts.is_workspace[saves.allocation])
     recorded = rows.end[saves.allocation]
     until = np.minimum(pick(ops.end, saves.node, recorded.max(initial=0)), recorded)
@@ -37,8 +37,8 @@ def _holds(facts: Facts) -> Holds:
     )
 
     is_only_saved = (rows.freeing_node >= 0) | only_in_unrun_graphs(facts)
-    is_only_saved &= greatest(saved.tensor, saved.end, len(rows), BEFORE) == rows.end
-    is_gradient = ledger.labelled(Category.GRADIENT)
+    is_only_saved &= scatter_max(saved.tensor, saved.end, len(rows), BEFORE) == rows.end
+    is_gradient = table.labelled(Category.GRADIENT)
     is_only_saved &= ~is_gradient
     used_until, variable_until = facts.let_go_at
     only = np.flatnonzero(is_only_saved)
@@ -46,14 +46,14 @@ def _holds(facts: Facts) -> Holds:
     return saved.concat(
         Holds.of(tensor=only, by=By.USE, end=used_until[only]),
         Holds.of(tensor=rows.id, by=holder, end=np.where(is_only_saved, variable_until, rows.end)),
-        _on_the_way_to_grad(ledger, is_gradient),
+        _on_the_way_to_grad(table, is_gradient),
     )
 
 
-def _on_the_way_to_grad(ledger: Ledger, is_gradient: Mask) -> Holds:
+def _on_the_way_to_grad(table: AllocationTable, is_gradient: Mask) -> Holds:
     """A gradient is in use until its AccumulateGrad has run, whether or not that keeps it."""
-    rows, (_, tensor, node) = ledger.rows, ledger.structure.arrivals
-    arrived = least(tensor, ledger.trace.ops.end[node], len(rows))
+    rows, (_, tensor, node) = table.rows, table.run_index.arrivals
+    arrived = scatter_min(tensor, table.trace.ops.end[node], len(rows))
     made = np.flatnonzero(is_gradient & (rows.maker != NONE))
-    end = np.maximum(arrived[made], ledger.trace.ops.end[rows.maker[made]])
+    end = np.maximum(arrived[made], table.trace.ops.end[rows.maker[made]])
     return Holds.of(tensor=made, by=By.USE, end=np.minimum(end, rows.end[made]))

@@ -14,7 +14,7 @@ from memprof.inference import Rows
 from memprof.predict.step.facts import Facts
 from memprof.trace import BEFORE, NEVER, NONE, Category, Ints, Mask, Origin, Spans, Table, pick
 from memprof.trace.clock import Warp, retimed
-from memprof.trace.columns import greatest
+from memprof.trace.columns import scatter_max
 from memprof.units import format_size, matters
 
 
@@ -50,11 +50,11 @@ class Step:
     clock: Warp = np.asarray  # from recorded times to this step's
     recomputed_ns: int = 0  # in one step
     notes: tuple[str, ...] = ()
-    doubts: tuple[tuple[Ints, str], ...] = ()  # tensors, and a note with a place for their bytes
+    caveats: tuple[tuple[Ints, str], ...] = ()  # tensors, and a note with a place for their bytes
 
     @cached_property
     def ends(self) -> Ints:
-        return greatest(self.holds.tensor, self.holds.end, len(self.tensors), BEFORE)
+        return scatter_max(self.holds.tensor, self.holds.end, len(self.tensors), BEFORE)
 
     @cached_property
     def exists(self) -> Mask:
@@ -64,7 +64,7 @@ class Step:
         """Every tensor, with its lifetime. One that is never made has no bytes."""
         rows, holds = self.tensors, self.holds
         end = np.maximum(self.ends, rows.start)
-        is_saved = greatest(holds.tensor, holds.by == By.AUTOGRAD, len(rows), 0) > 0
+        is_saved = scatter_max(holds.tensor, holds.by == By.AUTOGRAD, len(rows), 0) > 0
         is_saved &= self.labelled(Category.ACTIVATION, Category.INPUT)
         is_as_recorded = (rows.id == self.like) & (end == rows.end)
         return rows.replace(
@@ -78,10 +78,10 @@ class Step:
         """The most of these tensors' requested bytes that is alive at once."""
         at, rows = np.flatnonzero(chosen & self.exists), self.tensors
         own = Rows.of(bytes=rows.bytes[at], start=rows.start[at], end=self.ends[at])
-        return int(totals(own, self.facts.ledger.start)[1].max())
+        return int(totals(own, self.facts.table.start)[1].max())
 
     def labelled(self, *categories: Category) -> Mask:
-        return np.isin(self.tensors.category, self.facts.ledger.strings.codes(categories))
+        return np.isin(self.tensors.category, self.facts.table.strings.codes(categories))
 
     def as_recorded(self, column: Mask) -> Mask:
         """A mask over the recorded rows, for those and for their repeats."""
@@ -90,9 +90,9 @@ class Step:
     def saying(self, note: str) -> Self:
         return replace(self, notes=(*self.notes, note))
 
-    def doubting(self, recorded: Mask, note: str) -> Self:
+    def with_caveat(self, recorded: Mask, note: str) -> Self:
         found = np.flatnonzero(recorded)
-        return replace(self, doubts=(*self.doubts, (found, note))) if len(found) else self
+        return replace(self, caveats=(*self.caveats, (found, note))) if len(found) else self
 
     def holding(self, tensor: ArrayLike, by: ArrayLike, end: ArrayLike) -> Self:
         return replace(self, holds=self.holds.concat(Holds.of(tensor=tensor, by=by, end=end)))
@@ -113,7 +113,7 @@ class Step:
     ) -> tuple[Self, Ints]:
         """With more tensors, which nothing holds yet. Gives their numbers too."""
         ids = len(self.tensors) + np.arange(len(rows))
-        code = self.facts.ledger.strings.code(f"predicted: {reason}")
+        code = self.facts.table.strings.code(f"predicted: {reason}")
         origin = np.where(rows.origin == NONE, Origin.INFERRED, rows.origin)
         rows = rows.replace(id=ids, address=NONE, tensor=NONE, reason=code, origin=origin)
         like, stream, owner = (np.broadcast_to(each, len(rows)) for each in (like, stream, owner))
@@ -150,12 +150,12 @@ class Step:
         return later, starts
 
 
-def doubts(steps: Iterable[Step], device: int) -> list[str]:
+def caveats(steps: Iterable[Step], device: int) -> list[str]:
     """A note for each doubt whose tensors could move a peak, with the most that they come to."""
     sizes: dict[str, int] = {}
     for step in steps:
         own = step.tensors.device == device
-        for tensors, note in step.doubts:
+        for tensors, note in step.caveats:
             size = step.highest(own & np.isin(step.like, tensors))
             if matters(size, step.highest(own)):
                 sizes[note] = max(size, sizes.get(note, 0))

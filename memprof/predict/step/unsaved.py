@@ -2,49 +2,49 @@
 
 import numpy as np
 
-from memprof.analyses.findings.context import Scene
+from memprof.analyses.findings.context import FindingContext
 from memprof.analyses.findings.recast import cached_casts
 from memprof.graph.phases import FORWARD
-from memprof.inference import Ledger
+from memprof.inference import AllocationTable
 from memprof.predict.step.variables import Variables
 from memprof.trace import BEFORE, NEVER, NONE, Ints, pick
-from memprof.trace.columns import greatest
+from memprof.trace.columns import scatter_max
 
 
-def last_readers(ledger: Ledger) -> Ints:
+def last_readers(table: AllocationTable) -> Ints:
     """For each row, the last operator outside backward that made it or was given it."""
-    rows, uses = ledger.rows, ledger.trace.uses
-    uses = uses.take(ledger.structure.autograd.node[uses.op] < 0)
-    return np.maximum(greatest(uses.allocation, uses.op, len(rows)), rows.maker)
+    rows, uses = table.rows, table.trace.uses
+    uses = uses.take(table.run_index.autograd.node[uses.op] < 0)
+    return np.maximum(scatter_max(uses.allocation, uses.op, len(rows)), rows.maker)
 
 
-def let_go_at(ledger: Ledger, variables: Variables) -> tuple[Ints, Ints]:
+def let_go_at(table: AllocationTable, variables: Variables) -> tuple[Ints, Ints]:
     """For each row: the end of its last use outside backward, and of the program's last hold."""
-    rows, reader, in_variable = ledger.rows, last_readers(ledger), variables.until.copy()
-    used = np.maximum(pick(ledger.trace.ops.end, reader, BEFORE), rows.start) + 1
+    rows, reader, in_variable = table.rows, last_readers(table), variables.until.copy()
+    used = np.maximum(pick(table.trace.ops.end, reader, BEFORE), rows.start) + 1
     # A node that frees a tensor proves that no variable had it by then.
     in_variable[(rows.freeing_node >= 0) & (in_variable >= rows.end)] = BEFORE
-    until = np.maximum.reduce([used, in_variable, _as_argument(ledger, reader)])
-    casts, cached_until = _in_autocasts_cache(ledger)
+    until = np.maximum.reduce([used, in_variable, _as_argument(table, reader)])
+    casts, cached_until = _in_autocasts_cache(table)
     until[casts] = np.maximum(until[casts], cached_until)
     return np.minimum(used, rows.end), np.minimum(until, rows.end)
 
 
-def _as_argument(ledger: Ledger, reader: Ints) -> Ints:
+def _as_argument(table: AllocationTable, reader: Ints) -> Ints:
     """A module's call holds its arguments until it returns."""
-    calls, start = ledger.trace.calls, ledger.rows.start
-    given_to, around = np.full(len(start), NONE), pick(ledger.trace.ops.call, reader)
+    calls, start = table.trace.calls, table.rows.start
+    given_to, around = np.full(len(start), NONE), pick(table.trace.ops.call, reader)
     while (is_later := pick(calls.start, around, BEFORE) > start).any():
         given_to = np.where(is_later, around, given_to)
         around = np.where(is_later, pick(calls.parent, around), around)
     return pick(calls.end, given_to, BEFORE) + 1
 
 
-def _in_autocasts_cache(ledger: Ledger) -> tuple[Ints, Ints]:
+def _in_autocasts_cache(table: AllocationTable) -> tuple[Ints, Ints]:
     """Autocast keeps its copies of the weights until it is left: with the forward pass, and before
     the call that casts them again."""
-    rows, trace, phases = ledger.rows, ledger.trace, ledger.structure.phases
-    casts, weights = cached_casts(Scene(ledger, None))
+    rows, trace, phases = table.rows, table.trace, table.run_index.phases
+    casts, weights = cached_casts(FindingContext(table, None))
     is_forward = phases.of_op[rows.maker[casts]] == FORWARD
     casts, weights = casts[is_forward], weights[is_forward]
     maker, outermost = rows.maker[casts], trace.calls.outermost()
@@ -53,4 +53,4 @@ def _in_autocasts_cache(ledger: Ledger) -> tuple[Ints, Ints]:
     order, again = np.lexsort((begun, weights)), np.full(len(casts), NEVER)
     is_followed = weights[order[1:]] == weights[order[:-1]]
     again[order[:-1][is_followed]] = begun[order[1:][is_followed]]
-    return casts, np.minimum(phases.stretches.end[phases.stretch_of_op[maker]], again)
+    return casts, np.minimum(phases.spans.end[phases.span_of_op[maker]], again)

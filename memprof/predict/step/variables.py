@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from memprof.graph.matching import is_in
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.semantics.marks import MODULE_CODE
 from memprof.trace import BEFORE, NEVER, NONE, Ints
-from memprof.trace.columns import greatest, least
+from memprof.trace.columns import scatter_max, scatter_min
 from memprof.trace.outlines import (
     COMPUTED,
     FIRST_COMPUTED,
@@ -67,7 +67,7 @@ class Variables:
     """`until` is when the last variable that was seen to hold each row let go of it.
     Without `counts_containers`, only plain variables count."""
 
-    def __init__(self, run: Structure, last_reader: Ints, counts_containers: bool = True) -> None:
+    def __init__(self, run: RunIndex, last_reader: Ints, counts_containers: bool = True) -> None:
         self._run, trace, self._counts_containers = run, run.trace, counts_containers
         self._last_reader = last_reader.tolist()
         self._until = [BEFORE] * len(last_reader)
@@ -110,13 +110,13 @@ class Variables:
         """What each operator made for others, or else the operand that it wrote or viewed."""
         run, trace = self._run, self._run.trace
         count, maker = len(trace.ops), trace.allocations.op
-        first = least(trace.uses.op, np.arange(len(trace.uses)), count)
+        first = scatter_min(trace.uses.op, np.arange(len(trace.uses)), count)
         found = [[each] for each in np.append(trace.uses.allocation, NONE)[first].tolist()]
-        lasting = np.flatnonzero((maker >= 0) & ~run.lives.is_scratch)
-        is_read = np.array(self._last_reader)[lasting] > maker[lasting]
-        has_read = greatest(maker[lasting], is_read, count, 0)[maker[lasting]] > 0
-        is_last = greatest(maker[lasting], lasting, count)[maker[lasting]] == lasting
-        given = lasting[np.where(has_read, is_read, is_last)]
+        persistent = np.flatnonzero((maker >= 0) & ~run.lifetimes.is_scratch)
+        is_read = np.array(self._last_reader)[persistent] > maker[persistent]
+        has_read = scatter_max(maker[persistent], is_read, count, 0)[maker[persistent]] > 0
+        is_last = scatter_max(maker[persistent], persistent, count)[maker[persistent]] == persistent
+        given = persistent[np.where(has_read, is_read, is_last)]
         for op in np.unique(maker[given]).tolist():
             found[op] = []
         for row, op in zip(given.tolist(), maker[given].tolist(), strict=True):

@@ -33,7 +33,7 @@ from memprof.trace import (
     Trace,
     pick,
 )
-from memprof.trace.columns import group_ids, marked
+from memprof.trace.columns import group_ids, mask_of
 from memprof.trace.nesting import innermost, outermost, parents
 from memprof.trace.shapes import parse_list
 
@@ -142,7 +142,7 @@ def read(stream: BinaryIO, budget: MemoryBudget | None = None) -> Trace:
         ),
         capacity=header.capacity,
         rank=header.rank,
-        doubt=_CUT_SHORT if events.cut_short else None,
+        caveat=_CUT_SHORT if events.cut_short else None,
         notes=tuple(note for note, holds in facts.items() if holds),
     )
 
@@ -157,7 +157,7 @@ def _decoded_size(value: bytes | tuple[str | None, ...]) -> int:
 def _convert(codes: Ints, values: list[Any], function: Callable[[Any], int]) -> Ints:
     """`function` of the pooled value behind each code, called once for each."""
     results = np.full(len(values), NONE)
-    present = np.flatnonzero(marked(codes, len(values)))
+    present = np.flatnonzero(mask_of(codes, len(values)))
     results[present] = [function(values[code]) for code in present.tolist()]
     return results[codes]
 

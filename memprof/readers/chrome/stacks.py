@@ -9,7 +9,7 @@ from memprof.readers.chrome.repair import restore_backslashes
 from memprof.readers.frames import FrameTree
 from memprof.semantics.marks import MODULE_CALL
 from memprof.trace import NONE, Calls, Ints, Strings, pick
-from memprof.trace.columns import group_ids, marked
+from memprof.trace.columns import group_ids, mask_of
 from memprof.trace.nesting import innermost, levels, nearest, parents
 
 _FUNCTION = re.compile(r"(.*)\((\d{1,9})\): (.*)", re.DOTALL)
@@ -38,7 +38,7 @@ class PythonStacks:
         """The frame and the module call at each instant."""
         spans = self._spans
         span = innermost(spans.start, spans.end, spans.thread, time, thread)
-        return pick(self._frames(marked(span, len(spans))), span), pick(self._call, span)
+        return pick(self._frames(mask_of(span, len(spans))), span), pick(self._call, span)
 
     def _frames(self, wanted: np.ndarray) -> Ints:
         by_depth = levels(self._parent)

@@ -2,37 +2,42 @@
 
 import numpy as np
 
-from memprof.readers.live.objects import Census, Look
+from memprof.readers.live.objects import LiveScan, Look
 from memprof.readers.live.storages import allocation_at
 from memprof.readers.live.tensors import Mentions
 from memprof.readers.live.walk import Walk
 from memprof.trace import NEVER, NONE, Allocations, Grip, Holds, Ints, Origin, pick
-from memprof.trace.columns import greatest
+from memprof.trace.columns import scatter_max
 
 _TEXTS = ("name", "expression", "variable", "function", "detail", "shape", "dtype")
 _FULL_COLLECTION = 2
 
 
 def with_foreign_ends(
-    allocations: Allocations, census: Census, walk: Walk, mentions: Mentions, found: Ints, end: int
+    allocations: Allocations,
+    live_scan: LiveScan,
+    walk: Walk,
+    mentions: Mentions,
+    found: Ints,
+    end: int,
 ) -> Allocations:
     """Memory such as NumPy's ends with the last storage that a search saw around it."""
-    deaths = census.deaths | walk.deaths
+    deaths = live_scan.deaths | walk.deaths
     watched = [
         (address, time, min(deaths[number], end - 1) if number in deaths else NEVER)
-        for look, time in _timed(census, walk, end)
+        for look, time in _timed(live_scan, walk, end)
         for number, (_, address) in look.watched.items()
     ]
     address, seen, died = np.array(watched, np.int64).reshape(-1, 3).T
     count = len(allocations)
-    last = greatest(allocation_at(allocations, address, seen), died, count)
+    last = scatter_max(allocation_at(allocations, address, seen), died, count)
     is_known = np.isin(allocations.origin, (Origin.FOREIGN, Origin.SEEN))
-    is_known &= last > np.maximum(greatest(found, mentions.time, count), allocations.start)
+    is_known &= last > np.maximum(scatter_max(found, mentions.time, count), allocations.start)
     return allocations.replace(end=np.where(is_known, last, allocations.end))
 
 
-def holds(allocations: Allocations, census: Census, walk: Walk, end: int) -> Holds:
-    timed = _timed(census, walk, end)
+def holds(allocations: Allocations, live_scan: LiveScan, walk: Walk, end: int) -> Holds:
+    timed = _timed(live_scan, walk, end)
     listed = [hold for look, _ in timed for hold in look.holds]
     time = np.array([time for look, time in timed for _ in look.holds], np.int64)
     address = np.array([hold.place[1] for hold in listed], np.int64)
@@ -49,10 +54,10 @@ def holds(allocations: Allocations, census: Census, walk: Walk, end: int) -> Hol
     return table.take(table.allocation >= 0).concat(_collected(allocations, walk, looks))
 
 
-def _timed(census: Census, walk: Walk, end: int) -> list[tuple[Look, int]]:
+def _timed(live_scan: LiveScan, walk: Walk, end: int) -> list[tuple[Look, int]]:
     """The last search comes after the profiler, and any other has its mark."""
     times = {None: end} | {number: start for number, (start, _) in walk.looks.items()}
-    return [(look, times[look.number]) for look in census.looks if look.number in times]
+    return [(look, times[look.number]) for look in live_scan.looks if look.number in times]
 
 
 def _collected(allocations: Allocations, walk: Walk, looks: Ints) -> Holds:

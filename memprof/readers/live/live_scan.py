@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from memprof.readers.live.objects import Census, Place, Sighting, qualified
+from memprof.readers.live.objects import LiveScan, Place, Sighting, qualified
 from memprof.readers.live.storages import add_counted, allocation_at
 from memprof.trace import (
     BEFORE,
@@ -21,15 +21,19 @@ from memprof.trace.nesting import latest
 
 def add_opening(
     allocations: Allocations,
-    census: Census,
+    live_scan: LiveScan,
     marks: dict[int, int],
     window: tuple[int, int],
     strings: Strings,
 ) -> Allocations:
     """Adds what was alive when the window opened, each allocation with the moment it died."""
-    deaths = [each for each in (census.deaths | marks).items() if each[0] < len(census.watched)]
-    died = {census.watched[at]: min(max(time, window[0] + 1), window[1] - 1) for at, time in deaths}
-    sizes = _sizes(census.opening)
+    deaths = [
+        each for each in (live_scan.deaths | marks).items() if each[0] < len(live_scan.watched)
+    ]
+    died = {
+        live_scan.watched[at]: min(max(time, window[0] + 1), window[1] - 1) for at, time in deaths
+    }
+    sizes = _sizes(live_scan.opening)
     counted = _counted(sizes, strings)
     end = np.array([died.get(place, NEVER) for place in sizes], np.int64)
     return add_counted(allocations, counted.replace(end=end), counted.device == strings.find("cpu"))

@@ -69,7 +69,7 @@ class Look(NamedTuple):
 
 
 @dataclass
-class Census:
+class LiveScan:
     """What `record()` adds to one window of the profiler."""
 
     opening: list[Sighting] = field(default_factory=list)

@@ -11,8 +11,8 @@ from memprof.readers.events import MemoryEvents, pair
 from memprof.readers.live import holds, machine, ooms, profiler, storages, wrappers
 from memprof.readers.live import live_scan as merge
 from memprof.readers.live.objects import (
-    Census,
     Failure,
+    LiveScan,
     Model,
     Sighting,
     describe,
@@ -40,7 +40,7 @@ from memprof.trace import (
     Uses,
     pick,
 )
-from memprof.trace.columns import marked
+from memprof.trace.columns import mask_of
 from memprof.trace.shapes import LARGEST_NUMBER
 
 _NO_EVENTS = "No memory event was recorded: this shows only what was alive beforehand."
@@ -70,7 +70,7 @@ def read(result: Any, model: object = None, strict: bool = True) -> Trace:
     raw = profiler.raw_result(result)
     walk = Walk()
     walk.add(raw)
-    census: Census | None = getattr(result, "_memprof_census", None)
+    live_scan: LiveScan | None = getattr(result, "_memprof_census", None)
     has_memory = bool(walk.memory or walk.ooms)
     if flags is None and walk.ops:  # a raw result shows its options only by what it holds
         flags = {
@@ -79,13 +79,15 @@ def read(result: Any, model: object = None, strict: bool = True) -> Trace:
             "with_stack": len(walk.stacks.table()) > 0,
         }
         profiler.require_flags(flags, strict)
-    if flags is None or not (has_memory or (census and walk.ops)):
+    if flags is None or not (has_memory or (live_scan and walk.ops)):
         if walk.on_meta:
             raise EvidenceError(_ON_META)
         raise profiler.no_memory_error(result, bool(walk.ops))
 
-    failures = (census and census.failures) or (ooms.from_activities(raw) if walk.ooms else [])
-    trace = _tables(walk, failures, census, model)
+    failures = (live_scan and live_scan.failures) or (
+        ooms.from_activities(raw) if walk.ooms else []
+    )
+    trace = _tables(walk, failures, live_scan, model)
     if silent := _silent_device(trace):
         raise EvidenceError(_SILENT.format(silent))
     # A window may well allocate nothing, but then it uses only what the census found.
@@ -93,29 +95,29 @@ def read(result: Any, model: object = None, strict: bool = True) -> Trace:
         raise profiler.no_memory_error(result, True)
     notes = [loss for flag, loss in _LOSSES.items() if not flags[flag]]
     notes += [_NO_EVENTS] * (not has_memory)
-    return _finished(trace, walk, census, flags["record_shapes"], notes)
+    return _finished(trace, walk, live_scan, flags["record_shapes"], notes)
 
 
-def assemble(walk: Walk, census: Census) -> Trace:
+def assemble(walk: Walk, live_scan: LiveScan) -> Trace:
     """For a recorder that sets the profiler's flags and reads its results itself."""
-    return _finished(_tables(walk, census.failures, census, None), walk, census, True, [])
+    return _finished(_tables(walk, live_scan.failures, live_scan, None), walk, live_scan, True, [])
 
 
 def _finished(
-    trace: Trace, walk: Walk, census: Census | None, has_tensors: bool, notes: list[str]
+    trace: Trace, walk: Walk, live_scan: LiveScan | None, has_tensors: bool, notes: list[str]
 ) -> Trace:
     evidence = {Evidence.TIMES, Evidence.OPERATORS}
     evidence |= {Evidence.TENSORS} if has_tensors else set()
-    evidence |= {Evidence.CENSUS} if census else set()
-    evidence |= {Evidence.HOLDERS} if census and census.looks else set()
+    evidence |= {Evidence.LIVE_SCAN} if live_scan else set()
+    evidence |= {Evidence.HOLDERS} if live_scan and live_scan.looks else set()
     if _ran_on_meta(walk, trace):
-        trace, notes = replace(trace, doubt=_ON_META), [_ON_META, *notes]
+        trace, notes = replace(trace, caveat=_ON_META), [_ON_META, *notes]
     elif silent := _silent_device(trace):
         trace, notes = (
-            replace(trace, doubt=_SILENT.format(silent)),
+            replace(trace, caveat=_SILENT.format(silent)),
             [_SILENT.format(silent), *notes],
         )
-    notes += [*trace.notes, *(census.notes if census else ())]
+    notes += [*trace.notes, *(live_scan.notes if live_scan else ())]
     return replace(trace, evidence=frozenset(evidence), notes=tuple(notes))
 
 
@@ -136,13 +138,13 @@ def _ran_on_meta(walk: Walk, trace: Trace) -> bool:
     on_meta = np.isin(trace.ops.start, list(walk.on_meta))
     # Forward-mode autograd works out shapes on meta tensors, inside operators with real results.
     made = trace.allocations
-    on_meta &= ~marked(made.op[made.bytes > LARGEST_NUMBER], len(trace.ops))
-    is_real = marked(trace.uses.op, len(trace.ops)) & ~on_meta
+    on_meta &= ~mask_of(made.op[made.bytes > LARGEST_NUMBER], len(trace.ops))
+    is_real = mask_of(trace.uses.op, len(trace.ops)) & ~on_meta
     return bool((on_meta & in_model).sum() > (is_real & in_model).sum())
 
 
 def _tables(
-    walk: Walk, known: list[Failure], census: Census | None, model: nn.Module | None
+    walk: Walk, known: list[Failure], live_scan: LiveScan | None, model: nn.Module | None
 ) -> Trace:
     strings = walk.strings
     ops, op_row = _ops(walk)
@@ -159,15 +161,15 @@ def _tables(
     start, end = int(moments.min()) - 1, int(moments.max()) + 1
 
     allocations, _ = pair(events)
-    if census:
-        allocations = merge.add_opening(allocations, census, walk.deaths, (start, end), strings)
+    if live_scan:
+        allocations = merge.add_opening(allocations, live_scan, walk.deaths, (start, end), strings)
     wraps = pick(ops.name, mentions.op) == strings.find(WRAP_FOREIGN_MEMORY)
     allocations, found = storages.resolve(allocations, mentions, wraps, strings.find("cpu"))
-    if census:
-        allocations = holds.with_foreign_ends(allocations, census, walk, mentions, found, end)
+    if live_scan:
+        allocations = holds.with_foreign_ends(allocations, live_scan, walk, mentions, found, end)
 
     called = {call[4] for call in walk.calls}
-    models = dict(census.models) if census else {}
+    models = dict(live_scan.models) if live_scan else {}
     given: list[Sighting] = []
     notes = []
     if model is not None:
@@ -178,19 +180,19 @@ def _tables(
         }
         if walk.calls and called.isdisjoint(described.names):
             notes.append("No module of model= ran in this recording, so its names are not used.")
-    shared = census.prefixes if census and census.prefixes is not None else {}
+    shared = live_scan.prefixes if live_scan and live_scan.prefixes is not None else {}
     prefix = prefixes(models, called, None if model is None else id(model), shared)
 
     roles = merge.roles(allocations, given, end, prefix, strings)
-    if census:
+    if live_scan:
         roles = roles.concat(
-            merge.roles(allocations, census.opening, BEFORE, prefix, strings),
-            merge.roles(allocations, census.closing, end, prefix, strings),
+            merge.roles(allocations, live_scan.opening, BEFORE, prefix, strings),
+            merge.roles(allocations, live_scan.closing, end, prefix, strings),
         )
-        if not census.stepped:
+        if not live_scan.stepped:
             scopes = scopes.take(~strings.where(scopes.name, PROFILER_STEP.match))
     roles = roles.concat(_traced_roles(walk, mentions, found))
-    is_tensor = marked(np.append(found, roles.allocation), len(allocations))
+    is_tensor = mask_of(np.append(found, roles.allocation), len(allocations))
     trace = Trace(
         source="profiler",
         evidence=frozenset(),
@@ -203,18 +205,18 @@ def _tables(
         ops=ops,
         uses=_uses(mentions, found),
         roles=roles,
-        holds=holds.holds(allocations, census, walk, end) if census else Holds.of(),
+        holds=holds.holds(allocations, live_scan, walk, end) if live_scan else Holds.of(),
         calls=_calls(walk, models, prefix),
         frames=walk.stacks.table(),
         scopes=scopes,
-        totals=_opening_totals(census, start, walk).concat(events.totals()),
+        totals=_opening_totals(live_scan, start, walk).concat(events.totals()),
         ooms=failures.replace(op=pick(op_row, failures.op)),
         capacity=machine.capacities(),
         is_expandable=machine.allocator_settings().is_expandable,
-        rank=census.rank if census else machine.rank(),
+        rank=live_scan.rank if live_scan else machine.rank(),
         notes=tuple(notes),
     )
-    on_wrappers = marked(op_row[list(walk.tensors.on_wrappers)], len(ops))
+    on_wrappers = mask_of(op_row[list(walk.tensors.on_wrappers)], len(ops))
     if not wrappers.destroyed_tables:  # a quantized tensor has a storage, and keeps its scales
         on_wrappers |= ops.name == strings.find(QUANTIZE_PER_CHANNEL)
     if not on_wrappers.any():
@@ -262,6 +264,6 @@ def _calls(walk: Walk, models: dict[int, Model], prefix: dict[int, str]) -> Call
     )
 
 
-def _opening_totals(census: Census | None, start: int, walk: Walk) -> Totals:
-    totals = census.totals.items() if census else ()
+def _opening_totals(live_scan: LiveScan | None, start: int, walk: Walk) -> Totals:
+    totals = live_scan.totals.items() if live_scan else ()
     return Totals.from_rows([(walk.strings.code(device), start, *pair) for device, pair in totals])

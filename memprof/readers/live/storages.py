@@ -9,7 +9,7 @@ import numpy as np
 
 from memprof.readers.live.tensors import Mentions
 from memprof.trace import BEFORE, NEVER, NONE, Allocations, Ints, Mask, Origin, pick
-from memprof.trace.columns import greatest, group_ids, least, marked
+from memprof.trace.columns import group_ids, mask_of, scatter_max, scatter_min
 from memprof.trace.nesting import latest
 
 
@@ -39,7 +39,7 @@ def resolve(
     `wraps` marks mentions by `aten::lift_fresh`, which is where `torch.from_numpy` shows.
     """
     found = allocation_at(allocations, mentions.address, mentions.time)
-    seen = greatest(found, mentions.extent, len(allocations), 0)
+    seen = scatter_max(found, mentions.extent, len(allocations), 0)
     stale = (
         (allocations.start == BEFORE)
         & (allocations.device == cpu)
@@ -47,7 +47,9 @@ def resolve(
     )
     allocations = allocations.replace(
         bytes=np.where(stale & (seen > 0), seen, allocations.bytes),
-        tensor=np.maximum(allocations.tensor, greatest(found, mentions.tensor, len(allocations))),
+        tensor=np.maximum(
+            allocations.tensor, scatter_max(found, mentions.tensor, len(allocations))
+        ),
     )
 
     rows = np.flatnonzero((found == NONE) & (mentions.extent > 0))
@@ -60,11 +62,11 @@ def resolve(
     found[rows] = len(allocations) + group
     unreported = Allocations.of(
         device=rest.device[first],
-        bytes=greatest(group, rest.extent, count),
-        start=np.where(is_foreign, least(group, rest.time, count), BEFORE),
+        bytes=scatter_max(group, rest.extent, count),
+        start=np.where(is_foreign, scatter_min(group, rest.time, count), BEFORE),
         end=NEVER,
         address=rest.address[first],
-        tensor=greatest(group, rest.tensor, count),
+        tensor=scatter_max(group, rest.tensor, count),
         origin=np.where(is_foreign, Origin.FOREIGN, Origin.SEEN),
         op=np.where(is_foreign, rest.op[first], NONE),
     )
@@ -93,9 +95,11 @@ def tensor_ids(allocations: Allocations, mentions: Mentions, found: Ints, is_ten
     for component in nx.connected_components(links):
         leader[list(component)] = min(component)
 
-    ids = greatest(leader, ids, len(allocations))[leader]
-    keeps = marked(least(ids, leader, int(ids.max(initial=0)) + 1), len(allocations))
-    renumbered = ~keeps[leader] & ((ids >= 0) | marked(leader[is_tensor], len(allocations))[leader])
+    ids = scatter_max(leader, ids, len(allocations))[leader]
+    keeps = mask_of(scatter_min(ids, leader, int(ids.max(initial=0)) + 1), len(allocations))
+    renumbered = ~keeps[leader] & (
+        (ids >= 0) | mask_of(leader[is_tensor], len(allocations))[leader]
+    )
     fresh = np.unique(leader[renumbered], return_inverse=True)[1]
     ids[renumbered] = ids.max(initial=NONE) + 1 + fresh
     return ids
@@ -110,7 +114,7 @@ def _resizes(allocations: Allocations, mentions: Mentions, found: Ints) -> tuple
     )
     frees = (mentions.writes > 0) & (pick(allocations.free_op, found) == mentions.op)
     same_id = (allocations.tensor[old] >= 0) & (allocations.tensor[old] == allocations.tensor[new])
-    is_resize = marked(found[frees], len(allocations))[old] | same_id
+    is_resize = mask_of(found[frees], len(allocations))[old] | same_id
     is_resize &= (allocations.op[new] == allocations.free_op[old]) & (
         allocations.end[new] > allocations.end[old]
     )

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from memprof.trace import BEFORE, NEVER, Ints, Mask, Origin, Trace, pick
-from memprof.trace.columns import greatest, group_ids, marked
+from memprof.trace.columns import group_ids, mask_of, scatter_max
 from memprof.units import format_size, matters
 
 # The virtual tables of objects whose destructor has run already, by address.
@@ -60,7 +60,7 @@ def with_estimated_ends(trace: Trace, on_wrappers: Mask, held: list[int]) -> Tra
     can still reach, which is how a real leak stays one.
     """
     made, uses = trace.allocations, trace.uses
-    last_used = greatest(uses.allocation, trace.ops.end[uses.op], len(made), BEFORE)
+    last_used = scatter_max(uses.allocation, trace.ops.end[uses.op], len(made), BEFORE)
     last_used = np.maximum(last_used, np.maximum(made.start, pick(trace.ops.end, made.op, BEFORE)))
     is_kept = _may_be_kept(trace, on_wrappers, last_used) & (last_used + 1 < trace.end)
     is_kept &= ~np.isin(made.address, held)
@@ -80,7 +80,7 @@ def with_estimated_ends(trace: Trace, on_wrappers: Mask, held: list[int]) -> Tra
         allocations=made.replace(end=end),
         totals=trace.totals.replace(allocated=allocated),
         notes=(*trace.notes, note),
-        doubt=trace.doubt or (note if matters(size, int(level.max())) else None),
+        caveat=trace.caveat or (note if matters(size, int(level.max())) else None),
     )
 
 
@@ -89,13 +89,13 @@ def _may_be_kept(trace: Trace, on_wrappers: Mask, last_used: Ints) -> Mask:
     That can be any tensor, because a wrapper's member keeps the autograd graph behind it."""
     made = trace.allocations
     site, sites = group_ids(made.frame, pick(trace.ops.name, made.op), made.bytes)
-    is_replaced = greatest(site, made.start, len(sites), BEFORE)[site] > last_used
+    is_replaced = scatter_max(site, made.start, len(sites), BEFORE)[site] > last_used
     # On an accelerator, a result that is never used may be a library's workspace.
     on_cpu = made.device == trace.strings.find("cpu")
-    is_tensor = on_cpu | marked(trace.uses.allocation, len(made))
+    is_tensor = on_cpu | mask_of(trace.uses.allocation, len(made))
     is_result = pick(on_wrappers, made.op, False) & is_tensor
     is_open = (made.origin == Origin.REPORTED) & (made.start > BEFORE) & (made.end == NEVER)
-    found: Mask = is_open & ~marked(trace.roles.allocation, len(made)) & (is_result | is_replaced)
+    found: Mask = is_open & ~mask_of(trace.roles.allocation, len(made)) & (is_result | is_replaced)
     return found
 
 

@@ -161,7 +161,7 @@ def _tables(data: dict[str, Any], budget: MemoryBudget) -> Trace:
         ),
         blocks=Blocks(final.device, final.segment, final.size, final_rows, final.is_private),
         is_expandable=_is_expandable(data),
-        doubt=next((each for each in (_ONE_SIDED, _NO_HISTORY) if facts[each]), None),
+        caveat=next((each for each in (_ONE_SIDED, _NO_HISTORY) if facts[each]), None),
         notes=tuple(note for note, holds in facts.items() if holds),
     )
 

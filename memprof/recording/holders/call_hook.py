@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from memprof.recording.holders.program import is_own_file
-from memprof.recording.holders.scanner import Lookout, Occasion
+from memprof.recording.holders.scanner import Occasion, ReferrerScanner
 from memprof.recording.holders.variables import variables
 from memprof.recording.uncompiled import in_compiled_region, uncompiled
 
@@ -20,17 +20,17 @@ _MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 _BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 
 
-class Tripwire:
+class CallHook:
     """This thread's trace function, which hears of calls and not of lines."""
 
-    def __init__(self, lookout: Lookout) -> None:
-        self._lookout: Lookout | None = lookout
+    def __init__(self, scanner: ReferrerScanner) -> None:
+        self._scanner: ReferrerScanner | None = scanner
         self.is_set = sys.gettrace() is None  # a debugger or a coverage tool keeps its own
         if self.is_set:
             sys.settrace(self._trace)
 
     def remove(self) -> None:
-        self._lookout = None
+        self._scanner = None
         if getattr(sys.gettrace(), "__self__", None) is self:
             sys.settrace(None)
 
@@ -44,14 +44,14 @@ class Tripwire:
         caller = above = frame.f_back
         while above and above.f_code is not _MODULE_CALL:
             above = above.f_back
-        if self._lookout is None:  # it was stopped on another thread, or has been put back since
+        if self._scanner is None:  # it was stopped on another thread, or has been put back since
             self.remove()
         elif frame.f_code is _BACKWARD:
-            self._lookout.look(Occasion.BACKWARD, frame, _arguments(frame))
+            self._scanner.look(Occasion.BACKWARD, frame, _arguments(frame))
         elif above is None:
-            self._lookout.look(Occasion.CALL, frame, _arguments(frame))
+            self._scanner.look(Occasion.CALL, frame, _arguments(frame))
         elif caller and is_own_file(caller.f_code.co_filename):
-            self._lookout.look(Occasion.INNER_CALL, caller)
+            self._scanner.look(Occasion.INNER_CALL, caller)
 
 
 def _arguments(frame: FrameType) -> Iterator[object]:

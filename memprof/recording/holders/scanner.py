@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch._C._profiler import _RecordFunctionFast
 from torch.optim import Optimizer
 
-from memprof.readers.live.objects import Census, Look, Place, bytes_of, place_of
+from memprof.readers.live.objects import LiveScan, Look, Place, bytes_of, place_of
 from memprof.readers.live.walk import LOOK_MARK
 from memprof.recording import guard, tracing
 from memprof.recording.deaths import DeathWatch
@@ -46,12 +46,12 @@ class Occasion(StrEnum):
     INNER_CALL = "a layer's input"
 
 
-class Lookout:
+class ReferrerScanner:
     """Most holders are a few references from the user's own names, and a look goes no further.
     Only the last one searches the libraries too, if tensors are still unexplained."""
 
-    def __init__(self, census: Census, deaths: DeathWatch) -> None:
-        self._census, self._deaths = census, deaths
+    def __init__(self, live_scan: LiveScan, deaths: DeathWatch) -> None:
+        self._live_scan, self._deaths = live_scan, deaths
         self._numbers = count()
         self._chances: Counter[Occasion] = Counter()
         self._costs: Counter[Occasion] = Counter()
@@ -84,12 +84,14 @@ class Lookout:
                 found, foreign = search(), dict[Place, list[Any]]()
                 holds = holds_of(found, Namer(program.modules(), found.parents), foreign)
                 watched = self._deaths.add(foreign) if number is not None else {}
-                self._census.looks.append(Look(number, holds, watched))
+                self._live_scan.looks.append(Look(number, holds, watched))
         except Exception as error:
             if guard.is_scripts_own(error):
                 raise
             self._has_failed = True
-            self._census.notes.append(f"The search for holders failed ({guard.one_line(error)}).")
+            self._live_scan.notes.append(
+                f"The search for holders failed ({guard.one_line(error)})."
+            )
 
     def _near(self, occasion: Occasion, frame: FrameType, passed: Iterable[object]) -> Search:
         """Weights and their state last to the end, and are named then."""
@@ -123,7 +125,7 @@ class Lookout:
         objects = listing(len({id(tensor) for tensor, _ in search.found}))
         if not objects:
             return search
-        unexplained = _Unexplained(search, objects, self._census)
+        unexplained = _Unexplained(search, objects, self._live_scan)
         if unexplained.matters():
             search.skim_containers()
         if unexplained.matters():
@@ -136,14 +138,14 @@ class Lookout:
             unnamed = cycles.unnamed_roots(search, modules, objects)
             search.abandon()
             search.follow(unnamed, search.cost + _MOST_IN_ALL // 4)
-            self._census.notes += [_CUT_SHORT] * (was_cut_short and unexplained.matters())
+            self._live_scan.notes += [_CUT_SHORT] * (was_cut_short and unexplained.matters())
         return search
 
 
 class _Unexplained:
     """The storages that Python has tensors of, and that a search has not come to yet."""
 
-    def __init__(self, search: Search, objects: list[Any], census: Census) -> None:
+    def __init__(self, search: Search, objects: list[Any], live_scan: LiveScan) -> None:
         self._search, self._counted = search, 0
         self._sizes = {
             place_of(part): bytes_of(part)
@@ -152,8 +154,8 @@ class _Unexplained:
             for part in plain_parts(each)
         }
         self._all_bytes = sum(self._sizes.values())
-        dead = census.deaths
-        self._old = {place for number, place in enumerate(census.watched) if number not in dead}
+        dead = live_scan.deaths
+        self._old = {place for number, place in enumerate(live_scan.watched) if number not in dead}
 
     def matters(self) -> bool:
         found, self._counted = self._search.found[self._counted :], len(self._search.found)

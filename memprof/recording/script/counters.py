@@ -86,9 +86,9 @@ class Counters:
     def restart_steps(self) -> None:
         """An optimizer has appeared, so all the turns so far belong to its first step."""
         for device, own in self._readings.items():
-            turns = [each.highest for each in own if each.step != NONE]
+            iterations = [each.highest for each in own if each.step != NONE]
             if device in self._highest:  # no script can reset the CPU's peak
-                self._highest[device] = max([self._highest[device], *turns])
+                self._highest[device] = max([self._highest[device], *iterations])
             own[:] = [each for each in own if each.step == NONE]
 
     def table(self, strings: Strings) -> Readings:

@@ -9,9 +9,9 @@ import numpy as np
 
 from memprof.recording.script.activity import Kind, Work
 from memprof.recording.script.schedule import FEWEST_TURNS, Reason
-from memprof.recording.script.step_counter import Pace
+from memprof.recording.script.step_counter import StepCounter
 from memprof.recording.script.window import Entry, Recorded
-from memprof.trace import BEFORE, NEVER, Ints, Laps, Origin, RunSteps, Trace
+from memprof.trace import BEFORE, NEVER, Ints, Iterations, Origin, RunSteps, Trace
 from memprof.trace.clock import retimed_trace
 from memprof.trace.joining import Part, joined
 
@@ -19,9 +19,9 @@ _Missed = dict[tuple[int, Kind | None], int]
 _ALIKE = 1.01  # a warm-up that needs this much more than the rest is kept
 
 
-def needed(windows: list[Recorded], pace: Pace) -> list[Recorded]:
+def needed(windows: list[Recorded], step_counter: StepCounter) -> list[Recorded]:
     """Without a warm-up or a larger input's step that shows no more than the others do."""
-    spare = {Reason.LARGER: 1.0} | ({Reason.WARM_UP: _ALIKE} if pace.updates else {})
+    spare = {Reason.LARGER: 1.0} | ({Reason.WARM_UP: _ALIKE} if step_counter.updates else {})
     kept = list(windows)
     for window in windows[:-1]:
         reasons = {entry.reason for entry in window.entries}
@@ -67,9 +67,9 @@ def _peaks(part: Part) -> Counter[str]:
     return found
 
 
-def told(windows: list[Recorded], pace: Pace, missed: _Missed) -> Trace:
+def merge_windows(windows: list[Recorded], step_counter: StepCounter, missed: _Missed) -> Trace:
     def number(entry: Entry) -> int:
-        return entry.updates if pace.updates else entry.turn
+        return entry.updates if step_counter.updates else entry.turn
 
     windows = list(_in_order(windows))
     trace = joined([each.part for each in windows])
@@ -85,17 +85,17 @@ def told(windows: list[Recorded], pace: Pace, missed: _Missed) -> Trace:
     ]
     firsts = [next(group) for _, group in groupby(starts, lambda pair: number(pair[1]))]
     between = [number(b.entries[0]) - number(a.entries[-1]) - 1 for a, b in pairwise(windows)]
-    total = max(pace.step + (not pace.updates), number(entries[-1]) + 1)
-    laps = [
+    total = max(step_counter.step + (not step_counter.updates), number(entries[-1]) + 1)
+    iterations = [
         (loop, entry.time, number(entry), later)
-        for loop, (ends, later) in enumerate(_loops(entries, pace, missed))
+        for loop, (ends, later) in enumerate(_loops(entries, step_counter, missed))
         for entry in ends
     ]
     return replace(
         trace,
         gaps=trace.gaps.replace(steps=np.array(between, np.int64).clip(0)),
         steps=RunSteps.from_rows([(start, number(entry)) for start, entry in firsts]),
-        laps=Laps.from_rows(laps),
+        iterations=Iterations.from_rows(iterations),
         notes=(*_numbering([(number(e), e.reason) for _, e in firsts], total), *trace.notes),
     )
 
@@ -116,7 +116,9 @@ def _later(time: Ints, by: int) -> Ints:
     return np.where((time == BEFORE) | (time == NEVER), time, time + by)
 
 
-def _loops(entries: list[Entry], pace: Pace, missed: _Missed) -> Iterator[tuple[list[Entry], int]]:
+def _loops(
+    entries: list[Entry], step_counter: StepCounter, missed: _Missed
+) -> Iterator[tuple[list[Entry], int]]:
     """The last entries of a loop's successive turns, and how many more turns it ran unrecorded.
     The loop of the steps comes first, and then each that was cut short."""
     lasts = [list(turn)[-1] for _, turn in groupby(entries, lambda each: each.turn)]
@@ -130,16 +132,16 @@ def _loops(entries: list[Entry], pace: Pace, missed: _Missed) -> Iterator[tuple[
         key = loop[-1].updates, loop[-1].kind
         return max(missed.get(key, 0) - loop[-1].turn, 0) if latest.get(key) is loop[-1] else 0
 
-    if pace.updates:
+    if step_counter.updates:
         ends = [each for each in entries if each.ends_step]
         ends = [each for each in ends if each.reason is Reason.STEADY] or ends[:1]
-        yield ends, pace.updates - 1 - ends[-1].updates if ends else 0
+        yield ends, step_counter.updates - 1 - ends[-1].updates if ends else 0
     elif passes := [each for each in entries if each.kind and each.kind.work is Work.BACKWARD]:
         # A cell may be called many times ahead of one backward pass, and that is no leak.
         ((kind, _),) = Counter(each.kind for each in passes).most_common(1)
         ends = [each for each in passes if each.kind == kind]
-        turns = max(ends[-1].turn - ends[-2:][0].turn, 1)
-        yield ends, max(missed.get((0, kind), 0) - ends[-1].turn, 0) // turns
+        iterations = max(ends[-1].turn - ends[-2:][0].turn, 1)
+        yield ends, max(missed.get((0, kind), 0) - ends[-1].turn, 0) // iterations
         loops = [loop for loop in loops if loop[-1].kind != kind]
     elif loops:
         main = max(reversed(loops), key=len)

@@ -21,7 +21,7 @@ _CHILDREN = (
 
 
 @dataclass
-class Notice:
+class RunWarnings:
     is_finished: bool = False
     error: str | None = None  # the class of the exception that ended the script, or its status
     error_step: int | None = None  # if that step was not recorded
@@ -72,7 +72,7 @@ class Notice:
         elif self.has_threads:
             yield "The script has other threads. Tensors that they made or freed were not recorded."
 
-    def doubt(self, has_accelerator: bool) -> str | None:
+    def caveat(self, has_accelerator: bool) -> str | None:
         """Why a peak within a limit would prove nothing."""
         if not self.is_finished:
             return _UNFINISHED

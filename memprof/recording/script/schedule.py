@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from memprof.recording.script.activity import Activity, Kind, Work
 from memprof.recording.script.input_sizes import InputSizes
-from memprof.recording.script.step_counter import Pace
+from memprof.recording.script.step_counter import StepCounter
 
 # Limits on one loop inside a step, in operators, so that they are the same on any machine.
 _MOST_OPERATORS, _MOST_OF_A_NEW_PASS = 12_000, 100_000
@@ -46,17 +46,17 @@ class _Loop:
     began: float = field(default_factory=time.monotonic)
     limit: int = _MOST_OPERATORS
     operators: int = 0
-    turns: int = 0
+    iterations: int = 0
     turns_read: int = 0
 
 
-class Plan:
+class Schedule:
     """A step is recorded if it is one of the first, one of those asked for, or brings something
     new. Inside it, a loop is recorded until it ends or has cost too much."""
 
-    def __init__(self, request: Request, pace: Pace) -> None:
+    def __init__(self, request: Request, step_counter: StepCounter) -> None:
         self.skip, self._steps, self._seconds, _ = request
-        self._pace, self.steady_left = pace, request.steps
+        self._step_counter, self.steady_left = step_counter, request.steps
         # For each step's loop that was cut short, the last turn that it ran unrecorded.
         self.last_missed: dict[tuple[int, Kind | None], int] = {}
         self.has_ignored = False
@@ -86,7 +86,7 @@ class Plan:
         if not self.steady_left:
             trials, self._only_in_warm_up = self._only_in_warm_up, set()
         first = {kind.subject for kind in self._new_in_step if kind.work is Work.UPDATE}
-        if first - self._optimizers and self._pace.updates > 1:
+        if first - self._optimizers and self._step_counter.updates > 1:
             trials |= self._new_in_step
         self._optimizers |= first
         self._new_in_step = set()
@@ -94,12 +94,14 @@ class Plan:
 
     def next_reason(self) -> Reason | None:
         """Why the step that begins is recorded from its start."""
-        if self._pace.updates < min(self.skip, WARM_UP_STEPS):
+        if self._step_counter.updates < min(self.skip, WARM_UP_STEPS):
             return Reason.WARM_UP
-        return Reason.STEADY if self._pace.updates >= self.skip and self.steady_left else None
+        return (
+            Reason.STEADY if self._step_counter.updates >= self.skip and self.steady_left else None
+        )
 
     def wants(self, activity: Activity, has_grown: bool = False) -> bool:
-        kind, pace = activity.kind, self._pace
+        kind, step_counter = activity.kind, self._step_counter
         is_new = kind not in self._largest
         is_larger = not is_new and (has_grown or activity.elements > self._largest[kind] * _LARGER)
         if not is_new:
@@ -110,13 +112,16 @@ class Plan:
         if self.reason is not None and not is_new:
             self._longest[kind] = max(self._longest[kind], self._calls[kind])
         if kind in self._cut:
-            if not pace.updates and pace.turns == self.skip:
-                self.reason, self._granted_until = Reason.STEADY, pace.turns + self._steps
-            elif is_larger and pace.turns >= self._granted_until:
-                self.reason, self._granted_until = Reason.LARGER, pace.turns + 1
-            if pace.turns >= self._granted_until:
-                self.last_missed[pace.updates, kind] = pace.turns
-            return pace.turns < self._granted_until
+            if not step_counter.updates and step_counter.iterations == self.skip:
+                self.reason, self._granted_until = (
+                    Reason.STEADY,
+                    step_counter.iterations + self._steps,
+                )
+            elif is_larger and step_counter.iterations >= self._granted_until:
+                self.reason, self._granted_until = Reason.LARGER, step_counter.iterations + 1
+            if step_counter.iterations >= self._granted_until:
+                self.last_missed[step_counter.updates, kind] = step_counter.iterations
+            return step_counter.iterations < self._granted_until
         if is_new and kind.work is not Work.BACKWARD and (self.reason is None or self._cut):
             return self._admits(kind)
         is_longer = self._calls[kind] > (self._longest[kind] + 1) * _LARGER
@@ -145,7 +150,7 @@ class Plan:
             self._new_in_step.add(kind)
             if self.reason is Reason.WARM_UP:
                 self._only_in_warm_up.add(kind)
-            if self._pace.updates:
+            if self._step_counter.updates:
                 self._loop.limit = _MOST_OF_A_NEW_PASS
         self._largest[kind] = max(activity.elements, self._largest.get(kind, 0))
 
@@ -153,19 +158,19 @@ class Plan:
         """Takes the end of a recorded turn. Only reading the profiler tells what it has cost, and
         reading has a cost too, so it is done ever more rarely."""
         loop = self._loop
-        loop.turns += 1
-        unread = loop.turns - loop.turns_read
+        loop.iterations += 1
+        unread = loop.iterations - loop.turns_read
         expected = loop.operators * unread // max(loop.turns_read, 1)
         is_due = unread * 2 >= loop.turns_read or expected >= _MOST_OPERATORS // 2
         return is_due or self._is_spent(loop.operators + expected)
 
     def charge(self, operators: int) -> None:
         self._loop.operators += operators
-        self._loop.turns_read = self._loop.turns
+        self._loop.turns_read = self._loop.iterations
 
     def cuts(self, turn: set[Kind]) -> bool:
         """Whether the loop of this turn is to go unrecorded from here to the end of the step."""
-        is_over = self._pace.turns >= self._granted_until
+        is_over = self._step_counter.iterations >= self._granted_until
         if not (is_over if turn & self._cut else self._is_spent(self._loop.operators)):
             return False
         self._cut |= {kind for kind in turn if kind in self._largest}
@@ -173,7 +178,7 @@ class Plan:
         return True
 
     def _is_spent(self, operators: int) -> bool:
-        if self._loop.turns < FEWEST_TURNS:
+        if self._loop.iterations < FEWEST_TURNS:
             return False
         if self._seconds is not None:
             return time.monotonic() - self._loop.began > self._seconds

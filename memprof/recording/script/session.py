@@ -14,8 +14,8 @@ from memprof.recording.safety import is_safe_point
 from memprof.recording.script import muting, probes
 from memprof.recording.script.activity import Activity, Kind, Work, describe
 from memprof.recording.script.schedule import Request
-from memprof.recording.script.step_counter import Pace
-from memprof.recording.script.window_controller import Director
+from memprof.recording.script.step_counter import StepCounter
+from memprof.recording.script.window_controller import WindowController
 from memprof.trace import Trace
 
 _Arguments = ParamSpec("_Arguments")
@@ -27,7 +27,7 @@ class Follower(Protocol):
 
     def before_work(self, work: Work, subject: object, arguments: list[Any]) -> None: ...
 
-    def after_work(self, kind: Kind, pace: Pace) -> None: ...
+    def after_work(self, kind: Kind, step_counter: StepCounter) -> None: ...
 
 
 def _guarded(
@@ -51,7 +51,7 @@ def _guarded(
             return None
         finally:
             probes.thread.is_inside = was_inside
-            self._director.signals.release(sys._getframe(1))
+            self._controller.signals.release(sys._getframe(1))
 
     return guarded
 
@@ -66,7 +66,7 @@ class Session:
         complain: Callable[[str], None],
         follower: Follower | None = None,
     ) -> None:
-        self._director = Director(request, deliver, self._pull)
+        self._controller = WindowController(request, deliver, self._pull)
         self._complain, self._follower = complain, follower
         self._turn = threading.RLock()
         self._activity: Activity | None = None
@@ -75,20 +75,20 @@ class Session:
     @property
     def has_begun(self) -> bool:
         """Whether a model, a backward pass or an optimizer has been called."""
-        return self._director.has_begun
+        return self._controller.has_begun
 
     @_guarded
     def attach(self) -> None:
         probes.install(self)
         muting.install()
         if self._follower is None:  # a simulation's CPU memory is not that of a real run
-            self._director.count_cpu_memory()
+            self._controller.count_cpu_memory()
 
     def enter(self, work: Work, subject: object, arguments: list[Any], frame: FrameType) -> bool:
         if self._is_child:
             return False
         if not self._turn.acquire(blocking=False):
-            self._director.notice.ran_elsewhere |= torch._C._current_graph_task_id() == -1
+            self._controller.run_warnings.ran_elsewhere |= torch._C._current_graph_task_id() == -1
             return False
         is_heard = False
         try:
@@ -107,31 +107,31 @@ class Session:
     @_guarded
     def _enter(self, work: Work, subject: object, arguments: list[Any], frame: FrameType) -> bool:
         if self._is_over:
-            self._director.drop()
+            self._controller.drop()
             return False
-        if not self._director.is_free_here():
-            self._director.notice.ran_elsewhere = True
+        if not self._controller.is_free_here():
+            self._controller.run_warnings.ran_elsewhere = True
             return False
         if not is_safe_point(frame):
-            self._director.notice.was_traced = True
+            self._controller.run_warnings.was_traced = True
             return False
-        self._director.untie()
+        self._controller.untie()
         self._activity = describe(work, subject, arguments, frame)
-        self._director.begin(self._activity)
-        self._director.look(work, frame, arguments)
+        self._controller.begin(self._activity)
+        self._controller.look(work, frame, arguments)
         return True
 
     @_guarded
     def glance(self, frame: FrameType) -> None:
         if not self._is_over:
-            self._director.glance(frame)
+            self._controller.glance(frame)
 
     def leave(self, error: BaseException | None) -> None:
         try:
             kind = self._activity and self._activity.kind
             self._leave(error)
             if self._follower and kind and error is None:
-                self._follower.after_work(kind, self._director.pace)
+                self._follower.after_work(kind, self._controller.step_counter)
         finally:
             self._turn.release()
 
@@ -139,33 +139,33 @@ class Session:
     def _leave(self, error: BaseException | None) -> None:
         activity, self._activity = self._activity, None
         if self._is_over:
-            self._director.drop()
+            self._controller.drop()
         elif activity:
-            self._director.end(activity, error)
+            self._controller.end(activity, error)
 
     @_guarded
     def make_way(self) -> None:
-        if not self._is_over and self._director.is_open_here() and is_safe_point(sys._getframe()):
+        if not self._is_over and self._controller.is_open_here() and is_safe_point(sys._getframe()):
             with self._turn:
-                self._director.interrupt(self._activity)
+                self._controller.interrupt(self._activity)
 
     @_guarded
     def _pull(self, hands_over: bool) -> None:
         with self._turn:
-            self._director.notice.has_threads |= hands_over
-            self._director.drop() if self._is_over else self._director.interrupt(None)
+            self._controller.run_warnings.has_threads |= hands_over
+            self._controller.drop() if self._is_over else self._controller.interrupt(None)
 
     def note_profiler(self, is_running: bool) -> None:
-        self._director.note_profiler(is_running)
+        self._controller.note_profiler(is_running)
 
     @_guarded
     def fail(self, error: BaseException, is_fatal: bool = True) -> None:
         """An exception that ends the script or one of its threads, or one that it was spared."""
         if is_fatal and not self._is_over:
-            self._director.note_ending(error)
+            self._controller.note_ending(error)
         if not self._is_over and self._turn.acquire(blocking=False):
             try:
-                self._director.fail(error, is_fatal)
+                self._controller.fail(error, is_fatal)
             finally:
                 self._turn.release()
 
@@ -173,31 +173,31 @@ class Session:
     def take_stock(self) -> None:
         if not self._is_over and self._turn.acquire(blocking=False):
             try:
-                self._director.take_stock()
+                self._controller.take_stock()
             finally:
                 self._turn.release()
 
     def note_process(self) -> None:
-        self._director.notice.has_children = True
+        self._controller.run_warnings.has_children = True
 
     def abandon(self) -> None:
         self._is_over = self._is_child = True
-        self._director.disown()
+        self._controller.disown()
 
     @_guarded
     def finish(self) -> None:
         """A daemon thread may still be at work, and then its window stays as last read."""
         if not self._is_over:
             self._is_over = True
-            self._director.finish()
+            self._controller.finish()
 
     def why_nothing(self) -> str:
-        return self._director.notice.why_nothing()
+        return self._controller.run_warnings.why_nothing()
 
     def _give_up(self, cause: str) -> None:
         self._is_over = True
         try:
-            self._director.drop()
+            self._controller.drop()
         except RuntimeError as error:  # the profiler is off even so
             cause += f"; then {guard.one_line(error)}"
         if not self._has_complained:

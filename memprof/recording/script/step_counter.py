@@ -17,10 +17,10 @@ class Update(Enum):
     EXTENDS_FIRST = auto()  # the first step, taken for finished, had another optimizer to come
 
 
-class Pace:
+class StepCounter:
     def __init__(self) -> None:
         self.updates = 0  # steps that an optimizer has ended
-        self.turns = 0
+        self.iterations = 0
         self._in_turn: set[Kind] = set()
         self._in_step: set[int] = set()  # optimizers
         self._in_first: set[int] = set()
@@ -29,7 +29,7 @@ class Pace:
     @property
     def step(self) -> int:
         """The one in progress."""
-        return self.updates or self.turns
+        return self.updates or self.iterations
 
     def ended_turn(self, kind: Kind) -> set[Kind]:
         """Takes an activity that begins. Gives the kinds of the turn that this ends, if any."""
@@ -37,7 +37,7 @@ class Pace:
         is_repeat = kind in self._in_turn or len(self._in_turn) >= _MOST_KINDS_IN_A_TURN
         if is_repeat and kind.work is not Work.UPDATE:
             ended, self._in_turn = self._in_turn, set()
-            self.turns += 1
+            self.iterations += 1
         self._in_turn.add(kind)
         return ended
 
@@ -60,5 +60,5 @@ class Pace:
         if self.updates == 1:
             self._in_first.add(optimizer)
         self._closer, self._in_step, self._in_turn = optimizer, set(), set()
-        self.turns += 1
+        self.iterations += 1
         return outcome

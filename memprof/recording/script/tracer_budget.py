@@ -30,10 +30,10 @@ _HANDOVERS = tuple(
 def is_debugged() -> bool:
     """Whether a debugger or a coverage tool has this thread's trace function."""
     current = sys.gettrace()
-    return current is not None and type(getattr(current, "__self__", None)) is not Tether
+    return current is not None and type(getattr(current, "__self__", None)) is not TracerBudget
 
 
-class Tether:
+class TracerBudget:
     """Calls `pull` on its own thread at a safe point, with whether other threads are the cause."""
 
     def __init__(self, is_displaced: Callable[[], bool], pull: Callable[[bool], None]) -> None:

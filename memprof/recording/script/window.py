@@ -21,7 +21,7 @@ from memprof.readers.live import ooms, result
 from memprof.readers.live.walk import MARK, Walk
 from memprof.recording import bookends
 from memprof.recording.deaths import DeathWatch
-from memprof.recording.holders.scanner import Lookout
+from memprof.recording.holders.scanner import ReferrerScanner
 from memprof.recording.live_scan import instances
 from memprof.recording.script.activity import Kind
 from memprof.recording.script.failures import Failure
@@ -59,10 +59,10 @@ class Window:
         self.entries: list[Entry] = []
         self.profiler: Profiler | None = None
         self._serials, self._walk = serials, Walk()
-        self._census, storages = bookends.opening(instances(Tensor, nn.Module, Optimizer))
-        self._census.prefixes = prefixes
-        self._watch = DeathWatch(self._census, storages)
-        self.lookout = Lookout(self._census, self._watch)
+        self._live_scan, storages = bookends.opening(instances(Tensor, nn.Module, Optimizer))
+        self._live_scan.prefixes = prefixes
+        self._watch = DeathWatch(self._live_scan, storages)
+        self.scanner = ReferrerScanner(self._live_scan, self._watch)
         self._opening = self._closing = serials.living(storages)
         self._marks = count()
         self._edges: list[int] = []  # the marks at which the profiler started and stopped
@@ -99,10 +99,10 @@ class Window:
         operators, failures = self._walk.op_count, self.failures
         self._walk.add(raw)
         if self.failures > failures:
-            self._census.failures += ooms.details(raw)
+            self._live_scan.failures += ooms.details(raw)
         if for_good:
-            self.lookout.finish(lambda _: objects)
-        owned = bookends.close(self._census, objects)
+            self.scanner.finish(lambda _: objects)
+        owned = bookends.close(self._live_scan, objects)
         if for_good:
             self._closing = self._serials.living(owned + self._serials.unknown(objects))
         return self._walk.op_count - operators
@@ -120,7 +120,7 @@ class Window:
     def fail(self, failure: Failure | None) -> int:
         """For a window that is never started: its census is all that it shows."""
         self.unwatch()
-        self.lookout.finish(lambda _: instances(Tensor))
+        self.scanner.finish(lambda _: instances(Tensor))
         self._failure, number = failure, next(self._marks)
         self._walk.marks[number] = time.time_ns()
         return number
@@ -128,7 +128,7 @@ class Window:
     def recorded(self) -> Recorded:
         marks = self._walk.marks
         frame = self._walk.stacks.of_stack(self._failure.stack) if self._failure else NONE
-        trace = result.assemble(self._walk, self._census)
+        trace = result.assemble(self._walk, self._live_scan)
         if self._failure:
             trace = replace(trace, ooms=self._ooms(trace, self._failure, frame))
         edges = np.array([marks[number] for number in self._edges], np.int64)
@@ -151,7 +151,7 @@ class Window:
             time=trace.end - 1,
             requested=failure.requested,
             free=failure.free,
-            reserved=self._census.totals.get(failure.device, (NONE, NONE))[1],
+            reserved=self._live_scan.totals.get(failure.device, (NONE, NONE))[1],
             frame=frame,
         )
 

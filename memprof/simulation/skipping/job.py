@@ -108,12 +108,14 @@ class Job:
         self._counts[work] += 1
         if work is Work.UPDATE:
             self.accumulation = max(self._counts.pop(Work.BACKWARD, 0), 1)
-            if not self.first.pace.updates:  # these batches came before the optimizer's state
+            if (
+                not self.first.step_counter.updates
+            ):  # these batches came before the optimizer's state
                 for largest in self._largest.values():
                     largest.forget()
         counters.watch_attribute(self.clock, "milliseconds")
-        counters.watch_attribute(self.first.pace, "updates")
-        counters.watch_attribute(self.first.pace, "turns")
+        counters.watch_attribute(self.first.step_counter, "updates")
+        counters.watch_attribute(self.first.step_counter, "iterations")
 
     def _name_phase(self, model: int, trains: bool, has_gradients: bool) -> None:
         """A teacher's pass is part of training. An optimizer's closure hides what it trains."""

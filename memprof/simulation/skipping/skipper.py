@@ -49,7 +49,7 @@ class Skipper:
         self._inputs: defaultdict[Hashable, sizes.Largest] = defaultdict(sizes.Largest)
         self._has_first_varied = self._has_later_varied = False
         self._iteration_of_call, self._calls = -1, 0
-        self._larger_in_a_row, self._updates_before = 0, job.first.pace.updates
+        self._larger_in_a_row, self._updates_before = 0, job.first.step_counter.updates
         self.has_updates = self.trains = self.builds_graph = self._holds_epochs = False
         self._work: set[Work] = set()  # in this step
         self._is_new = self._is_larger = self._has_met_condition = False
@@ -77,7 +77,7 @@ class Skipper:
         self._is_new |= is_new
         self._is_larger |= is_larger
         if work is Work.UPDATE and has_inner_loop:
-            self._holds_epochs |= self._job.first.pace.updates > self._updates_before
+            self._holds_epochs |= self._job.first.step_counter.updates > self._updates_before
         self.has_updates |= work is Work.UPDATE
         self.trains |= work is not Work.CALL  # a closure's backward is inside the update
 
@@ -112,7 +112,7 @@ class Skipper:
         self._end, self._steps, self._work = iteration, self._steps + 1, set()
         self._larger_in_a_row = (self._larger_in_a_row + 1) * self._is_larger
         job.note_step_of_loop(self.number, self._cost)
-        self._cost, self._updates_before = job.cost(), job.first.pace.updates
+        self._cost, self._updates_before = job.cost(), job.first.step_counter.updates
         self._growth.read(iteration)
         self._has_met_condition = self._conditions.is_aiming
         self._conditions.read(iteration, self._growth.level)
@@ -255,8 +255,10 @@ class Skipper:
 
     def _project(self, iteration: int) -> None:
         if overflow := self._growth.project(self._end, iteration):
-            pace = self._job.first.pace
-            step, rate = self._counters.line(pace, "updates" if pace.updates else "turns")
+            step_counter = self._job.first.step_counter
+            step, rate = self._counters.line(
+                step_counter, "updates" if step_counter.updates else "iterations"
+            )
             step += int(rate * (overflow.iteration - self._end))
             gain = overflow.bytes_per_iteration / (rate or 1)
             self._job.runner.note_projected_overflow(self._site.place, step, int(gain))
@@ -266,7 +268,7 @@ class Skipper:
         self._end = iteration - (iteration - self._end) % self._length
         self._conditions.forget_unread()
         self._cost, self._has_just_skipped = self._job.cost(), True
-        self._updates_before = self._job.first.pace.updates
+        self._updates_before = self._job.first.step_counter.updates
 
     def _leave(self) -> bool:
         """Ends a loop whose end cannot be found, as a `break` would. If nothing in it could end

@@ -178,7 +178,7 @@ def test_an_xpu_keeps_its_own_name_totals_and_size(alone):
         profile = memprof.categorize(recording)
     assert (profile.devices[0], profile.peak().bytes) == ("xpu:0", 6 * MIB)
     assert profile.timeline().iloc[0].sum() == 5 * MIB
-    assert profile._ledger.trace.capacity["xpu:0"] == 16 * GIB
+    assert profile._table.trace.capacity["xpu:0"] == 16 * GIB
 
 
 def test_on_the_cpu_a_block_that_is_given_out_again_went_after_its_last_use(alone):

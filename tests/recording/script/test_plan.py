@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from memprof.recording.script.activity import Activity, Kind, Work, describe
-from memprof.recording.script.schedule import Plan, Reason, Request
-from memprof.recording.script.step_counter import Pace, Update
+from memprof.recording.script.schedule import Reason, Request, Schedule
+from memprof.recording.script.step_counter import StepCounter, Update
 
 TRAIN, EVALUATE = Kind(Work.CALL, 1), Kind(Work.CALL, 1, False, False)
 UPDATE = Kind(Work.UPDATE, 2)
@@ -24,32 +24,32 @@ UPDATE = Kind(Work.UPDATE, 2)
     ],
 )
 def test_a_step_ends_with_its_last_optimizer(optimizers, steps):
-    pace = Pace()
-    outcomes = [pace.updated(ord(name)) for name in optimizers]
-    assert pace.updates == outcomes.count(Update.ENDS_STEP) == steps
+    step_counter = StepCounter()
+    outcomes = [step_counter.updated(ord(name)) for name in optimizers]
+    assert step_counter.updates == outcomes.count(Update.ENDS_STEP) == steps
 
 
 def test_a_turn_takes_in_every_model_of_a_pipeline():
-    pace = Pace()
+    step_counter = StepCounter()
     for _ in range(4):
         for model in range(3):
-            pace.ended_turn(Kind(Work.CALL, model))
-    assert pace.step == 3
+            step_counter.ended_turn(Kind(Work.CALL, model))
+    assert step_counter.step == 3
 
 
 def recorded_steps(steps, skip=2, count=3):
     """Each of `steps` lists its calls."""
-    pace = Pace()
-    plan, found = Plan(Request(skip, count, None), pace), {}
+    step_counter = StepCounter()
+    schedule, found = Schedule(Request(skip, count, None), step_counter), {}
     for calls in steps:
         for activity in (*calls, Activity(UPDATE)):
-            pace.ended_turn(activity.kind)
-            if plan.wants(activity):
-                plan.recorded(activity)
-                found[pace.updates] = plan.reason
-        pace.updated(UPDATE.subject)
-        plan.steady_left -= plan.reason is Reason.STEADY
-        plan.begin_step()
+            step_counter.ended_turn(activity.kind)
+            if schedule.wants(activity):
+                schedule.recorded(activity)
+                found[step_counter.updates] = schedule.reason
+        step_counter.updated(UPDATE.subject)
+        schedule.steady_left -= schedule.reason is Reason.STEADY
+        schedule.begin_step()
     return found
 
 
@@ -94,11 +94,11 @@ def test_batches_of_random_lengths_are_seldom_recorded_and_an_outlier_still_is()
 
 
 def test_a_new_optimizer_takes_the_place_of_one_that_is_gone():
-    pace = Pace()
+    step_counter = StepCounter()
     for fold in range(3):
-        pace.replace_optimizer()
-        pace.updated(fold)
-    assert pace.updates == 3
+        step_counter.replace_optimizer()
+        step_counter.updated(fold)
+    assert step_counter.updates == 3
 
 
 def test_a_batch_is_measured_in_whatever_holds_it():
@@ -108,15 +108,15 @@ def test_a_batch_is_measured_in_whatever_holds_it():
 
 
 def test_a_model_that_joins_a_loop_after_its_cut_is_not_recorded_for_ever():
-    pace, recorded = Pace(), []
-    plan = Plan(Request(2, 3, None), pace)
+    step_counter, recorded = StepCounter(), []
+    schedule = Schedule(Request(2, 3, None), step_counter)
     for request in range(100):
         for activity in [Activity(TRAIN), Activity(EVALUATE)][: 1 + (request >= 50)]:
-            if (turn := pace.ended_turn(activity.kind)) and request - 1 in recorded:
-                plan.should_read()
-                plan.charge(5000)
-                plan.cuts(turn)
-            if plan.wants(activity):
-                plan.recorded(activity)
+            if (turn := step_counter.ended_turn(activity.kind)) and request - 1 in recorded:
+                schedule.should_read()
+                schedule.charge(5000)
+                schedule.cuts(turn)
+            if schedule.wants(activity):
+                schedule.recorded(activity)
                 recorded.append(request)
     assert recorded == [0, 1, 2, 50]

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from memprof.graph.phases import BACKWARD
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.inference.labels import Labels
 from memprof.semantics.optimizers import MOST_STATE_TENSORS
 from memprof.trace import NEVER, Category, Evidence, Ints, Mask
-from memprof.trace.columns import greatest, group_ids, within_quota
+from memprof.trace.columns import group_ids, scatter_max, within_quota
 
 _AGREEMENT = 0.9  # of the bytes. Buffers and batches may have a weight's size too.
 _MOST_COPIES = 2 + MOST_STATE_TENSORS
@@ -24,22 +24,24 @@ class _Sizes(NamedTuple):
     made: Ints  # the most that one backward pass made
 
 
-def infer_accumulated(run: Structure, labels: Labels) -> Labels:
+def infer_accumulated(run: RunIndex, labels: Labels) -> Labels:
     """Backward makes a block for each weight even when it only adds it to an older gradient. The
     old blocks are then several copies of the model: the weights, their gradients, and the
     optimizer's state. How many shows in the counts, since every size has the same number."""
-    allocations, lives = run.trace.allocations, run.lives
-    is_old = labels.missing & lives.is_old & (allocations.frame < 0)
-    is_made = labels.missing & (lives.phase == BACKWARD)
-    is_old &= allocations.end > allocations.start[is_made].min(initial=NEVER)  # no earlier results
-    if Evidence.OPERATORS in run.trace.evidence or not (is_old.any() and is_made.any()):
+    allocations, lifetimes = run.trace.allocations, run.lifetimes
+    is_preexisting = labels.missing & lifetimes.is_preexisting & (allocations.frame < 0)
+    is_made = labels.missing & (lifetimes.phase == BACKWARD)
+    is_preexisting &= allocations.end > allocations.start[is_made].min(
+        initial=NEVER
+    )  # no earlier results
+    if Evidence.OPERATORS in run.trace.evidence or not (is_preexisting.any() and is_made.any()):
         return labels
     size, first = group_ids(allocations.device, allocations.bytes)
-    in_pass, each = group_ids(size[is_made], lives.stretch[is_made])
+    in_pass, each = group_ids(size[is_made], lifetimes.span[is_made])
     sizes = _Sizes(
         bytes=allocations.bytes[first],
-        old=np.bincount(size[is_old], minlength=len(first)),
-        made=greatest(size[is_made][each], np.bincount(in_pass), len(first), 0),
+        old=np.bincount(size[is_preexisting], minlength=len(first)),
+        made=scatter_max(size[is_made][each], np.bincount(in_pass), len(first), 0),
     )
     copies = _copies(sizes)
     weights = np.minimum(sizes.old // max(copies, 1), sizes.made)
@@ -52,13 +54,13 @@ def infer_accumulated(run: Structure, labels: Labels) -> Labels:
         rows = rows[np.argsort(order[rows], kind="stable")]
         return within_quota(size, rows, count * weights)
 
-    lasts, steps = is_old & (allocations.end == NEVER), len(run.phases.updates) > 0
+    lasts, steps = is_preexisting & (allocations.end == NEVER), len(run.phases.updates) > 0
     # A fused step makes no request, and may not show. Its two tensors are no gradients.
     adds = copies > 1 and (steps or copies != _WITH_ADAM)
     parameters = of_each_size(size, lasts, 1)
-    gradients = of_each_size(allocations.end, is_old & ~parameters, int(adds))
+    gradients = of_each_size(allocations.end, is_preexisting & ~parameters, int(adds))
     state = of_each_size(size, lasts & ~parameters & ~gradients, (copies - 2) * (adds and steps))
-    is_added = is_made & ~lives.outlives_stretch & (weights[size] > 0) & adds
+    is_added = is_made & ~lifetimes.outlives_span & (weights[size] > 0) & adds
     return (
         labels.give(Category.PARAMETER, "old, lasting, and sized like a gradient", parameters)
         .give(Category.GRADIENT, "old, and sized like what backward adds to it", gradients)
@@ -83,8 +85,8 @@ def _copies(sizes: _Sizes) -> int:
     return max(met, default=min(possible, default=0))
 
 
-def _reaches_its_update(run: Structure) -> Mask:
+def _reaches_its_update(run: RunIndex) -> Mask:
     """Or outlives its pass, if no update follows."""
     made, updates = run.trace.allocations, run.phases.updates.start
     next_update = np.append(updates, NEVER)[np.searchsorted(updates, made.start)]
-    return np.where(next_update < NEVER, made.end > next_update, run.lives.outlives_stretch)
+    return np.where(next_update < NEVER, made.end > next_update, run.lifetimes.outlives_span)

@@ -3,19 +3,21 @@
 import numpy as np
 
 from memprof.graph.phases import BACKWARD, FORWARD, OTHER
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.inference.labels import Labels
 from memprof.inference.rules.data import loaded
 from memprof.trace import NEVER, Category, Evidence, Mask, pick
 
 
-def infer_data(run: Structure, labels: Labels) -> Labels:
+def infer_data(run: RunIndex, labels: Labels) -> Labels:
     """A batch is made between the passes, and is alive when the next forward pass starts. So is a
     weight, which has the size of another, and other state, which is never freed."""
-    allocations, lives, stretches = run.trace.allocations, run.lives, run.phases.stretches
-    is_forward = stretches.name == FORWARD
-    next_forward = np.append(np.where(is_forward, stretches.start, NEVER)[1:], NEVER)
-    is_ready = (lives.phase == OTHER) & (allocations.end > pick(next_forward, lives.stretch, NEVER))
+    allocations, lifetimes, spans = run.trace.allocations, run.lifetimes, run.phases.spans
+    is_forward = spans.name == FORWARD
+    next_forward = np.append(np.where(is_forward, spans.start, NEVER)[1:], NEVER)
+    is_ready = (lifetimes.phase == OTHER) & (
+        allocations.end > pick(next_forward, lifetimes.span, NEVER)
+    )
     is_ready &= ~np.isin(allocations.bytes, allocations.bytes[labels.of(Category.PARAMETER)])
     too_short_to_tell = is_forward.sum() == 1 and Evidence.OPERATORS in run.trace.evidence
     is_ready &= (allocations.end < NEVER) | too_short_to_tell
@@ -24,11 +26,11 @@ def infer_data(run: Structure, labels: Labels) -> Labels:
     )
 
 
-def infer_activations(run: Structure, labels: Labels) -> Labels:
+def infer_activations(run: RunIndex, labels: Labels) -> Labels:
     """Scratch has its label, so the rest of what forward work makes is an activation, wherever
     that work runs."""
     made_by, activation = run.usage.made_by, Category.ACTIVATION
-    is_kept = made_by(run.nested.keeps_graph) & run.lives.outlives_stretch
+    is_kept = made_by(run.nested.keeps_graph) & run.lifetimes.outlives_span
     return (
         labels.give(activation, "recomputed in backward", made_by(run.nested.recomputes))
         .give(activation, "saved for backward", run.is_saved)
@@ -37,12 +39,12 @@ def infer_activations(run: Structure, labels: Labels) -> Labels:
     )
 
 
-def _made_by_forward(run: Structure) -> Mask:
+def _made_by_forward(run: RunIndex) -> Mask:
     """With no backward pass to end it, a forward phase takes in whatever the program does between
     two calls of its model. Stacks tell that apart."""
-    in_forward: Mask = run.lives.phase == FORWARD
+    in_forward: Mask = run.lifetimes.phase == FORWARD
     if not len(run.trace.frames) or not run.phases.runs_model.any():
         return in_forward
-    next_phase = pick(np.append(run.phases.stretches.name[1:], OTHER), run.lives.stretch)
-    found: Mask = in_forward & ((next_phase == BACKWARD) | ~run.lives.is_given)
+    next_phase = pick(np.append(run.phases.spans.name[1:], OTHER), run.lifetimes.span)
+    found: Mask = in_forward & ((next_phase == BACKWARD) | ~run.lifetimes.is_given)
     return found

@@ -3,7 +3,7 @@
 import numpy as np
 
 from memprof.graph.phases import BACKWARD
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.inference.labels import Labels
 from memprof.inference.rules.gradients import cleared, is_seed, left
 from memprof.inference.rules.without_ids.shapes import accumulating_ops, first_arguments
@@ -11,10 +11,10 @@ from memprof.trace import NEVER, Category, Evidence, Mask, pick
 from memprof.trace.shapes import BLOCK_SLACK
 
 
-def infer_gradients(run: Structure, labels: Labels) -> Labels:
+def infer_gradients(run: RunIndex, labels: Labels) -> Labels:
     """A backward pass frees all that it makes, except gradients and kernels' workspaces. Those two
     differ in size: a gradient is as large as a weight."""
-    is_copy = run.usage.made_by(run.autograd.accumulates) & run.lives.outlives_stretch
+    is_copy = run.usage.made_by(run.autograd.accumulates) & run.lifetimes.outlives_span
     return (
         labels.give(Category.GRADIENT, "copied by AccumulateGrad", is_copy)
         .give(Category.GRADIENT, "cleared by zero_grad", cleared(run))
@@ -27,29 +27,29 @@ def infer_gradients(run: Structure, labels: Labels) -> Labels:
     )
 
 
-def left_like_a_weight(run: Structure) -> Mask:
+def left_like_a_weight(run: RunIndex) -> Mask:
     """AccumulateGrad's shapes, where a trace has them, give the sizes of the weights."""
     found, size = left(run), run.trace.allocations.bytes
     sizes = np.sort([each.bytes for each in first_arguments(run, accumulating_ops(run))])
     if len(sizes):
         below = pick(sizes, np.searchsorted(sizes, size, "right") - 1, 0)
-        found &= run.lives.on_cpu | (size - below <= BLOCK_SLACK)
+        found &= run.lifetimes.on_cpu | (size - below <= BLOCK_SLACK)
     return found
 
 
-def _ends_backward(run: Structure, is_workspace: Mask) -> Mask:
+def _ends_backward(run: RunIndex, is_workspace: Mask) -> Mask:
     """In a snapshot, gradients that are cleared at once seem to die inside their pass. They are
     what is alive at its last request and has the size of something that lived all through it."""
-    allocations, lives = run.trace.allocations, run.lives
+    allocations, lifetimes = run.trace.allocations, run.lifetimes
     if Evidence.OPERATORS in run.trace.evidence:
         return np.zeros(len(allocations), bool)
-    lasting = allocations.bytes[lives.is_lasting & (allocations.end == NEVER)]
-    at_end = allocations.end > pick(run.phases.stretches.end, lives.stretch, NEVER)
-    is_sized = np.isin(allocations.bytes, lasting)
+    persistent = allocations.bytes[lifetimes.is_persistent & (allocations.end == NEVER)]
+    at_end = allocations.end > pick(run.phases.spans.end, lifetimes.span, NEVER)
+    is_sized = np.isin(allocations.bytes, persistent)
     if run.trace.edition > 3:  # a pass that leaves its gradients has others in flight at its end
         at_end &= ~np.isin(
-            lives.stretch,
-            lives.stretch[left(run) & is_sized & ~is_workspace],
+            lifetimes.span,
+            lifetimes.span[left(run) & is_sized & ~is_workspace],
         )
-    found: Mask = (lives.phase == BACKWARD) & at_end & is_sized & ~is_seed(run)
+    found: Mask = (lifetimes.phase == BACKWARD) & at_end & is_sized & ~is_seed(run)
     return found

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from memprof.graph.phases import BACKWARD, FORWARD
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.inference.labels import Labels
 from memprof.semantics.marks import BUILDING, MODULE_CODE
 from memprof.trace import NEVER, Category, Evidence, Ints
@@ -21,17 +21,17 @@ _MOST_STRAYS = 0.03  # of the bytes
 _MOST_LOGITS = 0.1  # of a forward pass's results
 
 
-def infer_layers(run: Structure, labels: Labels) -> Labels:
+def infer_layers(run: RunIndex, labels: Labels) -> Labels:
     """A stack of layers leaves a pattern in the sizes of lasting blocks that data and caches do
     not: many vectors as long as the model is wide, and many matrices whose rows are that long."""
-    made, lives = run.trace.allocations, run.lives
+    made, lifetimes = run.trace.allocations, run.lifetimes
     if Evidence.OPERATORS in run.trace.evidence:
         return labels
     is_built = run.usage.made_under(BUILDING) & ~run.usage.made_under(MODULE_CODE)
-    is_unnamed = (lives.is_old & (made.frame < 0)) | is_built
+    is_unnamed = (lifetimes.is_preexisting & (made.frame < 0)) | is_built
     candidates = labels.missing & is_unnamed & (made.end == NEVER)
-    in_backward = lives.phase == BACKWARD
-    if not (labels.of(Category.GRADIENT) & in_backward & lives.outlives_stretch).any():
+    in_backward = lifetimes.phase == BACKWARD
+    if not (labels.of(Category.GRADIENT) & in_backward & lifetimes.outlives_span).any():
         # Backward adds to old gradients, which are then among the blocks of its sizes.
         candidates &= ~np.isin(made.bytes, made.bytes[in_backward]) | is_built
     found = np.zeros(len(made), bool)
@@ -39,9 +39,9 @@ def infer_layers(run: Structure, labels: Labels) -> Labels:
         is_there = made.device == device
         known = made.bytes[is_there & labels.of(Category.PARAMETER)]
         # What an optimizer in plain sight leaves of a trained size is frozen. Else it may be state.
-        is_frozen = lives.is_old & (len(run.phases.updates) > 0)
+        is_frozen = lifetimes.is_preexisting & (len(run.phases.updates) > 0)
         rows = np.flatnonzero(candidates & is_there & (is_frozen | ~np.isin(made.bytes, known)))
-        results = made.bytes[is_there & (lives.phase == FORWARD)]
+        results = made.bytes[is_there & (lifetimes.phase == FORWARD)]
         weights = _weights(Counter(made.bytes[rows].tolist()), Counter(known.tolist()), results)
         copies = 1 if len(run.phases.updates) and len(known) else _copies(weights)
         quota = np.array(

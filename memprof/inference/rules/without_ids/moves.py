@@ -4,7 +4,7 @@ import numpy as np
 
 from memprof.graph.matching import ops_named
 from memprof.graph.phases import OPTIMIZER, OTHER
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.inference.labels import Labels
 from memprof.inference.rules.moves import moved_by_a_module
 from memprof.inference.rules.without_ids.shapes import arguments, layer_weights
@@ -14,12 +14,14 @@ from memprof.trace.columns import group_ids
 from memprof.trace.shapes import BLOCK_UNIT
 
 
-def infer_moved_weights(run: Structure, labels: Labels) -> Labels:
+def infer_moved_weights(run: RunIndex, labels: Labels) -> Labels:
     """Whatever a module moves is a weight, even if it is soon moved back."""
     is_loaded = run.usage.made_under(*marks.MAKING_WEIGHTS)
     is_loaded &= (run.trace.allocations.end == NEVER) & ~run.usage.made_under(marks.MODULE_CODE)
-    is_copy, following = _copied(run), np.append(run.phases.stretches.name[1:], OTHER)
-    is_for_update = (run.lives.phase == OTHER) & (pick(following, run.lives.stretch) == OPTIMIZER)
+    is_copy, following = _copied(run), np.append(run.phases.spans.name[1:], OTHER)
+    is_for_update = (run.lifetimes.phase == OTHER) & (
+        pick(following, run.lifetimes.span) == OPTIMIZER
+    )
     weight, is_moved = Category.PARAMETER, moved_by_a_module(run) | is_loaded
     return (
         labels.give(weight, "made as a module was built or moved", is_moved)
@@ -28,7 +30,7 @@ def infer_moved_weights(run: Structure, labels: Labels) -> Labels:
     )
 
 
-def _copied(run: Structure) -> Mask:
+def _copied(run: RunIndex) -> Mask:
     """A `to` on an accelerator whose result is no smaller than its input is no cast."""
     ops, made = run.trace.ops, run.trace.allocations
     moves = ops_named(run.trace, operators.CASTS) & (ops.dtypes >= 0)
@@ -43,5 +45,5 @@ def _copied(run: Structure) -> Mask:
         ]
     size = pick(size, made.op, 0)
     is_same_type = (size <= made.bytes) & (made.bytes < np.maximum(2 * size, size + BLOCK_UNIT))
-    found: Mask = (size > 0) & is_same_type & ~run.lives.on_cpu & ~run.lives.is_scratch
+    found: Mask = (size > 0) & is_same_type & ~run.lifetimes.on_cpu & ~run.lifetimes.is_scratch
     return found

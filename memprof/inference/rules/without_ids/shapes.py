@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from memprof.graph.phases import FORWARD
-from memprof.graph.run_index import Structure
+from memprof.graph.run_index import RunIndex
 from memprof.semantics.operators import weight_positions
 from memprof.trace import Ints, RecordScope
 from memprof.trace.columns import group_ids
@@ -26,7 +26,7 @@ class Shaped(NamedTuple):
         return prod(self.shape) * item_size(self.dtype)
 
 
-def arguments(run: Structure, op: int) -> dict[int, Shaped]:
+def arguments(run: RunIndex, op: int) -> dict[int, Shaped]:
     """An operator's tensors, by position."""
     ops, text = run.trace.ops, run.strings.text
     given = zip(parse_list(text(ops.shapes[op])), parse_list(text(ops.dtypes[op])), strict=False)
@@ -38,7 +38,7 @@ def arguments(run: Structure, op: int) -> dict[int, Shaped]:
     return {at: tensor for at, tensor in tensors.items() if 0 < tensor.bytes < _LARGEST}
 
 
-def first_arguments(run: Structure, rows: Ints) -> Counter[Shaped]:
+def first_arguments(run: RunIndex, rows: Ints) -> Counter[Shaped]:
     ops, found = run.trace.ops, Counter[Shaped]()
     group, first = group_ids(ops.shapes[rows], ops.dtypes[rows])
     for row, count in zip(rows[first].tolist(), np.bincount(group).tolist(), strict=True):
@@ -47,7 +47,7 @@ def first_arguments(run: Structure, rows: Ints) -> Counter[Shaped]:
     return found
 
 
-def layer_weights(run: Structure, rows: Ints) -> Iterator[tuple[int, Shaped]]:
+def layer_weights(run: RunIndex, rows: Ints) -> Iterator[tuple[int, Shaped]]:
     """The weights given to those of `rows` that are layers of a forward pass, each with its row."""
     ops, strings = run.trace.ops, run.strings
     is_layer = strings.where(ops.name, weight_positions) & (run.phases.of_op == FORWARD)
@@ -61,7 +61,7 @@ def layer_weights(run: Structure, rows: Ints) -> Iterator[tuple[int, Shaped]]:
         yield from ((row, tensor) for tensor in weights[own])
 
 
-def accumulating_ops(run: Structure) -> Ints:
+def accumulating_ops(run: RunIndex) -> Ints:
     """The AccumulateGrads that show their gradient's shape."""
     ops = run.trace.ops
     is_leaf = run.autograd.accumulates & (ops.record_scope == RecordScope.BACKWARD_FUNCTION)
