@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from memprof.errors import MemprofError
+from memprof.version import __version__
 
 if TYPE_CHECKING:
     from memprof.api.functions import categorize, compare_ranks, diff, load, record
@@ -18,6 +19,7 @@ __all__ = [
     "MemoryProfile",
     "MemprofError",
     "TensorKey",
+    "__version__",
     "categorize",
     "compare_ranks",
     "diff",

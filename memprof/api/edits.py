@@ -1,34 +1,122 @@
-"""What a user can do to a profile. Edits are saved beside the facts, and replayed on loading."""
+"""Applying a user's edits to a table, and converting them to and from their saved form.
 
+In memory, a `relabel` names rows by their ids. `trace/edits.py` has the saved form.
+"""
+
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from memprof.analyses.windows import window
 from memprof.inference import AllocationTable
+from memprof.inference.preexisting.saved_rows import estimated_rows
 from memprof.predict import Change, predict
 from memprof.trace import Edit
+from memprof.trace.edits import (
+    EstimatedRow,
+    PredictedRow,
+    SavedLabel,
+    describe_label,
+    match_rows,
+    with_occurrences,
+)
+from memprof.units import format_size
 
 
 def apply_edits(table: AllocationTable, edits: Sequence[Edit]) -> AllocationTable:
     """A prediction needs the whole run with memprof's own labels, so it goes first."""
-    changes = [Change.of(**arguments) for kind, arguments in edits if kind == "what_if"]
-    if changes:
-        table = predict(table, Change.combine(changes))
+    table = _predicted(table, edits)
     for kind, arguments in edits:
         if kind != "what_if":
-            edit: Any = {"relabel": relabel, "window": window}[kind]
+            edit: Any = {"relabel": _relabel, "window": window}[kind]
             table = edit(table, **arguments)
     return replace(table, is_edited=True) if edits else table
 
 
-def relabel(table: AllocationTable, ids: list[int], label: str) -> AllocationTable:
-    rows, code = table.rows, table.strings.code
+def _predicted(table: AllocationTable, edits: Sequence[Edit]) -> AllocationTable:
+    changes = [Change.of(**arguments) for kind, arguments in edits if kind == "what_if"]
+    return predict(table, Change.combine(changes)) if changes else table
+
+
+def _relabel(
+    table: AllocationTable, ids: list[int], label: str, absent: Sequence[PredictedRow] = ()
+) -> AllocationTable:
+    """`absent` are labelled rows of an earlier prediction that this one does not have."""
+    rows, code, notes = table.rows, table.strings.code, table.notes
     chosen = np.isin(rows.id, ids)
     rows = rows.replace(
         category=np.where(chosen, code(label), rows.category),
         reason=np.where(chosen, code("labelled by the user"), rows.reason),
     )
-    return replace(table, rows=rows)
+    if absent:
+        size = format_size(sum(each.bytes for each in absent))
+        notes += (f"{len(absent)} tensor(s) labelled `{label}`, {size}, are no longer predicted.",)
+    return replace(table, rows=rows, notes=notes)
+
+
+def to_saved(table: AllocationTable, edits: Sequence[Edit]) -> list[Edit]:
+    """`table` is the result of these edits."""
+    if not any(kind == "relabel" for kind, _ in edits):
+        return list(edits)
+    estimated, predicted = estimated_rows(table.run_index, table.recorded), _predicted_rows(table)
+
+    def saved(ids: list[int], label: str, absent: Sequence[PredictedRow] = ()) -> Any:
+        found = describe_label(ids, label, estimated, predicted)
+        found.predicted += absent
+        return msgspec.to_builtins(found)
+
+    return [(kind, saved(**own) if kind == "relabel" else own) for kind, own in edits]
+
+
+def labelled_estimates(saved: Sequence[Edit]) -> list[EstimatedRow]:
+    """Returns the rows that `inference.build` must keep for these edits."""
+    return [row for label in _labels(saved).values() for row in label.estimated]
+
+
+def from_saved(whole: AllocationTable, saved: Sequence[Edit]) -> list[Edit]:
+    """`whole` is the unedited table, built with `labelled_estimates(saved)`."""
+    labels, edits = _labels(saved), list(saved)
+    ids: dict[EstimatedRow | PredictedRow, int] = {}
+    if estimated := labelled_estimates(saved):
+        ids.update(match_rows(estimated_rows(whole.run_index, whole.rows), estimated).items())
+    if predicted := [row for label in labels.values() for row in label.predicted]:
+        ids.update(_match_predicted(_predicted_rows(_predicted(whole, saved)), predicted).items())
+    for at, each in labels.items():
+        found = [ids[row] for row in (*each.estimated, *each.predicted) if row in ids]
+        absent = [row for row in each.predicted if row not in ids]
+        edits[at] = "relabel", {"ids": each.ids + found, "label": each.label, "absent": absent}
+    return edits
+
+
+def _labels(saved: Sequence[Edit]) -> dict[int, SavedLabel]:
+    relabels = ((at, own) for at, (kind, own) in enumerate(saved) if kind == "relabel")
+    return {at: msgspec.convert(own, SavedLabel) for at, own in relabels}
+
+
+def _predicted_rows(table: AllocationTable) -> dict[int, PredictedRow]:
+    ids, *columns = (column.tolist() for column in table.predicted_from.columns().values())
+    fields = zip(ids, zip(*columns, strict=True), strict=True)
+    return with_occurrences(PredictedRow, dict(fields))
+
+
+def _match_predicted(
+    present: dict[int, PredictedRow], wanted: list[PredictedRow]
+) -> dict[PredictedRow, int]:
+    """A row keeps its label if its predicted size has changed, as long as that is unambiguous:
+    the rows with its `copy_of` and `owner` had one size, and have one now."""
+    now, before = (defaultdict[tuple[int, int], set[int]](set) for _ in range(2))
+    for sizes, rows in ((now, present.values()), (before, wanted)):
+        for row in rows:
+            sizes[row.copy_of, row.owner].add(row.bytes)
+
+    def resized(row: PredictedRow) -> PredictedRow:
+        key = row.copy_of, row.owner
+        is_clear = max(key) >= 0 and len(now[key]) == len(before[key]) == 1
+        return row._replace(bytes=min(now[key])) if is_clear else row
+
+    found = match_rows(present, [resized(row) for row in wanted])
+    return {row: found[resized(row)] for row in wanted if resized(row) in found}

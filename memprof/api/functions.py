@@ -16,6 +16,7 @@ from memprof.analyses import diff as comparing
 from memprof.analyses import ranks
 from memprof.analyses.groups import Grouping
 from memprof.api import loading
+from memprof.api.edits import from_saved, labelled_estimates
 from memprof.api.profile import By, Device, MemoryProfile
 from memprof.errors import FileError, InputError, MemprofError
 from memprof.files import StrPath, readable
@@ -63,9 +64,10 @@ def load(path: StrPath) -> MemoryProfile:
 def _load(path: StrPath, progress: Progress | None) -> MemoryProfile:
     with collector_paused():
         trace, edits = loading.read(path, progress)
-        whole = replace(inference.build(trace), name=readable(Path(path).name))
+        whole = inference.build(trace, labelled_estimates(edits))
+        whole = replace(whole, name=readable(Path(path).name))
     try:
-        return MemoryProfile(whole, edits)
+        return MemoryProfile(whole, from_saved(whole, edits))
     except (KeyError, TypeError, ValueError, MemprofError) as error:
         raise FileError(f"{path}: its saved edits are damaged ({error}). Copy it again.") from error
 

@@ -21,7 +21,7 @@ from memprof.analyses.timeline import stack, timeline
 from memprof.analyses.whole_run import with_run_notes
 from memprof.analyses.windows import time_span
 from memprof.api import results
-from memprof.api.edits import apply_edits
+from memprof.api.edits import apply_edits, from_saved, to_saved
 from memprof.api.writers import WRITERS, Request
 from memprof.errors import InputError
 from memprof.files import StrPath, atomic_write
@@ -133,7 +133,7 @@ class MemoryProfile:
         choose(self._table, device)
         with atomic_write(path) as stream:
             if suffix == ".memprof":
-                archive.write(stream, self._whole.trace, self._edits)
+                archive.write(stream, self._whole.trace, to_saved(self._table, self._edits))
             else:
                 WRITERS[suffix](stream, Request(self._table, device))
 
@@ -212,7 +212,9 @@ class MemoryProfile:
         change = Change.of(
             checkpoint, batch_scale, fused_optimizer, accumulate, optimizer, no_grad, shard
         )
-        return self._with("what_if", **change.arguments())
+        # The ids of predicted rows differ between predictions, so labels move by description.
+        edits = [*to_saved(self._table, self._edits), ("what_if", change.arguments())]
+        return MemoryProfile(self._whole, from_saved(self._whole, edits))
 
     def suggest(self, budget: int | str | None = None, *, device: Device = None) -> pd.DataFrame:
         """Changes that lower the peak, cheapest first. With a budget, a plan that fits leads."""

@@ -42,15 +42,11 @@ def link(trace: Trace) -> Autograd:
     inner = np.flatnonzero(is_inside)
     last_inside = pick(scatter_max(node[inner], inner, len(ops)), node)
     forward[nodes], advances = _makers(ops, numbered, nodes)
-    if trace.edition > 1:  # it changes which rows a prediction adds
-        is_rerun = is_inside & (pick(ops.sequence, last_inside) < 0)  # unlike a double backward's
-        if trace.edition > 3:
-            is_rerun |= is_inside & pick(
-                mask_of(pick(node, ops.parent[nodes]), len(ops)), node, False
-            )
-        forward[nodes] = _apart_from_reruns(
-            ops, node, is_inside, is_rerun, numbered, nodes, forward[nodes]
-        )
+    is_rerun = is_inside & (pick(ops.sequence, last_inside) < 0)  # unlike a double backward's
+    is_rerun |= is_inside & pick(mask_of(pick(node, ops.parent[nodes]), len(ops)), node, False)
+    forward[nodes] = _apart_from_reruns(
+        ops, node, is_inside, is_rerun, numbered, nodes, forward[nodes]
+    )
     # A pass that was not recorded must not be taken for one from before the gap.
     part = trace.gaps.part_at(ops.start)
     is_lost = (pick(part, forward) < part) & (pick(ops.sequence, forward) != ops.sequence)

@@ -1,5 +1,7 @@
 """From a trace to its ledger."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from memprof.graph.phases import PHASES
@@ -13,20 +15,24 @@ from memprof.inference.notes import notes_on
 from memprof.inference.pairs import Pairs, pair_up
 from memprof.inference.passes import label
 from memprof.inference.preexisting.rows import with_preexisting
+from memprof.inference.preexisting.saved_rows import with_saved_rows
 from memprof.inference.preexisting.untraced import partial_categories
 from memprof.inference.table import AllocationTable, Rows
 from memprof.trace import NONE, Allocations, Category, Evidence, Ints, Trace, Witness, pick
 from memprof.trace.collector import collector_paused
 from memprof.trace.columns import group_ids, scatter_min
+from memprof.trace.edits import EstimatedRow
 
 
-def build(trace: Trace) -> AllocationTable:
+def build(trace: Trace, labelled: Collection[EstimatedRow] = ()) -> AllocationTable:
+    """Labels a trace. `labelled` are estimated rows from a saved file, which it must contain."""
     with collector_paused():
         run = RunIndex.of(trace)
         labels = label(run)
         pairs = pair_up(run, labels)
     allocations, guessed_ends = settle(run, labels, pairs)
     rows = with_preexisting(run, _rows(run, labels, allocations, pairs))
+    rows = with_saved_rows(run, rows, labelled)
     rows = rows.replace(id=np.arange(len(rows)))
     spans, is_caught = run.phases.spans, is_worked_around(run)
     return AllocationTable(

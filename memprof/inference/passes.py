@@ -60,23 +60,10 @@ WITHOUT_TENSOR_IDS: tuple[Pass, ...] = (
     failed.find_last_activations,
     leftovers.label_the_rest,
 )
-# Labels decide which rows are inferred and predicted, so a pass applies from its edition on.
-_FIRST_EDITION: dict[Pass, int] = {
-    failed.find_unfinished: 4,
-    failed.find_last_activations: 4,
-    moves.find_moved_weights: 4,
-    without_ids.infer_workspaces: 4,
-    without_ids.infer_moved_weights: 4,
-    without_ids.infer_accumulated: 4,
-    sizes.match_wider_sizes: 4,
-    without_ids.infer_layers: 4,
-    without_ids.infer_by_stacks: 4,
-}
 
 
 def label(run: RunIndex) -> Labels:
     labels = Labels.none(len(run.trace.allocations))
     for each in OVER_THE_GRAPH if run.has_flow else WITHOUT_TENSOR_IDS:
-        if run.trace.edition >= _FIRST_EDITION.get(each, 1):
-            labels = each(run, labels)
+        labels = each(run, labels)
     return labels

@@ -1,6 +1,6 @@
 """`AllocationTable`: the labelled allocations of a run, which is what every analysis reads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -49,6 +49,16 @@ class Rows(Table):
 
 
 @dataclass(frozen=True, eq=False)
+class PredictedFrom(Table):
+    """What each row that a prediction added derives from, in order of time. See `PredictedRow`."""
+
+    id: Ints
+    copy_of: Ints
+    owner: Ints
+    bytes: Ints  # as requested of the allocator
+
+
+@dataclass(frozen=True, eq=False)
 class AllocationTable:
     """A window or a prediction has its own rows and times, and shares the structure."""
 
@@ -68,6 +78,7 @@ class AllocationTable:
     notes: tuple[str, ...]
     partial: tuple[tuple[str, Category], ...]  # on these devices, it is at least what is labelled
     prediction: str | None = None  # the changes that were replayed
+    predicted_from: PredictedFrom = field(default_factory=PredictedFrom.of)
     part: str | None = None  # of the run that a window shows, in words
     name: str | None = None  # of the file that it was read from
     is_edited: bool = False  # relabelled, narrowed or predicted

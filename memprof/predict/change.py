@@ -90,7 +90,7 @@ class Change:
             step = drop_graphs(step)
         if self.checkpoint:
             step = checkpoint(step, self.checkpoint)
-        if self.batch_scale != 1:  # it adds rows, and saved labels know the recomputed ones first
+        if self.batch_scale != 1:
             step = rescale_sums(step, self.batch_scale)
         if self.shard > 1:
             step = shard(step, self.shard)

@@ -8,11 +8,12 @@ from memprof.analyses.devices import choose
 from memprof.analyses.evidence import require_flow
 from memprof.inference import AllocationTable, Rows
 from memprof.inference.pairs import Pairs
+from memprof.inference.table import PredictedFrom
 from memprof.predict.change import Change
 from memprof.predict.changes.warm import late_state
 from memprof.predict.step import Step, caveats, replayable
 from memprof.predict.step.blocks import Allocators
-from memprof.trace import Ooms, pick
+from memprof.trace import NONE, Ooms, pick
 from memprof.trace.clock import retimed
 from memprof.trace.columns import scatter_max
 
@@ -45,7 +46,19 @@ def predict(table: AllocationTable, change: Change) -> AllocationTable:
         ooms=Ooms.of(),
         notes=(*notes, *table.notes),
         prediction=str(change),
+        predicted_from=_predicted_from(step),
     )
+
+
+def _predicted_from(step: Step) -> PredictedFrom:
+    table = step.facts.table
+    ids = np.flatnonzero(step.exists & (step.tensors.id >= len(table.rows)))
+    ids = ids[np.argsort(step.tensors.start[ids], kind="stable")]
+    copy_of, owner = (
+        np.where(each[ids] < len(table.trace.allocations), each[ids], NONE)
+        for each in (step.like, step.owner)
+    )
+    return PredictedFrom(ids, copy_of, owner, step.tensors.bytes[ids])
 
 
 def _pairs(step: Step, rows: Rows) -> Pairs:

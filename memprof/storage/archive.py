@@ -16,25 +16,13 @@ from memprof.errors import FileError
 from memprof.readers.events import MAX_TIME, MAX_TOTAL_BYTES
 from memprof.readers.limits import ALWAYS_ALLOWED, MAX_EXPANSION, MemoryBudget, decoded_json_size
 from memprof.readers.streams import MAX_WHOLE_BYTES
-from memprof.storage import parquet
+from memprof.storage import migrations, parquet
 from memprof.trace import NONE, Edit, Evidence, Strings, Table, Trace
-from memprof.trace.model import EDITION, Simulation
+from memprof.trace.edits import SavedLabel
+from memprof.trace.model import Simulation
+from memprof.version import __version__
 
-VERSION = 7
-# Older files have these tables empty, and these columns missing.
-_ADDED_IN = {
-    "gaps": 2,
-    "steps": 2,
-    "laps": 2,
-    "readings": 2,
-    "holds": 4,
-    "frames.installed": 4,
-    "frames.outline": 6,
-    "calls.training": 6,
-    "blocks.is_private": 6,
-}
-# Before version 7, only these notes said that a file is not the whole of a run.
-_DOUBTS = ("This trace was cut short", "This snapshot has no history")
+VERSION = 8
 _MANIFEST = "manifest.json"
 _MEMBER_BYTES = 1024  # for the zip module's record of one
 _EDIT_BYTES = 1 << 16  # each is replayed over all the rows
@@ -46,6 +34,7 @@ _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOTAL_BYTES)]
 class _Version(msgspec.Struct):
     format: str = ""
     version: int = 0
+    written_by: str | None = None  # the version of memprof
 
 
 class _Manifest(_Version, kw_only=True):
@@ -59,19 +48,14 @@ class _Manifest(_Version, kw_only=True):
     is_expandable: bool | None = None
     caveat: str | None = None
     simulation: Simulation | None = None
-    edition: int = 1
     edits: list[tuple[str, dict[str, Any]]]
-
-
-class _Relabel(msgspec.Struct):
-    ids: list[_Count]
-    label: str
 
 
 def write(stream: BinaryIO, trace: Trace, edits: Sequence[Edit]) -> None:
     manifest = _Manifest(
         format="memprof",
         version=VERSION,
+        written_by=__version__,
         source=trace.source,
         evidence=sorted(trace.evidence),
         start=trace.start,
@@ -82,7 +66,6 @@ def write(stream: BinaryIO, trace: Trace, edits: Sequence[Edit]) -> None:
         notes=list(trace.notes),
         caveat=trace.caveat,
         simulation=trace.simulation,
-        edition=trace.edition,
         edits=list(edits),
     )
     tables = {name: getattr(trace, name).columns() for name in Trace.table_types()}
@@ -151,25 +134,20 @@ def _read(archive: zipfile.ZipFile, budget: MemoryBudget) -> tuple[Trace, tuple[
     if stamp.version > VERSION:
         raise FileError(
             f"it has format version {stamp.version}, and this memprof reads up to version "
-            f"{VERSION}. Upgrade memprof to open it."
+            f"{VERSION}. Upgrade memprof to {stamp.written_by or 'a newer version'} to open it."
         )
     budget.charge(decoded_json_size(header), "its manifest")
-    manifest = msgspec.json.decode(header, type=_Manifest)
-    budget.charge(len(manifest.edits) * _EDIT_BYTES, f"its {len(manifest.edits):,} edits")
+    given = msgspec.json.decode(header, type=dict[str, Any])
+    budget.charge(len(given["edits"]) * _EDIT_BYTES, f"its {len(given['edits']):,} edits")
     texts = parquet.read_texts(_member(archive, "strings.parquet", budget), "text", budget)
-    stored = {
-        name: parquet.IntegerTable(_member(archive, f"{name}.parquet", budget), budget)
-        for name in Trace.table_types()
-        if stamp.version >= _ADDED_IN.get(name, stamp.version)
+    columns = _columns(archive, stamp.version, budget)
+    tables: dict[str, Any] = {
+        name: kind.of(**columns.get(name, {})) for name, kind in Trace.table_types().items()
     }
-    tables: dict[str, Any] = {}
-    for name, kind in Trace.table_types().items():
-        if name not in stored:
-            tables[name] = kind.of()
-            continue
-        columns = [c for c in kind.names() if stamp.version >= _ADDED_IN.get(f"{name}.{c}", 0)]
-        tables[name] = kind.of(**stored.pop(name).read(columns))
     _check(tables, len(texts))
+    given = migrations.upgrade_manifest(given, stamp.version, columns, texts)
+    manifest = msgspec.convert(given, _Manifest)
+    _check_labels(manifest.edits)
     if manifest.end < manifest.start:
         raise ValueError("it ends before it starts")
     trace = Trace(
@@ -182,25 +160,38 @@ def _read(archive: zipfile.ZipFile, budget: MemoryBudget) -> tuple[Trace, tuple[
         is_expandable=manifest.is_expandable,
         rank=manifest.rank,
         notes=tuple(manifest.notes),
-        caveat=manifest.caveat or _doubt_among(manifest.notes),
+        caveat=manifest.caveat,
         simulation=manifest.simulation,
-        edition=_edition(manifest, len(tables["allocations"])),
         **tables,
     )
     return trace, tuple(manifest.edits)
 
 
-def _doubt_among(notes: list[str]) -> str | None:
-    return next((note for note in notes if note.startswith(_DOUBTS)), None)
+def _columns(archive: zipfile.ZipFile, version: int, budget: MemoryBudget) -> migrations.Tables:
+    """Reads the tables that this format has. All are charged to the budget before any is read."""
+    kinds = Trace.table_types()
+    stored = {
+        name: parquet.IntegerTable(_member(archive, f"{member}.parquet", budget), budget)
+        for name in kinds
+        if (member := migrations.stored_name(name, version))
+    }
+    return {
+        name: stored.pop(name).read(
+            [
+                each
+                for each in kinds[name].names()
+                if migrations.stored_name(f"{name}.{each}", version)
+            ]
+        )
+        for name in list(stored)
+    }
 
 
-def _edition(manifest: _Manifest, recorded_rows: int) -> int:
-    """A file gains from later inference, unless that could move one of its labels."""
-    labelled = [
-        msgspec.convert(each, _Relabel).ids for kind, each in manifest.edits if kind == "relabel"
-    ]
-    names_added_rows = any(max(ids, default=NONE) >= recorded_rows for ids in labelled)
-    return manifest.edition if names_added_rows else EDITION
+def _check_labels(edits: list[Edit]) -> None:
+    labels = [msgspec.convert(own, SavedLabel) for kind, own in edits if kind == "relabel"]
+    rows = {row for label in labels for row in label.estimated}
+    if sum(row.bytes for row in rows) > MAX_TOTAL_BYTES or any(row.end < row.start for row in rows):
+        raise ValueError("a labelled row is impossible")
 
 
 def _member(archive: zipfile.ZipFile, name: str, budget: MemoryBudget) -> bytes:

@@ -1,7 +1,8 @@
 """The recorded facts of a run, as immutable columns."""
 
 from memprof.trace.columns import BEFORE, NEVER, NONE, Ints, Mask, Strings, Table, pick
-from memprof.trace.model import Edit, Evidence, Trace
+from memprof.trace.edits import Edit
+from memprof.trace.model import Evidence, Trace
 from memprof.trace.names import Category, Phase, TensorKey
 from memprof.trace.schema import (
     Allocations,

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
-from typing import Any
 
 from memprof.trace.columns import Strings, Table
 from memprof.trace.schema import (
@@ -23,13 +22,6 @@ from memprof.trace.schema import (
     Totals,
     Uses,
 )
-
-# Something the user did to a profile: "relabel", "window" or "what_if", with its arguments.
-Edit = tuple[str, dict[str, Any]]
-
-# Inference and predictions add rows of their own, and saved labels name those by number. So a
-# change to which rows there are needs a new edition, and the earlier ones stay as they were.
-EDITION = 4
 
 
 class Evidence(StrEnum):
@@ -132,7 +124,6 @@ class Trace:
     simulation: Simulation | None = None  # then its times give only the order of events
     notes: tuple[str, ...] = ()
     caveat: str | None = None  # why a low peak here would prove nothing
-    edition: int = EDITION  # an earlier one, if saved labels need it
 
     @classmethod
     def table_types(cls) -> dict[str, type[Table]]:

@@ -82,7 +82,12 @@ def test_the_graph_of_a_step_as_text():
     graph = RunIndex.of(trace).flow.graph
     assert {f"{name(a)} {'+'.join(kind)} {name(b)}" for a, b, kind in graph.edges(data=True)} == {
         *("x0 read linear", "w0 read linear", "linear made h0", "h0 read gelu", "gelu made side0"),
-        *("gelu grad_fn unrun", "h0 saved unrun", "linear grad_fn HBackward0", "x0 saved HBackward0"),
+        *(
+            "gelu grad_fn unrun",
+            "h0 saved unrun",
+            "linear grad_fn HBackward0",
+            "x0 saved HBackward0",
+        ),
         *("HBackward0 runs mm", "x0 read mm", "mm made g0", "HBackward0 feeds AccumulateGrad"),
         *("g0 read AccumulateGrad", "w0 read sub_", "g0 read sub_", "sub_ written w1"),
     }

@@ -13,7 +13,7 @@ LOOP_WEIGHTS = 2 * (256 * 256 + 256) * 4  # of the model in run/loop.py
 
 def python(folder, *arguments, **variables):
     environment = ENVIRONMENT | {
-        "PYTHONPATH": os.pathsep.join(map(str, [PROGRAMS, PROGRAMS / "run"]))
+        "PYTHONPATH": os.pathsep.join(map(str, [PROGRAMS, PROGRAMS / "run", ROOT]))
     }
     environment.pop("KINETO_LOG_LEVEL", None)
     return subprocess.run(

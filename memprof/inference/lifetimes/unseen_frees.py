@@ -60,7 +60,7 @@ def _by_totals(trace: Trace, is_unreported: Mask, is_reused: Mask, last_seen: In
     """Where the total falls further than events explain, that much went."""
     made, found = trace.allocations, np.full(len(trace.allocations), NEVER)
     totals = trace.totals.take(trace.totals.allocated >= 0)
-    if trace.edition < 3 or not len(totals):  # it changes which rows are inferred
+    if not len(totals):
         return found
     # What a product makes and nothing is ever given may be a library's workspace.
     is_products = pick(ops_named(trace, MAY_USE_BLAS), made.op, False)

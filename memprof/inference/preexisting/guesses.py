@@ -30,7 +30,7 @@ class Guess(NamedTuple):
 def guesses(run: RunIndex, known: Rows) -> Iterator[Guess]:
     """The surest first, since an accelerator's total may leave no room for the last. Weights and
     state of a size that comes and goes are offloaded, and have rows of their own."""
-    passing = known.take((known.made > 0) & (known.end < NEVER) & (run.trace.edition > 3))
+    passing = known.take((known.made > 0) & (known.end < NEVER))
     offloaded = {
         each: np.unique(passing.bytes[passing.category == run.strings.find(each)])
         for each in (Category.PARAMETER, Category.OPTIMIZER_STATE)
@@ -142,7 +142,7 @@ def _state_tensors(run: RunIndex) -> int:
     names = set()
     for code in np.unique(scopes.name).tolist():
         name, own = optimizers.name_in(trace.strings.texts[code]), scopes.take(scopes.name == code)
-        if not optimizers.is_known(name) and trace.edition > 1:
+        if not optimizers.is_known(name):
             ops = trace.ops.take(in_update & covered(own.start, own.end, trace.ops.start))
             files = _texts(run, pick(trace.frames.file, ops.frame))
             name = optimizers.by_its_work(files, _texts(run, ops.name)) or name

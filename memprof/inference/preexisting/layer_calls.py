@@ -20,7 +20,7 @@ def given_to_layers(run: RunIndex) -> Iterator[tuple[int, Shaped]]:
     """Each weight, with its operator. Python's module frames tell two layers from one that is
     called twice. Without them, the order of the layers has to."""
     ops, calls = run.trace.ops, run.trace.calls
-    if not len(calls) and run.trace.edition > 3:
+    if not len(calls):
         return _in_one_turn(run)
     first_call = scatter_min(calls.label, np.arange(len(calls)), len(run.strings.texts))
     is_first = np.append(first_call[calls.label] == np.arange(len(calls)), False)

@@ -1,7 +1,6 @@
 """Rows for memory from before the window that no event describes.
 
 Shapes show part of it. On an accelerator the allocator's total gives the rest, as `untraced`.
-Saved labels refer to these rows by their order, so a change to it needs a new `EDITION`.
 """
 
 import numpy as np
@@ -32,7 +31,7 @@ def with_preexisting(run: RunIndex, rows: Rows) -> Rows:
     # Shapes name no device. With several accelerators they cannot be placed, nor in a GPU run
     # that has only CPU events.
     if not len(accelerators) and Evidence.KERNELS not in run.trace.evidence:
-        if run.trace.edition > 3 and is_unconfirmed(run):
+        if is_unconfirmed(run):
             return rows
         return rows.concat(_from_shapes(run, rows, cpu, room=NEVER))
     for device in np.unique(totals.device).tolist():
@@ -41,15 +40,15 @@ def with_preexisting(run: RunIndex, rows: Rows) -> Rows:
         if len(accelerators) == 1:
             guessed = _from_shapes(run, known, device, room=max(int(unexplained.min()), 0))
             rows, unexplained = rows.concat(guessed), unexplained - guessed.bytes.sum()
-        rows = rows.concat(_untraced(run, device, counted.time, unexplained.clip(0)))
+        rows = rows.concat(untraced_rows(run, device, counted.time, unexplained.clip(0)))
     return rows
 
 
-def _untraced(run: RunIndex, device: int, time: Ints, level: Ints) -> Rows:
+def untraced_rows(run: RunIndex, device: int, time: Ints, level: Ints) -> Rows:
     """One row for what is always there, and one for each stretch with more."""
     floor, changes = level.min(), np.flatnonzero(run_starts(level))
     later = time[changes[1:]]
-    rows = _inferred(
+    rows = inferred_rows(
         device=device,
         bytes=np.append(floor, level[changes] - floor),
         start=np.append([BEFORE, BEFORE], later),
@@ -64,7 +63,7 @@ def _from_shapes(run: RunIndex, known: Rows, device: int, room: int) -> Rows:
     """Guesses for as long as they fit in `room`, less those that `known` rows already cover."""
     has_shapes = (run.trace.ops.dtypes >= 0).any()
     # Blocks' sizes are a weaker sign, and may only divide up an allocator's total.
-    has_sizes = run.trace.source == "chrome" and run.trace.edition > 3 and room < NEVER
+    has_sizes = run.trace.source == "chrome" and room < NEVER
     if not (has_shapes or has_sizes):
         return Rows.of()
     code, kept = run.strings.code, []
@@ -76,7 +75,7 @@ def _from_shapes(run: RunIndex, known: Rows, device: int, room: int) -> Rows:
         elif size <= room:
             kept.append(guess)
             room -= size
-    return _inferred(
+    return inferred_rows(
         bytes=[guess.tensor.bytes for guess in kept],
         device=device,
         start=BEFORE,
@@ -102,5 +101,5 @@ def _covered(run: RunIndex, known: Rows) -> dict[Category, int]:
     }
 
 
-def _inferred(**columns: ArrayLike) -> Rows:
+def inferred_rows(**columns: ArrayLike) -> Rows:
     return Rows.of(origin=Origin.INFERRED, saved=0, made=0, last_use=BEFORE, **columns)

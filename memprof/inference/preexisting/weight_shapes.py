@@ -33,15 +33,13 @@ def weight_shapes(run: RunIndex, trained: Counter[Shaped]) -> list[tuple[Shaped,
     for op, tensor in given_to_layers(run):
         modules[tensor].append(int(run.places.op_module[op]))
         embeddings[tensor] += bool(is_embedding[op])
-    is_current = run.trace.edition > 3
     for tensor, count in (+embeddings).items():
         # One layer of its shape is tied to it, unless each gets a gradient. Many are its blocks'.
         layers = len(modules[tensor]) - count
-        del modules[tensor][max(trained[tensor], 1 + layers * (layers > 1 and is_current)) :]
-    if is_current:
-        used = Counter({tensor: len(own) for tensor, own in modules.items()})
-        for tensor, count in (+_used_again(run, trained, used)).items():
-            del modules[tensor][-count:]
+        del modules[tensor][max(trained[tensor], 1 + layers * (layers > 1)) :]
+    used = Counter({tensor: len(own) for tensor, own in modules.items()})
+    for tensor, count in (+_used_again(run, trained, used)).items():
+        del modules[tensor][-count:]
 
     # Compiled code shows layers the weights already cast or transposed.
     copied = {shape for tensor in trained for shape in (tensor.shape, tensor.shape[::-1])}

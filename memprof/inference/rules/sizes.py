@@ -68,7 +68,7 @@ def _for_each_gradient(size: Ints, gradients: Ints, sizes: Ints) -> NDArray[np.f
 
 def _state_tensors(run: RunIndex, labels: Labels, further: Mask) -> int:
     """For each weight. Frozen weights add to some sizes, so the size with the fewest tells."""
-    if run.has_flow or run.trace.edition < 4:
+    if run.has_flow:
         return MOST_STATE_TENSORS
     size, sizes, gradients = _gradients_by_size(run, labels)
     if not gradients.any():

@@ -10,17 +10,11 @@ from memprof.trace.nesting import outermost
 
 
 class Regions:
-    """Columns over the module calls. A region is a chosen call with no chosen call around it.
-
-    Saved labels know recomputed rows by their order in `repeated`, so a change to it needs a new
-    `EDITION`.
-    """
+    """Columns over the module calls. A region is a chosen call with no chosen call around it."""
 
     def __init__(self, step: Step, chosen: Mask) -> None:
         table, saves, count = step.facts.table, step.facts.saves, len(chosen)
         rows, trace = table.rows, table.trace
-        if trace.edition == 1:  # there, a branch that never ran adds no recomputed rows
-            saves = saves.take(saves.node >= 0)
         in_forward = table.run_index.phases.of_op == FORWARD
         around = outermost(trace.calls.parent, chosen)
         self.of_op = np.where(in_forward, pick(around, trace.ops.call), NONE)

@@ -37,7 +37,7 @@ class Holds(Table):
 @dataclass(frozen=True, eq=False)
 class Step:
     """A tensor lives until its last hold ends, and without any it is never made. So no row is
-    ever taken out, and each keeps its number, by which saved labels know it."""
+    ever taken out, and each keeps its number."""
 
     facts: Facts
     ops: Spans  # of the recorded operators

@@ -46,10 +46,7 @@ def _ends_backward(run: RunIndex, is_workspace: Mask) -> Mask:
     persistent = allocations.bytes[lifetimes.is_persistent & (allocations.end == NEVER)]
     at_end = allocations.end > pick(run.phases.spans.end, lifetimes.span, NEVER)
     is_sized = np.isin(allocations.bytes, persistent)
-    if run.trace.edition > 3:  # a pass that leaves its gradients has others in flight at its end
-        at_end &= ~np.isin(
-            lifetimes.span,
-            lifetimes.span[left(run) & is_sized & ~is_workspace],
-        )
+    # A pass that leaves its gradients has others in flight at its end.
+    at_end &= ~np.isin(lifetimes.span, lifetimes.span[left(run) & is_sized & ~is_workspace])
     found: Mask = (lifetimes.phase == BACKWARD) & at_end & is_sized & ~is_seed(run)
     return found

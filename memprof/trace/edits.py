@@ -1,0 +1,95 @@
+"""What a user did to a profile, in the form in which it is saved.
+
+A recorded allocation has the same id in every release. The rows that memprof adds, by estimating
+preexisting memory or by predicting, do not. So a saved label describes those rows instead.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+import msgspec
+
+from memprof.trace.columns import BEFORE, NEVER, NONE
+
+# "relabel", "window" or "what_if", with its arguments.
+Edit = tuple[str, dict[str, Any]]
+_Time = Annotated[int, msgspec.Meta(ge=BEFORE, le=NEVER)]
+_Count = Annotated[int, msgspec.Meta(ge=0, le=NEVER)]
+_Id = Annotated[int, msgspec.Meta(ge=NONE, le=NEVER)]
+
+
+class EstimatedRow(NamedTuple):
+    """Memory that no event describes, such as a weight from before the recording."""
+
+    device: str
+    bytes: _Count
+    start: _Time
+    end: _Time
+    category: str  # as memprof labelled it
+    module: str | None
+    shape: str | None
+    dtype: str | None
+    occurrence: _Count  # how many rows that are the same in every other field come before it
+
+
+class PredictedRow(NamedTuple):
+    """A tensor that only a prediction has. The ids are of recorded allocations, or NONE."""
+
+    copy_of: _Id  # what it recomputes or repeats
+    owner: _Id  # the weight whose gradient or optimizer state it is
+    bytes: _Count
+    occurrence: _Count
+
+
+class SavedLabel(msgspec.Struct, omit_defaults=True):
+    """The arguments of a saved `relabel`."""
+
+    ids: list[_Count]
+    label: str
+    estimated: list[EstimatedRow] = []
+    predicted: list[PredictedRow] = []
+
+
+_Row = TypeVar("_Row", EstimatedRow, PredictedRow)
+
+
+def with_occurrences(kind: type[_Row], fields: Mapping[int, tuple[Any, ...]]) -> dict[int, _Row]:
+    """Completes each id's fields to a row, by counting the equal ones before it."""
+    seen: Counter[tuple[Any, ...]] = Counter()
+    rows: dict[int, _Row] = {}
+    for number, own in fields.items():
+        rows[number] = kind._make((*own, seen[own]))
+        seen[own] += 1
+    return rows
+
+
+def describe_label(
+    ids: list[int],
+    label: str,
+    estimated: Mapping[int, EstimatedRow],
+    predicted: Mapping[int, PredictedRow],
+) -> SavedLabel:
+    """Replaces the ids of estimated and predicted rows with their descriptions."""
+    return SavedLabel(
+        [each for each in ids if each not in estimated and each not in predicted],
+        label,
+        [estimated[each] for each in ids if each in estimated],
+        [predicted[each] for each in ids if each in predicted],
+    )
+
+
+def match_rows(present: Mapping[int, _Row], wanted: Collection[_Row]) -> dict[_Row, int]:
+    """Returns the id of each wanted row that is present. Equal rows are told apart by their
+    occurrence, or taken in order if there are now fewer of them."""
+    ids, groups = defaultdict(list), defaultdict(list)
+    for number, row in present.items():
+        ids[row[:-1]].append(number)
+    for row in sorted(dict.fromkeys(wanted), key=lambda each: each.occurrence):
+        groups[row[:-1]].append(row)
+    found: dict[_Row, int] = {}
+    for fields, rows in groups.items():
+        if rows[-1].occurrence < len(own := ids[fields]):
+            own = [own[row.occurrence] for row in rows]
+        found.update(zip(rows, own, strict=False))
+    return found
