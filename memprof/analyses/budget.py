@@ -67,7 +67,7 @@ def caveat(table: AllocationTable, limit: int, device: object = None) -> str | N
         return "the run ran out of memory, so its real need is unknown. See `memprof summary`."
     if (simulation := table.trace.simulation) and simulation.gaps:
         return f"the simulation did not reach {'; or '.join(simulation.gaps)}."
-    if Evidence.KERNELS in table.trace.evidence and device is None and devices(table) == ["cpu"]:
+    if table.trace.has(Evidence.KERNELS) and device is None and devices(table) == ["cpu"]:
         return "it ran on a GPU, but has only CPU memory. Pass --device cpu to check that."
     name = choose(table, device)
     is_counted = counted_peak(table, name) is not None

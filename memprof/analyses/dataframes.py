@@ -60,7 +60,7 @@ def parameters(table: AllocationTable) -> pd.DataFrame:
     gradient_keys = iter(keys_of(other.take(latest[latest >= 0]), strings))
     is_state = (other.category == strings.find(Category.OPTIMIZER_STATE)) & (other.end == NEVER)
     state = scatter_add(pairs.parameter[is_state], pairs.bytes[is_state], count)[weights.id]
-    unpaired = np.full(len(weights), Evidence.TENSORS not in table.trace.evidence)
+    unpaired = np.full(len(weights), not table.trace.has(Evidence.TENSORS))
     columns = {
         "name": pd.array(strings.decode(weights.name), TEXT),
         "key": np.fromiter(keys_of(weights, strings), object),
@@ -80,7 +80,7 @@ def usage(table: AllocationTable, device: object, grouping: Grouping) -> pd.Data
     time, level = totals(rows, table.start)
     peak = int(time[level.argmax()])
     at_peak: Any = scatter_add(group, rows.bytes * alive_at(rows, peak), len(labels))
-    if Evidence.TIMES not in table.trace.evidence:
+    if not table.trace.has(Evidence.TIMES):
         at_peak = pd.array([None] * len(labels), "Int64")
     columns = {
         "allocated_bytes": scatter_add(group, rows.bytes, len(labels)),

@@ -6,7 +6,7 @@ from memprof.trace import Evidence
 
 
 def require_times(table: AllocationTable) -> None:
-    if Evidence.TIMES not in table.trace.evidence:
+    if not table.trace.has(Evidence.TIMES):
         raise EvidenceError(
             "This profile has no timeline: the legacy profiler, which RPC needs, gives each "
             "operator's net bytes but no addresses or lifetimes. Use usage(by=['node', 'op']), "

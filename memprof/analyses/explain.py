@@ -56,7 +56,7 @@ def explain(table: AllocationTable, allocation_id: int) -> Explanation:
     row = {name: int(column[0]) for name, column in found.columns().items()}
     text, run_index, ops = table.strings.text, table.run_index, table.trace.ops
     user = row["last_user"]
-    has_use = Evidence.TENSORS in table.trace.evidence and row["last_use"] > BEFORE
+    has_use = table.trace.has(Evidence.TENSORS) and row["last_use"] > BEFORE
     has_use &= user >= 0 or row["id"] < len(table.recorded)  # a prediction adds no operators
     node = NONE
     if row["saved"]:

@@ -12,7 +12,7 @@ from memprof.analyses.squeezing import squeezed
 from memprof.analyses.timeline import thin, totals
 from memprof.errors import EvidenceError
 from memprof.inference import AllocationTable
-from memprof.trace import Ints, pick
+from memprof.trace import Evidence, Ints, pick
 from memprof.trace.columns import group_ids, scatter_add, scatter_max
 
 _PINNED_BELOW = 4  # a segment is pinned if under a quarter of it is in use
@@ -35,7 +35,7 @@ def reserved(table: AllocationTable, device: str) -> tuple[Ints, Ints]:
             "only a caching allocator, such as CUDA's, keeps one. Use a recording or a snapshot "
             "from an accelerator."
         )
-        if table.trace.source == "snapshot":
+        if table.trace.has(Evidence.ALLOCATOR_HISTORY):
             why = "it lacks some of its segments' actions. Leave those out of skip_actions."
         raise EvidenceError(f"The {device} memory of this trace has no reserved total: {why}")
     return own.time, own.reserved

@@ -15,7 +15,7 @@ _PASSING = (Category.ACTIVATION, Category.INPUT, Category.UNKNOWN)
 
 def is_idle(table: AllocationTable, rows: Rows, time: int) -> Mask:
     """Alive at `time` and never used again, although the program could let go of it."""
-    if Evidence.TENSORS not in table.trace.evidence:
+    if not table.trace.has(Evidence.TENSORS):
         return np.zeros(len(rows), bool)
     find = table.strings.find
     is_gradient = rows.category == find(Category.GRADIENT)

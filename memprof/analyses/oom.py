@@ -79,7 +79,7 @@ def out_of_memory(
     known = simulation.usable if simulation else table.trace.capacity.get(device)
     capacity = known if capacity is None else capacity
     cause, verdict = "unknown", _HIDDEN
-    if Evidence.END_ONLY in table.trace.evidence:
+    if table.trace.has(Evidence.END_ONLY):
         verdict = _ONLY_THE_END
     elif requested is not None:
         state = State(requested, requested, allocated, reserved, free, capacity)

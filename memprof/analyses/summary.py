@@ -38,7 +38,7 @@ class Summary:
 
 def summarize(table: AllocationTable, device: object = None) -> Summary:
     name = choose(table, device)
-    if Evidence.TIMES not in table.trace.evidence:
+    if not table.trace.has(Evidence.TIMES):
         usage = dataframes.usage(table, name, Grouping(("node", "op", "input_shapes")))
         return Summary(table.notes, usage=usage)
     peak, counted = find_peak(table, name), counted_peak(table, name)

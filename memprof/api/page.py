@@ -46,7 +46,7 @@ def page_of(table: AllocationTable, device: object, by: str) -> Page:
         classes=module_classes(table),
         is_simulated=table.is_simulated,
         has_modules=bool((table.rows.module >= 0).any()),
-        has_holders=Evidence.HOLDERS in table.trace.evidence,
+        has_holders=table.trace.has(Evidence.HOLDERS),
     )
 
 

@@ -16,7 +16,7 @@ from memprof.trace.columns import mask_of, scatter_max
 def cannot_tell_wrappers(run: RunIndex) -> bool:
     """Whether the profiler recorded inputs, and the trace has only their shapes."""
     trace = run.trace
-    return trace.source == "chrome" and bool((trace.ops.shapes >= 0).any())
+    return not trace.has(Evidence.LIVE_PROCESS) and bool((trace.ops.shapes >= 0).any())
 
 
 def maybe_kept_by_profiler(run: RunIndex) -> Mask:
@@ -34,7 +34,7 @@ def maybe_kept_by_profiler(run: RunIndex) -> Mask:
         if 2 * (is_used & is_never_freed).sum() > is_used.sum():
             holds = trace.holds
             is_late = holds.time > run.usage.last_time[holds.allocation]
-            is_wrapped = is_made_there | (is_used & (Evidence.HOLDERS in trace.evidence))
+            is_wrapped = is_made_there | (is_used & (trace.has(Evidence.HOLDERS)))
             return (
                 is_never_freed
                 & is_wrapped

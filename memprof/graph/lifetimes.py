@@ -33,7 +33,7 @@ def find_lifetimes(trace: Trace, autograd: Autograd, phases: Phases) -> Lifetime
     phase, span = (np.where(is_preexisting, NONE, column) for column in _made_in(trace, phases))
     in_pass = np.isin(phase, (BACKWARD, OPTIMIZER)) | pick(phases.runs_model, allocations.op, False)
     is_given = ~in_pass & (allocations.call == NONE)
-    if Evidence.OPERATORS in trace.evidence:
+    if trace.has(Evidence.OPERATORS):
         over, is_scratch = (
             spans.end,
             allocations.end <= pick(trace.ops.end, allocations.op, BEFORE),

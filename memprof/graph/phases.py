@@ -74,7 +74,7 @@ def divide(trace: Trace, autograd: Autograd) -> Phases:
 def from_engine(trace: Trace) -> Mask:
     """For each frame, whether its stack is of a backward pass."""
     found = under(trace, PYTHON_ENGINE) | under(trace, CPP_ENGINE)
-    if Evidence.OPERATORS not in trace.evidence:  # its own thread's stack starts inside torch
+    if not trace.has(Evidence.OPERATORS):  # its own thread's stack starts inside torch
         frames = trace.frames
         in_hook = trace.strings.where(frames.file, HOOK_FILES.match)
         found |= nearest(frames.parent, (frames.parent == NONE) & in_hook) >= 0
@@ -84,7 +84,7 @@ def from_engine(trace: Trace) -> Mask:
 def _backward(trace: Trace, autograd: Autograd) -> Mask:
     ops = trace.ops
     backward = (autograd.node >= 0) | in_scope(trace, FSDP_BACKWARD, ops.start)
-    if Evidence.OPERATORS not in trace.evidence and (ops.frame >= 0).any():
+    if not trace.has(Evidence.OPERATORS) and (ops.frame >= 0).any():
         backward |= ops.frame == NONE  # on a GPU it has its own thread, with no Python stack
     return backward | pick(from_engine(trace), ops.frame, False)
 

@@ -5,7 +5,7 @@ import numpy as np
 from memprof.graph.autograd import Autograd
 from memprof.semantics.frames import is_users, seems_installed
 from memprof.semantics.marks import PROFILER_STEP
-from memprof.trace import NONE, Ints, Mask, Strings, Trace, pick
+from memprof.trace import NONE, Evidence, Ints, Mask, Strings, Trace, pick
 from memprof.trace.columns import group_ids, mask_of, rank_in_group, scatter_min
 from memprof.trace.nesting import covered, innermost, levels, nearest
 
@@ -27,7 +27,9 @@ def is_echo(trace: Trace) -> Mask:
     repeats = (pick(frames.file, frames.parent) == frames.file) & (frames.parent >= 0)
     repeats &= pick(frames.function, frames.parent) == frames.function
     repeats &= pick(frames.parent, frames.parent, 0) == NONE
-    return mask_of(frames.parent[repeats & (trace.source != "snapshot")], len(frames))
+    return mask_of(
+        frames.parent[repeats & (not trace.has(Evidence.ALLOCATOR_HISTORY))], len(frames)
+    )
 
 
 def stack_of(trace: Trace, frame: int) -> list[int]:

@@ -70,7 +70,7 @@ class RunIndex:
 
     @property
     def has_flow(self) -> bool:
-        return Evidence.TENSORS in self.trace.evidence
+        return self.trace.has(Evidence.TENSORS)
 
     @cached_property
     def saves(self) -> Saves:

@@ -42,7 +42,7 @@ def freed_by_backward(
 ) -> Mask:
     """Without tensor ids, the one sign of a saved tensor is that a backward pass frees it."""
     spans = phases.spans
-    if Evidence.OPERATORS in trace.evidence:
+    if trace.has(Evidence.OPERATORS):
         freed, _ = taken_by_backward(trace, autograd, phases, nested, lifetimes)
         return mask_of(freed, len(trace.allocations))
     end = trace.allocations.end

@@ -31,7 +31,7 @@ from memprof.trace.names import tensor_keys
 def wire(
     trace: Trace, autograd: Autograd, phases: Phases, nested: Nested, lifetimes: Lifetimes
 ) -> FlowGraph:
-    if Evidence.TENSORS not in trace.evidence:
+    if not trace.has(Evidence.TENSORS):
         return FlowGraph(
             Builder(), [], np.zeros(len(trace.allocations) + 1, np.int64), len(trace.ops)
         )

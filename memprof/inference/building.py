@@ -68,13 +68,13 @@ def _rows(run: RunIndex, labels: Labels, allocations: Allocations, pairs: Pairs)
     hold = telling_holds(run)
     role = scatter_min(roles.allocation, np.arange(len(roles)), len(allocations))
     is_stated = pick(roles.shape, role) >= 0
-    has_steps = Evidence.TIMES in trace.evidence and len(ops) > 0
+    has_steps = trace.has(Evidence.TIMES) and len(ops) > 0
     return Rows.of(
         device=allocations.device,
         bytes=allocations.bytes,
         start=allocations.start,
         end=allocations.end,
-        made=made | (Evidence.TIMES not in trace.evidence),
+        made=made | (not trace.has(Evidence.TIMES)),
         address=allocations.address,
         tensor=allocations.tensor,
         origin=allocations.origin,
@@ -105,7 +105,7 @@ def _rows(run: RunIndex, labels: Labels, allocations: Allocations, pairs: Pairs)
 
 
 def _reasons(run: RunIndex, labels: Labels) -> Ints:
-    is_inferred = not run.has_flow and run.trace.source not in ("timeline", "rpc")
+    is_inferred = not run.has_flow and run.trace.has(Evidence.ADDRESSES)
     no_claim = Category.UNKNOWN, Category.UNTRACED
     return run.strings.codes(
         f"inferred: {reason}" if is_inferred and category not in no_claim else reason

@@ -7,7 +7,7 @@ from memprof.graph.phases import BACKWARD
 from memprof.graph.run_index import RunIndex
 from memprof.semantics.marks import CONVOLUTION_LAYER
 from memprof.semantics.operators import TRIES_ALGORITHMS
-from memprof.trace import NEVER, Ints, Mask, pick
+from memprof.trace import NEVER, Evidence, Ints, Mask, pick
 from memprof.trace.nesting import latest
 
 
@@ -22,7 +22,7 @@ def is_worked_around(run: RunIndex) -> Mask:
     later = latest(made.device, -made.start, failed.device, -failed.time - 1)
     tries = pick(ops_named(trace, TRIES_ALGORITHMS), failed.op, False)
     tries |= pick(under(trace, CONVOLUTION_LAYER), failed.frame, False)
-    if trace.source == "snapshot":  # it has only stacks to go by, and layers share those
+    if not trace.has(Evidence.OPERATORS):  # it has only stacks to go by, and layers share those
         is_own_before = (failed.frame >= 0) & (pick(made.frame, earlier) == failed.frame)
         goes_on = _in_one_backward_pass(run, failed.op, pick(made.op, later))
     else:

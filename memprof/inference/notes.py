@@ -33,17 +33,19 @@ def notes_on(run: RunIndex, rows: Rows, guessed_ends: Mask, caught: int) -> Iter
 def notes_on_labels(run: RunIndex, rows: Rows) -> Iterator[str]:
     """About categories, and memory from before the recording. Neither changes what grows."""
     trace, strings = run.trace, run.strings
-    if trace.source in ("chrome", "snapshot"):
+    is_exported = trace.has(Evidence.ADDRESSES) and not trace.has(Evidence.LIVE_PROCESS)
+    lists_blocks = trace.has(Evidence.ALLOCATOR_HISTORY)
+    if is_exported:
         signs = "shapes" if (trace.ops.shapes >= 0).any() else "sizes"
         yield (
             f"This file has no tensor ids, so categories are inferred from lifetimes, scopes and "
             f"{signs}. {_FEW_KINDS} memprof.record() gives exact categories, and every finding."
         )
-    elif Evidence.TIMES in trace.evidence and Evidence.HOLDERS not in trace.evidence:
+    elif trace.has(Evidence.TIMES) and not trace.has(Evidence.HOLDERS):
         yield _WITHOUT_HOLDERS if run.has_flow else f"{_FEW_KINDS} memprof.record() gives the rest."
-    if trace.source == "snapshot" and not len(trace.frames) and len(trace.ops):
+    if lists_blocks and not len(trace.frames) and len(trace.ops):
         yield "This snapshot has no stacks, so it cannot tell forward from backward."
-    if trace.source in ("chrome", "profiler") and Evidence.LIVE_SCAN not in trace.evidence:
+    if trace.has(Evidence.ADDRESSES) and not (lists_blocks or trace.has(Evidence.LIVE_SCAN)):
         counted = set(trace.totals.device[trace.totals.allocated >= 0].tolist())
         accelerators = set(np.unique(rows.device).tolist()) - {strings.find("cpu")}
         if accelerators - counted:
@@ -59,7 +61,7 @@ def notes_on_labels(run: RunIndex, rows: Rows) -> Iterator[str]:
             yield from _weights_left_out(run)
     if not len(trace.calls):
         yield from _weights_by_order(run, rows)
-    if trace.source in ("chrome", "snapshot"):
+    if is_exported:
         yield from _told_by_size(run, rows)
 
 
@@ -149,7 +151,7 @@ def _told_by_size(run: RunIndex, rows: Rows) -> Iterator[str]:
 
 
 def _weights_left_out(run: RunIndex) -> Iterator[str]:
-    if Evidence.KERNELS in run.trace.evidence or run.has_flow or not is_unconfirmed(run):
+    if run.trace.has(Evidence.KERNELS) or run.has_flow or not is_unconfirmed(run):
         return
     if size := sum(tensor.bytes for tensor, _ in weight_shapes(run, Counter())):
         yield (

@@ -30,6 +30,11 @@ _ADDED_IN = {
     **dict.fromkeys(("frames.outline", "calls.training", "blocks.is_private"), 6),
 }
 _NAMES_BEFORE_8 = {"iterations": "laps", "live_scan": "census"}
+_EVIDENCE_ADDED_IN_8 = {
+    "profiler": ["addresses", "live_process"],
+    "chrome": ["addresses"],
+    "snapshot": ["addresses", "allocator_history"],
+}
 # Before format 7, only these notes said that a file is not the whole of a run.
 _CAVEATS = ("This trace was cut short", "This snapshot has no history")
 _FROZEN_PACKAGE = "memprof_format7"
@@ -49,10 +54,11 @@ def upgrade_manifest(
     if version >= 8:
         return manifest
     names = {old: new for new, old in _NAMES_BEFORE_8.items()}
+    evidence = [names.get(each, each) for each in manifest["evidence"]]
     notes = msgspec.convert(manifest["notes"], list[str])
     caveats = (note for note in notes if note.startswith(_CAVEATS))
     return manifest | {
-        "evidence": [names.get(each, each) for each in manifest["evidence"]],
+        "evidence": evidence + _EVIDENCE_ADDED_IN_8.get(manifest["source"], []),
         "caveat": manifest.get("doubt") or next(caveats, None),
         "edits": _with_described_rows(manifest, tables, texts),
     }

@@ -4,8 +4,9 @@ A recorded allocation has the same id in every release. The rows that memprof ad
 preexisting memory or by predicting, do not. So a saved label describes those rows instead.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from itertools import count
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
@@ -56,12 +57,9 @@ _Row = TypeVar("_Row", EstimatedRow, PredictedRow)
 
 def with_occurrences(kind: type[_Row], fields: Mapping[int, tuple[Any, ...]]) -> dict[int, _Row]:
     """Completes each id's fields to a row, by counting the equal ones before it."""
-    seen: Counter[tuple[Any, ...]] = Counter()
-    rows: dict[int, _Row] = {}
-    for number, own in fields.items():
-        rows[number] = kind._make((*own, seen[own]))
-        seen[own] += 1
-    return rows
+    seen: defaultdict[tuple[Any, ...], Iterator[int]] = defaultdict(count)
+    whole = [(*own, next(seen[own])) for own in fields.values()]
+    return dict(zip(fields, map(kind._make, whole), strict=True))
 
 
 def describe_label(

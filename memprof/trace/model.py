@@ -25,7 +25,14 @@ from memprof.trace.schema import (
 
 
 class Evidence(StrEnum):
+    """What a trace can show. Layers after the readers ask for this, never for its source."""
+
     TIMES = "times"  # allocations have lifetimes
+    ADDRESSES = "addresses"  # allocations are the allocator's own, and not a summary of them
+    ALLOCATOR_HISTORY = "allocator_history"  # its blocks and segments, and each request's stack
+    LIVE_PROCESS = (
+        "live_process"  # read in the process that ran, where tensors can be seen
+    )
     OPERATORS = "operators"  # operators have durations; a snapshot has only instants
     TENSORS = "tensors"  # operators name the storages they were given
     KERNELS = "kernels"  # work ran on an accelerator, whether or not its memory is here
@@ -97,7 +104,7 @@ class Simulation:
 class Trace:
     """The recorded facts. A source with less evidence leaves tables and columns empty."""
 
-    source: str  # "profiler", "chrome", "snapshot", "timeline" or "rpc"
+    source: str  # "profiler", "chrome", "snapshot", "timeline" or "rpc". It is only saved.
     evidence: frozenset[Evidence]
     start: int
     end: int
@@ -124,6 +131,9 @@ class Trace:
     simulation: Simulation | None = None  # then its times give only the order of events
     notes: tuple[str, ...] = ()
     caveat: str | None = None  # why a low peak here would prove nothing
+
+    def has(self, evidence: Evidence) -> bool:
+        return evidence in self.evidence
 
     @classmethod
     def table_types(cls) -> dict[str, type[Table]]:

@@ -37,9 +37,9 @@ from memprof.trace import (
 )
 
 EVIDENCE = {
-    "profiler": {Evidence.TIMES, Evidence.OPERATORS, Evidence.TENSORS},
+    "profiler": {Evidence.TIMES, Evidence.OPERATORS, Evidence.TENSORS, Evidence.LIVE_PROCESS},
     "chrome": {Evidence.TIMES, Evidence.OPERATORS},
-    "snapshot": {Evidence.TIMES},
+    "snapshot": {Evidence.TIMES, Evidence.ALLOCATOR_HISTORY},
 }
 SCOPES = {"step": "Optimizer.step#SGD.step", "zero_grad": "Optimizer.zero_grad#SGD.zero_grad"}
 TENSOR = re.compile(r"(\w+)(?:\[([\d,]*)\](i?))?(~?)(?::(\w+)(?:@(\w+))?)?")
@@ -77,7 +77,7 @@ class Writer:
             for name, kind in Trace.table_types().items()
             if (rows := self.rows[name])
         }
-        evidence = frozenset(EVIDENCE[self.source])
+        evidence = frozenset({*EVIDENCE[self.source], Evidence.ADDRESSES})
         return Trace(self.source, evidence, 0, self.tick(), self.strings, **tables)
 
     def tick(self):

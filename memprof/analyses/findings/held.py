@@ -24,7 +24,7 @@ def find(context: FindingContext, free: Mask) -> Iterator[Finding]:
     # What no operator and no search ever saw, and never goes, is a library's workspace.
     is_seen = (rows.last_user >= 0) | (rows.hold >= 0) | ~context.run.lifetimes.is_never_freed
     idle &= is_seen & ~_may_be_used_later(context)
-    if Evidence.HOLDERS in context.trace.evidence:
+    if context.trace.has(Evidence.HOLDERS):
         groups = context.groups(idle & is_in_users_hands(context, hold), holder_keys(context, hold))
     else:
         is_result = context.outlives_its_pass & (rows.maker >= 0)

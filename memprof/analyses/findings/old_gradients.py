@@ -10,7 +10,7 @@ from memprof.graph.matching import ops_named, scopes_named
 from memprof.graph.phases import BACKWARD, FORWARD, OPTIMIZER
 from memprof.semantics.operators import ZEROES
 from memprof.semantics.optimizers import STEP
-from memprof.trace import BEFORE, NEVER, Category, Ints, Mask, pick
+from memprof.trace import BEFORE, NEVER, Category, Evidence, Ints, Mask, pick
 from memprof.trace.columns import scatter_add
 from memprof.trace.nesting import latest
 
@@ -77,7 +77,7 @@ def _dropped_late(context: FindingContext, is_gradient: Mask) -> Iterator[Findin
         release = Release(own, since[own])
         effect = words.effect(context.drop(release))
         fix = "Call `optimizer.zero_grad()` right after `optimizer.step()`."
-        if not len(scopes_named(context.trace, STEP)) and context.trace.source != "snapshot":
+        if not len(scopes_named(context.trace, STEP)) and context.trace.has(Evidence.OPERATORS):
             fix = "Drop them once they have served, with `model.zero_grad()` or `del`."
         yield Finding(
             own,

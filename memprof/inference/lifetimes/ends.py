@@ -61,9 +61,7 @@ def of_foreign_batches(run: RunIndex, is_foreign: Mask, start: Ints, last_seen: 
 def of_unheld(run: RunIndex, last_seen: Ints) -> Ints:
     """Foreign memory that no search for holders met was gone by the next one."""
     trace = run.trace
-    is_unheld = ~mask_of(trace.holds.allocation, len(last_seen)) & (
-        Evidence.HOLDERS in trace.evidence
-    )
+    is_unheld = ~mask_of(trace.holds.allocation, len(last_seen)) & (trace.has(Evidence.HOLDERS))
     return np.where(is_unheld & (trace.allocations.origin == Origin.FOREIGN), last_seen + 1, NEVER)
 
 

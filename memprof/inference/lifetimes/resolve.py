@@ -51,7 +51,7 @@ def settle(run: RunIndex, labels: Labels, pairs: Pairs) -> tuple[Allocations, Ma
         ), known.end < recorded.end
     neighbours = _neighbours(known, is_silent, first_seen, last_seen)
 
-    has_live_scan = Evidence.LIVE_SCAN in run.trace.evidence
+    has_live_scan = run.trace.has(Evidence.LIVE_SCAN)
     is_guessed = is_silent & ((known.origin != Origin.COUNTED) | (not has_live_scan))
     # A batch that a census did not find came later, from a thread that the profiler cannot see.
     is_late = is_guessed & (neighbours.was_vacated | (labels.of(Category.INPUT) & has_live_scan))

@@ -30,7 +30,7 @@ def with_preexisting(run: RunIndex, rows: Rows) -> Rows:
     accelerators = np.unique(np.append(totals.device, rows.device[rows.device != cpu]))
     # Shapes name no device. With several accelerators they cannot be placed, nor in a GPU run
     # that has only CPU events.
-    if not len(accelerators) and Evidence.KERNELS not in run.trace.evidence:
+    if not len(accelerators) and not run.trace.has(Evidence.KERNELS):
         if is_unconfirmed(run):
             return rows
         return rows.concat(_from_shapes(run, rows, cpu, room=NEVER))
@@ -63,7 +63,8 @@ def _from_shapes(run: RunIndex, known: Rows, device: int, room: int) -> Rows:
     """Guesses for as long as they fit in `room`, less those that `known` rows already cover."""
     has_shapes = (run.trace.ops.dtypes >= 0).any()
     # Blocks' sizes are a weaker sign, and may only divide up an allocator's total.
-    has_sizes = run.trace.source == "chrome" and room < NEVER
+    has_sizes = run.trace.has(Evidence.OPERATORS) and room < NEVER
+    has_sizes &= not run.trace.has(Evidence.LIVE_PROCESS)
     if not (has_shapes or has_sizes):
         return Rows.of()
     code, kept = run.strings.code, []

@@ -26,7 +26,7 @@ _WORKSPACES, _ODDS_AND_ENDS = "math libraries' workspaces", "buffers or a batch"
 def partial_categories(run: RunIndex, rows: Rows) -> Iterator[tuple[str, Category]]:
     """For each device, the state of which more may be there than is labelled."""
     trace = run.trace
-    if Evidence.LIVE_SCAN in trace.evidence or trace.source in ("timeline", "rpc"):
+    if trace.has(Evidence.LIVE_SCAN) or not trace.has(Evidence.ADDRESSES):
         return
     # A plain profiler lists the weights of each module that it sees called.
     if run.has_flow and len(trace.calls) and not len(trace.ooms):
@@ -72,11 +72,11 @@ def untraced_notes(run: RunIndex, rows: Rows) -> Iterator[str]:
     own = max(on_each, key=lambda each: _untraced(run, each).bytes.sum(), default=rows)
     old = _untraced(run, own)
     if not (old.origin == Origin.INFERRED).any() and not (
-        len(old) and run.trace.source == "snapshot"
+        len(old) and run.trace.has(Evidence.ALLOCATOR_HISTORY)
     ):
         return
     probably = _probably(run, own, old)
-    if probably == _ODDS_AND_ENDS and Evidence.LIVE_SCAN in run.trace.evidence:
+    if probably == _ODDS_AND_ENDS and run.trace.has(Evidence.LIVE_SCAN):
         return  # every tensor is counted, and this is the rounding of their blocks
     said = f"`untraced` is {format_size(int(old.bytes.sum()))} from before the recording"
     if (old.origin == Origin.INFERRED).any():
@@ -150,7 +150,7 @@ def _probably(run: RunIndex, own: Rows, old: Rows) -> str:
         return _ODDS_AND_ENDS
     if is_like_weights:
         return "gradients, optimizer state or other copies of the weights, whose sizes it has"
-    if Evidence.LIVE_SCAN in run.trace.evidence:
+    if run.trace.has(Evidence.LIVE_SCAN):
         return "workspaces, or what an extension holds"
     if not (run.phases.spans.name == BACKWARD).any() and not len(run.trace.ooms):
         return f"{'more ' * bool(len(weights))}weights, or a key-value cache"
@@ -159,8 +159,8 @@ def _probably(run: RunIndex, own: Rows, old: Rows) -> str:
 
 
 def _remedy(run: RunIndex) -> str:
-    if Evidence.LIVE_SCAN in run.trace.evidence:
+    if run.trace.has(Evidence.LIVE_SCAN):
         return "To know, start the recording before it is made."
-    if run.trace.source == "snapshot":
+    if run.trace.has(Evidence.ALLOCATOR_HISTORY):
         return "To know, turn the history on before the model is built, or use `memprof run`."
     return "To know, use memprof.record() or `memprof run`."

@@ -57,7 +57,7 @@ def _in_failed_span(run: RunIndex, must_end: bool) -> Mask:
 def _could_be_stored(run: RunIndex) -> Mask:
     """A `.grad` is as large as its weight, and AccumulateGrad has run since it was made."""
     made, ops = run.trace.allocations, run.trace.ops
-    if run.has_flow or Evidence.OPERATORS not in run.trace.evidence:  # then weights have rows
+    if run.has_flow or not run.trace.has(Evidence.OPERATORS):  # then weights have rows
         return np.isin(made.bytes, made.bytes[run.lifetimes.is_persistent])
     last: Ints = scatter_max(
         run.phases.span_of_op[run.autograd.accumulates],

@@ -46,7 +46,7 @@ def left(run: RunIndex) -> Mask:
 
 def is_seed(run: RunIndex) -> Mask:
     """The ones that backward starts from, which are made ahead of any node."""
-    if Evidence.OPERATORS in run.trace.evidence:
+    if run.trace.has(Evidence.OPERATORS):
         return ~run.usage.made_by(run.autograd.node >= 0)
     return run.usage.made_under(SEEDING)
 

@@ -53,7 +53,7 @@ def _looks_untrained(run: RunIndex) -> Mask:
     """With no backward pass and no census to say, a weight is random numbers in a weight's place.
     A cached constant, such as a window or a mask, is not random."""
     trace, usage = run.trace, run.usage
-    if Evidence.LIVE_SCAN in trace.evidence:
+    if trace.has(Evidence.LIVE_SCAN):
         return np.zeros(len(trace.allocations), bool)
     in_forward = run.phases.of_op == FORWARD
     is_random = run.flow.downstream(ops_named(trace, operators.RANDOM) & in_forward, in_forward)

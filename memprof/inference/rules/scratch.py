@@ -28,9 +28,7 @@ def _wrapped(run: RunIndex) -> Mask:
     allocations, starts = run.trace.allocations, run.trace.ops.start
     second_next = np.append(starts, [NEVER, NEVER])[np.searchsorted(starts, allocations.start) + 1]
     is_bare = (
-        (allocations.op < 0)
-        & ~run.lifetimes.is_preexisting
-        & (Evidence.OPERATORS in run.trace.evidence)
+        (allocations.op < 0) & ~run.lifetimes.is_preexisting & (run.trace.has(Evidence.OPERATORS))
     )
     found: Mask = is_bare & (allocations.end < second_next) & (allocations.bytes <= LARGEST_NUMBER)
     return found

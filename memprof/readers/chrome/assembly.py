@@ -116,7 +116,12 @@ def read(stream: BinaryIO, budget: MemoryBudget | None = None) -> Trace:
     }
     if events.cut_short:
         warnings.warn(_CUT_SHORT, MemprofWarning, stacklevel=2)
-    evidence = {Evidence.TIMES: 1, Evidence.OPERATORS: count, Evidence.KERNELS: columns.has_kernels}
+    evidence = {
+        Evidence.TIMES: 1,
+        Evidence.ADDRESSES: 1,
+        Evidence.OPERATORS: count,
+        Evidence.KERNELS: columns.has_kernels,
+    }
     moments = np.concatenate([memory.time, oom.time, ops.start, ops.end, scopes.start, scopes.end])
     return Trace(
         source="chrome",

@@ -106,7 +106,7 @@ def assemble(walk: Walk, live_scan: LiveScan) -> Trace:
 def _finished(
     trace: Trace, walk: Walk, live_scan: LiveScan | None, has_tensors: bool, notes: list[str]
 ) -> Trace:
-    evidence = {Evidence.TIMES, Evidence.OPERATORS}
+    evidence = {Evidence.TIMES, Evidence.ADDRESSES, Evidence.OPERATORS, Evidence.LIVE_PROCESS}
     evidence |= {Evidence.TENSORS} if has_tensors else set()
     evidence |= {Evidence.LIVE_SCAN} if live_scan else set()
     evidence |= {Evidence.HOLDERS} if live_scan and live_scan.looks else set()

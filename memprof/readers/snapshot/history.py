@@ -135,7 +135,14 @@ def _tables(data: dict[str, Any], budget: MemoryBudget) -> Trace:
     }
     return Trace(
         source="snapshot",
-        evidence=frozenset([Evidence.TIMES, *[Evidence.END_ONLY] * is_one_sided]),
+        evidence=frozenset(
+            [
+                Evidence.TIMES,
+                Evidence.ADDRESSES,
+                Evidence.ALLOCATOR_HISTORY,
+                *[Evidence.END_ONLY] * is_one_sided,
+            ]
+        ),
         start=start,
         end=end,
         strings=strings,

@@ -34,7 +34,7 @@ def infer_accumulated(run: RunIndex, labels: Labels) -> Labels:
     is_preexisting &= allocations.end > allocations.start[is_made].min(
         initial=NEVER
     )  # no earlier results
-    if Evidence.OPERATORS in run.trace.evidence or not (is_preexisting.any() and is_made.any()):
+    if run.trace.has(Evidence.OPERATORS) or not (is_preexisting.any() and is_made.any()):
         return labels
     size, first = group_ids(allocations.device, allocations.bytes)
     in_pass, each = group_ids(size[is_made], lifetimes.span[is_made])

@@ -19,7 +19,7 @@ def infer_data(run: RunIndex, labels: Labels) -> Labels:
         allocations.end > pick(next_forward, lifetimes.span, NEVER)
     )
     is_ready &= ~np.isin(allocations.bytes, allocations.bytes[labels.of(Category.PARAMETER)])
-    too_short_to_tell = is_forward.sum() == 1 and Evidence.OPERATORS in run.trace.evidence
+    too_short_to_tell = is_forward.sum() == 1 and run.trace.has(Evidence.OPERATORS)
     is_ready &= (allocations.end < NEVER) | too_short_to_tell
     return labels.give(Category.INPUT, "made by a DataLoader", loaded(run)).give(
         Category.INPUT, "made ahead of a forward pass and alive in it", is_ready

@@ -41,7 +41,7 @@ def _ends_backward(run: RunIndex, is_workspace: Mask) -> Mask:
     """In a snapshot, gradients that are cleared at once seem to die inside their pass. They are
     what is alive at its last request and has the size of something that lived all through it."""
     allocations, lifetimes = run.trace.allocations, run.lifetimes
-    if Evidence.OPERATORS in run.trace.evidence:
+    if run.trace.has(Evidence.OPERATORS):
         return np.zeros(len(allocations), bool)
     persistent = allocations.bytes[lifetimes.is_persistent & (allocations.end == NEVER)]
     at_end = allocations.end > pick(run.phases.spans.end, lifetimes.span, NEVER)

@@ -25,7 +25,7 @@ def infer_layers(run: RunIndex, labels: Labels) -> Labels:
     """A stack of layers leaves a pattern in the sizes of lasting blocks that data and caches do
     not: many vectors as long as the model is wide, and many matrices whose rows are that long."""
     made, lifetimes = run.trace.allocations, run.lifetimes
-    if Evidence.OPERATORS in run.trace.evidence:
+    if run.trace.has(Evidence.OPERATORS):
         return labels
     is_built = run.usage.made_under(BUILDING) & ~run.usage.made_under(MODULE_CODE)
     is_unnamed = (lifetimes.is_preexisting & (made.frame < 0)) | is_built

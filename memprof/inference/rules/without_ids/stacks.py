@@ -34,7 +34,7 @@ def infer_by_stacks(run: RunIndex, labels: Labels) -> Labels:
     """A snapshot may have no history, or one that has wrapped, and still say where each live block
     was made. Backward's thread has no Python stack."""
     made, lifetimes, made_under = run.trace.allocations, run.lifetimes, run.usage.made_under
-    if Evidence.OPERATORS in run.trace.evidence:
+    if run.trace.has(Evidence.OPERATORS):
         return labels
     is_preexisting = labels.missing & lifetimes.is_preexisting
     is_weight = labels.of(Category.PARAMETER) & lifetimes.is_preexisting

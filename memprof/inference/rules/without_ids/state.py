@@ -14,7 +14,7 @@ def infer_state(run: RunIndex, labels: Labels) -> Labels:
     is_built = made_under(marks.BUILDING_A_LAYER, marks.LOADING_WEIGHTS)
     is_built &= run.trace.allocations.end == NEVER
     is_kept = outlives_its_update(run)
-    if Evidence.OPERATORS not in run.trace.evidence:  # a snapshot does not show an update's end
+    if not run.trace.has(Evidence.OPERATORS):  # a snapshot does not show an update's end
         is_kept &= lifetimes.outlives_span
     is_kept |= lifetimes.is_preexisting & made_under(optimizers.STEP_CODE)
     return labels.give(Category.PARAMETER, "made as a module was built or moved", is_built).give(
