@@ -6,6 +6,7 @@ import runpy
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib.machinery import PathFinder, SourceFileLoader
 from importlib.util import find_spec
 from types import CodeType, ModuleType, TracebackType
@@ -16,8 +17,8 @@ from memprof.errors import InputError
 _launchers: list[ModuleType] = []
 
 
-def _compile(source: bytes, file: str) -> CodeType:
-    return compile(source, file, "exec", dont_inherit=True)
+# Not a function, whose frame would show in the traceback of a syntax error.
+_compile = partial(compile, mode="exec", dont_inherit=True)
 
 
 class Program:
