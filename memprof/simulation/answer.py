@@ -94,6 +94,8 @@ class Answer:
 
     def _misses_training(self, ending: Ending) -> bool:
         first, job = self._first, self._job
+        if first.updates and job.caught and not job.has_gradients:
+            return True
         if first.updates:
             is_cut_short = ending.stopped or job.caught_last
             return bool(is_cut_short) and first.pace.updates < min(first.wanted, 2)
@@ -122,17 +124,20 @@ class Answer:
             is_lower_bound=bool(unfinished)
             or job.grows_without_end
             or self._misses_training(ending),
+            has_skipped_steps=job.coverage.has_skipped,
             not_reached=(*unfinished, *job.coverage.not_reached),
         )
 
     def _unfinished(self, ending: Ending) -> Iterator[str]:
-        caught = self._job.caught_last
+        errors = dict(self._job.caught_from_torch)
         if ending.stopped or ending.failure:
             yield f"the rest of the script, since {ending.stopped or f'it {ending.failure}'}"
-        elif caught and not ending.is_endless:
-            yield f"what the script left out when it caught {caught.name} at {caught.place}"
+        elif self._job.caught_last and not ending.is_endless:
+            errors[self._job.caught_last] = None
         elif training_calls and not self._first.has_run_backward:
             yield f"its training, at {training_calls[0]}"
+        for each in errors:
+            yield f"what the script left out when it caught {each.name} at {each.place}"
 
     def notes(self) -> Iterator[str]:
         first, memory = self._first, self._device.memory

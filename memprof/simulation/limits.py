@@ -11,7 +11,8 @@ from memprof.simulation.skipping.sites import training_calls
 
 _MOST_CALLS, _MOST_OPERATORS = 20_000, 2_000_000  # before the first steps are done
 _MOST_OPERATORS_WITHOUT_A_MODEL = 500_000
-# A loop in a library that is not rewritten cannot skip. It is stopped once it has repeated itself.
+# A loop in a library that is not rewritten cannot skip. One that trains may evaluate later, and
+# runs until the time limit. Any other is stopped once it has repeated itself.
 _QUIET_STEPS, _QUIET_OPERATORS = 100, 20_000
 
 
@@ -73,11 +74,11 @@ class Limits:
 
     def _repeats_in_a_library(self) -> bool:
         job, first = self._job, self._first
-        if self._is_growing or (training_calls and not first.has_run_backward):
+        if self._is_growing or first.updates or (training_calls and not first.has_run_backward):
             return False
         steps = first.simulated - max(job.steps_at_loop, self._step_of_peak)
         operators = self._device.operators - job.operators_at_loop
-        return operators > _QUIET_OPERATORS and steps >= (2 if first.updates else _QUIET_STEPS)
+        return operators > _QUIET_OPERATORS and steps >= _QUIET_STEPS
 
 
 def _is_generating() -> bool:

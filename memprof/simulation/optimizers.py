@@ -30,6 +30,11 @@ def were_made() -> bool:
     return bool(_made)
 
 
+def has_gradients(optimizer: Optimizer) -> bool:
+    groups = getattr(optimizer, "param_groups", ())
+    return any(weight.grad is not None for group in groups for weight in group["params"])
+
+
 def are_waiting(steps: Counter[int]) -> bool:
     """Whether some weights have an optimizer and too few steps. `steps` is by the id() of each
     one, and a wrapper steps for what it wraps."""

@@ -1,6 +1,7 @@
 """The files through which the processes of a simulation speak. They outlive a crash of any."""
 
 import json
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ class ResultFiles:
         self.progress = Path(folder, "progress.txt")
         self.mirror = Path(folder, "files")  # what the script writes
         self.downloads = Path(folder, "downloads")
+        self._torch_hub = Path(folder, "torch-hub")
         self._report = Path(folder, "report.json")
         # Each of these is empty, and says by existing that:
         self.passed = Path(folder, "passed")  # the self-test has passed
@@ -31,6 +33,17 @@ class ResultFiles:
     def filtered_port(self, port: int) -> Path:
         """Exists if the script's own process filters the connection from this port."""
         return Path(self.folder, f"filtered-{port}")
+
+    def note_torch_hub_download(self, path: str) -> None:
+        with self._torch_hub.open("ab") as file:
+            file.write(os.fsencode(os.path.realpath(path)) + b"\0")
+
+    def torch_hub_downloads(self) -> list[str]:
+        return (
+            os.fsdecode(self._torch_hub.read_bytes()).split("\0")
+            if self._torch_hub.exists()
+            else []
+        )
 
     def write_report(self, report: IsolationReport) -> None:
         self._report.write_text(json.dumps(report))

@@ -23,7 +23,7 @@ from memprof.recording.script.plan import Request
 from memprof.recording.script.program import Program
 from memprof.recording.script.session import Session
 from memprof.semantics import libraries
-from memprof.simulation import child_processes, host, optimizers, places, private, setup
+from memprof.simulation import buffers, child_processes, host, optimizers, places, private, setup
 from memprof.simulation.answer import Answer, Ending
 from memprof.simulation.config import SimulationConfig
 from memprof.simulation.isolation import tls
@@ -72,9 +72,11 @@ class SimulationRun:
         host.on_blank_weights(self.has_placeholders)
         if self._config.is_isolated:
             tls.install(self._files)
+            wrap_when_imported("torch.hub:download_url_to_file", self._noting_download)
         child_processes.install(self._files)
         for target in libraries.SAVING:
             wrap_when_imported(target, self._noting_checkpoint)
+        buffers.install()
         optimizers.install()
         loaders.install()
         rewrite.install()
@@ -164,6 +166,13 @@ class SimulationRun:
                 notes.is_paused = was_paused
 
         return saving
+
+    def _noting_download(self, download: Function) -> Function:
+        def downloading(url: str, dst: str, *arguments: Any, **options: Any) -> None:
+            download(url, dst, *arguments, **options)
+            self._files.note_torch_hub_download(os.path.expanduser(dst))
+
+        return downloading
 
     def _write_progress(self, text: str) -> None:
         self._files.progress.write_text(text)

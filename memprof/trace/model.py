@@ -78,6 +78,7 @@ class Simulation:
     extent: str | None = None  # what the verdict covers
     is_lower_bound: bool = False  # it may have ended before its largest step
     not_reached: tuple[str, ...] | None = None  # None in older files, which did not look further
+    has_skipped_steps: bool = False
     file_changes: FileChanges | None = None  # None if the script was not isolated
 
     @property

@@ -1,6 +1,6 @@
 """A simulation's answer, in words."""
 
-from memprof.trace.model import FileChanges, Simulation
+from memprof.trace.model import Simulation
 from memprof.units import format_size as size
 from memprof.views.document import Paragraph, Part
 
@@ -27,7 +27,7 @@ def verdict(found: Simulation) -> list[Part]:
             Paragraph(lead, f"that {covered}"),
             Paragraph("", f"The peak is {peaks}. With {context}, {room}."),
             *_tight(found),
-            *_files(found.file_changes),
+            *_files(found),
         ]
     need = f"{'at least' if found.is_lower_bound else 'about'} {size(found.memory - found.room)}"
     excess = f"{size(-found.room)} more than its {size(found.memory)}"
@@ -44,7 +44,7 @@ def verdict(found: Simulation) -> list[Part]:
         ),
         Paragraph(f"It would run out of memory {when},", how),
         Paragraph("", f"The peak is {peaks}, with {context}."),
-        *_files(found.file_changes),
+        *_files(found),
     ]
 
 
@@ -56,14 +56,14 @@ def _tight(found: Simulation) -> list[Part]:
     return [Paragraph("That is too close to rely on:", varies)]
 
 
-def _files(changes: FileChanges | None) -> list[Part]:
-    if changes is None:
+def _files(found: Simulation) -> list[Part]:
+    if (changes := found.file_changes) is None:
         return []
     counts = {"new": changes.created, "modified": changes.modified, "removed": changes.removed}
     if not (total := sum(counts.values())):
         return [Paragraph("", "The script would have changed no files.")]
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
-    files = f"{total:,} file{'s' * (total > 1)} ({kinds})"
+    files = f"{'at least ' * found.has_skipped_steps}{total:,} file{'s' * (total > 1)} ({kinds})"
     return [Paragraph("", f"The script would have changed {files}. Yours are as they were.")]
 
 

@@ -74,11 +74,11 @@ def test_downloads_pass_and_nothing_else_does(tmp_path, server):
         print(len(fetch("/data?page=2")), fetch("/runs", b"name"), fetch("/r/a", method="DELETE"))
         has_placeholders()
         print(fetch("/log", b"loss=1"), fetch("/w", bytes(1 << 22), "PUT"), fetch("/log?loss=1"))
-        print(len(fetch("/shard-01.tar")))
+        print(fetch("/notify"), len(fetch("/shard-01.tar")))
         """
     found = run(tmp_path, code, **server.variables)
     assert server.requests == ["GET /data?page=2", "GET /shard-01.tar"] and found.withheld
-    assert found.output.split() == ["12000", *["b'{}'"] * 5, "12000"]
+    assert found.output.split() == ["12000", *["b'{}'"] * 6, "12000"]
 
 
 def test_a_child_process_uploads_nothing(tmp_path, server):
@@ -127,6 +127,17 @@ def test_other_protocols_carry_no_placeholders(tmp_path):
         assert received == [b"hello", b""]
         with pytest.raises(BlockingIOError):
             udp.recv(99, socket.MSG_DONTWAIT)
+
+
+def test_a_checkpoint_stays_only_if_torch_hub_downloaded_it(tmp_path):
+    code = f"""
+        os.mkdir("checkpoints")
+        for name in ("fetched", "own"):
+            open(f"checkpoints/{{name}}-{CHECKSUM[:8]}.pth", "wb", 0).write({WEIGHTS})
+        files.note_torch_hub_download("checkpoints/fetched-{CHECKSUM[:8]}.pth")
+        """
+    assert run(tmp_path, code).changes == [1, 0, 0]
+    assert os.listdir(tmp_path / "checkpoints") == [f"fetched-{CHECKSUM[:8]}.pth"]
 
 
 def test_hub_downloads_stay_and_what_may_hold_placeholders_does_not(tmp_path, server):

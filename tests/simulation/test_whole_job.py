@@ -179,6 +179,43 @@ def test_growth_that_stops_in_time_fits(tmp_path, code, most):
     assert verdict.fits and verdict.allocated == pytest.approx(most * MIB, rel=0.02)
 
 
+def test_a_periodic_leak_counts_in_every_epoch(tmp_path):
+    code = """
+        kept, done, loader = [], 0, DataLoader(torch.zeros(1000, 2))
+        for epoch in range(100):
+            for _ in loader:
+                step()
+                if done % 500 == 0: kept.append(evaluate(3200))
+                done += 1
+        """
+    verdict = simulate_job(tmp_path, code)
+    assert verdict.extent.startswith("all 100,000 steps")
+    assert verdict.allocated == pytest.approx(200 * 100 * MIB, rel=0.01)
+
+
+def test_a_tensor_that_is_joined_in_each_step_needs_twice_its_final_size(tmp_path):
+    code = """
+        joined = evaluate(1)
+        for _ in DataLoader(torch.zeros(300, 2)): joined = torch.cat([joined, evaluate(3217)])
+        """
+    verdict = simulate_job(tmp_path, code, trains=False)
+    assert verdict.allocated == pytest.approx(2 * 300 * 3217 * 8192 * 4, rel=0.02)
+
+
+def test_a_checkpoint_in_a_buffer_is_small_and_loads_at_its_size(tmp_path):
+    code = """
+        import io
+        weight, buffer = torch.empty(1 << 28, device="cuda"), io.BytesIO()
+        torch.save({"a": weight, "tied": weight.detach(), "n": torch.arange(3).cuda()}, buffer)
+        assert buffer.tell() < 1 << 16
+        buffer.seek(0); on_host = torch.load(buffer, map_location="cpu")
+        assert on_host["a"].shape == weight.shape and on_host["n"].tolist() == [0, 1, 2]
+        buffer.seek(0); again = torch.load(buffer)
+        """
+    verdict = simulate_job(tmp_path, code, trains=False)
+    assert verdict.allocated == pytest.approx(2 * GIB, rel=0.01) and not verdict.not_reached
+
+
 def test_results_of_a_long_evaluation_are_joined_at_their_full_size(tmp_path):
     code = """
         results = []
@@ -196,6 +233,11 @@ def test_results_of_a_long_evaluation_are_joined_at_their_full_size(tmp_path):
         ("try:\n    open('data.bin'); step()\nexcept OSError: pass", "caught FileNotFoundError"),
         ("try:\n    step(); 1 / 0; step()\nexcept Exception: pass", "caught ZeroDivisionError"),
         ("for i in range(9000): step()\n{}['best']", "--time-limit 0"),
+        (
+            "for i in range(9):\n    try: model(batch()).view(7).sum().backward()\n"
+            "    except Exception: pass\n    optimizer.step()",
+            "caught RuntimeError",
+        ),
     ],
 )
 def test_a_script_that_ends_too_soon_has_no_verdict(tmp_path, code, said):
@@ -212,6 +254,12 @@ def test_a_script_that_ends_before_it_makes_its_optimizer_has_no_verdict(tmp_pat
     [
         ("for i in range(9000): step()\nevaluate()", 0, "--time-limit 0"),
         ("for i in range(3): step()\ntime.sleep(500)\nevaluate()", 0.1, "--time-limit 0.1"),
+        (
+            "for i in range(9):\n    try: evaluate(8).view(7); evaluate()\n"
+            "    except RuntimeError: pass\n    step()",
+            300,
+            "caught RuntimeError",
+        ),
         ("for i in range(900): step()\nevaluate(8)\n{}['best']", 300, "failed with KeyError"),
         (
             "class Stream(IterableDataset):\n"

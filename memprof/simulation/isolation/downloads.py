@@ -1,14 +1,15 @@
 """Keeping what a script downloaded from a model hub, so that the next run need not fetch it.
 
-Both hubs name a file by its checksum. One that matches its name holds no placeholders, whatever
-the script did in the cache, so only such files leave the scratch folder.
+Both hubs name a file by its checksum, so a file that still matches its name holds no placeholders.
+Only such files leave the scratch folder. Scripts also name their own checkpoints as `torch.hub`
+does, so that hub must have reported the download too.
 """
 
 import hashlib
 import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,9 +21,9 @@ _TORCH_CHECKPOINT = re.compile(r"(.*)/checkpoints/[^/]+-([0-9a-f]{8,})\.[^/]+")
 _BOOKKEEPING = re.compile(_REPOSITORY + r"/(\.no_exist|trees)/.+|.*/CACHEDIR\.TAG")
 
 
-def is_download(path: str, copy: str) -> bool:
+def is_download(path: str, copy: str, from_torch_hub: Collection[str]) -> bool:
     """Whether `copy`, the script's file for `path`, is an intact download or leads to one."""
-    if named := _BLOB.fullmatch(path) or _TORCH_CHECKPOINT.fullmatch(path):
+    if named := (_TORCH_CHECKPOINT if path in from_torch_hub else _BLOB).fullmatch(path):
         return not os.path.lexists(path) and _checksum(copy, named[2]).startswith(named[2])
     if _SNAPSHOT.fullmatch(path):
         return os.path.islink(copy) and not os.path.lexists(path)

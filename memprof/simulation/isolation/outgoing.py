@@ -68,5 +68,4 @@ class OutgoingFilter:
             return True
         if method not in (b"GET", b"HEAD", b"CONNECT") or length:
             return False
-        has_numbers = method != b"CONNECT" and re.search(rb"\d", target)
-        return not (has_placeholders and has_numbers) or bool(_DOWNLOAD.search(target))
+        return not has_placeholders or method == b"CONNECT" or bool(_DOWNLOAD.search(target))

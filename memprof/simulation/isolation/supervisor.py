@@ -47,9 +47,10 @@ def _stage_downloads(overlay: Overlay, files: ResultFiles) -> list[str]:
     """Takes them out of the overlay, for the parent to keep. This process cannot write there."""
     found: list[str] = []
     files.downloads.mkdir()
+    from_torch_hub = files.torch_hub_downloads()
     for path in list(overlay.files()):
         with suppress(OSError):  # a file that the script made unreadable is not kept
-            if downloads.is_download(path, overlay.mirror + path):
+            if downloads.is_download(path, overlay.mirror + path, from_torch_hub):
                 os.rename(overlay.mirror + path, files.downloads / str(len(found)))
                 overlay.restore(path)
                 found.append(path)

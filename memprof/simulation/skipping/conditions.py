@@ -16,8 +16,7 @@ import numpy as np
 
 NUMBERS = frozenset({int, float, np.int32, np.int64, np.float32, np.float64})
 _MOST_CONDITIONS = 4096
-# The second time shows the conditions nested in this one. The others are for when memory has grown.
-_TIMES_ALWAYS_REACHED, _MOST_TIMES_REACHED = 2, 5
+_TIMES_ALWAYS_REACHED = 2  # the second time shows the conditions nested in this one
 _MOST_MILESTONES, _MOST_TRIES = 16, 4
 
 
@@ -48,7 +47,7 @@ class Change(NamedTuple):
 _order = count()
 _latest: dict[Key, tuple[int, float, float]] = {}
 _multiples: Counter[Key] = Counter()  # how often a modulo has been zero
-_level_at_multiple: dict[Key, tuple[int, int]] = {}  # that count, and the memory before the last
+_gain_at_multiple: dict[Key, tuple[int, int]] = {}  # that count, and the bytes that its step kept
 
 
 def observe(site: int, caller: int, test: Test, left: float, right: float) -> None:
@@ -59,13 +58,14 @@ def observe(site: int, caller: int, test: Test, left: float, right: float) -> No
             _multiples[key] += 1
 
 
-def slope(points: Sequence[tuple[int, float]]) -> tuple[float, bool]:
+def slope(points: Sequence[tuple[int, float]], tolerance: float = 1e-9) -> tuple[float, bool]:
     """The change in each iteration, or 0 unless it always goes one way; and whether it is exact."""
     slopes = [(b - a) / (j - i) for (i, a), (j, b) in pairwise(points)]
     if not slopes or not (all(each > 0 for each in slopes) or all(each < 0 for each in slopes)):
         return 0, not any(slopes)
     mean = (points[-1][1] - points[0][1]) / (points[-1][0] - points[0][0])
-    return (mean, math.isclose(min(slopes), max(slopes))) if math.isfinite(mean) else (0, False)
+    is_exact = math.isclose(min(slopes), max(slopes), rel_tol=tolerance)
+    return (mean, is_exact) if math.isfinite(mean) else (0, False)
 
 
 class Conditions:
@@ -77,7 +77,7 @@ class Conditions:
         self._failed_tries: Counter[Key] = Counter()
         self._aim: Change | None = None
         self._since = next(_order)
-        self._level = 0
+        self._level: int | None = None
         self.unreached: set[int] = set()  # sites whose operands skipping does not move
 
     def forget_unread(self) -> None:
@@ -88,8 +88,10 @@ class Conditions:
         for key, (order, left, right) in list(_latest.items()):
             if order > self._since:
                 self._add(key, _Point(iteration, float(left), float(right)))
-                if _level_at_multiple.get(key, (0, 0))[0] != _multiples[key]:
-                    _level_at_multiple[key] = _multiples[key], self._level
+                times, gain = _gain_at_multiple.get(key, (0, 0))
+                if times != _multiples[key]:
+                    gain = gain if self._level is None else level - self._level
+                    _gain_at_multiple[key] = _multiples[key], gain
         if self._aim and self._aim.iteration <= iteration:
             self._failed_tries[self._aim.key] += 1
         self._aim, self._level = None, level
@@ -120,11 +122,12 @@ class Conditions:
             return left, is_exact
         return left - right, is_exact and is_right_exact
 
-    def changes(self, iteration: int) -> Iterator[Change]:
-        """Those after `iteration` that are worth simulating."""
+    def changes(self, iteration: int, projected_gain: float) -> Iterator[Change]:
+        """Those after `iteration` that are worth simulating. A periodic one always is while its
+        step keeps more than `projected_gain` bytes, since skipping it would lose that memory."""
         for key, points in self._points.items():
             speed, _ = self._speed(key)
-            if not speed or not self._is_wanted(key):
+            if not speed or not self._is_wanted(key, projected_gain):
                 continue
             last = points[-1]
             if key.test is Test.MODULO:
@@ -139,13 +142,17 @@ class Conditions:
                 wait = ((iteration - last.iteration) // every + 1) * every
             yield Change(last.iteration + round(wait, 6), key)
 
-    def _is_wanted(self, key: Key) -> bool:
+    def _is_wanted(self, key: Key, projected_gain: float) -> bool:
         if key.test is Test.MODULO:
-            times, level = _multiples[key], _level_at_multiple.get(key, (0, 0))[1]
-            most = _MOST_TIMES_REACHED if self._level > level else _TIMES_ALWAYS_REACHED
-            return times < most and self._failed_tries[key] < times + _MOST_TRIES
+            times, gain = _multiples[key], _gain_at_multiple.get(key, (0, 0))[1]
+            is_needed = times < _TIMES_ALWAYS_REACHED or gain > projected_gain
+            return is_needed and self._failed_tries[key] < times + _MOST_TRIES
         most = _MOST_MILESTONES if key.test is Test.MEMBERSHIP else _TIMES_ALWAYS_REACHED
         return self._met[key] < most and self._failed_tries[key] < _MOST_TRIES
+
+    def note_projection(self, level: int) -> None:
+        """Takes the bytes allocated after a skip, which its conditions did not keep."""
+        self._level = level
 
     def aim_at(self, change: Change) -> None:
         self._aim = change

@@ -11,6 +11,7 @@ from memprof.simulation.skipping.conditions import slope
 _MOST_READINGS = 512
 _FEWEST_RISES = 3  # two may be unrelated
 _NOTICEABLE = 0.001  # of the peak, or ten times that of the device
+_ROUNDING = 0.2  # how much the allocator's block sizes may bend a straight line
 
 
 class Trend(NamedTuple):
@@ -63,7 +64,7 @@ class Growth:
         self._total: deque[tuple[float, int]] = deque(maxlen=_MOST_READINGS)
         self._transient: deque[tuple[int, int]] = deque(maxlen=3)  # a step's peak above its end
         self._largest_transient = self._projected_bytes = self._steps_to_confirm = 0
-        self._projected_iterations = 0.0
+        self._projected_iterations = self._projected_transient = 0.0
         self._first_block = self._previous_block = self._block = memory.allocations
         self._peak = memory.watch_peak()
         self._has_higher_peak = False
@@ -113,14 +114,23 @@ class Growth:
         return None
 
     def _rise_of_peak(self, trend: Trend) -> float:
-        widening, is_exact = slope(self._transient)
+        widening, is_exact = slope(self._transient, _ROUNDING)
         return trend.bytes + max(widening, 0) * is_exact
+
+    def _next_peak(self) -> float:
+        return self.level + self._largest_transient + self._projected_transient
+
+    def largest_projected_gain(self) -> float:
+        """The most that one step can keep, and still be covered by the trend or be too small to
+        matter."""
+        trend = self._trend()
+        return max(2 * trend.bytes if trend else 0, self.level * _NOTICEABLE)
 
     def iterations_until_full(self) -> float:
         """From the last simulated step to the first rise that the device has no room for."""
         if (trend := self._trend()) is None:
             return math.inf
-        room = self._memory.usable - self.level - self._largest_transient
+        room = self._memory.usable - self._next_peak()
         return max(math.floor(room / self._rise_of_peak(trend)) + 1, 0) * trend.every
 
     def project(self, start: int, end: int) -> Overflow | None:
@@ -129,7 +139,8 @@ class Growth:
         if trend is None or not (count := trend.rises_until(end) - trend.rises_until(start)):
             return None
         gained, fitting = int(count * trend.bytes), self.iterations_until_full() - trend.every
-        peak = self.level + self._largest_transient + count * self._rise_of_peak(trend)
+        peak = self._next_peak() + count * self._rise_of_peak(trend)
+        self._projected_transient += count * (self._rise_of_peak(trend) - trend.bytes)
         had_overflowed = memory.has_overflowed
         memory.project(gained, self._owner(), int(peak))
         self._projected_bytes += gained

@@ -1,6 +1,8 @@
 """What the loops of one job share: the work that they have seen, their budget, and the clock."""
 
+import threading
 import time
+import traceback
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Hashable
@@ -60,6 +62,10 @@ class Job:
         self.accumulation = 1  # backward passes in the last step
         self.caught: CaughtError | None = None  # the last that the script caught
         self.caught_last: CaughtError | None = None  # by a broad clause, with no work since
+        self.caught_from_torch: dict[
+            CaughtError, None
+        ] = {}  # by the script's own code, in its steps
+        self.has_gradients = False  # an optimizer has found some
         self.has_left_loop = self.grows_without_end = False
         self.operators_at_loop = self.steps_at_loop = 0  # when a loop last ended a step
         self._largest: defaultdict[Hashable, sizes.Largest] = defaultdict(sizes.Largest)
@@ -100,6 +106,8 @@ class Job:
             each.note_work(work, is_new, is_larger, has_inner_loop=each is not loops[-1])
         if work is Work.CALL:
             self._name_phase(id(subject), trains, has_gradients)
+        elif work is Work.UPDATE and not self.has_gradients:
+            self.has_gradients = bool(arguments[1:]) or optimizers.has_gradients(subject)
         self._count(work)
 
     def _count(self, work: Work) -> None:
@@ -125,9 +133,16 @@ class Job:
             self.coverage.phases["evaluation"] = None
 
     def note_caught(self, site: int, error: BaseException) -> None:
-        if isinstance(error, Exception) and not isinstance(error, ImportError | StopIteration):
-            self.caught = CaughtError(type(error).__name__, sites[site].place)
-            self.caught_last = self.caught if sites[site].is_broad else self.caught_last
+        is_routine = isinstance(error, ImportError | StopIteration) or not isinstance(
+            error, Exception
+        )
+        if is_routine or threading.current_thread() is not threading.main_thread():
+            return
+        self.caught = CaughtError(type(error).__name__, sites[site].place)
+        if sites[site].is_broad:
+            self.caught_last = self.caught
+        if sites[site].is_own and self._subjects and _is_from_torch(error):
+            self.caught_from_torch[self.caught] = None
 
     def note_step_of_loop(self, site: int, since: Cost) -> None:
         self.spent[site] = self.spent[site].plus(self.cost(), since)
@@ -147,6 +162,14 @@ class Job:
         is_varied = self.has_varied_inputs(site)
         has_time = seconds < self.budget.seconds_for_data(is_varied)
         return has_time and (is_varied or count < self.budget.BATCHES_TO_CHECK)
+
+
+def _is_from_torch(error: BaseException) -> bool:
+    """An operator's own error is a RuntimeError, with no frame of torch's."""
+    modules = (
+        each.f_globals.get("__name__", "") for each, _ in traceback.walk_tb(error.__traceback__)
+    )
+    return type(error) is RuntimeError or any(each.startswith("torch.nn.") for each in modules)
 
 
 def _end_checked_iteration(loops: list[Skipper]) -> None:

@@ -186,7 +186,7 @@ class Skipper:
         ends: list[float] = [*self._counters.limits]
         if loop.length is not None:
             ends.append(loop.length - length + 1)
-        changes = self._conditions.changes(loop.iteration)
+        changes = self._conditions.changes(loop.iteration, self._growth.largest_projected_gain())
         change = min(changes, default=None, key=lambda each: each.iteration)
         for batches, rate in feeding.items():
             if batches.length is None and not ends and not change and batches.skippable() is None:
@@ -265,6 +265,7 @@ class Skipper:
         iteration = self._loop.iteration
         self._end = iteration - (iteration - self._end) % self._length
         self._conditions.forget_unread()
+        self._conditions.note_projection(self._growth.level)
         self._cost, self._has_just_skipped = self._job.cost(), True
         self._updates_before = self._job.first.pace.updates
 
