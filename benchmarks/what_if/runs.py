@@ -58,7 +58,7 @@ def measure(case, run, gpu=None, scale=1, wants_profile=True):
     """Two steps, after one to warm up. `gpu` is the simulated device, if it is installed."""
     gc.collect()
     if gpu:
-        gpu.start_afresh()
+        gpu.reset()
     gc.freeze()  # hides other tensors of this process from the recording
     try:
         with warnings.catch_warnings(action="ignore"):

@@ -32,8 +32,8 @@ __all__ = ["SimulationConfig", "find_gpu"]
 PLACE = "{}"
 _GPUS_IN_A_MACHINE = 8
 _WITHHELD = (
-    "Some of what the script sent was kept from its server, so that placeholder values reach none. "
-    "HTTP requests among that were given an empty answer."
+    "Some of the script's network traffic was blocked, so that no server gets placeholder values. "
+    "Blocked HTTP requests got an empty response."
 )
 
 
@@ -61,7 +61,7 @@ def simulate(
         raise InputError(UNSUPPORTED.format(f"this is {sys.platform} on {platform.machine()}"))
     if config.gpu.memory <= (context := config.gpu.context(config.ranks or 1)):
         raise InputError(
-            f"CUDA's context alone is taken to need {format_size(context)}. Give a larger --gpu."
+            f"CUDA's context alone is assumed to need {format_size(context)}. Give a larger --gpu."
         )
     with scratch_folder() as (folder, descriptor):
         files = ResultFiles(folder)
@@ -123,7 +123,7 @@ def largest(
     tell: Callable[[int, Outcome], None],
     show_progress: Callable[[str], None] = lambda _: None,
 ) -> tuple[int | None, Outcome]:
-    """The number and its run, or None and the run of `low`. The next number does not fit."""
+    """Returns the largest number that fits and its run, or None and the run of `low`."""
     needs: dict[int, int] = {}
 
     def attempt(number: int) -> Outcome:
@@ -141,7 +141,7 @@ def largest(
                 sys.stderr.buffer.write(output.read())
                 known = [each for each, excess in needs.items() if excess <= 0]
                 rest = (
-                    f" If that is no value for it, narrow the range: {max(known)} fits."
+                    f" If the script rejects this value, narrow the range: {max(known)} fits."
                     if known
                     else ""
                 )

@@ -1,4 +1,4 @@
-"""Choosing attention's kernel as torch does on CUDA. Other builds know only the plain one."""
+"""Choosing attention's kernel as torch does on CUDA. A CPU build has only the math kernel."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from memprof.recording.safety import inside_operators
 from memprof.simulation.signatures import operator_named
 
-_HALVES = (torch.float16, torch.bfloat16)
+_HALF_DTYPES = (torch.float16, torch.bfloat16)
 _WIDEST_FLASH, _WIDEST_CUDNN, _ALIGNMENT = 256, 128, 8
 
 
@@ -21,7 +21,7 @@ class Attention:
             operator_named(f"_scaled_dot_product_{kind}_attention")
             for kind in ("flash", "cudnn", "efficient")
         )
-        self._plain = operator_named("_scaled_dot_product_attention_math")
+        self._math = operator_named("_scaled_dot_product_attention_math")
 
     @inside_operators
     def __call__(
@@ -60,19 +60,19 @@ class Attention:
         self, given: tuple[Tensor, ...], mask: Tensor | None, is_causal: bool, enable_gqa: bool
     ) -> Any:
         if not _can_be_fused(given, mask):
-            return self._plain
+            return self._math
         query, key, _ = given
         widths, shares_heads = {each.size(3) for each in given}, key.size(1) != query.size(1)
         is_aligned = all(width * query.element_size() % 16 == 0 for width in widths)
-        has_cores = query.dtype in _HALVES and self._generation >= 8
+        has_tensor_cores = query.dtype in _HALF_DTYPES and self._generation >= 8
         is_skewed = is_causal and query.size(2) != key.size(2)
-        is_usual = has_cores and not is_skewed and (enable_gqa or not shares_heads)
+        is_usual = has_tensor_cores and not is_skewed and (enable_gqa or not shares_heads)
         learns_mask = mask is not None and mask.requires_grad
 
         flash = is_usual and mask is None and len(widths) == 1 and max(widths) <= _WIDEST_FLASH
         cudnn = is_usual and is_aligned and max(widths) <= _WIDEST_CUDNN and not learns_mask
         cudnn = cudnn and key.size(2) > 1 and cuda.cudnn_sdp_enabled()
-        has_type = has_cores or query.dtype in (torch.float32, torch.float16)
+        has_type = has_tensor_cores or query.dtype in (torch.float32, torch.float16)
         efficient = has_type and is_aligned and not shares_heads
         in_order = (
             (self._cudnn, cudnn and self._generation >= 9),
@@ -80,7 +80,7 @@ class Attention:
             (self._efficient, efficient and cuda.mem_efficient_sdp_enabled()),
             (self._cudnn, cudnn and not cuda.math_sdp_enabled()),
         )
-        return next((kind for kind, suits in in_order if suits), self._plain)
+        return next((kind for kind, is_usable in in_order if is_usable), self._math)
 
 
 def _can_be_fused(given: tuple[Tensor, ...], mask: Tensor | None) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from memprof.simulation import host
 from memprof.simulation.patching import Function, wrap_when_imported
-from memprof.simulation.tensors import MOST_FLOATS
+from memprof.simulation.tensors import MAX_FLOATS
 
 
 def install() -> None:
@@ -37,7 +37,7 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         """An empty tensor carries the dtype and the device, so `map_location` applies to it."""
-        is_large = type(value) is Tensor and value.numel() > MOST_FLOATS
+        is_large = type(value) is Tensor and value.numel() > MAX_FLOATS
         if not (is_large and value.is_floating_point() and (value.is_cuda or host.is_blank(value))):
             return NotImplemented
         key = value.data_ptr(), value.shape, value.dtype

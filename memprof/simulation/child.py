@@ -1,4 +1,4 @@
-"""The process that simulates. A crash in here costs the command one line, and no more."""
+"""The entry point of the simulating process. If it crashes, the command prints one line."""
 
 import faulthandler
 import json

@@ -1,12 +1,12 @@
-"""What the command asks of the process that simulates. No torch is needed."""
+"""The settings that the command passes to the simulating process. This imports no torch."""
 
 import msgspec
 
 from memprof.allocator.gpus import Gpu
 
 UNSUPPORTED = (
-    "the simulated GPU does not work here ({}). It does on Linux x86-64 with torch 2.13 or 2.14, "
-    "from the CPU wheel or the default one; on a real GPU, use `memprof run`."
+    "the simulated GPU does not work here ({}). It needs Linux x86-64 and torch 2.13 or 2.14, "
+    "from the CPU wheel or the default one. On a real GPU, use `memprof run`."
 )
 
 

@@ -1,4 +1,4 @@
-"""`torch.cuda` and its kin, answering for the simulated device."""
+"""Replacements for `torch.cuda` and related APIs, which describe the simulated device."""
 
 import os
 from types import SimpleNamespace
@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from memprof.simulation import private
+from memprof.simulation import torch_internals
 from memprof.simulation.device import Device
 from memprof.simulation.memory import Levels
 from memprof.simulation.patching import always, nothing, replace
 
-_SILENT = (
+_NO_OPS = (
     "init set_device ipc_collect manual_seed manual_seed_all seed seed_all set_rng_state "
     "set_sync_debug_mode reset_accumulated_memory_stats"
 )
@@ -25,9 +25,10 @@ _POOLS = ("all", "small_pool", "large_pool")
 def install(device: Device) -> None:
     torch.version.cuda = torch.version.cuda or "13.0"
     replace(
-        torch.cuda, _facts(device) | _counters(device) | dict.fromkeys(_SILENT.split(), nothing)
+        torch.cuda,
+        _device_queries(device) | _counters(device) | dict.fromkeys(_NO_OPS.split(), nothing),
     )
-    replace(torch.cuda.memory, dict.fromkeys(private.SNAPSHOT_FUNCTIONS, nothing))
+    replace(torch.cuda.memory, dict.fromkeys(torch_internals.SNAPSHOT_FUNCTIONS, nothing))
     replace(torch.cuda.profiler, {"start": nothing, "stop": nothing})
     replace(torch.cuda.nvtx, dict.fromkeys(("range_push", "range_pop", "mark"), nothing))
     shared = ("device_count", "empty_cache", "memory_stats", "reset_peak_memory_stats")
@@ -41,10 +42,10 @@ def install(device: Device) -> None:
     replace(torch.nn.parallel.comm, {"scatter": lambda tensor, *_, **__: (tensor.cuda(),)})
     torch.cuda.default_generators = (torch.Generator(),)
     replace(torch, {"Generator": _generator_class()})
-    _serve_storages(device)
+    _patch_storages(device)
 
 
-def _facts(device: Device) -> dict[str, Any]:
+def _device_queries(device: Device) -> dict[str, Any]:
     gpu = device.gpu
     properties = SimpleNamespace(
         name=f"Simulated {gpu.name.removeprefix('a ')}",
@@ -76,7 +77,7 @@ def _facts(device: Device) -> dict[str, Any]:
 
 
 def _counters(device: Device) -> dict[str, Any]:
-    """`memory_allocated` and the rest are torch's own, on top of these."""
+    """torch implements `memory_allocated` and the other counters on top of these functions."""
     total = device.gpu.memory
 
     def statistics(*which: Any, **named: Any) -> dict[str, Any]:
@@ -94,7 +95,7 @@ def _counters(device: Device) -> dict[str, Any]:
 
     def limit(fraction: float, *_: Any, **__: Any) -> None:
         device.memory.limit_to(min(int(total * fraction), total - device.context))
-        device.notes.add("The script limits its share of the GPU, at {}.")
+        device.notes.add("The script calls set_per_process_memory_fraction at {}.")
 
     return {
         "memory_stats_as_nested_dict": statistics,
@@ -108,7 +109,7 @@ def _counters(device: Device) -> dict[str, Any]:
 
 
 def _generator_class() -> type:
-    """One for CUDA draws on the host, where the values are made."""
+    """Returns a `torch.Generator` class whose CUDA instances run on the host."""
     real: Any = torch.Generator
 
     class Kind(type(real)):  # type: ignore[misc]
@@ -122,8 +123,8 @@ def _generator_class() -> type:
     return Generator
 
 
-def _serve_storages(device: Device) -> None:
-    """torch would ask CUDA's allocator for these directly."""
+def _patch_storages(device: Device) -> None:
+    """torch creates and resizes storages through CUDA's allocator, without an operator."""
     storage: Any = torch.UntypedStorage
     make, resize = storage.__new__, storage.resize_
 

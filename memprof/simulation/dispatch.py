@@ -10,7 +10,7 @@ import torch
 from memprof.recording import tracing
 from memprof.recording.safety import inside_operators
 from memprof.semantics import kernels
-from memprof.simulation import private
+from memprof.simulation import torch_internals
 from memprof.simulation.attention import Attention
 from memprof.simulation.device import Device
 from memprof.simulation.kernel import Kernel
@@ -39,37 +39,39 @@ class Dispatch:
     def __init__(self, device: Device) -> None:
         self._device, self._selections = device, Selections(device)
         self._kernels: dict[str, _Kernel] = {}
-        self._covered: set[str] = set()
+        self._overridden: set[str] = set()
 
     def install(self) -> None:
         special = Transfers(self._device).kernels() | self._selections.kernels()
         for name, kernel in special.items():
-            self._kernels[self._cover(operator_named(name).name())] = kernel
+            self._kernels[self._override(operator_named(name).name())] = kernel
         for name in kernels.VIEWS:
-            register(name, private.cpu_kernel(operator_named(name)))
-            self._covered.add(operator_named(name).name())
+            register(name, torch_internals.cpu_kernel(operator_named(name)))
+            self._overridden.add(operator_named(name).name())
         for key in ("CUDA", "AutogradCUDA"):
             register("scaled_dot_product_attention", Attention(self._device.gpu.capability), key)
-        composed = private.operators("CompositeExplicitAutograd", "CompositeImplicitAutograd")
-        own = filter(kernels.is_torchs_own, private.operators("CPU"))
+        composed = torch_internals.operators(
+            "CompositeExplicitAutograd", "CompositeImplicitAutograd"
+        )
+        own = filter(kernels.is_torchs_own, torch_internals.operators("CPU"))
         for name in (*own, *filter(kernels.FUSED_ON_CUDA.match, composed)):
-            self._cover(name)
-        self.cover_built_kernels()
+            self._override(name)
+        self.override_native_kernels()
         _library("_").fallback(self._by_operator, "CUDA")
         for key in _OTHER_LAYOUTS:
             _library("_").fallback(lambda op, *_, **__: self._refuse_layout(op.name()), key)
-            for name in private.operators(key):
+            for name in torch_internals.operators(key):
                 register(name, partial(self._refuse_layout, name), key)
 
-    def cover_built_kernels(self) -> None:
+    def override_native_kernels(self) -> None:
         """Those of a CUDA build or of an extension would launch on a device that is not there."""
-        for name in private.operators("CUDA"):
+        for name in torch_internals.operators("CUDA"):
             if not kernels.is_collective(name) and "scaled_dot_product_attention" not in name:
-                self._cover(name)
+                self._override(name)
 
-    def _cover(self, name: str) -> str:
-        if name not in self._covered:
-            self._covered.add(name)
+    def _override(self, name: str) -> str:
+        if name not in self._overridden:
+            self._overridden.add(name)
             register(name, partial(self._run, name))
         return name
 
@@ -85,7 +87,7 @@ class Dispatch:
             device.operator = name
             device.operators += 1
             if not device.operators % _OPERATORS_BETWEEN_REPORTS:
-                device.listener.is_busy()
+                device.listener.on_many_operators()
             kernel = self._kernels.get(name) or self._kernels.setdefault(name, self._made(name))
             return kernel(*arguments, **options)
         finally:
@@ -95,7 +97,7 @@ class Dispatch:
         operator = operator_named(name)
         signature = signature_of(operator)
         if signature.depends_on_values and signature.name not in SHAPES:
-            return partial(self._selections.by_running, operator)
+            return partial(self._selections.run_on_host, operator)
         return Kernel(self._device, operator, SHAPES.get(signature.name))
 
     def _refuse_layout(self, name: str, /, *_: Any, **__: Any) -> None:

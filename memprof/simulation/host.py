@@ -1,4 +1,4 @@
-"""Weights on the host are left blank: allocated and never touched, they take no real memory."""
+"""Large weights on the host are left blank: their pages are never touched, so they use no RAM."""
 
 import ctypes
 import mmap
@@ -14,11 +14,11 @@ from memprof.recording import tracing
 from memprof.recording.safety import inside_operators
 from memprof.semantics import kernels
 from memprof.semantics.libraries import INITIALIZING, LOADING_WEIGHTS
-from memprof.simulation import places, private
+from memprof.simulation import locations, torch_internals
 from memprof.simulation.patching import Function, wrap_when_imported
 from memprof.simulation.signatures import operator_named
-from memprof.simulation.tensors import MOST_FLOATS
-from memprof.simulation.values import flat, mapped
+from memprof.simulation.tensors import MAX_FLOATS
+from memprof.simulation.values import flatten_tensors, map_tensors
 
 _blank: WeakSet[torch.UntypedStorage] = WeakSet()
 _on_blank: list[Callable[[], None]] = []
@@ -44,7 +44,7 @@ def leave_blank(tensor: Tensor) -> Tensor:
 
 
 def _drop_pages(tensor: Tensor) -> bool:
-    """Makes a whole storage zeros, by giving its pages back. Says whether it could."""
+    """Zeroes a whole storage by releasing its pages. Returns whether that was possible."""
     storage = tensor.untyped_storage()
     start, size = storage.data_ptr(), storage.size()
     if tensor.nbytes != size or not storage.resizable() or storage.is_shared():
@@ -57,10 +57,10 @@ def _drop_pages(tensor: Tensor) -> bool:
 
 
 def install() -> None:
-    def orthogonal(usual: Function) -> Function:
+    def orthogonal(original: Function) -> Function:
         def fill(tensor: Tensor, *arguments: Any, **options: Any) -> Any:
             is_weight = tensor.is_cpu and _is_large(tensor)
-            return leave_blank(tensor) if is_weight else usual(tensor, *arguments, **options)
+            return leave_blank(tensor) if is_weight else original(tensor, *arguments, **options)
 
         return fill
 
@@ -69,26 +69,27 @@ def install() -> None:
 
 
 def host_kernels() -> dict[str, Callable[..., Any]]:
-    """For the CPU, each in front of torch's own. A data set's values are left alone."""
-    rules = dict.fromkeys(kernels.RANDOM_FILLS, _fills) | {"zero_": _zeroes}
-    rules |= dict.fromkeys(kernels.CARRYING_WEIGHTS, _carries) | {"copy_": _copies}
-    return {name: partial(_run, name, rule, _usual(name)) for name, rule in rules.items()}
+    """Returns CPU kernels that skip work on weights, and call torch's own for anything else."""
+    rules = dict.fromkeys(kernels.RANDOM_FILLS, _random_fill) | {"zero_": _zero}
+    rules |= dict.fromkeys(kernels.CARRYING_WEIGHTS, _propagate_blank) | {"copy_": _copy}
+    return {name: partial(_run, name, rule, _original_kernel(name)) for name, rule in rules.items()}
 
 
 @inside_operators
-def _run(name: str, rule: Any, usual: Any, /, *arguments: Any, **options: Any) -> Any:
+def _run(name: str, rule: Any, original: Any, /, *arguments: Any, **options: Any) -> Any:
     state = tracing.state()
     tracing.suspend(state)
     try:
         result = rule(name, arguments, options)
-        return usual(*arguments, **options) if result is None else result
+        return original(*arguments, **options) if result is None else result
     finally:
         tracing.resume(state)
 
 
-def _usual(name: str) -> Callable[..., Any]:
-    """torch hands a number over as a number, but takes one back only through the dispatcher."""
-    own, base = private.cpu_kernel(operator_named(name)), name.partition(".")[0]
+def _original_kernel(name: str) -> Callable[..., Any]:
+    """Returns torch's CPU kernel. A Python kernel gets wrapped scalars as numbers, which only
+    the dispatcher can wrap again."""
+    own, base = torch_internals.cpu_kernel(operator_named(name)), name.partition(".")[0]
 
     def arithmetic(left: Any, right: Any, **options: Any) -> Any:
         if isinstance(left, Tensor) and isinstance(right, Tensor):
@@ -106,13 +107,11 @@ def _usual(name: str) -> Callable[..., Any]:
 
 
 def _is_large(tensor: Any) -> bool:
-    return (
-        isinstance(tensor, Tensor) and tensor.numel() > MOST_FLOATS and tensor.is_floating_point()
-    )
+    return isinstance(tensor, Tensor) and tensor.numel() > MAX_FLOATS and tensor.is_floating_point()
 
 
 def _is_building_a_model() -> bool:
-    for frame in places.frames():
+    for frame in locations.frames():
         code = frame.f_code
         if INITIALIZING.search(f"{code.co_filename}:{code.co_name}"):
             return True
@@ -122,20 +121,20 @@ def _is_building_a_model() -> bool:
 
 
 def _is_loading_weights() -> bool:
-    return any(frame.f_code.co_name in LOADING_WEIGHTS for frame in places.frames())
+    return any(frame.f_code.co_name in LOADING_WEIGHTS for frame in locations.frames())
 
 
-def _fills(_: str, arguments: Any, __: Any) -> Tensor | None:
+def _random_fill(_: str, arguments: Any, __: Any) -> Tensor | None:
     tensor = arguments[0]
     is_weight = _is_large(tensor) and (is_blank(tensor) or _is_building_a_model())
     return leave_blank(tensor) if is_weight else None
 
 
-def _zeroes(_: str, arguments: Any, __: Any) -> Tensor | None:
+def _zero(_: str, arguments: Any, __: Any) -> Tensor | None:
     return arguments[0] if _is_large(arguments[0]) and _drop_pages(arguments[0]) else None
 
 
-def _copies(_: str, arguments: Any, __: Any) -> Tensor | None:
+def _copy(_: str, arguments: Any, __: Any) -> Tensor | None:
     target, source = arguments[:2]
     if not _is_large(target) or not isinstance(source, Tensor):
         return None
@@ -146,13 +145,13 @@ def _copies(_: str, arguments: Any, __: Any) -> Tensor | None:
     return None
 
 
-def _carries(name: str, arguments: Any, options: Any) -> Tensor | None:
-    large = list(filter(_is_large, flat(arguments)))
+def _propagate_blank(name: str, arguments: Any, options: Any) -> Tensor | None:
+    large = list(filter(_is_large, flatten_tensors(arguments)))
     if name.partition(".")[0].endswith("_"):
         return arguments[0] if _is_large(arguments[0]) and is_blank(arguments[0]) else None
     if not (any(map(is_blank, large)) or (large and _is_loading_weights())):
         return None
-    with private.unobserved():
-        on_meta = mapped(partial(torch.empty_like, device="meta"), arguments, everywhere=True)
+    with torch_internals.unobserved():
+        on_meta = map_tensors(partial(torch.empty_like, device="meta"), arguments, everywhere=True)
         like = operator_named(name)(*on_meta, **options)
     return leave_blank(torch.empty_like(like, device="cpu"))

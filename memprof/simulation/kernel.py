@@ -1,4 +1,4 @@
-"""The kernel that most operators get: results of the right layout, scratch, and cheap values."""
+"""The default kernel. It allocates outputs and scratch memory, and computes small values."""
 
 import gc
 import os
@@ -11,19 +11,20 @@ import torch
 from torch import Tensor
 
 from memprof.semantics import kernels, scratch
-from memprof.simulation import private
+from memprof.simulation import torch_internals
 from memprof.simulation.device import Device
-from memprof.simulation.memory import Lease
+from memprof.simulation.memory import Allocation
 from memprof.simulation.signatures import Arguments, Options, signature_of
-from memprof.simulation.tensors import Layout, Trust, is_float
-from memprof.simulation.values import flat, mapped
+from memprof.simulation.tensors import Accuracy, Layout, is_float
+from memprof.simulation.values import flatten_tensors, map_tensors
 
 _CUDNN = (
-    "cuDNN's workspaces for convolutions are not simulated. They are brief, and cuDNN makes do "
-    "with less where room is short."
+    "cuDNN's workspaces for convolutions are not simulated. They are short-lived, and cuDNN picks "
+    "a smaller one when memory is low."
 )
 _RECURRENT = (
-    "The recurrent layer at {} is simulated step by step. cuDNN runs it whole, with another need."
+    "The recurrent layer at {} is simulated one time step at a time. cuDNN's fused RNN uses a "
+    "different amount of memory."
 )
 
 
@@ -33,7 +34,7 @@ class _Plan(NamedTuple):
 
 
 class Kernel:
-    """`shapes` stands in for the operator on meta tensors, where torch's answer is not CUDA's."""
+    """`shapes` replaces the operator's meta kernel, where that differs from the CUDA kernel."""
 
     def __init__(
         self, device: Device, operator: Any, shapes: Callable[..., Any] | None = None
@@ -48,32 +49,32 @@ class Kernel:
         key = signature.key((arguments, *options.items()), inputs)
         if (plan := self._plans.get(key)) is None:
             modules = len(sys.modules)
-            with private.unobserved():
-                plan = self._plans[key] = self._planned(arguments, options, inputs)
+            with torch_internals.unobserved():
+                plan = self._plans[key] = self._make_plan(arguments, options, inputs)
             if len(sys.modules) > modules:  # an import leaves cycles that hold the script's frames
                 gc.collect()
         written = signature.written(arguments, options)
-        leases = self._leased(plan.scratch.before)
+        scratch_blocks = self._allocate_scratch(plan.scratch.before)
         if signature.makes_results:
-            result = self._built(plan.results, plan.scratch.within)
+            result = self._make_outputs(plan.results, plan.scratch.within)
         else:
             result = self._in_place(plan, arguments, options)
         self._use_libraries(arguments)
-        for lease in reversed(leases + self._leased(plan.scratch.after)):
-            device.memory.give(lease)
-        made = flat(result) if signature.makes_results else []
-        if not self._computes(arguments, options, inputs, made, written):
-            self._makes_up(arguments, options, inputs, made + written)
+        for allocation in reversed(scratch_blocks + self._allocate_scratch(plan.scratch.after)):
+            device.memory.free(allocation)
+        made = flatten_tensors(result) if signature.makes_results else []
+        if not self._compute_on_host(arguments, options, inputs, made, written):
+            self._set_placeholders(arguments, options, inputs, made + written)
         return result
 
-    def _planned(self, arguments: Arguments, options: Options, inputs: list[Tensor]) -> _Plan:
+    def _make_plan(self, arguments: Arguments, options: Options, inputs: list[Tensor]) -> _Plan:
         signature, result = self._signature, None
-        on_meta = _on_meta(signature.boxed(arguments)), _placed(_on_meta(options), "meta")
+        on_meta = _on_meta(signature.boxed(arguments)), _with_device(_on_meta(options), "meta")
         if signature.makes_results or signature.outs:
             try:
                 result = self._shapes(*on_meta[0], **on_meta[1])
             except NotImplementedError:
-                result = self._on_copies(arguments, options, inputs)
+                result = self._run_on_host_copies(arguments, options, inputs)
             except RuntimeError as error:  # the script's own, such as a tensor left on the host
                 if not kernels.is_torchs_own(signature.full_name):
                     self._refuse()
@@ -81,15 +82,19 @@ class Kernel:
         if signature.name in kernels.MULTIPLYING:
             _require_one_type(signature.full_name, [each for each in inputs if each.dim() > 1])
         named = signature.named(*on_meta)
-        results = flat([named[name] for name in signature.outs] if result is None else result)
+        results = flatten_tensors(
+            [named[name] for name in signature.outs] if result is None else result
+        )
         call = scratch.Call(named, results, self._device.gpu.threads)
         layouts = _layouts(result if signature.makes_results else results)
         return _Plan(layouts, scratch.scratch(signature.name, call))
 
-    def _on_copies(self, arguments: Arguments, options: Options, inputs: list[Tensor]) -> Any:
-        """Without a meta kernel, only the operator itself can tell its results' shapes."""
+    def _run_on_host_copies(
+        self, arguments: Arguments, options: Options, inputs: list[Tensor]
+    ) -> Any:
+        """Without a meta kernel, the output shapes come from running the operator on the host."""
         values = self._device.values
-        if values.trust(inputs) is not Trust.BLIND:
+        if values.accuracy(inputs) is not Accuracy.PLACEHOLDER:
             try:
                 return self._on_host(lambda each: values.on_host(each).clone(), arguments, options)
             except NotImplementedError:
@@ -99,23 +104,23 @@ class Kernel:
     def _refuse(self) -> NoReturn:
         name, remedy = self._signature.full_name, "Use another operator"
         if not kernels.is_torchs_own(name):
-            remedy += ", or give it one with torch.library.register_fake"
-        self._device.refuse(f"the kernel {name}", f"No meta kernel tells its sizes. {remedy}.")
+            remedy += ", or register one with torch.library.register_fake"
+        self._device.refuse(f"the kernel {name}", f"It has no meta kernel. {remedy}.")
 
-    def _leased(self, sizes: Sequence[int]) -> list[Lease]:
-        return [self._device.memory.take(size) for size in sizes if size]
+    def _allocate_scratch(self, sizes: Sequence[int]) -> list[Allocation]:
+        return [self._device.memory.allocate(size) for size in sizes if size]
 
-    def _built(self, results: Any, at_least: int) -> Any:
+    def _make_outputs(self, results: Any, at_least: int) -> Any:
         if type(results) is Layout:
             return self._device.tensors.new(results, at_least)
         if type(results) in (list, tuple):
-            return type(results)([self._built(each, 0) for each in results])
+            return type(results)([self._make_outputs(each, 0) for each in results])
         return results
 
     def _in_place(self, plan: _Plan, arguments: Arguments, options: Options) -> Any:
         signature = self._signature
         outs = [options[name] for name in signature.outs]
-        for out, layout in zip(flat(outs), plan.results, strict=False):
+        for out, layout in zip(flatten_tensors(outs), plan.results, strict=False):
             if out.shape != layout.shape:
                 self._device.tensors.reshape(out, layout)
         if not signature.result_count:
@@ -138,9 +143,11 @@ class Kernel:
         self, host: Callable[[Tensor], Any], arguments: Arguments, options: Options
     ) -> Any:
         arguments = self._signature.boxed(arguments)
-        return self._operator(*mapped(host, arguments), **_placed(mapped(host, options), "cpu"))
+        return self._operator(
+            *map_tensors(host, arguments), **_with_device(map_tensors(host, options), "cpu")
+        )
 
-    def _computes(
+    def _compute_on_host(
         self,
         arguments: Arguments,
         options: Options,
@@ -148,28 +155,28 @@ class Kernel:
         made: list[Tensor],
         written: list[Tensor],
     ) -> bool:
-        """Runs the operator on the host, if it has values to work on and room for its own."""
+        """Runs the operator on the host, if its inputs have values and its outputs are small."""
         values, signature = self._device.values, self._signature
         if signature.outs:  # they come last
             inputs = inputs[: len(inputs) - len(written)]
-        trust = values.trust(inputs[signature.name in kernels.OVERWRITING :])
-        if trust is Trust.BLIND or not all(map(values.can_keep, made + written)):
+        accuracy = values.accuracy(inputs[signature.name in kernels.OVERWRITING :])
+        if accuracy is Accuracy.PLACEHOLDER or not all(map(values.can_keep, made + written)):
             return False
-        with private.unobserved():
+        with torch_internals.unobserved():
             try:
-                results = flat(self._on_host(values.on_host, arguments, options))
+                results = flatten_tensors(self._on_host(values.on_host, arguments, options))
                 for tensor, result in zip(made, results, strict=False):
                     values.on_host(tensor).copy_(result)
             except (RuntimeError, IndexError):  # the CPU lacks this kernel, or this case of it
                 return False
         for tensor in made + written:
-            values.mark(tensor, trust)
+            values.mark(tensor, accuracy)
         return True
 
-    def _makes_up(
+    def _set_placeholders(
         self, arguments: Arguments, options: Options, inputs: list[Tensor], results: list[Tensor]
     ) -> None:
-        """Tests of placeholders come out as for healthy numbers: finite and positive."""
+        """Sets the outputs' placeholders, which compare as finite and positive."""
         values, signature = self._device.values, self._signature
         tested = None
         if signature.is_pointwise and results and not is_float(results[0].dtype):
@@ -181,11 +188,11 @@ class Kernel:
         if place < len(results) and inputs[0].dim():
             along = signature.named(arguments, options)[axis] if axis else -1
             choices = inputs[0].numel() if along is None else inputs[0].shape[along]
-            with private.unobserved():
-                values.invent_indices(results[place], choices)
+            with torch_internals.unobserved():
+                values.fill_indices(results[place], choices)
 
     def _on_one_element(self, arguments: Arguments, options: Options) -> int | None:
-        with private.unobserved():
+        with torch_internals.unobserved():
             try:
                 return int(self._on_host(self._device.values.one, arguments, options))
             except (RuntimeError, ValueError):  # such as a division by a placeholder
@@ -193,25 +200,25 @@ class Kernel:
 
 
 def _on_meta(value: Any) -> Any:
-    """A number on the host counts as on every device."""
+    """Moves tensors to `meta`, including 0-dim CPU tensors, which any device accepts."""
 
     def moved(tensor: Tensor) -> Tensor:
         if tensor.dim() and not tensor.is_cuda:
             return tensor
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
-    return mapped(moved, value, everywhere=True)
+    return map_tensors(moved, value, everywhere=True)
 
 
 def _require_one_type(name: str, tensors: list[Tensor]) -> None:
-    """Their meta kernels do not, and a script that would fail on a GPU must not seem to fit."""
+    """Meta kernels skip this check, and a script that would fail on a GPU must not seem to fit."""
     if len(types := {str(each.dtype) for each in tensors}) > 1:
         raise RuntimeError(
             f"{name} needs tensors of one dtype, but got {' and '.join(sorted(types))}"
         )
 
 
-def _placed(options: Options, device: str) -> Options:
+def _with_device(options: Options, device: str) -> Options:
     return options | {"device": torch.device(device)} if "device" in options else options
 
 

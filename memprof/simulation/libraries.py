@@ -1,4 +1,4 @@
-"""What would compile for a real GPU, launch on one, or end early on made-up values."""
+"""Patches for code that would compile for a real GPU, launch on one, or stop on a placeholder."""
 
 import os
 from functools import partial
@@ -7,16 +7,16 @@ from typing import Any, NoReturn
 import torch
 
 from memprof.semantics import libraries
-from memprof.simulation import private
+from memprof.simulation import torch_internals
 from memprof.simulation.device import Device
 from memprof.simulation.dispatch import Dispatch
 from memprof.simulation.patching import Function, wrap_when_imported
 
-_COMPILED = "torch.compile, at {}, ran eagerly. Compiled code fuses kernels, and often needs less."
-_TO_THE_END = "generate() at {} ran to its greatest length, since no token ends a text here."
+_COMPILED = "torch.compile, at {}, ran eagerly. Compiled code fuses kernels, and often uses less."
+_NO_EOS = "generate() at {} ran to its maximum length, because EOS is disabled in simulation."
 _UNFUSED = (
-    "torch's transformer layers at {} were simulated without their fused path for inference, "
-    "which needs less without a mask, and can need more with one."
+    "torch's transformer layers at {} were simulated without their inference fast path. That "
+    "path uses less memory without a mask, and can use more with one."
 )
 
 
@@ -35,12 +35,14 @@ def install(device: Device, dispatch: Dispatch) -> None:
 
     def never_ending(_: Function) -> Function:
         def is_done(_: Any, tokens: torch.Tensor, *__: Any, **___: Any) -> torch.Tensor:
-            device.notes.add(_TO_THE_END)
+            device.notes.add(_NO_EOS)
             return tokens.new_zeros(len(tokens), dtype=torch.bool)
 
         return is_done
 
-    def still_hopeful(*_: Any, is_early_stop_heuristic_unsatisfied: torch.Tensor, **__: Any) -> Any:
+    def never_stopping_early(
+        *_: Any, is_early_stop_heuristic_unsatisfied: torch.Tensor, **__: Any
+    ) -> Any:
         return is_early_stop_heuristic_unsatisfied
 
     def without_cuda(start: Function) -> Function:
@@ -54,7 +56,7 @@ def install(device: Device, dispatch: Dispatch) -> None:
     def covering(load: Function) -> Function:
         def load_library(*arguments: Any) -> None:
             load(*arguments)
-            dispatch.cover_built_kernels()
+            dispatch.override_native_kernels()
 
         return load_library
 
@@ -69,9 +71,9 @@ def install(device: Device, dispatch: Dispatch) -> None:
     wrap_when_imported("torch.backends.mha:get_fastpath_enabled", lambda _: without_fast_path)
     wrap_when_imported("torch:ops.load_library", covering)
     wrap_when_imported(libraries.END_OF_TEXT, never_ending)
-    wrap_when_imported(libraries.END_OF_BEAMS, lambda _: still_hopeful)
+    wrap_when_imported(libraries.END_OF_BEAMS, lambda _: never_stopping_early)
     wrap_when_imported("torch.autograd.profiler:profile.__init__", without_cuda)
-    private.replace_cuda_sharing(
+    torch_internals.replace_cuda_sharing(
         partial(refuse, "sending a CUDA tensor to another process", "Move it to the CPU first.")
     )
     wrap_when_imported(libraries.TRITON_LAUNCH, lambda _: refuse_triton)

@@ -5,12 +5,12 @@ from collections import defaultdict, deque
 
 from memprof.recording.script.activity import Kind, Work
 from memprof.semantics.libraries import GENERATING
-from memprof.simulation import optimizers, places
+from memprof.simulation import locations, optimizers
 from memprof.simulation.skipping.job import Job
 from memprof.simulation.skipping.sites import training_calls
 
-_MOST_CALLS, _MOST_OPERATORS = 20_000, 2_000_000  # before the first steps are done
-_MOST_OPERATORS_WITHOUT_A_MODEL = 500_000
+_MAX_CALLS, _MAX_OPERATORS = 20_000, 2_000_000  # before the first steps are done
+_MAX_OPERATORS_WITHOUT_A_MODEL = 500_000
 # A loop in a library that is not rewritten cannot skip. One that trains may evaluate later, and
 # runs until the time limit. Any other is stopped once it has repeated itself.
 _QUIET_STEPS, _QUIET_OPERATORS = 100, 20_000
@@ -59,18 +59,18 @@ class Limits:
 
     def reason_to_stop_outside_work(self) -> str | None:
         operators = self._device.operators - self._operators_at_work
-        if operators > _MOST_OPERATORS_WITHOUT_A_MODEL:
+        if operators > _MAX_OPERATORS_WITHOUT_A_MODEL:
             return "it was stopped in a long loop with no model in it"
         return None
 
     def _is_too_long(self) -> bool:
         first = self._first
         calls = first.step_counter.iterations - self._turn_of_update
-        if calls >= max(_MOST_CALLS, first.wanted) and self._job.steps_at_loop < _MOST_CALLS // 2:
+        if calls >= max(_MAX_CALLS, first.wanted) and self._job.steps_at_loop < _MAX_CALLS // 2:
             return not self._job.coverage.has_skipped
         is_accumulating = first.has_run_backward and not first.updates
         operators = self._device.operators - self._operators_at_update
-        return operators > _MOST_OPERATORS and not is_accumulating
+        return operators > _MAX_OPERATORS and not is_accumulating
 
     def _repeats_in_a_library(self) -> bool:
         job, first = self._job, self._first
@@ -84,7 +84,7 @@ class Limits:
 def _is_generating() -> bool:
     """Past the first token of a text, whose cache is largest at the last. The frame is marked,
     since keeping it would keep its tensors."""
-    frames = [frame for frame in places.frames() if frame.f_code.co_name == GENERATING]
+    frames = [frame for frame in locations.frames() if frame.f_code.co_name == GENERATING]
     if not frames:
         return False
     was_seen, frames[-1].f_trace_lines = not frames[-1].f_trace_lines, False

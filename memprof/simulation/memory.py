@@ -1,4 +1,4 @@
-"""The device's memory: the allocator's model, heard by the profiler and never quite full."""
+"""The device's memory: a model of the caching allocator that reports to the profiler."""
 
 import threading
 from collections.abc import Callable, Hashable, Iterator
@@ -10,10 +10,10 @@ import torch
 
 from memprof.allocator import Allocator, Block, ExpandableAllocator
 from memprof.readers.live import machine
-from memprof.simulation import private
-from memprof.simulation.places import Notes
+from memprof.simulation import torch_internals
+from memprof.simulation.locations import Notes
 
-_BEYOND_REASON = 1 << 46  # a script that grows until it fails must fail at last
+_HARD_LIMIT = 1 << 46  # so that a script that allocates until it fails does end
 
 
 class Levels(NamedTuple):
@@ -22,7 +22,7 @@ class Levels(NamedTuple):
     requested: int = 0
 
 
-class Lease(NamedTuple):
+class Allocation(NamedTuple):
     block: Block
     requested: int
     number: int  # in the order of allocation
@@ -39,20 +39,22 @@ class Current(threading.local):
 
 
 class Memory:
-    """`overflows` hears of the first request that a real device would refuse, with the levels
-    then. It is granted even so, to learn how much the run needs."""
+    """`on_out_of_memory` is called for the first request that a real device would refuse. The
+    request still succeeds, so that the run's whole need can be measured."""
 
-    def __init__(self, usable: int, notes: Notes, overflows: Callable[[int, Levels], None]) -> None:
+    def __init__(
+        self, usable: int, notes: Notes, on_out_of_memory: Callable[[int, Levels], None]
+    ) -> None:
         self.usable, self.current = usable, Current()
         self.peak = Levels()  # since the script last reset it
         self.has_overflowed = False
-        self._notes, self._overflows = notes, overflows
+        self._notes, self._on_out_of_memory = notes, on_out_of_memory
         self._allocator: Allocator | None = None
         self._earlier_peak = Levels()
         self._requested = 0
         self._lock = threading.RLock()
         self._is_busy = False
-        self._returned: list[Lease] = []
+        self._pending_frees: list[Allocation] = []
         self.allocations = 0  # so far
         self._sizes: dict[int, int] = {}  # of the live blocks, by number
         self.projected = 0  # bytes that skipped iterations would have kept
@@ -63,7 +65,7 @@ class Memory:
 
     @property
     def levels(self) -> Levels:
-        """With the projected memory."""
+        """The current levels, including projected memory."""
         if self._allocator is None:
             return Levels()
         allocated = self._allocator.allocated + self.projected
@@ -82,7 +84,7 @@ class Memory:
         self._earlier_peak, self.peak = self.run_peak, self.levels
 
     def watch_peak(self) -> Peak:
-        """It is up to date after each `update_peaks`."""
+        """Returns a peak that each call of `update_peaks` raises."""
         self.update_peaks()
         self._peaks.add(peak := Peak())
         return peak
@@ -115,12 +117,12 @@ class Memory:
         if self._allocator and not self.has_overflowed:
             self._allocator.limit = usable
 
-    def take(self, requested: int) -> Lease:
+    def allocate(self, requested: int) -> Allocation:
         with self._lock:
-            allocator = self._allocator = self._allocator or self._configured()
-            block = self._alone(allocator.allocate, requested, self.current.stream)
+            allocator = self._allocator = self._allocator or self._new_allocator()
+            block = self._without_reentry(allocator.allocate, requested, self.current.stream)
             if block is None:
-                block = self._beyond_the_limit(allocator, requested)
+                block = self._allocate_over_limit(allocator, requested)
             self._requested += requested
             now, peak = self.levels, self.peak
             if now[0] > peak[0] or now[1] > peak[1] or now[2] > peak[2]:
@@ -128,25 +130,29 @@ class Memory:
             number, self.allocations = self.allocations, self.allocations + 1
             self._sizes[number] = block.size
             self._recent_peak = max(self._recent_peak, now.allocated)
-            private.report(block.address, block.size, now.allocated, now.reserved)
+            torch_internals.report(block.address, block.size, now.allocated, now.reserved)
             if self.projected and now.allocated > self.usable and not self.has_overflowed:
                 self.has_overflowed = True
-                self._overflows(requested, now._replace(allocated=now.allocated - block.size))
-            self._settle()
-            return Lease(block, requested, number)
+                self._on_out_of_memory(
+                    requested, now._replace(allocated=now.allocated - block.size)
+                )
+            self._free_pending()
+            return Allocation(block, requested, number)
 
-    def give(self, lease: Lease) -> None:
+    def free(self, allocation: Allocation) -> None:
         with self._lock:
-            self._returned.append(lease)
-            self._settle()
+            self._pending_frees.append(allocation)
+            self._free_pending()
 
     def empty_cache(self) -> None:
         with self._lock:
             if self._allocator:
-                self._alone(self._allocator.empty_cache)
-                self._settle()
+                self._without_reentry(self._allocator.empty_cache)
+                self._free_pending()
 
-    def _alone(self, work: Callable[..., Block | None], *arguments: object) -> Block | None:
+    def _without_reentry(
+        self, work: Callable[..., Block | None], *arguments: object
+    ) -> Block | None:
         """The garbage collector can free a tensor in the middle of the allocator's work."""
         self._is_busy = True
         try:
@@ -154,24 +160,24 @@ class Memory:
         finally:
             self._is_busy = False
 
-    def _settle(self) -> None:
-        while self._returned and not self._is_busy and (allocator := self._allocator):
-            block, requested, number = self._returned.pop()
+    def _free_pending(self) -> None:
+        while self._pending_frees and not self._is_busy and (allocator := self._allocator):
+            block, requested, number = self._pending_frees.pop()
             del self._sizes[number]
             if self._projections:
                 self.release_projected(number)
             address, size = block.address, block.size
-            self._alone(allocator.free, block)
+            self._without_reentry(allocator.free, block)
             self._requested -= requested
-            private.report(address, -size, *self.levels[:2])
+            torch_internals.report(address, -size, *self.levels[:2])
 
-    def _beyond_the_limit(self, allocator: Allocator, requested: int) -> Block:
-        """The limit follows the need, so that the cache stays as small as on a full device."""
+    def _allocate_over_limit(self, allocator: Allocator, requested: int) -> Block:
+        """Raises the limit only as far as needed, so the cache stays as on a full device."""
         if not self.has_overflowed:
             self.has_overflowed = True
-            self._overflows(requested, self.levels)
-        allocator.limit = _BEYOND_REASON
-        block = self._alone(allocator.allocate, requested, self.current.stream)
+            self._on_out_of_memory(requested, self.levels)
+        allocator.limit = _HARD_LIMIT
+        block = self._without_reentry(allocator.allocate, requested, self.current.stream)
         allocator.limit = max(allocator.reserved, self.usable)
         if block is None:
             raise torch.OutOfMemoryError(
@@ -179,7 +185,7 @@ class Memory:
             )
         return block
 
-    def _configured(self) -> Allocator:
+    def _new_allocator(self) -> Allocator:
         """The settings are read at the first request, as a script may set them until then."""
         is_expandable, ignored = machine.allocator_settings()
         if ignored:

@@ -1,4 +1,4 @@
-"""What the script's optimizers have yet to do."""
+"""Tracking the script's optimizers, and whether each has stepped."""
 
 from collections import Counter
 from typing import Any
@@ -9,15 +9,15 @@ from torch.optim import Optimizer
 from memprof.readers.live.objects import dense_parts
 from memprof.simulation.patching import Function, wrap_when_imported
 
-_STEPS_TO_SHOW_ALL = 2  # in the first, it has no state yet
+_STEPS_TO_SHOW_ALL = 2  # an optimizer has no state during its first step
 _alive: WeakSet[Optimizer] = WeakSet()
 _made: list[str] = []  # the class of each
 
 
 def install() -> None:
-    def noting(usual: Function) -> Function:
+    def noting(original: Function) -> Function:
         def initialize(optimizer: Optimizer, *arguments: Any, **options: Any) -> None:
-            usual(optimizer, *arguments, **options)
+            original(optimizer, *arguments, **options)
             _alive.add(optimizer)
             _made.append(type(optimizer).__name__)
 
@@ -36,8 +36,8 @@ def has_gradients(optimizer: Optimizer) -> bool:
 
 
 def are_waiting(steps: Counter[int]) -> bool:
-    """Whether some weights have an optimizer and too few steps. `steps` is by the id() of each
-    one, and a wrapper steps for what it wraps."""
+    """Whether any parameter's optimizer has made too few steps. `steps` counts them by the
+    optimizer's id(). A wrapper's steps count for the optimizer that it wraps."""
     waiting: set[int] = set()
     done: set[int] = set()
     for each in list(_alive):

@@ -1,4 +1,4 @@
-"""Putting other functions in the place of torch's and its libraries' public ones."""
+"""Monkeypatching the public functions of torch and of libraries."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -11,13 +11,13 @@ Function = Callable[..., Any]
 Wrapper = Callable[[Function], Function]
 
 
-def replace(owner: object, stand_ins: Mapping[str, Any]) -> None:
-    """Also wherever else torch has imported them. Each gets a function of its own, with its name,
-    since Dynamo lists them by identity."""
+def replace(owner: object, replacements: Mapping[str, Any]) -> None:
+    """Replaces these attributes of `owner`, also in every torch module that imported them. Each
+    gets its own wrapper with the original's name, since Dynamo looks functions up by identity."""
     by_identity = {}
-    for name, stand_in in stand_ins.items():
+    for name, replacement in replacements.items():
         if (old := getattr(owner, name, None)) is not None:
-            new = stand_in if isinstance(stand_in, type) else _as(old, stand_in)
+            new = replacement if isinstance(replacement, type) else _as(old, replacement)
             vars(owner)[name] = by_identity[id(old)] = new
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] == "torch":
@@ -30,7 +30,7 @@ def _as(old: Function, new: Function) -> Function:
 
 
 def wrap_when_imported(target: str, wrap: Wrapper) -> None:
-    """`target` is `module:Class.function`. A version of the library may lack it."""
+    """`target` is `module:Class.function`. It is ignored if the library lacks it."""
     module, _, path = target.partition(":")
     when_imported(module, partial(_wrap, module, path.split("."), wrap))
 

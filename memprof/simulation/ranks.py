@@ -1,4 +1,4 @@
-"""Rank 0 of a job, alone. Its process group sends nothing, and takes every rank to be like it."""
+"""Simulating rank 0 alone. Collectives send nothing, and assume that all ranks hold the same."""
 
 import inspect
 import os
@@ -10,36 +10,38 @@ from torch import Tensor, distributed
 
 from memprof.recording.safety import inside_operators
 from memprof.semantics import kernels
-from memprof.simulation import private
+from memprof.simulation import torch_internals
 from memprof.simulation.device import Device
 from memprof.simulation.dispatch import register
 from memprof.simulation.patching import Function, always, wrap_when_imported
 from memprof.simulation.signatures import Signature, operator_named
-from memprof.simulation.tensors import Trust
-from memprof.simulation.values import flat
+from memprof.simulation.tensors import Accuracy
+from memprof.simulation.values import flatten_tensors
 
-_BACKEND = "fake"  # by which torch's own code knows that no one answers
-_ONE_RANK = "Only rank 0 of {:,} was simulated. Other ranks differ where their work does."
+_BACKEND = "fake"  # torch's name for a process group that does not communicate
+_ONE_RANK = "Only rank 0 of {:,} was simulated. A rank that does other work may need more."
 
 
 def install(device: Device) -> None:
     distributed.Backend.register_backend(
         _BACKEND,
-        lambda _, rank, size, __: private.silent_backend(rank, size),
+        lambda _, rank, size, __: torch_internals.fake_process_group(rank, size),
         devices=["cpu", "cuda"],
     )
-    private.drop_ddp_timer()
-    for name in filter(kernels.is_collective, private.operators("CPU")):
+    torch_internals.drop_ddp_timer()
+    for name in filter(kernels.is_collective, torch_internals.operators("CPU")):
         for key in ("CPU", "CUDA"):
             register(name, partial(_collective, device, Signature(operator_named(name))), key)
-    wrap_when_imported("torch.distributed:init_process_group", partial(_joining, device))
-    wrap_when_imported("torch.distributed:new_group", _grouping)
+    wrap_when_imported(
+        "torch.distributed:init_process_group", partial(_wrap_init_process_group, device)
+    )
+    wrap_when_imported("torch.distributed:new_group", _wrap_new_group)
     wrap_when_imported("torch.distributed:is_nccl_available", lambda _: always(True))
-    wrap_when_imported("torch.multiprocessing:spawn", lambda _: _first_only)
-    wrap_when_imported("torch.multiprocessing:start_processes", lambda _: _first_only)
+    wrap_when_imported("torch.multiprocessing:spawn", lambda _: _run_first_rank)
+    wrap_when_imported("torch.multiprocessing:start_processes", lambda _: _run_first_rank)
 
 
-def _joining(device: Device, join: Function) -> Function:
+def _wrap_init_process_group(device: Device, join: Function) -> Function:
     def joined(*arguments: Any, **options: Any) -> None:
         size = inspect.signature(join).bind(*arguments, **options).arguments.get("world_size", -1)
         size = size if size > 0 else int(os.environ.get("WORLD_SIZE", 1))
@@ -51,7 +53,7 @@ def _joining(device: Device, join: Function) -> Function:
     return joined
 
 
-def _grouping(new_group: Function) -> Function:
+def _wrap_new_group(new_group: Function) -> Function:
     def grouped(*arguments: Any, **options: Any) -> Any:
         given = inspect.signature(new_group).bind(*arguments, **options).arguments
         for name in ("backend", "pg_options", "device_id"):
@@ -61,22 +63,22 @@ def _grouping(new_group: Function) -> Function:
     return grouped
 
 
-def _first_only(fn: Function, args: tuple[Any, ...] = (), *_: Any, **__: Any) -> None:
+def _run_first_rank(fn: Function, args: tuple[Any, ...] = (), *_: Any, **__: Any) -> None:
     fn(0, *args)
 
 
 @inside_operators
 def _collective(device: Device, signature: Signature, *arguments: Any) -> Any:
     named, targets = signature.named(arguments, {}), arguments[0]
-    with private.unobserved():
+    with torch_internals.unobserved():
         if kernels.EXCHANGING.search(signature.name):
-            _exchange(device, flat(targets), flat(arguments[1]))
-        if "reduce_op" in named and private.is_sum(named["reduce_op"]):
+            _exchange(device, flatten_tensors(targets), flatten_tensors(arguments[1]))
+        if "reduce_op" in named and torch_internals.is_sum(named["reduce_op"]):
             size = distributed.ProcessGroup.unbox(named["process_group"]).size()
-            for target in flat(targets):
-                if (own := _kept(device, target)) is not None and own.dtype != torch.bool:
+            for target in flatten_tensors(targets):
+                if (own := _host_values(device, target)) is not None and own.dtype != torch.bool:
                     own.mul_(size)
-    work = private.finished_work(flat(targets))
+    work = torch_internals.finished_work(flatten_tensors(targets))
     return [None, work, (targets, work)][signature.result_count]
 
 
@@ -85,7 +87,7 @@ def _exchange(device: Device, targets: list[Tensor], sources: list[Tensor]) -> N
     values = device.values
     for at, target in enumerate(targets):
         source = sources[at * len(sources) // len(targets)] if sources else target
-        own = _kept(device, source)
+        own = _host_values(device, source)
         if target.is_cuda and (own is None or not values.can_keep(target)):
             values.forget(target)
         elif own is not None and own.numel():
@@ -94,10 +96,14 @@ def _exchange(device: Device, targets: list[Tensor], sources: list[Tensor]) -> N
                 repeated.view(target.shape)
             )
             if target.is_cuda:
-                values.mark(target, values.trust([source] * source.is_cuda))
+                values.mark(target, values.accuracy([source] * source.is_cuda))
 
 
-def _kept(device: Device, tensor: Tensor) -> Tensor | None:
+def _host_values(device: Device, tensor: Tensor) -> Tensor | None:
     if not tensor.is_cuda:
         return tensor
-    return None if device.values.trust([tensor]) is Trust.BLIND else device.values.on_host(tensor)
+    return (
+        None
+        if device.values.accuracy([tensor]) is Accuracy.PLACEHOLDER
+        else device.values.on_host(tensor)
+    )

@@ -1,4 +1,4 @@
-"""The files through which the processes of a simulation speak. They outlive a crash of any."""
+"""The files through which a simulation's processes communicate. They survive a crash."""
 
 import json
 import os

@@ -22,8 +22,15 @@ from memprof.recording.script.schedule import Request
 from memprof.recording.script.session import Session
 from memprof.recording.script.step_counter import StepCounter
 from memprof.semantics import libraries
-from memprof.simulation import buffers, child_processes, host, optimizers, places, private, setup
-from memprof.simulation.answer import Answer, Ending
+from memprof.simulation import (
+    buffers,
+    child_processes,
+    host,
+    locations,
+    optimizers,
+    setup,
+    torch_internals,
+)
 from memprof.simulation.config import SimulationConfig
 from memprof.simulation.isolation import tls
 from memprof.simulation.limits import Limits
@@ -35,10 +42,11 @@ from memprof.simulation.skipping.budget import Budget
 from memprof.simulation.skipping.coverage import Coverage
 from memprof.simulation.skipping.job import Job
 from memprof.simulation.steps import FirstSteps
+from memprof.simulation.verdict import Ending, VerdictBuilder
 from memprof.storage import archive
 from memprof.trace import Trace
 
-_LACKING = "If it runs on a real GPU, it needs something that is not simulated."
+_NOT_SIMULATED_HINT = "If it runs on a real GPU, it needs something that is not simulated."
 _ABOUT_RANKS = re.compile(r"RANK|WORLD_SIZE|process group|machine only has")
 _TIME_IS_UP = signal.SIGRTMAX - 1
 _RETRY_SECONDS = 1.0
@@ -58,18 +66,18 @@ class SimulationRun:
         self._coverage = Coverage(self._write_progress)
         self._job = Job(self._device, self._first, Budget(config.time_limit), self._coverage, self)
         self._limits = Limits(self._job)
-        self._answer = Answer(self._job)
+        self._verdict = VerdictBuilder(self._job)
         request = Request(config.skip, config.steps, config.seconds, lambda: self._device.operators)
         self._session = Session(request, self._keep, self.refuse, self)
         self._trace: Trace | None = None
         self._ending = Ending()
         self._is_working = self._has_placeholders = self._has_timer = False
-        self._last_word = threading.RLock()
+        self._exit_lock = threading.RLock()
 
     def run(self) -> None:
         atexit.register(self._at_exit)
         signal.signal(_TIME_IS_UP, self._interrupt)
-        host.on_blank_weights(self.has_placeholders)
+        host.on_blank_weights(self.on_placeholders)
         if self._config.is_isolated:
             tls.install(self._files)
             wrap_when_imported("torch.hub:download_url_to_file", self._noting_download)
@@ -85,10 +93,10 @@ class SimulationRun:
         self._program.run(self._script_ended, rewrite.compile_source)
 
     def before_work(self, work: Work, subject: object, arguments: list[Any]) -> None:
-        """It stops only now, so that a script with no more to run comes to its own end."""
+        """Stopping only before more work lets a script that has none left end by itself."""
         if reason := self._limits.reason_to_stop():
             self._stop(reason)
-        self.has_placeholders()
+        self.on_placeholders()
         self._job.before_work(work, subject, arguments)
         self._first.before_work()
         self._is_working = True
@@ -106,29 +114,29 @@ class SimulationRun:
             self._has_timer = True
             self._interrupt_in(self._config.time_limit + _RETRY_SECONDS)
 
-    def has_placeholders(self) -> None:
+    def on_placeholders(self) -> None:
         if not self._has_placeholders:
             self._has_placeholders = True
             self._files.placeholders.touch()
 
-    def overflows(self, requested: int, levels: Levels) -> None:
-        self._answer.note_overflow(requested, levels, self._session.has_begun)
-        if not private.report_failure(requested, levels.allocated, levels.reserved):
+    def on_out_of_memory(self, requested: int, levels: Levels) -> None:
+        self._verdict.note_overflow(requested, levels, self._session.has_begun)
+        if not torch_internals.report_failure(requested, levels.allocated, levels.reserved):
             spared = torch.OutOfMemoryError(f"Tried to allocate {requested} bytes.")
             self._session.fail(spared, is_fatal=False)
 
     def note_projected_overflow(self, place: str, step: int, bytes_per_step: int) -> None:
-        self._answer.note_projected_overflow(place, step, bytes_per_step)
+        self._verdict.note_projected_overflow(place, step, bytes_per_step)
 
     def pause_recording(self) -> None:
         self._session.make_way()
 
     def refuse(self, why: str) -> NoReturn:
-        with self._last_word:
+        with self._exit_lock:
             self._files.problem.write_text(why, errors="backslashreplace")
             self._exit()
 
-    def is_busy(self) -> None:
+    def on_many_operators(self) -> None:
         if os.getpid() != self._process:
             self.refuse(child_processes.TRAINS_ELSEWHERE)
         is_main = threading.current_thread() is threading.main_thread()
@@ -146,13 +154,13 @@ class SimulationRun:
         timer.start()
 
     def _interrupt(self, _: int, frame: FrameType | None) -> None:
-        is_in_memprof = places.is_inside_memprof(frame)
+        is_in_memprof = locations.is_inside_memprof(frame)
         if self._limits.is_time_up() and not is_in_memprof and is_safe_point(frame):
             self._stop(self._limits.out_of_time)
         self._interrupt_in(_RETRY_SECONDS)
 
     def _stop(self, reason: str) -> NoReturn:
-        self._finish(Ending(stopped=f"{reason}, at {places.here()}"))
+        self._finish(Ending(stopped=f"{reason}, at {locations.here()}"))
 
     def _noting_checkpoint(self, save: Function) -> Function:
         def saving(*arguments: Any, **options: Any) -> Any:
@@ -187,10 +195,10 @@ class SimulationRun:
             wants_ranks = self._config.ranks is None and _ABOUT_RANKS.search(str(error))
             self._ending = Ending(
                 failure=f"failed with {type(error).__name__}",
-                hint="Under torchrun, give --ranks." if wants_ranks else _LACKING,
+                hint="Under torchrun, give --ranks." if wants_ranks else _NOT_SIMULATED_HINT,
                 is_inside_work=self._is_working,
             )
-        if self._answer.problem(self._ending) and self._ending.failure:
+        if self._verdict.problem(self._ending) and self._ending.failure:
             self._session.abandon()
         elif error is not None:
             self._session.fail(error)
@@ -202,13 +210,13 @@ class SimulationRun:
             self._finish(self._ending)
 
     def _finish(self, ending: Ending) -> NoReturn:
-        with self._last_word:
+        with self._exit_lock:
             if os.getpid() != self._process:
                 self._exit()
             signal.pthread_sigmask(signal.SIG_BLOCK, [_TIME_IS_UP])
-            if problem := self._answer.problem(ending):
+            if problem := self._verdict.problem(ending):
                 self.refuse(problem)
-            verdict, notes = self._answer.verdict(ending), tuple(self._answer.notes())
+            verdict, notes = self._verdict.verdict(ending), tuple(self._verdict.notes())
             if not self._session.has_begun:
                 self._session.take_stock()
             self._session.finish()

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memprof.simulation import private
+from memprof.simulation import torch_internals
 from memprof.simulation.device import Device
 from memprof.simulation.kernel import Kernel
 from memprof.simulation.signatures import operator_named, signature_of
-from memprof.simulation.tensors import Layout, Trust
-from memprof.simulation.values import SHAPED, flat, mapped
+from memprof.simulation.tensors import Accuracy, Layout
+from memprof.simulation.values import SHAPED, flatten_tensors, map_tensors
 
-_MOST_STAND_INS = 1 << 26
+_MAX_PLACEHOLDER_ELEMENTS = 1 << 26
 _MASKS = (torch.bool, torch.uint8)
 
 
@@ -33,23 +33,24 @@ class Selections:
             "repeat_interleave.Tensor": self._repeat_interleave,
         }
 
-    def by_running(self, operator: Any, *arguments: Any, **options: Any) -> Any:
-        """Runs it on the host. Where values are missing, they are taken to be all different."""
+    def run_on_host(self, operator: Any, *arguments: Any, **options: Any) -> Any:
+        """Runs the operator on the host. `unique` assumes that unknown values all differ."""
         device, values = self._device, self._device.values
-        inputs = [each for each in flat([arguments, *options.values()]) if each.is_cuda]
-        signature, trust = signature_of(operator), values.trust(inputs)
+        inputs = [each for each in flatten_tensors([arguments, *options.values()]) if each.is_cuda]
+        signature, accuracy = signature_of(operator), values.accuracy(inputs)
         if signature.outs or (
-            trust is Trust.BLIND and max(map(Tensor.numel, inputs)) > _MOST_STAND_INS
+            accuracy is Accuracy.PLACEHOLDER
+            and max(map(Tensor.numel, inputs)) > _MAX_PLACEHOLDER_ELEMENTS
         ):
             device.refuse(
                 f"the kernel {signature.full_name}",
                 "The size of its result depends on values that are not simulated.",
             )
-        if trust is not Trust.EXACT:
+        if accuracy is not Accuracy.EXACT:
             device.notes.add(SHAPED)
 
-        def stand_in(tensor: Tensor) -> Tensor:
-            if values.trust([tensor]) is not Trust.BLIND:
+        def replacement(tensor: Tensor) -> Tensor:
+            if values.accuracy([tensor]) is not Accuracy.PLACEHOLDER:
                 return values.on_host(tensor)
             if "unique" in signature.name:
                 return (
@@ -57,22 +58,24 @@ class Selections:
                 )
             return torch.ones(tensor.shape, dtype=tensor.dtype, device="cpu")
 
-        with private.unobserved():
-            found = operator(*mapped(stand_in, arguments), **mapped(stand_in, options))
-        results = [device.tensors.new(Layout.of(each)) for each in flat(found)]
-        with private.unobserved():
-            for result, content in zip(results, flat(found), strict=True):
+        with torch_internals.unobserved():
+            found = operator(
+                *map_tensors(replacement, arguments), **map_tensors(replacement, options)
+            )
+        results = [device.tensors.new(Layout.of(each)) for each in flatten_tensors(found)]
+        with torch_internals.unobserved():
+            for result, content in zip(results, flatten_tensors(found), strict=True):
                 if values.can_keep(result):
                     values.on_host(result).copy_(content)
-                    values.mark(result, min(trust, Trust.INVENTED))
+                    values.mark(result, min(accuracy, Accuracy.PLAUSIBLE))
             is_single = isinstance(found, Tensor)
-            del found, content  # the profiler has not seen them made, and must not see them go
+            del found, content  # the profiler saw no allocation, so it must see no free
         return results[0] if is_single else tuple(results)
 
     def _nonzero(self, mask: Tensor) -> Tensor:
         device = self._device
-        if device.values.trust([mask]) is not Trust.BLIND:
-            return self.by_running(operator_named("nonzero"), mask)  # type: ignore[no-any-return]
+        if device.values.accuracy([mask]) is not Accuracy.PLACEHOLDER:
+            return self.run_on_host(operator_named("nonzero"), mask)  # type: ignore[no-any-return]
         device.notes.add(SHAPED)
         result = device.tensors.new(Layout.dense((mask.numel(), mask.dim()), torch.int64))
         device.values.forget(result)
@@ -83,7 +86,7 @@ class Selections:
         return self._gather(tensor, _positions([mask]))
 
     def _put(self, tensor: Tensor, indices: list[Any], values: Tensor, *flags: bool) -> Any:
-        """One number under one mask needs no positions."""
+        """Assigning a scalar under a single mask does not call `nonzero`."""
         accumulates = bool(flags and flags[0])
         given = [each for each in indices if each is not None]
         is_number = values.numel() == 1 and not values.is_cuda
@@ -93,7 +96,7 @@ class Selections:
 
     def _repeat_interleave(self, repeats: Tensor, output_size: int | None = None) -> Any:
         if output_size is None:
-            return self.by_running(operator_named("repeat_interleave.Tensor"), repeats)
+            return self.run_on_host(operator_named("repeat_interleave.Tensor"), repeats)
         return self._repeat(repeats, output_size=output_size)
 
 

@@ -1,16 +1,16 @@
-"""Trying each private part of torch that the device rests on, before a script is given to it."""
+"""Checking each private torch API that the device needs, before the script starts."""
 
 import torch
 
 from memprof.recording.script.profiler import Profiler
 from memprof.semantics.marks import MEMORY_EVENT
-from memprof.simulation import private
+from memprof.simulation import torch_internals
 from memprof.simulation.device import Device
 
 _WIDTH = 512
 
 
-class Unfit(Exception):
+class SelfTestError(Exception):
     pass
 
 
@@ -23,9 +23,9 @@ def check(device: Device) -> None:
         count = int(torch.arange(4, device="cuda").sum())
     finally:
         events = [each for each in profiler.stop().events() if each.name() == MEMORY_EVENT]
-    heard = [each.nbytes() for each in events if each.device_type().name == "CUDA"]
-    _require(heard[:1] == [weight.nbytes] and sum(heard) == weight.nbytes, "the profiler's events")
-    _require(len(heard) == len(events), "hiding the host's work")
+    sizes = [each.nbytes() for each in events if each.device_type().name == "CUDA"]
+    _require(sizes[:1] == [weight.nbytes] and sum(sizes) == weight.nbytes, "the profiler's events")
+    _require(len(sizes) == len(events), "hiding the host's work")
     _require(count == 6, "values")
 
     with torch.autocast("cuda", torch.float16):
@@ -39,13 +39,13 @@ def check(device: Device) -> None:
     _require(level - torch.cuda.memory_allocated() == weight.nbytes, "resizing a storage")
     _require(torch.ones(1, device="cuda").to("cpu", non_blocking=True).item() == 1, "pinned memory")
     if torch.distributed.is_available():
-        _require(private.silent_backend(0, 2).size() == 2, "the process group")
-        private.finished_work([])
+        _require(torch_internals.fake_process_group(0, 2).size() == 2, "the process group")
+        torch_internals.finished_work([])
     del weight, product
     torch.clear_autocast_cache()
-    device.start_afresh()
+    device.reset()
 
 
 def _require(holds: bool, what: str) -> None:
     if not holds:
-        raise Unfit(f"{what} came out wrong")
+        raise SelfTestError(f"{what} failed its self-test")

@@ -1,4 +1,4 @@
-"""Making this process's torch see one simulated GPU, for good."""
+"""Making this process's torch see one simulated GPU. This cannot be undone."""
 
 import os
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from memprof.allocator.gpus import Gpu
-from memprof.simulation import cuda_api, host, libraries, private, ranks, selftest, streams
+from memprof.simulation import cuda_api, host, libraries, ranks, selftest, streams, torch_internals
 from memprof.simulation.device import Device, Listener
 from memprof.simulation.dispatch import Dispatch, register
 
@@ -17,7 +17,7 @@ def install(gpu: Gpu, rank_count: int, listener: Listener) -> Device:
     _hide_real_gpus()
     device = Device(gpu, rank_count, listener)
     dispatch = Dispatch(device)
-    private.admit_cuda()
+    torch_internals.enable_cuda_device()
     dispatch.install()
     for name, kernel in host.host_kernels().items():
         register(name, kernel, "CPU")
@@ -32,7 +32,7 @@ def install(gpu: Gpu, rank_count: int, listener: Listener) -> Device:
 
 
 def _hide_real_gpus() -> None:
-    """Whatever the script sets, the driver finds none, here or in a process that inherits this."""
+    """Keeps CUDA_VISIBLE_DEVICES empty for the driver and child processes, whatever is set."""
     put, unset = os.putenv, os.unsetenv
     put(_VISIBLE, b"")
 

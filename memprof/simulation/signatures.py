@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memprof.simulation import private
-from memprof.simulation.values import flat
+from memprof.simulation import torch_internals
+from memprof.simulation.values import flatten_tensors
 
 Arguments = tuple[Any, ...]
 Options = dict[str, Any]
@@ -24,7 +24,7 @@ def operator_named(name: str) -> Any:
 
 class Signature:
     def __init__(self, operator: Any) -> None:
-        schema = private.schema(operator)
+        schema = torch_internals.schema(operator)
         self.full_name: str = schema.name
         self.name: str = schema.name.partition("::")[2]
         self._names = [each.name for each in schema.arguments]
@@ -42,15 +42,15 @@ class Signature:
         self.makes_results = not all(each.alias_info for each in schema.returns)
         self.is_pointwise = torch.Tag.pointwise in operator.tags
         self.depends_on_values = torch.Tag.dynamic_output_shape in operator.tags
-        # Elsewhere a number can set a size, as in `arange`. Here it only keeps plans from reuse.
+        # Elsewhere a number can set a size, as in `arange`. Here it would only prevent caching.
         self._ignores_numbers = self.is_pointwise or self.name.startswith(("_foreach", "_fused_"))
 
     def named(self, arguments: Arguments, options: Options) -> Options:
         return self._defaults | dict(zip(self._names, arguments, strict=False)) | options
 
     def boxed(self, arguments: Arguments) -> Arguments:
-        """torch hands over a number that stands for a tensor as a number, and few operators take
-        one back."""
+        """Wraps scalars as tensors again. torch passes them to a Python kernel as numbers, which
+        few operators accept."""
         places = [at for at in self._tensor_places if at < len(arguments)]
         numbers = [at for at in places if isinstance(arguments[at], Number)]
         others = [arguments[at] for at in places if isinstance(arguments[at], Tensor)]
@@ -64,10 +64,10 @@ class Signature:
         given = (
             arguments[at] if at < len(arguments) else options.get(n) for at, n in self._written
         )
-        return [tensor for each in given for tensor in flat(each) if tensor.is_cuda]
+        return [tensor for each in given for tensor in flatten_tensors(each) if tensor.is_cuda]
 
     def key(self, values: Any, simulated: list[Tensor]) -> Hashable:
-        """Calls with one key have results of one layout. Their simulated tensors are listed."""
+        """Returns a key that determines the outputs' layouts, and lists the simulated inputs."""
         key: list[object] = []
         for value in values:
             kind = type(value)

@@ -7,11 +7,11 @@ from memprof.recording.script.step_counter import StepCounter
 from memprof.simulation import optimizers
 from memprof.simulation.device import Device
 
-_MOST_EXTRA_STEPS = 50  # to wait for an optimizer that steps less often than another
+_MAX_EXTRA_STEPS = 50  # to wait for an optimizer that steps less often than another
 
 
 class FirstSteps:
-    """They are the `wanted` ones, and more until every optimizer has its state."""
+    """The first steps are the `wanted` number, and more until every optimizer has its state."""
 
     def __init__(self, device: Device, wanted: int) -> None:
         self._device, self.wanted = device, wanted
@@ -45,7 +45,7 @@ class FirstSteps:
             self._steps[kind.subject] += 1
             extra = step_counter.updates - self.wanted
             self._has_trained = self._has_trained or (
-                extra >= _MOST_EXTRA_STEPS or (extra >= 0 and not self.misses_an_optimizer())
+                extra >= _MAX_EXTRA_STEPS or (extra >= 0 and not self.misses_an_optimizer())
             )
         elif not step_counter.updates:
             self._peak_of_first_passes = self._device.memory.run_peak.allocated
@@ -54,7 +54,7 @@ class FirstSteps:
         return optimizers.are_waiting(self._steps)
 
     def second_step(self) -> int:
-        """What it would allocate, where only one has run. That made the optimizer's state last."""
+        """Estimates the peak of a second step, with the optimizer's state, if only one has run."""
         if self.step_counter.updates != 1:
             return 0
         passes = self._peak_of_first_passes or self._device.memory.run_peak.allocated

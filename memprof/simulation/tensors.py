@@ -1,4 +1,4 @@
-"""Tensors on `cuda:0` at addresses that hold nothing. They come in through DLPack."""
+"""Tensors on `cuda:0` at addresses with no memory behind them, created through DLPack."""
 
 import ctypes
 from collections.abc import Sequence
@@ -13,36 +13,36 @@ from torch.utils import dlpack
 
 from memprof.recording import tracing
 from memprof.recording.safety import inside_operators
-from memprof.simulation import private
-from memprof.simulation.memory import Lease, Memory
+from memprof.simulation import torch_internals
+from memprof.simulation.memory import Allocation, Memory
 
-# Values are kept where they are cheap, and that takes in the masks, labels and positions.
-MOST_FLOATS, _MOST_INTEGER_BYTES = 1 << 16, 64 << 20
+# Tensors up to these sizes keep real values. That covers masks, labels and positions.
+MAX_FLOATS, _MAX_INTEGER_BYTES = 1 << 16, 64 << 20
 _DLPACK_CUDA = 2
-_inside = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
 
-class Trust(IntEnum):
+class Accuracy(IntEnum):
     EXACT = 0  # as on a real device
-    INVENTED = 1  # plausible, such as the experts that a router chose
-    BLIND = 2  # one placeholder stands for every element
+    PLAUSIBLE = 1  # plausible, such as the experts that a router chose
+    PLACEHOLDER = 2  # one placeholder stands for every element
 
 
 class Contents:
     """What is known of a storage's values."""
 
-    __slots__ = ("block", "data", "placeholder", "size", "trust")
+    __slots__ = ("accuracy", "block", "data", "placeholder", "size")
 
     def __init__(self, size: int, is_kept: bool, block: int = 0) -> None:
         self.size, self.block = size, block
-        self.trust = Trust.EXACT if is_kept else Trust.BLIND
+        self.accuracy = Accuracy.EXACT if is_kept else Accuracy.PLACEHOLDER
         self.data: Any = None  # on the host, from when it is first needed
         self.placeholder: int = 0  # of an integer or a boolean; a float's is always 1
 
     def forget(self, placeholder: int = 0) -> None:
-        self.trust, self.data, self.placeholder = Trust.BLIND, None, placeholder
+        self.accuracy, self.data, self.placeholder = Accuracy.PLACEHOLDER, None, placeholder
 
 
 class Layout(NamedTuple):
@@ -72,7 +72,7 @@ def is_float(dtype: torch.dtype) -> bool:
 
 
 def is_kept(size: int, dtype: torch.dtype) -> bool:
-    return size <= (MOST_FLOATS * dtype.itemsize if is_float(dtype) else _MOST_INTEGER_BYTES)
+    return size <= (MAX_FLOATS * dtype.itemsize if is_float(dtype) else _MAX_INTEGER_BYTES)
 
 
 class _DLTensor(ctypes.Structure):
@@ -92,8 +92,8 @@ class _Owner(np.ndarray[Any, Any]):
     """An empty array that lends a tensor its capsule, and so lives as long as the storage. A
     Python object on the storage itself would stop autograd from adding gradients in place."""
 
-    __slots__ = ("lease", "tensors")
-    lease: Lease
+    __slots__ = ("allocation", "tensors")
+    allocation: Allocation
     tensors: "Tensors"
 
     @inside_operators
@@ -101,13 +101,13 @@ class _Owner(np.ndarray[Any, Any]):
         state = tracing.state()
         tracing.suspend(state)
         try:
-            self.tensors.release(self.lease)
+            self.tensors.release(self.allocation)
         finally:
             tracing.resume(state)
 
 
-_NOBODY = np.empty(0)
-_point_at = private.cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
+_NO_OWNER = np.empty(0)
+_set_storage = torch_internals.cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
 
 
 class Tensors:
@@ -116,15 +116,15 @@ class Tensors:
         self._contents: dict[int, Contents] = {}  # by address
 
     def new(self, layout: Layout, at_least: int = 0) -> Tensor:
-        header, size, keeps_values = _described(layout)
-        owner, address = _NOBODY, 0
+        header, size, keeps_values = _dlpack_header(layout)
+        owner, address = _NO_OWNER, 0
         if size:
-            lease = self.memory.take(max(size, at_least))
-            owner, address = _Owner(0), lease.block.address
-            owner.lease, owner.tensors = lease, self
-            self._contents[address] = Contents(size, keeps_values, lease.number)
+            allocation = self.memory.allocate(max(size, at_least))
+            owner, address = _Owner(0), allocation.block.address
+            owner.allocation, owner.tensors = allocation, self
+            self._contents[address] = Contents(size, keeps_values, allocation.number)
         capsule = owner.__dlpack__()
-        place = _inside(capsule, b"dltensor")
+        place = _capsule_pointer(capsule, b"dltensor")
         ctypes.memmove(place, ctypes.addressof(header), ctypes.sizeof(header))
         ctypes.c_void_p.from_address(place).value = address
         return dlpack.from_dlpack(capsule)
@@ -132,9 +132,9 @@ class Tensors:
     def new_storage(self, size: int) -> torch.UntypedStorage:
         return self.new(Layout((size,), (1,), torch.uint8)).untyped_storage()
 
-    def release(self, lease: Lease) -> None:
-        del self._contents[lease.block.address]
-        self.memory.give(lease)
+    def release(self, allocation: Allocation) -> None:
+        del self._contents[allocation.block.address]
+        self.memory.free(allocation)
 
     def contents(self, tensor: Tensor) -> Contents:
         address = tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()
@@ -147,20 +147,20 @@ class Tensors:
             and (size := offset * tensor.element_size() + layout.bytes) > storage.size()
         ):
             self.resize_storage(storage, size)
-        _point_at(tensor, storage, offset, layout.shape, layout.strides)
+        _set_storage(tensor, storage, offset, layout.shape, layout.strides)
 
     def resize_storage(self, storage: torch.UntypedStorage, size: int) -> None:
-        """As on a real device, the new memory is taken before the old is given back."""
+        """As on a real device, the new memory is allocated before the old is freed."""
         fresh, old = self.new_storage(size), self._contents.get(storage.data_ptr())
         if new := self._contents.get(fresh.data_ptr()):
-            new.trust = old.trust if old and new.trust is Trust.EXACT else new.trust
+            new.accuracy = old.accuracy if old and new.accuracy is Accuracy.EXACT else new.accuracy
             new.data = np.resize(old.data, size) if old and old.data is not None else None
-        private.swap_memory(storage, self.new_storage(0))
-        private.swap_memory(storage, fresh)
+        torch_internals.swap_memory(storage, self.new_storage(0))
+        torch_internals.swap_memory(storage, fresh)
 
 
 @lru_cache(maxsize=1 << 14)
-def _described(layout: Layout) -> tuple[_DLTensor, int, bool]:
+def _dlpack_header(layout: Layout) -> tuple[_DLTensor, int, bool]:
     shape, strides = ((ctypes.c_int64 * len(each))(*each) for each in layout[:2])
     header = _DLTensor(0, _DLPACK_CUDA, 0, len(shape), _dlpack_type(layout.dtype), shape, strides)
     return header, layout.bytes, is_kept(layout.bytes, layout.dtype)
@@ -168,6 +168,6 @@ def _described(layout: Layout) -> tuple[_DLTensor, int, bool]:
 
 @cache
 def _dlpack_type(dtype: torch.dtype) -> int:
-    with private.unobserved():
+    with torch_internals.unobserved():
         capsule = torch.empty(0, dtype=dtype, device="cpu").__dlpack__()
-    return int(_DLTensor.from_address(_inside(capsule, b"dltensor")).dtype)
+    return int(_DLTensor.from_address(_capsule_pointer(capsule, b"dltensor")).dtype)

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memprof.simulation import host, private
+from memprof.simulation import host, torch_internals
 from memprof.simulation.device import Device
 from memprof.simulation.patching import always, nothing
-from memprof.simulation.tensors import MOST_FLOATS, Layout, Trust
+from memprof.simulation.tensors import MAX_FLOATS, Accuracy, Layout
 from memprof.simulation.values import READ
 
-_MOST_FILLED = 1 << 22  # elements of a copy on the host; a larger one is left as zeros
+_MAX_FILLED = 1 << 22  # elements of a copy on the host; a larger one is left as zeros
 
 
 class Transfers:
@@ -78,34 +78,34 @@ class Transfers:
             self._read(target, source)
             return target
         if not values.can_keep(target):
-            trust = Trust.BLIND
+            accuracy = Accuracy.PLACEHOLDER
         elif source.is_cuda:
-            trust = values.trust([source])
+            accuracy = values.accuracy([source])
         else:
-            trust = Trust.BLIND if host.is_blank(source) else Trust.EXACT
-        if trust is Trust.BLIND:
+            accuracy = Accuracy.PLACEHOLDER if host.is_blank(source) else Accuracy.EXACT
+        if accuracy is Accuracy.PLACEHOLDER:
             values.forget(target, source)
             return target
-        with private.unobserved():
+        with torch_internals.unobserved():
             values.on_host(target).copy_(values.on_host(source) if source.is_cuda else source)
-        values.mark(target, trust)
+        values.mark(target, accuracy)
         return target
 
     def _read(self, target: Tensor, source: Tensor) -> None:
         """Weights and state become blank, so that saving them takes no memory and no disk."""
         device, values = self._device, self._device.values
         is_state = device.tensors.contents(source).block < device.first_block_of_pass
-        with private.unobserved():
+        with torch_internals.unobserved():
             if self._is_read(source):
                 target.copy_(values.on_host(source))
-            elif target.numel() > (MOST_FLOATS if is_state else _MOST_FILLED):
+            elif target.numel() > (MAX_FLOATS if is_state else _MAX_FILLED):
                 host.leave_blank(target)
             else:
                 target.copy_(values.one(source))
 
     def _item(self, tensor: Tensor) -> Any:
         self._is_read(tensor)
-        with private.unobserved():
+        with torch_internals.unobserved():
             return self._device.values.one(tensor).item()
 
     def _equal(self, one: Tensor, other: Tensor) -> bool:
@@ -114,20 +114,20 @@ class Transfers:
         if (one.data_ptr(), one.stride()) == (other.data_ptr(), other.stride()):
             return True
         values = self._device.values
-        with private.unobserved():
+        with torch_internals.unobserved():
             return self._is_read(one, other) and values.on_host(one).equal(values.on_host(other))
 
     def _is_read(self, *tensors: Tensor) -> bool:
         """Notes a reading of values that a real run would not have. Says whether there are any."""
-        self._device.listener.has_placeholders()
-        trust = self._device.values.trust(tensors)
-        if trust is not Trust.EXACT:
+        self._device.listener.on_placeholders()
+        accuracy = self._device.values.accuracy(tensors)
+        if accuracy is not Accuracy.EXACT:
             self._device.notes.add(READ)
-        return trust is not Trust.BLIND
+        return accuracy is not Accuracy.PLACEHOLDER
 
 
 def _layout(size: Sequence[int], dtype: torch.dtype, order: torch.memory_format | None) -> Layout:
     if order in (None, torch.contiguous_format):
         return Layout.dense(size, dtype)
-    with private.unobserved():
+    with torch_internals.unobserved():
         return Layout.of(torch.empty(size, dtype=dtype, device="meta", memory_format=order))

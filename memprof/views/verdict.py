@@ -21,7 +21,7 @@ def verdict(found: Simulation) -> list[Part]:
     if (failure := found.shortfall) is None:
         room = f"{size(found.room)} of {size(found.memory)} is left"
         if (cache := found.reserved - found.allocated) > max(found.room, found.allocated):
-            room += f", beside {size(cache)} of cache that PyTorch gives back as needed"
+            room += f", beside {size(cache)} of cache that PyTorch frees as needed"
         lead = f"Fits on {where} (simulated){' as far as it ran' * bool(found.gaps)}:"
         return [
             Paragraph(lead, f"that {covered}"),
@@ -64,7 +64,7 @@ def _files(found: Simulation) -> list[Part]:
         return [Paragraph("", "The script would have changed no files.")]
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
     files = f"{'at least ' * found.has_skipped_steps}{total:,} file{'s' * (total > 1)} ({kinds})"
-    return [Paragraph("", f"The script would have changed {files}. Yours are as they were.")]
+    return [Paragraph("", f"The script would have changed {files}. Your files are unchanged.")]
 
 
 def largest(number: int | None, low: int, high: int) -> Paragraph:

@@ -88,9 +88,11 @@ def test_a_trace_without_shapes_goes_by_its_gradients_sizes(tmp_path, clears):
 
 
 def fail(*_):
-    from memprof.simulation import private
+    from memprof.simulation import torch_internals
 
-    private.report_failure(500 * GIB, torch.cuda.memory_allocated(), torch.cuda.memory_reserved())
+    torch_internals.report_failure(
+        500 * GIB, torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    )
     raise torch.OutOfMemoryError
 
 

@@ -60,7 +60,7 @@ def test_on_a_gpu_too_with_the_reserved_total(name, change):
 @on_gpu
 def test_casts_and_workspaces_do_not_scale_and_partial_sums_follow_their_kernel(size, new_size):
     def run(size):
-        device().start_afresh()
+        device().reset()
         model = torch.nn.Sequential(*(torch.nn.Linear(1100, 1100) for _ in range(3))).cuda()
         with memprof.record() as first_step:
             with torch.autocast("cuda", torch.bfloat16):

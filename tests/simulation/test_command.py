@@ -226,4 +226,4 @@ def test_what_is_private_to_torch_stands_in_one_file():
                 yield from re.findall(r"torch.*[ .]_\w+", ast.unparse(node))
 
     files = (ROOT / "memprof" / "simulation").glob("*.py")
-    assert [file.name for file in files if any(private(file))] == ["private.py"]
+    assert [file.name for file in files if any(private(file))] == ["torch_internals.py"]

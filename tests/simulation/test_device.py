@@ -270,7 +270,7 @@ def test_beam_search_runs_to_its_greatest_length():
     calls = []
     model.register_forward_hook(lambda *_: calls.append(None))
     model.generate(prompt, num_beams=4, max_new_tokens=12)
-    assert len(calls) == 12 and "greatest length" in notes()
+    assert len(calls) == 12 and "maximum length" in notes()
 
 
 @on_gpu

@@ -16,16 +16,16 @@ class Refused(Exception):
 
 
 class _Listener:
-    def overflows(self, requested, levels):
+    def on_out_of_memory(self, requested, levels):
         pass
 
-    def is_busy(self):
+    def on_many_operators(self):
         pass
 
     def refuse(self, why):
         raise Refused(why)
 
-    def has_placeholders(self):
+    def on_placeholders(self):
         pass
 
 
@@ -50,7 +50,7 @@ def _names_in(file):
 def _call(file, name, arguments, options):
     function = inspect.unwrap(_names_in(file)[name])
     gc.collect()
-    device().start_afresh()
+    device().reset()
     return function(*arguments, **options)
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from memprof.simulation.isolation import sparse
 
 _STUB_MODE = stat.S_IFREG | stat.S_ISVTX  # a stub's size is its number
-_MOST_LINKS = 40
+_MAX_LINKS = 40
 _SHARED_MEMORY = "/dev/shm"
 
 
@@ -101,7 +101,7 @@ class Overlay:
             if not stat.S_ISLNK(found.mode) or not (names or follows_link):
                 entry = found
                 continue
-            if (links := links + 1) > _MOST_LINKS:
+            if (links := links + 1) > _MAX_LINKS:
                 raise OSError(errno.ELOOP, "")
             target = self.in_view(os.readlink(found.content))
             is_same &= found.content == found.path

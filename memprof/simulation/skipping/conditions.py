@@ -15,9 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 NUMBERS = frozenset({int, float, np.int32, np.int64, np.float32, np.float64})
-_MOST_CONDITIONS = 4096
+_MAX_CONDITIONS = 4096
 _TIMES_ALWAYS_REACHED = 2  # the second time shows the conditions nested in this one
-_MOST_MILESTONES, _MOST_TRIES = 16, 4
+_MAX_MILESTONES, _MAX_TRIES = 16, 4
 
 
 class Test(Enum):
@@ -52,7 +52,7 @@ _gain_at_multiple: dict[Key, tuple[int, int]] = {}  # that count, and the bytes 
 
 def observe(site: int, caller: int, test: Test, left: float, right: float) -> None:
     key = Key(site, caller, test, right if test is Test.MODULO else 0)
-    if key in _latest or len(_latest) < _MOST_CONDITIONS:
+    if key in _latest or len(_latest) < _MAX_CONDITIONS:
         _latest[key] = next(_order), left, right
         if test is Test.MODULO and left % right == 0:
             _multiples[key] += 1
@@ -110,7 +110,7 @@ class Conditions:
             expected = speed * (point.iteration - points[-1].iteration)
             if is_exact and 0 < moved / expected < 0.5:
                 self.unreached.add(key.site)
-                self._failed_tries[key] = _MOST_MILESTONES
+                self._failed_tries[key] = _MAX_MILESTONES
         points.append(point)
 
     def _speed(self, key: Key) -> tuple[float, bool]:
@@ -146,9 +146,9 @@ class Conditions:
         if key.test is Test.MODULO:
             times, gain = _multiples[key], _gain_at_multiple.get(key, (0, 0))[1]
             is_needed = times < _TIMES_ALWAYS_REACHED or gain > projected_gain
-            return is_needed and self._failed_tries[key] < times + _MOST_TRIES
-        most = _MOST_MILESTONES if key.test is Test.MEMBERSHIP else _TIMES_ALWAYS_REACHED
-        return self._met[key] < most and self._failed_tries[key] < _MOST_TRIES
+            return is_needed and self._failed_tries[key] < times + _MAX_TRIES
+        most = _MAX_MILESTONES if key.test is Test.MEMBERSHIP else _TIMES_ALWAYS_REACHED
+        return self._met[key] < most and self._failed_tries[key] < _MAX_TRIES
 
     def note_projection(self, level: int) -> None:
         """Takes the bytes allocated after a skip, which its conditions did not keep."""

@@ -19,14 +19,14 @@ from typing import Any
 from memprof.simulation.skipping.conditions import slope
 
 _LISTS = (list, deque)
-_LARGEST_DICT, _MOST_ATTRIBUTES, _LONGEST_LIST = 64, 4096, 2_000_000
+_LARGEST_DICT, _MAX_ATTRIBUTES, _LONGEST_LIST = 64, 4096, 2_000_000
 _Namespace = MutableMapping[Any, Any]
 _attributes: dict[tuple[int, str], "weakref.ref[Any]"] = {}
 
 
 def watch_attribute(owner: object, name: str) -> None:
     key = id(owner), name
-    if key not in _attributes and len(_attributes) < _MOST_ATTRIBUTES:
+    if key not in _attributes and len(_attributes) < _MAX_ATTRIBUTES:
         has_dict = type(owner).__dictoffset__ or isinstance(owner, ModuleType)
         if has_dict and type(_namespace(owner).get(name)) in (int, *_LISTS):
             with suppress(TypeError):  # it cannot be referred to weakly

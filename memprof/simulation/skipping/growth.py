@@ -8,8 +8,8 @@ from typing import NamedTuple
 from memprof.simulation.memory import Memory
 from memprof.simulation.skipping.conditions import slope
 
-_MOST_READINGS = 512
-_FEWEST_RISES = 3  # two may be unrelated
+_MAX_READINGS = 512
+_MIN_RISES = 3  # two may be unrelated
 _NOTICEABLE = 0.001  # of the peak, or ten times that of the device
 _ROUNDING = 0.2  # how much the allocator's block sizes may bend a straight line
 
@@ -60,8 +60,8 @@ class Growth:
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
-        self._kept: deque[tuple[float, int]] = deque(maxlen=_MOST_READINGS)
-        self._total: deque[tuple[float, int]] = deque(maxlen=_MOST_READINGS)
+        self._kept: deque[tuple[float, int]] = deque(maxlen=_MAX_READINGS)
+        self._total: deque[tuple[float, int]] = deque(maxlen=_MAX_READINGS)
         self._transient: deque[tuple[int, int]] = deque(maxlen=3)  # a step's peak above its end
         self._largest_transient = self._projected_bytes = self._steps_to_confirm = 0
         self._projected_iterations = self._projected_transient = 0.0
@@ -107,7 +107,7 @@ class Growth:
             return None
         matters = trend.rises_until(horizon) * trend.bytes > self._memory.usable * _NOTICEABLE * 10
         is_followed = may_follow or self._steps_to_confirm > 0
-        if trend.times < _FEWEST_RISES or (
+        if trend.times < _MIN_RISES or (
             matters and is_followed and not self._memory.has_overflowed
         ):
             return trend.last + trend.every
@@ -145,7 +145,7 @@ class Growth:
         memory.project(gained, self._owner(), int(peak))
         self._projected_bytes += gained
         self._projected_iterations += count * trend.every
-        self._steps_to_confirm, self.level = _FEWEST_RISES, self.level + gained
+        self._steps_to_confirm, self.level = _MIN_RISES, self.level + gained
         if had_overflowed or not memory.has_overflowed:
             return None
         return Overflow(start + int(max(fitting, 0)), trend.bytes / trend.every)

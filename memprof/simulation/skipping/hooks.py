@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from memprof.simulation.skipping.loop import Loop
 
 _Value = TypeVar("_Value")
-_MOST_MEMBERS = 1000
+_MAX_MEMBERS = 1000
 
 
 class SkipIteration(BaseException):
@@ -77,7 +77,7 @@ def members(site: int, values: Any) -> Any:
     """For `step in milestones`. What counts is the next of them."""
     number = _left_operands.get(site)
     is_plain = type(values) in (list, tuple, set, frozenset, dict, range)
-    if number is not None and is_plain and len(values) <= _MOST_MEMBERS:
+    if number is not None and is_plain and len(values) <= _MAX_MEMBERS:
         later = [each for each in values if type(each) in NUMBERS and each >= number]
         _observe(site, Test.MEMBERSHIP, min(later, default=number - 1))
     return values

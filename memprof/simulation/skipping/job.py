@@ -12,7 +12,7 @@ import torch
 
 from memprof.recording.script.activity import Work
 from memprof.semantics.libraries import GENERATING
-from memprof.simulation import optimizers, places
+from memprof.simulation import locations, optimizers
 from memprof.simulation.device import Device
 from memprof.simulation.skipping import counters, hooks, sizes
 from memprof.simulation.skipping.budget import Budget, Cost
@@ -129,7 +129,7 @@ class Job:
         """A teacher's pass is part of training. An optimizer's closure hides what it trains."""
         if trains and has_gradients:
             self._trained.add(model)
-        elif any(frame.f_code.co_name == GENERATING for frame in places.frames()):
+        elif any(frame.f_code.co_name == GENERATING for frame in locations.frames()):
             self.coverage.phases["generation"] = None
         elif self.first.updates and (model in self._trained or not self._trained):
             self.coverage.phases["evaluation"] = None

@@ -14,7 +14,7 @@ from memprof.simulation.skipping.skipper import Skipper
 if TYPE_CHECKING:
     from memprof.simulation.skipping.job import Job
 
-_MOST_SETTINGS = 20
+_MAX_SETTINGS = 20
 _NOTHING = object()
 
 
@@ -74,7 +74,7 @@ class Loop:
     def may_try_settings(self, trains_in_each: bool) -> bool:
         """Whether its items may be folds, learning rates or numbers of beams, and not data."""
         if self._kind in (list, tuple):
-            return trains_in_each or (self.length or 0) <= _MOST_SETTINGS
+            return trains_in_each or (self.length or 0) <= _MAX_SETTINGS
         return trains_in_each and not self._has_integers
 
     @property

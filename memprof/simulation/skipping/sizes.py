@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 Sizes = dict[Hashable, int]
-_DEEPEST, _MOST_FIELDS, _MOST_PARTS = 5, 8, 20_000
+_DEEPEST, _MAX_FIELDS, _MAX_PARTS = 5, 8, 20_000
 
 
 def parts(batch: object) -> Iterator[tuple[Hashable, Any]]:
@@ -21,10 +21,10 @@ def parts(batch: object) -> Iterator[tuple[Hashable, Any]]:
         is_numbers = is_list and all(isinstance(each, int | float) for each in value[:2])
         if is_numbers or isinstance(value, Tensor | np.ndarray | str | bytes):
             yield place, value
-        elif len(place) == _DEEPEST or len(found) > _MOST_PARTS:
+        elif len(place) == _DEEPEST or len(found) > _MAX_PARTS:
             continue
         elif is_list:
-            has_fields = len(value) <= _MOST_FIELDS and not isinstance(value[0], str)
+            has_fields = len(value) <= _MAX_FIELDS and not isinstance(value[0], str)
             found += [((*place, at * has_fields), each) for at, each in enumerate(value)]
         elif isinstance(value, Mapping):
             found += [((*place, name), each) for name, each in value.items()]

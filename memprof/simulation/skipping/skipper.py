@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     from memprof.simulation.skipping.job import Job
     from memprof.simulation.skipping.loop import Loop
 
-_FEWEST_STEPS = 3  # to tell a straight line
-_MOST_LARGER_IN_A_ROW = 20  # after which checking would only find that every batch is larger
+_MIN_STEPS = 3  # to tell a straight line
+_MAX_LARGER_IN_A_ROW = 20  # after which checking would only find that every batch is larger
 _Feeding = dict[loaders.Batches, int]  # each loader of the loop, and its batches in a step
 
 
@@ -127,7 +127,7 @@ class Skipper:
 
     def _is_repeating(self) -> bool:
         job, is_new, self._is_new, self._is_larger = self._job, self._is_new, False, False
-        if is_new or self._steps < _FEWEST_STEPS or not job.may_skip(self):
+        if is_new or self._steps < _MIN_STEPS or not job.may_skip(self):
             return False
         if self._loop.may_try_settings(self._holds_epochs):
             return False
@@ -227,7 +227,7 @@ class Skipper:
         return True
 
     def _may_check(self) -> bool:
-        is_of_use = self._larger_in_a_row < _MOST_LARGER_IN_A_ROW
+        is_of_use = self._larger_in_a_row < _MAX_LARGER_IN_A_ROW
         is_of_use &= not self._has_hidden_variation()
         return is_of_use and self._job.may_check_batches(self.number)
 

@@ -30,7 +30,7 @@ def step():
 
 @on_gpu
 def test_a_rocm_card_is_one_device():
-    with patch("memprof.simulation.private._CUDA", HIP):
+    with patch("memprof.simulation.torch_internals._CUDA", HIP):
         profile = recorded(step(), 2)
     assert [each for each in profile.devices if each != "cpu"] == ["cuda:0"]
     assert profile.peak().bytes == torch.cuda.max_memory_allocated()
@@ -61,7 +61,7 @@ def test_frees_on_a_thread_that_the_profiler_does_not_see(blocks):
 @on_gpu
 def test_an_allocator_that_reports_nothing_is_refused():
     refused = pytest.raises(memprof.MemprofError, match="cuda:0 gave no memory events")
-    with patch("memprof.simulation.private.report"), refused:
+    with patch("memprof.simulation.torch_internals.report"), refused:
         recorded(step(), 2)
 
 
@@ -75,12 +75,12 @@ def test_an_allocator_without_statistics_is_recorded():
 @pytest.mark.parametrize(("outside", "cause"), [(300 * MIB, "full"), (70 * GIB, "outside")])
 @on_gpu
 def test_the_context_is_not_another_process(outside, cause):
-    from memprof.simulation import private
+    from memprof.simulation import torch_internals
 
     count = (device().gpu.memory - outside) // (256 * MIB)
     with memprof.record() as recording:
         kept = [torch.empty(256 * MIB, dtype=torch.uint8, device="cuda") for _ in range(count)]
-        private.report_failure(
+        torch_internals.report_failure(
             256 * MIB, torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
         )
     oom = memprof.categorize(recording).oom()
@@ -89,7 +89,7 @@ def test_the_context_is_not_another_process(outside, cause):
 
 @on_gpu
 def test_expandable_segments_that_a_script_turned_on_are_not_advised():
-    from memprof.simulation import private
+    from memprof.simulation import torch_internals
 
     turn = torch._C._accelerator_setAllocatorSettings
     verdicts = []
@@ -97,7 +97,7 @@ def test_expandable_segments_that_a_script_turned_on_are_not_advised():
         turn(setting)
         with memprof.record() as recording:
             kept = torch.empty(MIB, device="cuda")
-            private.report_failure(GIB, kept.nbytes, device().gpu.memory - GIB // 2)
+            torch_internals.report_failure(GIB, kept.nbytes, device().gpu.memory - GIB // 2)
         verdicts.append(memprof.categorize(recording).oom().verdict)
     assert "expandable already" in verdicts[0] and "expandable_segments:True would" in verdicts[1]
 

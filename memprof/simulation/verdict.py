@@ -1,11 +1,11 @@
-"""What a simulation has shown: its verdict and the notes on it, or why there is none."""
+"""Building a simulation's verdict and notes, or the reason that there is no verdict."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 from memprof.semantics.libraries import CATCHING_FAILURES
-from memprof.simulation import optimizers, places
+from memprof.simulation import locations, optimizers
 from memprof.simulation.memory import Levels
 from memprof.simulation.skipping.job import Job
 from memprof.simulation.skipping.sites import training_calls
@@ -13,8 +13,8 @@ from memprof.simulation.values import READ
 from memprof.trace.model import Shortfall, Simulation
 from memprof.units import format_size
 
-_SIMULATED = "This run was simulated. Its times give the order of events, and are not the GPU's."
-_CAUGHT = "The script may catch running out of memory, at {}. It was not given that error."
+_SIMULATED = "This run was simulated. Its timestamps show the order of events, not GPU time."
+_CAUGHT = "The script may catch out-of-memory errors at {}. The simulation does not raise them."
 _NO_GPU_WORK = (
     "the script put nothing on the GPU. Check that it moves its model to cuda, and not only in a "
     "process that it starts."
@@ -31,7 +31,7 @@ class Ending(NamedTuple):
     is_endless: bool = False  # it was stopped in a loop that nothing can end
 
 
-class Answer:
+class VerdictBuilder:
     def __init__(self, job: Job) -> None:
         self._job, self._device, self._first = job, job.device, job.first
         self._shortfall: Shortfall | None = None
@@ -47,11 +47,11 @@ class Answer:
             requested,
             levels.allocated,
             device.operator,
-            places.here(),
+            locations.here(),
             step,
             may_be_earlier=self._job.coverage.has_skipped,
         )
-        if places.mentions(CATCHING_FAILURES):
+        if locations.mentions(CATCHING_FAILURES):
             device.notes.add(_CAUGHT)
 
     def note_projected_overflow(self, place: str, step: int, bytes_per_step: int) -> None:
@@ -59,12 +59,12 @@ class Answer:
         self._shortfall = Shortfall(0, self._device.memory.usable, "", place, step, bytes_per_step)
 
     def problem(self, ending: Ending) -> str | None:
-        """Why there is no verdict. Running out of memory is one, whatever comes after it."""
+        """Returns why there is no verdict, or None. Running out of memory is always a verdict."""
         peak = self._device.memory.run_peak.allocated
         if self._shortfall:
             return None
         so_far = f"What did run fits, with {format_size(peak)} allocated."
-        if ending.failure and not self._is_failure_forgiven(ending):
+        if ending.failure and not self._may_ignore_failure(ending):
             said = [f"the script {ending.failure}.", ending.hint, *self._device.notes]
             if self._first.are_done and self._job.coverage.has_skipped:
                 said[1:1] = ["Placeholder values or skipped steps may be the cause."]
@@ -87,7 +87,7 @@ class Answer:
             f"the script ended before its training had run, so there is no answer. {cause} {so_far}"
         )
 
-    def _is_failure_forgiven(self, ending: Ending) -> bool:
+    def _may_ignore_failure(self, ending: Ending) -> bool:
         """Code that scores an evaluation may well fail on placeholders, or on too few results."""
         coverage = self._job.coverage
         may_be_ours = coverage.has_skipped or self._device.notes.has(READ)
@@ -151,9 +151,9 @@ class Answer:
                 f"A second step would allocate about {format_size(later)}."
             )
         elif first.step_counter.updates != 1 and first.misses_an_optimizer():
-            yield "An optimizer made fewer than two steps, so what it trains is not covered."
+            yield "An optimizer made fewer than two steps, so its parameters are not covered."
         if memory.has_projected:
-            yield "What skipped steps would have kept is projected, and shows as `untraced`."
+            yield "What skipped steps would have kept is estimated, and shows as `untraced`."
         if memory.retries and not self._shortfall:
-            yield "The allocator filled the GPU and had to give its cache back, which is slow."
+            yield "The allocator filled the GPU and had to free its cache and retry, which is slow."
         yield from self._device.notes

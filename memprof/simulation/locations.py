@@ -1,4 +1,4 @@
-"""Where in the script something happens, and the notes that are kept about such places."""
+"""Where in the script something happens, and notes that list such places."""
 
 import os
 import sys
@@ -55,7 +55,7 @@ def mentions(names: set[str]) -> bool:
 
 
 class Notes:
-    """Each is a sentence, with `{}` for the places at which it held."""
+    """Each note is a sentence, in which `{}` becomes the places where it was added."""
 
     def __init__(self) -> None:
         self._places: defaultdict[str, dict[str, None]] = defaultdict(dict)

@@ -1,4 +1,4 @@
-"""All that the simulated device uses of torch's private parts. `selftest.py` tries each."""
+"""Every private torch API that the simulated device uses. `selftest.py` checks each."""
 
 import ctypes
 import os
@@ -19,7 +19,7 @@ _CUDA = 1  # as a c10::DeviceType, and with index 0 as a c10::Device
 # Places in the table of CUDAHooksInterface's virtual functions.
 _IS_BUILT, _IS_AVAILABLE, _HAS_CONTEXT, _INIT, _IS_PINNED, _PINNED_ALLOCATOR = 2, 3, 4, 5, 11, 12
 _TABLE_HEADER, _TABLE_SIZE = 2, 80
-_for_good: list[object] = []
+_kept_alive: list[object] = []
 
 
 def _function(library: Any, symbol: str, *arguments: Any, gives: Any = None) -> Any:
@@ -50,7 +50,7 @@ _NO_STATE = _SharedPointer()
 SNAPSHOT_FUNCTIONS = ("_record_memory_history", "_dump_snapshot")
 
 
-def admit_cuda() -> None:
+def enable_cuda_device() -> None:
     """Makes either wheel accept tensors on `cuda:0`, with no driver behind them."""
     _use_fake_guard()
     _use_stub_hooks()
@@ -60,11 +60,11 @@ def admit_cuda() -> None:
 
 
 def _use_fake_guard() -> None:
-    """torch brings a device guard for fake tensors, in place of one that counts no devices."""
+    """torch installs its device guard for fake tensors only over a guard that has no devices."""
     zero = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 0)
     table = (_pointer * _TABLE_SIZE)(*[ctypes.cast(zero, _pointer)] * _TABLE_SIZE)
     empty = _pointer(ctypes.addressof(table))
-    _for_good.extend([zero, table, empty])
+    _kept_alive.extend([zero, table, empty])
     register = "_ZN3c104impl19registerDeviceGuardENS_10DeviceTypeEPKNS0_24DeviceGuardImplInterfaceE"
     _function(_c10, register, ctypes.c_int8, _pointer)(_CUDA, ctypes.addressof(empty))
     _C._ensureCUDADeviceGuardSet()
@@ -79,7 +79,7 @@ def _use_stub_hooks() -> None:
     answers[_PINNED_ALLOCATOR] = _c10["_ZN3c1022GetDefaultCPUAllocatorEv"]
     for place, answer in answers.items():
         table[_TABLE_HEADER + place] = ctypes.cast(answer, _pointer)
-    _for_good.append(table)
+    _kept_alive.append(table)
     hooks = _function(_aten, "_ZN2at6detail12getCUDAHooksEv", gives=ctypes.POINTER(_pointer))()
     hooks[0] = ctypes.addressof(table) + _TABLE_HEADER * ctypes.sizeof(_pointer)
 
@@ -89,14 +89,14 @@ def report(address: int, change: int, allocated: int, reserved: int) -> None:
 
 
 def report_failure(requested: int, allocated: int, reserved: int) -> bool:
-    """Whether a profiler heard of it."""
+    """Reports an out-of-memory event. Returns whether a profiler was running."""
     _report_failure(requested, allocated, reserved, _CUDA)
     return bool(_C._autograd._profiler_enabled())
 
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """For a kernel's own work on the host, which no profiler, mode or graph may see."""
+    """Hides a kernel's work on the host from the profiler, dispatch modes and autograd."""
     _push_state(_PROFILER, ctypes.addressof(_NO_STATE))
     try:
         with (
@@ -111,7 +111,7 @@ def unobserved() -> Iterator[None]:
 
 
 def operators(*keys: str) -> Iterator[str]:
-    """The names of those with a kernel of their own for one of these dispatch keys."""
+    """Returns the names of the operators that have a kernel for one of these dispatch keys."""
     has = _C._dispatch_has_kernel_for_dispatch_key
     return (n for n in _C._dispatch_get_all_op_names() if any(has(n, key) for key in keys))
 
@@ -121,13 +121,13 @@ def schema(operator: Any) -> Any:
 
 
 def cpu_kernel(operator: Any) -> Callable[..., Any]:
-    """As it is now, before anything takes its place."""
+    """Returns the operator's current CPU kernel, which stays callable after it is overridden."""
     kernel: Any = torch.library.get_kernel(operator, "CPU")
     return partial(kernel.call_boxed, _C.DispatchKeySet(_C.DispatchKey.CPU))
 
 
 def swap_memory(one: Any, other: Any) -> None:
-    """Between two storages, of which one is empty."""
+    """Swaps the data of two storages. One of them must be empty."""
     one._swap_data_ptr_(other)
 
 
@@ -143,7 +143,7 @@ def drop_ddp_timer() -> None:
         node = _pointer.from_address(node).value
 
 
-def silent_backend(rank: int, size: int) -> Any:
+def fake_process_group(rank: int, size: int) -> Any:
     return _C._distributed_c10d.FakeProcessGroup._create_internal(rank, size)
 
 
@@ -157,6 +157,6 @@ def is_sum(reduction: Any) -> bool:
     return bool(reduction.op() == int(_C._distributed_c10d.ReduceOp.SUM))
 
 
-def replace_cuda_sharing(stand_in: Callable[..., Any]) -> None:
+def replace_cuda_sharing(replacement: Callable[..., Any]) -> None:
     """torch would ask the driver for a handle to the storage."""
-    torch.UntypedStorage._share_cuda_ = stand_in  # type: ignore[method-assign]
+    torch.UntypedStorage._share_cuda_ = replacement  # type: ignore[method-assign]
