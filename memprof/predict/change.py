@@ -12,8 +12,8 @@ from memprof.predict.changes.batch import scale_batch
 from memprof.predict.changes.checkpoint import checkpoint
 from memprof.predict.changes.no_grad import drop_graphs
 from memprof.predict.changes.optimizer import fuse, swap_optimizer
+from memprof.predict.changes.reduction_scratch import rescale_reduction_scratch
 from memprof.predict.changes.shard import shard
-from memprof.predict.changes.sums import rescale_sums
 from memprof.predict.step import Step
 from memprof.semantics.updates import OPTIMIZERS
 
@@ -91,7 +91,7 @@ class Change:
         if self.checkpoint:
             step = checkpoint(step, self.checkpoint)
         if self.batch_scale != 1:
-            step = rescale_sums(step, self.batch_scale)
+            step = rescale_reduction_scratch(step, self.batch_scale)
         if self.shard > 1:
             step = shard(step, self.shard)
         if self.optimizer:

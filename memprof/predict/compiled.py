@@ -6,7 +6,7 @@ from memprof.inference import AllocationTable
 from memprof.semantics.operators import COMPILED
 from memprof.trace import Mask
 
-HIDDEN = (
+COMPILED_REASON = (
     "torch.compile hides the modules and the data flow inside a compiled region. Record a step "
     "without it, for example under TORCH_COMPILE_DISABLE=1."
 )
@@ -18,4 +18,4 @@ def is_compiled(table: AllocationTable, ops: Mask | bool = True) -> bool:
 
 def require_eager(table: AllocationTable, ops: Mask | bool = True) -> None:
     if is_compiled(table, ops):
-        raise EvidenceError(f"This cannot be predicted: {HIDDEN}")
+        raise EvidenceError(f"This cannot be predicted: {COMPILED_REASON}")

@@ -13,18 +13,18 @@ from memprof.analyses.modules import folded
 from memprof.errors import EvidenceError, InputError, MemprofError
 from memprof.graph.phases import FORWARD
 from memprof.inference import AllocationTable
-from memprof.predict.compiled import HIDDEN, is_compiled, require_eager
+from memprof.predict.compiled import COMPILED_REASON, is_compiled, require_eager
 from memprof.semantics.marks import class_in
 from memprof.trace import Category, Mask
 from memprof.trace.columns import group_ids, mask_of
 from memprof.trace.nesting import with_ancestors
 
 
-def described(names: Sequence[str]) -> str:
+def folded_names(names: Sequence[str]) -> str:
     return ", ".join(dict.fromkeys(map(folded, names)))
 
 
-def _around(name: str) -> list[str]:
+def _enclosing_names(name: str) -> list[str]:
     """The names of the modules that it is in, and its own."""
     return list(accumulate(name.split("."), "{}.{}".format))
 
@@ -45,7 +45,7 @@ class Modules:
         self.names: list[str] = table.strings.decode(codes[np.sort(group_ids(codes)[1])])
 
     @cached_property
-    def families(self) -> dict[str, list[str]]:
+    def by_folded_name(self) -> dict[str, list[str]]:
         """The modules that ran, by their names without numbers."""
         found = defaultdict(list)
         for name in self.names:
@@ -58,7 +58,7 @@ class Modules:
         in size and have repeated modules of their own, give way to those."""
         weights, classes = self._weight_bytes(), self._classes()
         repeated = {}
-        for pattern, names in self.families.items():
+        for pattern, names in self.by_folded_name.items():
             own = [name for name in names if weights[name]]
             siblings = Counter((name.rpartition(".")[0], classes[name]) for name in own)
             recurring = {kind for (_, kind), count in siblings.items() if count > 1}
@@ -73,7 +73,7 @@ class Modules:
             if not is_stage and not any(pattern.startswith(f"{outer}.") for outer in chosen):
                 chosen[pattern] = names
         found = {name for names in chosen.values() for name in names}
-        parents = {outer for name in self.names for outer in _around(name)[:-1]}
+        parents = {outer for name in self.names for outer in _enclosing_names(name)[:-1]}
         found = found & parents or found  # a head's two linear layers are no layers beside blocks
         return [name for name in self.names if name in found]
 
@@ -84,7 +84,7 @@ class Modules:
         for module, size in zip(
             table.strings.decode(rows.module), rows.bytes.tolist(), strict=True
         ):
-            for name in _around(module or ""):
+            for name in _enclosing_names(module or ""):
                 found[name] += size
         return found
 
@@ -107,7 +107,7 @@ class Modules:
 
     def _no_match(self, pattern: str) -> MemprofError:
         if is_compiled(self._table):
-            return EvidenceError(f"No module that ran matches {pattern!r}: {HIDDEN}")
+            return EvidenceError(f"No module that ran matches {pattern!r}: {COMPILED_REASON}")
         choices = list(dict.fromkeys([*map(folded, self.names), *self.names]))
         near = get_close_matches(pattern, [name for name in choices if name], 6, 0)
         hint = ""

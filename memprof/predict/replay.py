@@ -10,14 +10,14 @@ from memprof.inference import AllocationTable, Rows
 from memprof.inference.pairs import Pairs
 from memprof.inference.table import PredictedFrom
 from memprof.predict.change import Change
-from memprof.predict.changes.warm import late_state
-from memprof.predict.step import Step, caveats, replayable
-from memprof.predict.step.blocks import Allocators
+from memprof.predict.changes.first_step import late_optimizer_state
+from memprof.predict.step import Step, build_step, caveats
+from memprof.predict.step.allocators import AllocatorReplay
 from memprof.trace import NONE, Ooms, pick
 from memprof.trace.clock import retimed
 from memprof.trace.columns import scatter_max
 
-CUT_SHORT = "The recording ran out of memory, so the rest of its step is not predicted."
+_OUT_OF_MEMORY = "The recording ran out of memory, so the rest of its step is not predicted."
 _FIRST_STEP = (
     "The optimizer makes {size} of state only after the last recorded pass. Later steps have that "
     "throughout, so record two."
@@ -26,12 +26,12 @@ _FIRST_STEP = (
 
 def predict(table: AllocationTable, change: Change) -> AllocationTable:
     require_flow(table, "A prediction")
-    recorded = replayable(table)
-    step = change.apply(recorded.with_caveat(late_state(recorded), _FIRST_STEP))
-    rows, totals = Allocators(recorded).run(step)
+    recorded = build_step(table)
+    step = change.apply(recorded.with_caveat(late_optimizer_state(recorded), _FIRST_STEP))
+    rows, totals = AllocatorReplay(recorded).run(step)
     notes = [f"Predicted, not measured: the recording was replayed with {change}."]
     notes += [*step.notes, *caveats([step], table.strings.find(choose(table, None)))]
-    notes += [CUT_SHORT] * table.has_failed
+    notes += [_OUT_OF_MEMORY] * table.has_failed
     return replace(
         table,
         rows=rows,
@@ -56,7 +56,7 @@ def _predicted_from(step: Step) -> PredictedFrom:
     ids = ids[np.argsort(step.tensors.start[ids], kind="stable")]
     copy_of, owner = (
         np.where(each[ids] < len(table.trace.allocations), each[ids], NONE)
-        for each in (step.like, step.owner)
+        for each in (step.copy_of, step.owner)
     )
     return PredictedFrom(ids, copy_of, owner, step.tensors.bytes[ids])
 

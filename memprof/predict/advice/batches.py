@@ -8,18 +8,18 @@ from memprof.graph.matching import under
 from memprof.predict.advice.code import Code
 from memprof.predict.advice.option import Cost, Option
 from memprof.predict.change import Change
-from memprof.predict.changes.accumulate import passes_in_a_step
+from memprof.predict.changes.accumulate import passes_per_step
 from memprof.predict.step import Step
 from memprof.semantics import marks
 
 
-class Batches:
+class BatchOptions:
     def __init__(self, step: Step) -> None:
         self._facts, self._trace = step.facts, step.facts.table.trace
         self.size = 0  # unless it can be followed
         with suppress(EvidenceError):
             self.size = step.facts.batch.samples if step.facts.batch.power.any() else 0
-        self._passes = passes_in_a_step(step)
+        self._passes = passes_per_step(step)
 
     def smaller(self) -> list[Option]:
         """From the largest batch down. Training splits it evenly, so that a step sees as much."""
@@ -50,7 +50,7 @@ class Batches:
         size, passes = self.size // parts, self._passes * parts
         title, code = f"accumulate {passes} batches of {size}", self._loop(size, passes)
         # Then the samples of a batch act on each other.
-        if self._facts.gathers_statistics.any():
+        if self._facts.updates_batch_norm_stats.any():
             code += Code.of(f"Batch norm will take its statistics from {size} samples at a time.")
         elif (self._facts.batch.power > 1).any():
             code += Code.of(f"Each sample will be compared with those in its batch of {size} only.")

@@ -21,7 +21,7 @@ class Names:
         self._named = set(decode(np.unique(calls.name[calls.name >= 0])))
         outermost = decode(np.unique(calls.name[(calls.parent == NONE) & (calls.name >= 0)]))
         # A further model goes by its class.
-        self._others = {n for n in outermost if self.class_of(n) in (n, class_in(n))}
+        self._other_models = {n for n in outermost if self.class_of(n) in (n, class_in(n))}
         trained: Counter[str] = Counter()
         weights = table.rows.take(np.unique(table.pairs.parameter))
         for name, size in zip(decode(weights.module), weights.bytes.tolist(), strict=True):
@@ -31,7 +31,7 @@ class Names:
 
     def _root_of(self, name: str) -> str:
         first = name.partition(".")[0]
-        return first if first in self._others else ""
+        return first if first in self._other_models else ""
 
     def class_of(self, name: str) -> str:
         return class_in(self._label[name])
@@ -40,16 +40,16 @@ class Names:
         """One that is made inside `forward` has no name."""
         return not self._named or (name in self._named and self._root_of(name) == self.root)
 
-    def _below(self, name: str) -> str:
+    def _relative_name(self, name: str) -> str:
         return name.removeprefix(self.root).removeprefix(".") if self.root else name
 
     def expression(self, name: str) -> str:
-        below = self._below(name) if self._named else ""
-        return f"model.get_submodule({_quoted(below)})" if below else "model"
+        relative = self._relative_name(name) if self._named else ""
+        return f"model.get_submodule({_quoted(relative)})" if relative else "model"
 
-    def introducing(self, code: Code) -> Code:
+    def with_model_comment(self, code: Code) -> Code:
         """Where several models ran, it says which is meant."""
-        if not self._others or not any("model." in block for block in code.blocks):
+        if not self._other_models or not any("model." in block for block in code.blocks):
             return code
         kind = self.class_of(self.root) if self.root in self._label else "one"
         which = "that trains the most weights" if self._trains else "with the most weights"
@@ -58,7 +58,7 @@ class Names:
     def loop(self, names: Sequence[str]) -> list[str]:
         """Lines that end in the head of a loop, with each of these as `module`."""
         if self._named:
-            lists = _lists(list(map(self._below, names)))
+            lists = _list_expressions(list(map(self._relative_name, names)))
             lines = [f"names {'+=' if at else '='} {each}" for at, each in enumerate(lists)]
             return [*lines, "for module in map(model.get_submodule, names):"]
         # Only classes are known, and each instance's number in calling order.
@@ -70,11 +70,11 @@ class Names:
             lines += [
                 f"found = [m for m in model.modules() if type(m).__name__ == {_quoted(kind)}]"
             ]
-            lines += [f"chosen += [found[i] for i in {_numbers(own)}]"]
+            lines += [f"chosen += [found[i] for i in {_numbers_expression(own)}]"]
         return [*lines, "for module in chosen:"]
 
 
-def _lists(names: Sequence[str]) -> list[str]:
+def _list_expressions(names: Sequence[str]) -> list[str]:
     """Numbered ones as a comprehension for each parent, and the rest as they are."""
     numbered, rest = defaultdict(list), []
     for name in names:
@@ -85,7 +85,7 @@ def _lists(names: Sequence[str]) -> list[str]:
             rest.append(name)
     rest += [f"{parent}{own[0]}" for parent, own in numbered.items() if len(own) == 1]
     found = [
-        f"[f{_quoted(parent + '{i}')} for i in {_numbers(own)}]"
+        f"[f{_quoted(parent + '{i}')} for i in {_numbers_expression(own)}]"
         for parent, own in numbered.items()
         if len(own) > 1
     ]
@@ -98,7 +98,7 @@ def _lists(names: Sequence[str]) -> list[str]:
     return found + [f"[{', '.join(line)}]"] * bool(line)
 
 
-def _numbers(numbers: list[int]) -> str:
+def _numbers_expression(numbers: list[int]) -> str:
     low, high = min(numbers), max(numbers) + 1
     if sorted(numbers) != list(range(low, high)):
         return str(sorted(numbers))

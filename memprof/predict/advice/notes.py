@@ -5,56 +5,58 @@ from dataclasses import replace
 
 from memprof.analyses.counted import counted_peak
 from memprof.analyses.whole_run import growths
-from memprof.predict.advice.option import Cost, Option, together
-from memprof.predict.advice.trials import Trials
-from memprof.predict.changes.accumulate import passes_in_a_step
-from memprof.predict.compiled import HIDDEN, is_compiled
+from memprof.predict.advice.evaluator import Evaluator
+from memprof.predict.advice.option import Cost, Option, combine_options
+from memprof.predict.changes.accumulate import passes_per_step
+from memprof.predict.compiled import COMPILED_REASON, is_compiled
 from memprof.predict.step import caveats
 from memprof.units import format_size
 
-_CUT_SHORT = (
+_OUT_OF_MEMORY = (
     "The recording ran out of memory, so these peaks are of the part that ran, and none is known "
     "to fit. For the whole step, run `memprof simulate`, or record it with a smaller batch."
 )
-_BEYOND = "The run needed more outside its recorded steps, and these figures do not cover that."
+_PEAK_NOT_RECORDED = (
+    "The run needed more outside its recorded steps, and these figures do not cover that."
+)
 _NO_UPDATE = "No update of the weights was recorded, so an optimizer's state may be missing here."
 
 
-def notes(trials: Trials, shown: Sequence[Option]) -> Iterator[str]:
-    yield from _unrecorded(trials)
-    if trials.budget is not None and not trials.table.has_failed:
-        yield _verdict(trials, trials.budget)
+def notes(evaluator: Evaluator, shown: Sequence[Option]) -> Iterator[str]:
+    yield from _unrecorded_notes(evaluator)
+    if evaluator.budget is not None and not evaluator.table.has_failed:
+        yield _budget_note(evaluator, evaluator.budget)
         has_paid = any(each.cost > Cost.FREE for each in shown)
-        if has_paid and not any(map(trials.fits, [together([]), *shown])):
+        if has_paid and not any(map(evaluator.fits, [combine_options([]), *shown])):
             yield "For several GPUs, `what_if(shard=N)` predicts FSDP."
-    if is_compiled(trials.table):
-        yield f"Checkpointing and the batch were not tried: {HIDDEN}"
+    if is_compiled(evaluator.table):
+        yield f"Checkpointing and the batch were not tried: {COMPILED_REASON}"
     # The code for accumulating runs each pass in a function, which settles that change's doubt.
-    steps = (replace(each.change, accumulate=1).apply(trials.step) for each in shown)
-    yield from caveats(steps, trials.device)
+    steps = (replace(each.change, accumulate=1).apply(evaluator.step) for each in shown)
+    yield from caveats(steps, evaluator.device)
 
 
-def _unrecorded(trials: Trials) -> Iterator[str]:
-    table, device = trials.table, trials.peak.device
+def _unrecorded_notes(evaluator: Evaluator) -> Iterator[str]:
+    table, device = evaluator.table, evaluator.peak.device
     counted = counted_peak(table, device)
-    is_beyond = counted is not None and trials.matters(counted.bytes - trials.unchanged.peak)
+    is_beyond = counted is not None and evaluator.matters(counted.bytes - evaluator.unchanged.peak)
     if table.has_failed:
-        yield _CUT_SHORT
-    elif is_beyond or any(trials.matters(g.rate * g.missed) for g in growths(table, device)):
-        yield _BEYOND
-    elif passes_in_a_step(trials.step) and not len(table.run_index.phases.updates):
+        yield _OUT_OF_MEMORY
+    elif is_beyond or any(evaluator.matters(g.rate * g.missed) for g in growths(table, device)):
+        yield _PEAK_NOT_RECORDED
+    elif passes_per_step(evaluator.step) and not len(table.run_index.phases.updates):
         yield _NO_UPDATE
-    if trials.matters(trials.unchanged.peak - trials.peak.bytes):
+    if evaluator.matters(evaluator.unchanged.peak - evaluator.peak.bytes):
         yield (
             "This is a first step. These figures are for the later ones, which have the "
-            f"optimizer's state throughout, and a peak of {format_size(trials.unchanged.peak)}."
+            f"optimizer's state throughout, and a peak of {format_size(evaluator.unchanged.peak)}."
         )
 
 
-def _verdict(trials: Trials, budget: int) -> str:
-    needed = trials.unchanged.needed
-    context = f" reserved, and {format_size(trials.context)} for CUDA's context"
+def _budget_note(evaluator: Evaluator, budget: int) -> str:
+    needed = evaluator.unchanged.needed
+    context = f" reserved, and {format_size(evaluator.context)} for CUDA's context"
     return (
-        f"Unchanged it needs {format_size(needed - trials.context)}{context * bool(trials.context)}"
+        f"Unchanged it needs {format_size(needed - evaluator.context)}{context * bool(evaluator.context)}"
         f", which {'fits in' if needed <= budget else 'is over'} {format_size(budget)}."
     )

@@ -34,7 +34,7 @@ class Option:
         return self.change.apply(step)
 
 
-def together(options: Sequence[Option]) -> Option:
+def combine_options(options: Sequence[Option]) -> Option:
     return Option(
         "; ".join(each.title for each in options),
         max((each.cost for each in options), default=Cost.FREE),

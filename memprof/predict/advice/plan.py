@@ -4,16 +4,20 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 
-from memprof.predict.advice.batches import Batches
-from memprof.predict.advice.layers import Layers
-from memprof.predict.advice.option import Option, together
-from memprof.predict.advice.trials import Trials
+from memprof.predict.advice.batches import BatchOptions
+from memprof.predict.advice.checkpointing import CheckpointOptions
+from memprof.predict.advice.evaluator import Evaluator
+from memprof.predict.advice.option import Option, combine_options
 
 _MOST_DOUBLINGS = 16
 
 
 def plan(
-    trials: Trials, free: Sequence[Option], layers: Layers, batches: Batches, swap: Option | None
+    evaluator: Evaluator,
+    free: Sequence[Option],
+    layers: CheckpointOptions,
+    batches: BatchOptions,
+    swap: Option | None,
 ) -> Option:
     """Each dearer means is taken only as far as all the cheaper ones leave it needed: another
     optimizer, then a smaller batch, then checkpointing. If nothing fits, it gives the closest."""
@@ -24,40 +28,45 @@ def plan(
         for smaller in [[], *([each] for each in batches.smaller())]:
             for recomputed in ([], every_layer):
                 tried.append([*cheap, *recomputed, *smaller, *dearest])
-                if trials.fits(together(tried[-1])):
+                if evaluator.fits(combine_options(tried[-1])):
                     rest = [*smaller, *dearest]
-                    fewest = [_fewest(trials, layers, [*cheap, *rest])] if recomputed else []
-                    found = _pruned(trials, [*cheap, *fewest, *rest])
+                    fewest = [_fewest(evaluator, layers, [*cheap, *rest])] if recomputed else []
+                    found = _pruned(evaluator, [*cheap, *fewest, *rest])
                     return replace(found, title=f"the cheapest plan that fits: {found.title}")
-    least = min(trials.result(together(each)).needed for each in tried)
+    least = min(evaluator.result(combine_options(each)).needed for each in tried)
     closest = next(
-        each for each in tried if not trials.matters(trials.result(together(each)).needed - least)
+        each
+        for each in tried
+        if not evaluator.matters(evaluator.result(combine_options(each)).needed - least)
     )
-    found = _pruned(trials, closest)
+    found = _pruned(evaluator, closest)
     return replace(found, title=f"nothing fits; the closest is: {found.title}")
 
 
-def _fewest(trials: Trials, layers: Layers, others: list[Option]) -> Option:
+def _fewest(evaluator: Evaluator, layers: CheckpointOptions, others: list[Option]) -> Option:
     """By bisection, which only ever settles on a number that was seen to fit."""
 
     def fits(count: int) -> bool:
-        return trials.fits(together([*others, layers.first(count)]))
+        return evaluator.fits(combine_options([*others, layers.first(count)]))
 
     return layers.first(bisect_left(range(len(layers.names)), True, 1, key=fits))
 
 
-def _pruned(trials: Trials, options: list[Option]) -> Option:
+def _pruned(evaluator: Evaluator, options: list[Option]) -> Option:
     """Without any part that it fits as well without, or that brings it no closer."""
-    fits, needed = trials.fits(together(options)), trials.result(together(options)).needed
+    fits, needed = (
+        evaluator.fits(combine_options(options)),
+        evaluator.result(combine_options(options)).needed,
+    )
     for each in reversed(options):
         rest = [other for other in options if other is not each]
-        worse_by = trials.result(together(rest)).needed - needed
-        if trials.fits(together(rest)) if fits else not trials.matters(worse_by):
+        worse_by = evaluator.result(combine_options(rest)).needed - needed
+        if evaluator.fits(combine_options(rest)) if fits else not evaluator.matters(worse_by):
             options = rest
-    return together(options)
+    return combine_options(options)
 
 
-def largest_batch(trials: Trials, batches: Batches) -> Option | None:
+def largest_batch(evaluator: Evaluator, batches: BatchOptions) -> Option | None:
     """With nothing else changed."""
 
     def sized(size: int) -> Option:
@@ -65,8 +74,10 @@ def largest_batch(trials: Trials, batches: Batches) -> Option | None:
 
     low, high = 1, batches.size
     for _ in range(_MOST_DOUBLINGS):
-        if not batches.size or not trials.fits(sized(high)):
-            size = bisect_left(range(high), True, low, key=lambda n: not trials.fits(sized(n))) - 1
+        if not batches.size or not evaluator.fits(sized(high)):
+            size = (
+                bisect_left(range(high), True, low, key=lambda n: not evaluator.fits(sized(n))) - 1
+            )
             return sized(size) if size > 0 and batches.size else None
         low, high = high + 1, 2 * high
     return None

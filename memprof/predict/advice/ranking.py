@@ -11,15 +11,15 @@ from memprof.analyses.evidence import require_flow
 from memprof.analyses.findings import find_all
 from memprof.errors import EvidenceError
 from memprof.inference import AllocationTable
-from memprof.predict.advice import updates
-from memprof.predict.advice.batches import Batches
+from memprof.predict.advice import optimizers
+from memprof.predict.advice.batches import BatchOptions
+from memprof.predict.advice.checkpointing import CheckpointOptions
+from memprof.predict.advice.evaluator import Evaluator
 from memprof.predict.advice.fixes import fixes
-from memprof.predict.advice.layers import Layers
 from memprof.predict.advice.notes import notes
-from memprof.predict.advice.option import Option, together
+from memprof.predict.advice.option import Option, combine_options
 from memprof.predict.advice.plan import largest_batch, plan
-from memprof.predict.advice.trials import Trials
-from memprof.predict.advice.unguessed import unguessed
+from memprof.predict.advice.unpredicted import unpredicted_notes
 
 _COLUMNS: dict[str, Any] = {
     "change": TEXT,
@@ -45,61 +45,65 @@ def suggest(table: AllocationTable, budget: int | None, device: object = None) -
     simulation = table.trace.simulation
     if budget is None and simulation and not simulation.fits and str(device) != "cpu":
         budget = simulation.memory
-    trials, findings = Trials(table, device, budget), find_all(table, device)
+    evaluator, findings = Evaluator(table, device, budget), find_all(table, device)
     free = list(
-        _predictable(trials, [*fixes(trials.step, trials.names, findings), updates.fused(table)])
+        _predictable(
+            evaluator, [*fixes(evaluator.step, evaluator.names, findings), optimizers.fused(table)]
+        )
     )
-    swap = next(_predictable(trials, [updates.smaller_state(table)]), None)
-    layers, batches = Layers(trials), Batches(trials.step)
+    swap = next(_predictable(evaluator, [optimizers.smaller_state(table)]), None)
+    layers, batches = CheckpointOptions(evaluator), BatchOptions(evaluator.step)
 
     singles = [*free, *batches.smaller()[:1], *filter(None, [swap])]
     singles += [layers.first(len(layers.names))] if layers.names else []
-    shown = sorted(filter(trials.helps, singles), key=lambda o: (o.cost, trials.result(o).peak))
+    shown = sorted(
+        filter(evaluator.helps, singles), key=lambda o: (o.cost, evaluator.result(o).peak)
+    )
     if budget is not None and not table.has_failed:
-        largest = largest_batch(trials, batches)
+        largest = largest_batch(evaluator, batches)
         shown += [largest] if largest and largest.change.batch_scale != 1 else []
-        if not trials.fits(together([])):
-            best = plan(trials, free, layers, batches, swap)
+        if not evaluator.fits(combine_options([])):
+            best = plan(evaluator, free, layers, batches, swap)
             shown = [best] * bool(best.code.blocks) + shown
     distinct = {each.effect: each for each in reversed(shown)}
-    dataframe = _table(trials, [each for each in shown if distinct[each.effect] is each])
-    dataframe.attrs["notes"] = [*notes(trials, shown), *unguessed(trials, findings)]
+    dataframe = _table(evaluator, [each for each in shown if distinct[each.effect] is each])
+    dataframe.attrs["notes"] = [*notes(evaluator, shown), *unpredicted_notes(evaluator, findings)]
     return dataframe
 
 
-def _predictable(trials: Trials, options: list[Option | None]) -> Iterator[Option]:
+def _predictable(evaluator: Evaluator, options: list[Option | None]) -> Iterator[Option]:
     for each in filter(None, options):
         with suppress(EvidenceError):  # each is offered only where the trace supports it
-            trials.result(each)
+            evaluator.result(each)
             yield each
 
 
-def _table(trials: Trials, options: list[Option]) -> pd.DataFrame:
-    rows = [_row(trials, each) for each in options]
+def _table(evaluator: Evaluator, options: list[Option]) -> pd.DataFrame:
+    rows = [_row(evaluator, each) for each in options]
     dataframe = pd.DataFrame(
         {
             name: pd.Series([row[name] for row in rows], dtype=kind)
             for name, kind in _COLUMNS.items()
         }
     )
-    if trials.budget is None:
+    if evaluator.budget is None:
         dataframe = dataframe.drop(columns="fits")
-    elif trials.table.has_failed:
+    elif evaluator.table.has_failed:
         dataframe["fits"] = dataframe["fits"].astype("boolean").mask(dataframe["fits"])
-    return dataframe.assign(cost_ns=None) if trials.table.is_simulated else dataframe
+    return dataframe.assign(cost_ns=None) if evaluator.table.is_simulated else dataframe
 
 
-def _row(trials: Trials, option: Option) -> dict[str, Any]:
-    result = trials.result(option)
+def _row(evaluator: Evaluator, option: Option) -> dict[str, Any]:
+    result = evaluator.result(option)
     return {
         **vars(option.change),
         "checkpoint": list(option.change.checkpoint) or None,
         "change": option.title,
         "peak_bytes": result.peak,
-        "saved_bytes": trials.unchanged.peak - result.peak,
+        "saved_bytes": evaluator.unchanged.peak - result.peak,
         "reserved_bytes": result.reserved,
         "cost": option.cost.name.lower(),
         "cost_ns": result.recomputed_ns,
-        "fits": trials.fits(option),
-        "code": str(trials.names.introducing(option.code)),
+        "fits": evaluator.fits(option),
+        "code": str(evaluator.names.with_model_comment(option.code)),
     }

@@ -1,5 +1,5 @@
 """The batch as an axis, followed through the graph from the model's inputs."""
 
-from memprof.predict.axes.batch import Batch
+from memprof.predict.axes.batch import BatchScaling
 
-__all__ = ["Batch"]
+__all__ = ["BatchScaling"]

@@ -3,16 +3,16 @@
 import numpy as np
 
 from memprof.inference import AllocationTable
-from memprof.predict.axes.entrance import Entrance
-from memprof.predict.axes.hidden import Hidden
-from memprof.predict.axes.rules import Mark
+from memprof.predict.axes.input_axis import InputAxisFinder
+from memprof.predict.axes.internal import InternalAllocations
+from memprof.predict.axes.rules import BatchTag
 from memprof.predict.axes.views import Views
 from memprof.predict.compiled import require_eager
 from memprof.trace import NEVER, NONE, Category, Ints, Mask, pick
 from memprof.trace.columns import group_ids, mask_of, scatter_max
 from memprof.trace.shapes import BLOCK_UNIT, parse_shape, view_bytes
 
-_PASSING = (
+_TRANSIENT = (
     Category.INPUT,
     Category.ACTIVATION,
     Category.AUTOGRAD_DETAIL,
@@ -21,36 +21,36 @@ _PASSING = (
 )
 
 
-class Batch:
+class BatchScaling:
     """Columns over the rows of a whole run's ledger."""
 
     def __init__(self, table: AllocationTable, requested: Ints, is_workspace: Mask) -> None:
         require_eager(table)
         self._table, rows, views = table, table.rows, Views(table.run_index)
-        found = Entrance(table, views).find()
+        found = InputAxisFinder(table, views).find()
         self.shape, self.axis, self.size = found.shape, found.axis, found.shape[found.axis]
         self.samples = found.samples
         self.other_shapes = list(dict.fromkeys(views.shape[view] for view in found.others))
-        hidden = Hidden(table, views, found.marks, requested)
+        internal = InternalAllocations(table, views, found.tags, requested)
 
-        marks = {
-            row: found.marks[view]
+        tags = {
+            row: found.tags[view]
             for row, view in enumerate(views.whole.tolist())
-            if view in found.marks
-        } | hidden.marks
-        numbers: dict[Mark, int] = {}
+            if view in found.tags
+        } | internal.tags
+        numbers: dict[BatchTag, int] = {}
         number = np.full(len(rows), NONE)
-        number[list(marks)] = [numbers.setdefault(mark, len(numbers)) for mark in marks.values()]
-        self._marks = list(numbers)
-        is_vague = pick(np.array([not mark.axes for mark in numbers], bool), number, False)
-        may_grow = table.labelled(*_PASSING) & ~is_workspace & ~self._is_larger_than_seen(views)
+        number[list(tags)] = [numbers.setdefault(tag, len(numbers)) for tag in tags.values()]
+        self._tags = list(numbers)
+        has_no_axis = pick(np.array([not tag.axes for tag in numbers], bool), number, False)
+        may_grow = table.labelled(*_TRANSIENT) & ~is_workspace & ~self._is_larger_than_seen(views)
         # One sample's tensors add up only if they are kept.
-        may_grow &= ~(is_vague & table.labelled(Category.TEMPORARY))
-        self._number = self._with_leftovers(np.where(may_grow, number, NONE), requested)
-        self.power = pick(np.array([mark.power for mark in numbers], np.int64), self._number, 0)
-        guessed = mask_of(np.array(hidden.guessed, np.int64), len(rows))
+        may_grow &= ~(has_no_axis & table.labelled(Category.TEMPORARY))
+        self._number = self._with_unused_rows(np.where(may_grow, number, NONE), requested)
+        self.power = pick(np.array([tag.power for tag in numbers], np.int64), self._number, 0)
+        guessed = mask_of(np.array(internal.guessed, np.int64), len(rows))
         guessed[: len(views.whole)] |= np.isin(views.whole, list(found.guessed))
-        self.is_guessed: Mask = (guessed | is_vague) & may_grow
+        self.is_guessed: Mask = (guessed | has_no_axis) & may_grow
 
     def _is_larger_than_seen(self, views: Views) -> Mask:
         """A batch may be a slice of a data set, or a spread row, since before the window."""
@@ -62,10 +62,10 @@ class Batch:
         found: Mask = (rows.maker == NONE) & (whole >= 0) & is_other
         return found
 
-    def _with_leftovers(self, number: Ints, requested: Ints) -> Ints:
+    def _with_unused_rows(self, number: Ints, requested: Ints) -> Ints:
         """What the step before the window left, or the next one's batch, is like its successors."""
         table, rows = self._table, self._table.rows
-        is_left = table.labelled(*_PASSING) & (rows.last_user == NONE) & (number == NONE)
+        is_left = table.labelled(*_TRANSIENT) & (rows.last_user == NONE) & (number == NONE)
         is_left &= np.where(rows.maker == NONE, rows.end < NEVER, table.labelled(Category.INPUT))
         for keys in ((rows.shape, requested), (requested,)):
             group, first = group_ids(*keys)
@@ -82,7 +82,7 @@ class Batch:
         codes = []
         for row in growing[first].tolist():
             shape = list(parse_shape(strings.texts[rows.shape[row]]))
-            for axis in self._marks[self._number[row]].axes:
+            for axis in self._tags[self._number[row]].axes:
                 shape[axis : axis + 1] = [max(round(n * scale), 1) for n in shape[axis : axis + 1]]
             codes.append(strings.code(str(shape)))
         found = rows.shape.copy()

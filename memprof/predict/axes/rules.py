@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from memprof.predict.axes import shapes
 from memprof.predict.axes.shapes import Shape
-from memprof.semantics.axes import VIEWING, Kind
+from memprof.semantics.axes import VIEW_KINDS, OpKind
 
 
-class Mark(NamedTuple):
+class BatchTag(NamedTuple):
     """How a tensor grows with the batch. Without axes it comes of the batch in some other way:
     it is one sample of many, or its axis was lost."""
 
@@ -21,142 +21,152 @@ class Mark(NamedTuple):
         return len(self.axes) or 1
 
 
-Operands = tuple[tuple[Shape, Mark | None], ...]
+Operands = tuple[tuple[Shape, BatchTag | None], ...]
 _cached = lru_cache(maxsize=1 << 14)  # layers and steps repeat their shapes
 # Only these can really be rid of the batch.
-_MAY_END_IT = {Kind.REDUCES, Kind.MULTIPLIES, Kind.PAIRS, Kind.SELECTS, Kind.SLICES}
-_KEEP_THE_AXIS = {Kind.SLICES, Kind.SPLITS, Kind.REPEATS, Kind.CONCATENATES}
-_IN_LINE = {Kind.BROADCASTS, Kind.CONCATENATES, Kind.STACKS, Kind.ATTENDS, Kind.MULTIPLIES}
+_MAY_REMOVE_BATCH = {OpKind.REDUCTION, OpKind.MATMUL, OpKind.PAIRWISE, OpKind.SELECT, OpKind.SLICE}
+_KEEP_THE_AXIS = {OpKind.SLICE, OpKind.SPLIT, OpKind.REPEAT, OpKind.CAT}
+_RIGHT_ALIGNED = {OpKind.ELEMENTWISE, OpKind.CAT, OpKind.STACK, OpKind.ATTENTION, OpKind.MATMUL}
 
 
 @_cached
-def onward(kind: Kind, operands: Operands, result: Shape) -> Mark | None:
+def to_result(kind: OpKind, operands: Operands, result: Shape) -> BatchTag | None:
     """The mark of a result."""
-    operands = operands[:1] if kind in VIEWING else operands
-    given = [(at, shape, mark) for at, (shape, mark) in enumerate(operands) if mark]
+    operands = operands[:1] if kind in VIEW_KINDS else operands
+    given = [(at, shape, tag) for at, (shape, tag) in enumerate(operands) if tag]
     if not given or prod(result) < 1 or not result:
         return None
     given.sort(key=lambda each: -prod(each[1]))
     batch = given[0][2].batch
-    found = [_carried(kind, len(operands) - at, shape, mark, result) for at, shape, mark in given]
+    found = [_result_axes(kind, len(operands) - at, shape, tag, result) for at, shape, tag in given]
     if _is_all_pairs(kind, [shape for _, shape, _ in given], found, result):
         rows = len(result) - 2
-        return Mark(tuple(sorted({*found[0], *found[1]})) if rows else (0, 1), batch)
+        return BatchTag(tuple(sorted({*found[0], *found[1]})) if rows else (0, 1), batch)
     if axes := next(filter(None, found), None):
-        return Mark(axes, batch)
-    if not any(mark.axes for _, _, mark in given):
-        is_whole = kind in (Kind.STACKS, Kind.CONCATENATES) and len(given) >= batch
-        axis = shapes.likeliest(result, batch) if is_whole else None
-        return None if kind is Kind.BORROWS_TYPE else Mark(() if axis is None else (axis,), batch)
-    return None if kind in _MAY_END_IT or kind is Kind.BORROWS_TYPE else Mark((), batch)
+        return BatchTag(axes, batch)
+    if not any(tag.axes for _, _, tag in given):
+        is_whole = kind in (OpKind.STACK, OpKind.CAT) and len(given) >= batch
+        axis = shapes.most_likely_axis(result, batch) if is_whole else None
+        return (
+            None if kind is OpKind.NEW_TENSOR else BatchTag(() if axis is None else (axis,), batch)
+        )
+    return None if kind in _MAY_REMOVE_BATCH or kind is OpKind.NEW_TENSOR else BatchTag((), batch)
 
 
-def _carried(kind: Kind, from_last: int, source: Shape, mark: Mark, result: Shape) -> Shape:
-    places = (_axis(kind, from_last, source, axis, result, mark.batch) for axis in mark.axes)
+def _result_axes(
+    kind: OpKind, from_last: int, source: Shape, tag: BatchTag, result: Shape
+) -> Shape:
+    places = (_axis(kind, from_last, source, axis, result, tag.batch) for axis in tag.axes)
     found = [at for at in places if at is not None]
-    return tuple(found if kind is Kind.RESHAPES else dict.fromkeys(found))
+    return tuple(found if kind is OpKind.RESHAPE else dict.fromkeys(found))
 
 
 def _axis(
-    kind: Kind, from_last: int, source: Shape, axis: int, result: Shape, batch: int
+    kind: OpKind, from_last: int, source: Shape, axis: int, result: Shape, batch: int
 ) -> int | None:
     given = source, axis, result
     match kind:
-        case Kind.RESHAPES:
+        case OpKind.RESHAPE:
             return shapes.reshaped(*given, batch)
-        case Kind.PERMUTES:
+        case OpKind.PERMUTE:
             return shapes.permuted(*given)
-        case Kind.REDUCES | Kind.SELECTS | Kind.UNBINDS:
+        case OpKind.REDUCTION | OpKind.SELECT | OpKind.UNBIND:
             return shapes.reduced(*given)
-        case Kind.STACKS:
+        case OpKind.STACK:
             return shapes.stacked(*given)
-        case Kind.MULTIPLIES if from_last <= 2:
+        case OpKind.MATMUL if from_last <= 2:
             return shapes.multiplied(*given, is_left=from_last == 2)
-        case Kind.BROADCASTS | Kind.EXPANDS | Kind.MULTIPLIES:
+        case OpKind.ELEMENTWISE | OpKind.EXPAND | OpKind.MATMUL:
             return shapes.broadcast(*given)
-        case Kind.BORROWS_TYPE:
+        case OpKind.NEW_TENSOR:
             return shapes.from_the_left(*given)
-        case Kind.FILTERS:
+        case OpKind.DATA_DEPENDENT:
             return shapes.anywhere(*given) or 0
-        case Kind.SLICES if result[axis : axis + 1] == (1,):
+        case OpKind.SLICE if result[axis : axis + 1] == (1,):
             return shapes.from_the_left(*given)
     if kind in _KEEP_THE_AXIS and len(result) == len(source):
         return axis
     return shapes.anywhere(*given)
 
 
-def _is_all_pairs(kind: Kind, given: list[Shape], found: list[Shape], result: Shape) -> bool:
+def _is_all_pairs(kind: OpKind, given: list[Shape], found: list[Shape], result: Shape) -> bool:
     """Each sample against each other one, as in a contrastive loss."""
     if len(given) < 2 or not (found[0] and found[1]):
         return False
-    if kind in (Kind.PAIRS, Kind.LAYER):
+    if kind in (OpKind.PAIRWISE, OpKind.LAYER):
         return len(given[0]) <= 2 and result == (given[0][0], given[1][0]) != given[0]
-    if kind is Kind.MULTIPLIES:
+    if kind is OpKind.MATMUL:
         return {*found[0], *found[1]} == {len(result) - 2, len(result) - 1}
-    return kind is Kind.BROADCASTS and found[0] != found[1] and prod(result) > prod(given[0])
+    return kind is OpKind.ELEMENTWISE and found[0] != found[1] and prod(result) > prod(given[0])
 
 
 @_cached
-def beside(kind: Kind, operands: Operands) -> tuple[tuple[int, Mark], ...]:
+def to_other_operands(kind: OpKind, operands: Operands) -> tuple[tuple[int, BatchTag], ...]:
     """Marks for the other operands. A mask or a first state is made from the batch's size alone,
     and shows its axis only where it meets the batch. An axis of one would broadcast anyway."""
-    given = [(shape, mark) for shape, mark in operands if mark and mark.axes]
+    given = [(shape, tag) for shape, tag in operands if tag and tag.axes]
     if not given:
         return ()
-    source, mark = max(given, key=lambda each: prod(each[0]))
+    source, tag = max(given, key=lambda each: prod(each[0]))
     found = []
     for position, (shape, own) in enumerate(operands):
-        places = (_facing(kind, source, axis, shape, position) for axis in mark.axes if not own)
+        places = (
+            _matching_axis(kind, source, axis, shape, position) for axis in tag.axes if not own
+        )
         if axes := tuple(dict.fromkeys(at for at in places if at is not None and shape[at] > 1)):
-            found.append((position, Mark(axes, mark.batch)))
+            found.append((position, BatchTag(axes, tag.batch)))
     return tuple(found)
 
 
-def _facing(kind: Kind, source: Shape, axis: int, other: Shape, position: int) -> int | None:
-    if kind is Kind.FILLS_MASKED and position == 2 and other:
+def _matching_axis(
+    kind: OpKind, source: Shape, axis: int, other: Shape, position: int
+) -> int | None:
+    if kind is OpKind.MASKED_SCATTER and position == 2 and other:
         return 0
-    if kind is Kind.RECURS:
+    if kind is OpKind.RECURRENT:
         at = len(other) - 2  # of a state, which a cell has without an axis for the layers
         return at if len(other) == len(source) >= 2 and other[at] == source[axis] else None
-    if kind in (Kind.REDUCES, Kind.GATHERS):
+    if kind in (OpKind.REDUCTION, OpKind.GATHER):
         return shapes.from_the_left(source, axis, other)
-    if kind not in _IN_LINE or (kind is Kind.MULTIPLIES and axis >= len(source) - 2):
+    if kind not in _RIGHT_ALIGNED or (kind is OpKind.MATMUL and axis >= len(source) - 2):
         return None
     return shapes.from_the_right(source, axis, other)
 
 
 @_cached
-def back(kind: Kind, operands: Operands, result: Shape, mark: Mark) -> tuple[tuple[int, Mark], ...]:
+def to_operands(
+    kind: OpKind, operands: Operands, result: Shape, tag: BatchTag
+) -> tuple[tuple[int, BatchTag], ...]:
     """Marks for the operands of a result that was found to have the batch."""
     found = []
-    for position, (shape, own) in enumerate(operands[:1] if kind in VIEWING else operands):
+    for position, (shape, own) in enumerate(operands[:1] if kind in VIEW_KINDS else operands):
         # A repeat that changes nothing is one for each sample, in a batch of one.
-        is_for_each = kind is Kind.REPEATS and mark.batch == 1 and shape == result
-        if own or not mark.axes or kind is Kind.BORROWS_TYPE or is_for_each:
+        is_for_each = kind is OpKind.REPEAT and tag.batch == 1 and shape == result
+        if own or not tag.axes or kind is OpKind.NEW_TENSOR or is_for_each:
             continue
-        wanted, from_last = mark.axes[0], len(operands) - position
-        if kind is Kind.RESHAPES:
-            axes = [shapes.reshaped(result, wanted, shape, mark.batch)]
+        wanted, from_last = tag.axes[0], len(operands) - position
+        if kind is OpKind.RESHAPE:
+            axes = [shapes.reshaped(result, wanted, shape, tag.batch)]
         else:
             alike = (at for at, size in enumerate(shape) if size == result[wanted])
             axes = [
-                a for a in alike if _axis(kind, from_last, shape, a, result, mark.batch) == wanted
+                a for a in alike if _axis(kind, from_last, shape, a, result, tag.batch) == wanted
             ]
         if axes and axes[0] is not None:
-            found.append((position, Mark((axes[0],), mark.batch)))
-        elif kind is Kind.STACKS and len(operands) == result[wanted]:  # as a loader collates
-            found.append((position, Mark((), mark.batch)))
+            found.append((position, BatchTag((axes[0],), tag.batch)))
+        elif kind is OpKind.STACK and len(operands) == result[wanted]:  # as a loader collates
+            found.append((position, BatchTag((), tag.batch)))
     return tuple(found)
 
 
 @_cached
-def mixes(kind: Kind, operands: Operands) -> bool:
+def treats_as_sequence(kind: OpKind, operands: Operands) -> bool:
     """Whether the operator treats the marked axis as a sequence, which no batch is."""
-    shape, mark = operands[0]
-    if not mark or not mark.axes or len(shape) < 3:
+    shape, tag = operands[0]
+    if not tag or not tag.axes or len(shape) < 3:
         return False
-    if kind is Kind.RECURS:
-        return len(operands) > 1 and operands[1][0][1:2] != (shape[mark.axes[0]],)
-    if kind is Kind.MULTIPLIES:  # scores, on their way to the values
-        return mark.axes == (len(shape) - 2, len(shape) - 1)
-    return kind is Kind.ATTENDS and mark.axes[0] == len(shape) - 2
+    if kind is OpKind.RECURRENT:
+        return len(operands) > 1 and operands[1][0][1:2] != (shape[tag.axes[0]],)
+    if kind is OpKind.MATMUL:  # scores, on their way to the values
+        return tag.axes == (len(shape) - 2, len(shape) - 1)
+    return kind is OpKind.ATTENTION and tag.axes[0] == len(shape) - 2

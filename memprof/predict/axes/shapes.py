@@ -20,11 +20,11 @@ def reshaped(source: Shape, axis: int, result: Shape, batch: int) -> int | None:
     parts = [at for at in range(len(result)) if edges[at] < high and edges[at + 1] > low]
     if batch == 1:
         ones = [at for at, size in enumerate(result) if size == 1 and edges[at] == low]
-        parts = ones + parts or [_merged_one(source, axis, result, edges.index(low))]
+        parts = ones + parts or [_merged_unit_axis(source, axis, result, edges.index(low))]
     return min(parts, key=lambda at: (result[at] != batch, result[at] % batch > 0), default=None)
 
 
-def _merged_one(source: Shape, axis: int, result: Shape, after: int) -> int:
+def _merged_unit_axis(source: Shape, axis: int, result: Shape, after: int) -> int:
     """`[T, 1, E]` to `[T, E]` joins it to the axis before, and to `[T, H, D]` to the one after."""
     return (
         max(after - 1, 0) if result[after:] == source[axis + 1 :] else min(after, len(result) - 1)
@@ -68,13 +68,13 @@ def reduced(source: Shape, axis: int, result: Shape) -> int | None:
     if len(result) == len(source):
         return from_the_left(source, axis, result)
     for at, size in enumerate(result):
-        is_placed = size == source[axis] and _is_within(result[:at], source[:axis])
-        if is_placed and _is_within(result[at + 1 :], source[axis + 1 :]):
+        is_placed = size == source[axis] and _is_subsequence(result[:at], source[:axis])
+        if is_placed and _is_subsequence(result[at + 1 :], source[axis + 1 :]):
             return at
     return None
 
 
-def _is_within(part: Shape, whole: Shape) -> bool:
+def _is_subsequence(part: Shape, whole: Shape) -> bool:
     rest = iter(whole)
     return all(size in rest for size in part)
 
@@ -97,7 +97,7 @@ def multiplied(source: Shape, axis: int, result: Shape, is_left: bool) -> int | 
     return anywhere(source, axis, result) if at is None else at
 
 
-def likeliest(shape: Shape, batch: int) -> int | None:
+def most_likely_axis(shape: Shape, batch: int) -> int | None:
     """For a tensor that is known to grow with the batch, by its shape alone."""
     fitting = [at for at, size in enumerate(shape) if size % batch == 0]
     return min(fitting, key=lambda at: at > 0 and shape[at] != batch, default=None)

@@ -9,20 +9,20 @@ import numpy as np
 from memprof.graph.run_index import RunIndex
 from memprof.predict.axes import shapes
 from memprof.predict.axes.shapes import Shape
-from memprof.semantics.axes import VIEWING, Kind, kind_of
+from memprof.semantics.axes import VIEW_KINDS, OpKind, op_kind
 from memprof.trace import NONE, Mask, pick
 from memprof.trace.columns import group_ids, mask_of, scatter_min
 from memprof.trace.shapes import parse_shape
 
-_MOST_SOURCES = 12  # of one allocation's latest views, that a new one is compared with
-_MAY_SPREAD = (Kind.RESHAPES, Kind.REPEATS, Kind.CONCATENATES)
+_MAX_SOURCES = 12  # of one allocation's latest views, that a new one is compared with
+_MAY_MULTIPLY_BATCH = (OpKind.RESHAPE, OpKind.REPEAT, OpKind.CAT)
 
 
-class Link(NamedTuple):
+class OpViews(NamedTuple):
     """One operator, with views for operands and results."""
 
     op: int
-    kind: Kind
+    kind: OpKind
     operands: list[int]
     results: list[int]
 
@@ -45,7 +45,7 @@ class Views:
         bounds, views = np.append(starts, len(uses)).tolist(), self.of_use.tolist()
         names = run.strings.decode(trace.ops.name[ops])
         self.links = [
-            Link(op, kind_of(name, stop - start), views[start:stop], [])
+            OpViews(op, op_kind(name, stop - start), views[start:stop], [])
             for op, name, start, stop in zip(ops.tolist(), names, bounds, bounds[1:], strict=False)
         ]
         self.link_of = {link.op: link for link in self.links}
@@ -59,55 +59,55 @@ class Views:
 
     def _add_views(self) -> None:
         allocation, known = self.allocation.tolist(), set(self.whole.tolist())
-        viewers: defaultdict[int, dict[tuple[Kind, int], Link]] = defaultdict(dict)
+        viewers: defaultdict[int, dict[tuple[OpKind, int], OpViews]] = defaultdict(dict)
         for link in self.links:
             for view in link.operands:
                 if view not in known:
                     known.add(view)
                     if source := self._source(list(viewers[allocation[view]].values()), view):
                         source.results.append(view)
-            if link.kind in VIEWING:
+            if link.kind in VIEW_KINDS:
                 own, key = viewers[allocation[link.operands[0]]], (link.kind, link.operands[0])
                 own.pop(key, None)
                 own[key] = link
-                if len(own) > _MOST_SOURCES:
+                if len(own) > _MAX_SOURCES:
                     del own[next(iter(own))]
 
-    def before_spreading(self, view: int, axis: int) -> int:
+    def length_before_repeats(self, view: int, axis: int) -> int:
         """The length of an axis before it was repeated, joined or merged, as for beams, pairs or
         a video's frames. Single samples that are joined are a batch."""
         source = {result: link for link in self.links for result in link.results}
         size = self.shape[view][axis]
         while link := source.pop(view, None):
             earlier = self.shape[link.operands[0]]
-            if link.kind not in _MAY_SPREAD and earlier != self.shape[view]:
+            if link.kind not in _MAY_MULTIPLY_BATCH and earlier != self.shape[view]:
                 break
             length = earlier[axis] if len(earlier) >= len(self.shape[view]) else 0
-            if not length or size % length or (length == 1 and link.kind is not Kind.REPEATS):
+            if not length or size % length or (length == 1 and link.kind is not OpKind.REPEAT):
                 break
             view, size = link.operands[0], length
         return size
 
-    def _source(self, viewers: list[Link], view: int) -> Link | None:
+    def _source(self, viewers: list[OpViews], view: int) -> OpViews | None:
         """The latest operator that could have given this shape."""
         fitting = (
             link
             for link in reversed(viewers)
-            if _could_give(link.kind, self.shape[link.operands[0]], self.shape[view])
+            if _could_produce(link.kind, self.shape[link.operands[0]], self.shape[view])
         )
         return next(fitting, viewers[-1] if viewers else None)
 
 
-def _could_give(kind: Kind, source: Shape, view: Shape) -> bool:
+def _could_produce(kind: OpKind, source: Shape, view: Shape) -> bool:
     match kind:
-        case Kind.RESHAPES:
+        case OpKind.RESHAPE:
             return prod(source) == prod(view)
-        case Kind.PERMUTES:
+        case OpKind.PERMUTE:
             return sorted(source) == sorted(view)
-        case Kind.SLICES | Kind.SPLITS:
+        case OpKind.SLICE | OpKind.SPLIT:
             return len(source) == len(view) and sum(map(int.__ne__, source, view)) == 1
-        case Kind.SELECTS | Kind.UNBINDS:
+        case OpKind.SELECT | OpKind.UNBIND:
             return any(source[:at] + source[at + 1 :] == view for at in range(len(source)))
-        case Kind.EXPANDS:
+        case OpKind.EXPAND:
             return shapes.broadcasts(source, view)
     return True

@@ -9,21 +9,21 @@ import numpy as np
 from memprof.errors import EvidenceError
 from memprof.graph.phases import BACKWARD
 from memprof.graph.unused import leading_to_backward
-from memprof.predict.step import By, Step
+from memprof.predict.step import HeldBy, Step
 from memprof.trace import BEFORE, NEVER, NONE, Category, Ints, Mask, Phase, Spans, pick
 from memprof.trace.clock import retimed
 from memprof.trace.columns import group_ids, mask_of, rank_in_group, scatter_max, scatter_min
 
-MOST_PASSES = 4  # that are shown; the peak of each later one is the same, but for a leak
+_MAX_PASSES_SHOWN = 4  # that are shown; the peak of each later one is the same, but for a leak
 _PERSISTENT = (Category.PARAMETER, Category.BUFFER, Category.OPTIMIZER_STATE, Category.UNTRACED)
-_LET_GO = (
+_VARIABLES_CAVEAT = (
     "Variables hold up to {size} when a pass ends. That is taken to go before the next pass, so "
     "`del` them, or run each pass in a function."
 )
 
 
-class _Span(NamedTuple):
-    since: int  # the end of the pass or the update before it
+class _PassSpan(NamedTuple):
+    previous_end: int  # the end of the pass or the update before it
     begin: int  # of its forward pass
     end: int
     number: int  # in its step, from 1
@@ -45,60 +45,64 @@ def accumulate(step: Step, passes: int) -> Step:
             "accumulate needs a forward pass and a backward pass that gives the weights their "
             "gradients, and this trace lacks one. Record a whole training step."
         )
-    is_kept = _kept_by_every_pass(step, found)
+    is_leaked = _leaked_by_every_pass(step, found)
     numbers = [each.number for each in found]
-    lasts = [each for each, later in zip(found, [*numbers[1:], 1], strict=True) if later == 1]
+    last_passes = [each for each, later in zip(found, [*numbers[1:], 1], strict=True) if later == 1]
     if max(numbers) > 1:
-        step = step.saying(f"The recording has {max(numbers)} passes in a step already.")
-    lasts = [each for each in lasts if each.number < passes]
-    if not lasts:
+        step = step.with_note(f"The recording has {max(numbers)} passes in a step already.")
+    last_passes = [each for each in last_passes if each.number < passes]
+    if not last_passes:
         return step
-    if passes > MOST_PASSES:
-        step = step.saying(
+    if passes > _MAX_PASSES_SHOWN:
+        step = step.with_note(
             f"Not all {passes} passes of a step are shown: the later ones are alike."
         )
-    shown = np.array([max(min(passes, MOST_PASSES) - each.number, 1) for each in lasts])
-    length = np.array([each.end - each.start + 1 for each in lasts])
-    later, pause = step.paused(np.array([each.end for each in lasts]), shown * length)
-    parts = zip(lasts, pause.tolist(), shown.tolist(), strict=True)
+    shown = np.array([max(min(passes, _MAX_PASSES_SHOWN) - each.number, 1) for each in last_passes])
+    length = np.array([each.end - each.start + 1 for each in last_passes])
+    later, pause = step.with_time_inserted(
+        np.array([each.end for each in last_passes]), shown * length
+    )
+    parts = zip(last_passes, pause.tolist(), shown.tolist(), strict=True)
     for each, start, count in parts:
         moved = start - 1 - each.end
         each = each._replace(start=each.start + moved, end=each.end + moved)
-        later = _repeat(later, each, count, passes - each.number - count, is_kept)
+        later = _repeat(later, each, count, passes - each.number - count, is_leaked)
     return later
 
 
-def passes_in_a_step(step: Step) -> int:
+def passes_per_step(step: Step) -> int:
     """0 if no pass gives the weights their gradients. Where a script's step was recorded in part,
     its loop's turns were still counted, and tell if each one has a pass."""
     spans, iterations = _spans(step), step.facts.table.trace.iterations
     counts, ends = [each.number for each in spans], np.array([each.end for each in spans], np.int64)
     for loop in np.unique(iterations.loop[iterations.loop > 0]).tolist():
         own = iterations.take(iterations.loop == loop)
-        in_each_turn = np.diff(np.searchsorted(ends, step.clock(own.time)))
-        if len(own) > 1 and (in_each_turn == 1).all() and own.step[0] == own.step[-1]:
+        per_iteration = np.diff(np.searchsorted(ends, step.clock(own.time)))
+        if len(own) > 1 and (per_iteration == 1).all() and own.step[0] == own.step[-1]:
             counts.append(len(own) + int(own.missed[-1]))
     return max(counts, default=0)
 
 
 def _passes(step: Step) -> list[_Pass]:
     rows, spans = step.tensors, _spans(step)
-    is_passing = (
-        step.exists & ~step.labelled(*_PERSISTENT) & ~step.as_recorded(step.facts.is_workspace)
+    is_transient = (
+        step.exists & ~step.labelled(*_PERSISTENT) & ~step.from_recorded(step.facts.is_workspace)
     )
-    is_passing &= ~(step.labelled(Category.COMMUNICATION) & (step.like >= 0) & (step.ends == NEVER))
+    is_transient &= ~(
+        step.labelled(Category.COMMUNICATION) & (step.copy_of >= 0) & (step.ends == NEVER)
+    )
     is_input, found = step.labelled(Category.INPUT), []
     for each, following in zip(spans, [*(later.end for later in spans[1:]), NEVER], strict=False):
-        is_batch = is_input & (rows.start > each.since) & (rows.last_use > each.begin)
+        is_batch = is_input & (rows.start > each.previous_end) & (rows.last_use > each.begin)
         is_own = (is_batch & (step.ends <= following)) | (rows.start >= each.begin)
-        own = np.flatnonzero(is_passing & is_own & (rows.start <= each.end))
+        own = np.flatnonzero(is_transient & is_own & (rows.start <= each.end))
         found.append(
             _Pass(int(rows.start[own].min(initial=each.begin)), each.end, each.number, own)
         )
     return found
 
 
-def _spans(step: Step) -> list[_Span]:
+def _spans(step: Step) -> list[_PassSpan]:
     """A step's next pass runs the same lines again, on new data. A backward pass that does not, as
     for a GAN's fakes, is a part of the one before."""
     table, phases = step.facts.table, step.phases
@@ -112,51 +116,57 @@ def _spans(step: Step) -> list[_Span]:
     feeding = np.unique(entered[leading_to_backward(run) & (outermost >= 0)])
     updates = phases.end[phases.name == table.strings.find(Phase.OPTIMIZER)]
     breaks = np.append(updates, step.clock(table.gaps.end))
-    zeroed = step.holds.end[step.holds.by == By.GRAD]
+    zeroed = step.holds.end[step.holds.by == HeldBy.GRAD]
 
-    found: list[_Span] = []
+    found: list[_PassSpan] = []
     ends = np.unique(span[run.autograd.accumulates & (run.phases.of_op == BACKWARD)])
     for at in ends[first_op[ends] >= 0].tolist():
         end, op = int(phases.end[at]), int(first_op[at])
-        since = max(found[-1].end if found else BEFORE, breaks[breaks < end].max(initial=BEFORE))
-        begin = min(entered[op], feeding[feeding > since].min(initial=NEVER))
-        new = _Span(since, max(int(begin), since + 1), end, 1, int(ops.frame[op]))
-        if not found or since != found[-1].end or ((zeroed > since) & (zeroed <= end)).any():
+        previous_end = max(
+            found[-1].end if found else BEFORE, breaks[breaks < end].max(initial=BEFORE)
+        )
+        begin = min(entered[op], feeding[feeding > previous_end].min(initial=NEVER))
+        new = _PassSpan(previous_end, max(int(begin), previous_end + 1), end, 1, int(ops.frame[op]))
+        if (
+            not found
+            or previous_end != found[-1].end
+            or ((zeroed > previous_end) & (zeroed <= end)).any()
+        ):
             found.append(new)
-        elif new.frame == found[-1].frame and entered[op] > since:
+        elif new.frame == found[-1].frame and entered[op] > previous_end:
             found.append(new._replace(number=found[-1].number + 1))
         else:
             found[-1] = found[-1]._replace(end=end)
     return found
 
 
-def _kept_by_every_pass(step: Step, passes: list[_Pass]) -> Mask:
+def _leaked_by_every_pass(step: Step, passes: list[_Pass]) -> Mask:
     """A leak: what outlives the next pass too, and the same tensor of the last pass."""
     rows = step.tensors
     site, sites = group_ids(rows.frame, rows.op, rows.module, rows.phase)
-    is_kept = np.zeros(len(sites), bool)
+    is_leaked = np.zeros(len(sites), bool)
     for each, following in pairwise(passes):
-        is_kept[site[each.tensors[step.ends[each.tensors] > following.end]]] = True
+        is_leaked[site[each.tensors[step.ends[each.tensors] > following.end]]] = True
     is_late = np.zeros(len(rows), bool)
     for each, end in zip(passes, [*(later.end for later in passes[1:]), NEVER - 1], strict=True):
         is_late[each.tensors] = step.ends[each.tensors] > end
-    return is_kept[site] & is_late & ~step.labelled(Category.GRADIENT)
+    return is_leaked[site] & is_late & ~step.labelled(Category.GRADIENT)
 
 
-def _repeat(step: Step, first: _Pass, count: int, unshown: int, is_kept: Mask) -> Step:
+def _repeat(step: Step, first: _Pass, count: int, omitted: int, is_leaked: Mask) -> Step:
     """A later pass adds its gradients to the first one's. What a variable holds at the end of a
     pass goes where its predecessor went, and the last pass's goes as recorded."""
     length, rows = first.end - first.start + 1, step.tensors.take(first.tensors)
     at = scatter_max(first.tensors, np.arange(len(rows)), len(step.tensors))[step.holds.tensor]
-    is_own = (at >= 0) & (step.holds.by != By.GRAD)
+    is_own = (at >= 0) & (step.holds.by != HeldBy.GRAD)
     holds, at = step.holds.take(is_own), at[is_own]
     stays = holds.end > first.end
-    is_replaced = stays & ~is_kept[holds.tensor]
-    offset = _replaced_after(step, first)
+    is_replaced = stays & ~is_leaked[holds.tensor]
+    offset = _replacement_delay(step, first)
     ended = np.where(is_replaced, first.end + 1 + offset[at].clip(0), holds.end)
-    is_unsure = is_replaced & (offset[at] == NONE) & (holds.by == By.PROGRAM)
+    is_unsure = is_replaced & (offset[at] == NONE) & (holds.by == HeldBy.PROGRAM)
     step = step.with_caveat(
-        mask_of(step.like[holds.tensor[is_unsure]], len(step.facts.requested)), _LET_GO
+        mask_of(step.copy_of[holds.tensor[is_unsure]], len(step.facts.requested)), _VARIABLES_CAVEAT
     )
     step = replace(step, holds=step.holds.take(~is_own).concat(holds.replace(end=ended)))
 
@@ -173,12 +183,12 @@ def _repeat(step: Step, first: _Pass, count: int, unshown: int, is_kept: Mask) -
             start=rows.start + shift, last_use=rows.last_use.clip(max=first.end) + shift
         )
         if is_last:
-            copies = copies.replace(bytes=rows.bytes * (1 + unshown * is_kept[first.tensors]))
-        step, ids = step.adding(
-            copies, "made by a later pass", step.like[first.tensors], step.stream[first.tensors]
+            copies = copies.replace(bytes=rows.bytes * (1 + omitted * is_leaked[first.tensors]))
+        step, ids = step.with_tensors(
+            copies, "made by a later pass", step.copy_of[first.tensors], step.stream[first.tensors]
         )
-        as_recorded = stays & (is_last | ~is_replaced)
-        step = step.holding(ids[at], holds.by, np.where(as_recorded, holds.end, ended + shift))
+        keeps_end = stays & (is_last | ~is_replaced)
+        step = step.with_holds(ids[at], holds.by, np.where(keeps_end, holds.end, ended + shift))
         phases = phases.concat(_shifted(spans, shift))
     return replace(step, phases=phases.take(np.argsort(phases.start, kind="stable")))
 
@@ -187,16 +197,16 @@ def _shifted(spans: Spans, shift: int) -> Spans:
     return retimed(spans, lambda time: time + shift)
 
 
-def _replaced_after(step: Step, own: _Pass) -> Ints:
+def _replacement_delay(step: Step, own: _Pass) -> Ints:
     """For each of a pass's tensors that outlive it, how long into the pass an older one of its size
     lived. NONE if there was none."""
     rows, ends = step.tensors, step.ends
-    is_older = (rows.start < own.start) & (ends > own.start) & (ends <= own.end)
-    older = np.flatnonzero(is_older & ~step.labelled(Category.GRADIENT))
+    is_earlier = (rows.start < own.start) & (ends > own.start) & (ends <= own.end)
+    earlier = np.flatnonzero(is_earlier & ~step.labelled(Category.GRADIENT))
     at = np.flatnonzero(
         (ends[own.tensors] > own.end) & ~step.labelled(Category.GRADIENT)[own.tensors]
     )
-    sizes = rows.bytes[older], rows.bytes[own.tensors[at]]
+    sizes = rows.bytes[earlier], rows.bytes[own.tensors[at]]
     pair, pairs = group_ids(np.concatenate(sizes), np.concatenate(list(map(rank_in_group, sizes))))
-    lived = scatter_max(pair[: len(older)], ends[older] - own.start, len(pairs))
-    return scatter_max(at, lived[pair[len(older) :]], len(own.tensors))
+    lived = scatter_max(pair[: len(earlier)], ends[earlier] - own.start, len(pairs))
+    return scatter_max(at, lived[pair[len(earlier) :]], len(own.tensors))

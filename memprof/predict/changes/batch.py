@@ -14,12 +14,12 @@ from memprof.trace import Ints, pick
 from memprof.trace.columns import mask_of, scatter_add
 from memprof.trace.shapes import view_bytes
 
-_MOST_BYTES = 1 << 60
-_GUESSED = (
+_MAX_BYTES = 1 << 60
+_GUESSED_CAVEAT = (
     "The batch could not be followed into up to {size} at a time, such as a kernel's scratch, "
     "noise or a loop over the samples. That is scaled where its size is a multiple of the batch."
 )
-OTHER_KERNEL = (
+CONVOLUTION_CAVEAT = (
     "Convolutions need up to {size} of scratch. For other sizes or strides they may pick another "
     "kernel, which needs more or less."
 )
@@ -27,22 +27,22 @@ OTHER_KERNEL = (
 
 def scale_batch(step: Step, scale: float) -> Step:
     batch, rows = step.facts.batch, step.tensors
-    power, size = pick(batch.power, step.like, 0), rows.bytes
+    power, size = pick(batch.power, step.copy_of, 0), rows.bytes
     if batch.size == 1 < scale:
-        size = np.minimum(size, pick(_copied_slices(step.facts.table), step.like, _MOST_BYTES))
+        size = np.minimum(size, pick(_copied_slices(step.facts.table), step.copy_of, _MAX_BYTES))
     scaled = np.where(power > 0, np.ceil(np.round(size * scale**power, 3)), rows.bytes)
-    if scaled.sum() > _MOST_BYTES:
+    if scaled.sum() > _MAX_BYTES:
         raise InputError(f"batch_scale={scale:g} gives more bytes than can be counted. Try less.")
-    shape = np.where(power > 0, pick(batch.shapes(scale), step.like), rows.shape)
+    shape = np.where(power > 0, pick(batch.shapes(scale), step.copy_of), rows.shape)
     step = replace(step, tensors=rows.replace(bytes=scaled, shape=shape))
-    step = step.saying(f"The batch is {batch.size}: axis {batch.axis} of {list(batch.shape)}.")
+    step = step.with_note(f"The batch is {batch.size}: axis {batch.axis} of {list(batch.shape)}.")
     if batch.other_shapes:
-        step = step.saying(
+        step = step.with_note(
             f"A pass that does not train, on {list(batch.other_shapes[0])}, has another batch "
             "size, and is left as it is."
         )
-    step = step.with_caveat(step.facts.is_convolutions_scratch, OTHER_KERNEL)
-    return step.with_caveat(batch.is_guessed & ~step.facts.is_convolutions_scratch, _GUESSED)
+    step = step.with_caveat(step.facts.is_convolution_scratch, CONVOLUTION_CAVEAT)
+    return step.with_caveat(batch.is_guessed & ~step.facts.is_convolution_scratch, _GUESSED_CAVEAT)
 
 
 def _copied_slices(table: AllocationTable) -> Ints:

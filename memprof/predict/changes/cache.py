@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from memprof.graph.matching import ops_named
-from memprof.predict.step import By, Step
+from memprof.predict.step import HeldBy, Step
 from memprof.semantics.operators import BATCHED_PRODUCT
 from memprof.trace import pick
 from memprof.trace.columns import mask_of
@@ -15,10 +15,10 @@ def drop_cache(step: Step) -> Step:
     """A new cache copies each key and value, and holds the copy. Without it, the copy stands for
     its original, which variables and autograd hold. A cache from an earlier pass stays."""
     table, holds = step.facts.table, step.holds
-    copied = step.like[holds.tensor]
+    copied = step.copy_of[holds.tensor]
     original = pick(step.facts.cached_original, copied)
-    in_variable = pick(step.facts.let_go_at[1], copied)
-    is_cached = (original >= 0) & (holds.by == By.PROGRAM)
+    in_variable = pick(step.facts.release_times[1], copied)
+    is_cached = (original >= 0) & (holds.by == HeldBy.PROGRAM)
     holds = holds.replace(end=np.where(is_cached, np.minimum(holds.end, in_variable), holds.end))
 
     # A slice of a fused projection holds the whole of it, unless a product has to copy it.
@@ -27,5 +27,5 @@ def drop_cache(step: Step) -> Step:
     is_copied = mask_of(holds.tensor[pick(multiplies, holds.node, False)], len(step.tensors))
     is_slice = (original >= 0) & (size[original] > size[copied]) & ~is_copied[holds.tensor]
     holds = holds.replace(tensor=np.where(is_slice, original, holds.tensor))
-    unmade = np.unique(step.holds.tensor[is_slice])  # each keeps its row, for any label on it
-    return replace(step, holds=holds).holding(unmade, By.USE, step.tensors.start[unmade])
+    skipped = np.unique(step.holds.tensor[is_slice])  # each keeps its row, for any label on it
+    return replace(step, holds=holds).with_holds(skipped, HeldBy.USE, step.tensors.start[skipped])

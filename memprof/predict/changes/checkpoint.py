@@ -12,19 +12,19 @@ import numpy as np
 from memprof.errors import EvidenceError
 from memprof.inference import Rows
 from memprof.predict.changes.cache import drop_cache
-from memprof.predict.changes.regions import Regions
+from memprof.predict.changes.checkpoint_regions import CheckpointRegions
 from memprof.predict.compiled import require_eager
-from memprof.predict.step import By, Holds, Step
+from memprof.predict.step import HeldBy, Holds, Step
 from memprof.semantics.autograd import RANDOM_STATE_BYTES
 from memprof.trace import BEFORE, NONE, Category, Ints, Phase, RecordScope, pick
 from memprof.trace.columns import scatter_max
 
-NO_CACHE = "Checkpointing these modules needs use_cache=False, which this assumes."
-TWICE = (
+_NO_CACHE_NOTE = "Checkpointing these modules needs use_cache=False, which this assumes."
+BATCH_NORM_NOTE = (
     "A checkpointed batch norm updates its running statistics twice in each step. To train the "
     "same, give it a momentum of 1 - (1 - momentum) ** 0.5."
 )
-_STATEFUL = (
+_STATEFUL_NOTE = (
     "These modules change their own state, or a cache, as they run. Checkpointing runs them again, "
     "which can fail or give wrong gradients."
 )
@@ -39,40 +39,40 @@ def checkpoint(step: Step, patterns: Sequence[str]) -> Step:
             "Record a whole training step; if it runs out of memory, record it with a smaller "
             "batch and add batch_scale."
         )
-    regions = Regions(step, chosen)
+    regions = CheckpointRegions(step, chosen)
     require_eager(table, regions.of_op >= 0)
     if (facts.is_cache & (regions.made_in >= 0)).any():  # a second run would append to it again
-        step = drop_cache(step).saying(NO_CACHE)
-    if (facts.gathers_statistics & (regions.of_op >= 0)).any():
-        step = step.saying(TWICE)
+        step = drop_cache(step).with_note(_NO_CACHE_NOTE)
+    if (facts.updates_batch_norm_stats & (regions.of_op >= 0)).any():
+        step = step.with_note(BATCH_NORM_NOTE)
     if (facts.changes_state & (regions.of_op >= 0)).any():
-        step = step.saying(_STATEFUL)
+        step = step.with_note(_STATEFUL_NOTE)
 
     rerun = np.flatnonzero(regions.last_op >= 0)
     begun = step.clock(table.trace.calls.start[rerun])
     length = step.ops.end[regions.last_op[rerun]] - begun + 2
-    step, pause = step.paused(step.ops.start[regions.first_node[rerun]], length)
+    step, pause = step.with_time_inserted(step.ops.start[regions.first_node[rerun]], length)
     shift = scatter_max(rerun, pause - step.clock(table.trace.calls.start[rerun]), len(chosen))
     needed_until = regions.needed_until(step)
-    step = _run_again(step, regions, shift)
+    step = _recompute(step, regions, shift)
     step = _save_only_inputs(step, regions, needed_until)
-    return replace(step, recomputed_ns=step.recomputed_ns + _cost(step, regions))
+    return replace(step, recomputed_ns=step.recomputed_ns + _recomputation_ns(step, regions))
 
 
-def _run_again(step: Step, regions: Regions, shift: Ints) -> Step:
+def _recompute(step: Step, regions: CheckpointRegions, shift: Ints) -> Step:
     """What a region saves of its own lives until its node, and the rest as long as it did in the
     first run, or until recomputation stops."""
-    table, again = step.facts.table, regions.repeated
-    rows, region, holds = step.tensors.take(again), regions.made_in[again], step.holds
+    table, recomputed = step.facts.table, regions.recomputed_rows
+    rows, region, holds = step.tensors.take(recomputed), regions.made_in[recomputed], step.holds
     repeats = rows.replace(
         start=rows.start + shift[region],
         last_use=np.maximum(rows.last_use, step.ops.end[rows.maker] + shift[region]),
         phase=table.strings.code(Phase.BACKWARD),
     )
-    is_made = ~step.facts.is_workspace[again] & ~step.labelled(Category.PARAMETER)[again]
-    at = scatter_max(again[is_made], np.flatnonzero(is_made), len(step.tensors))[holds.tensor]
+    is_made = ~step.facts.is_workspace[recomputed] & ~step.labelled(Category.PARAMETER)[recomputed]
+    at = scatter_max(recomputed[is_made], np.flatnonzero(is_made), len(step.tensors))[holds.tensor]
     holds, at = holds.take(at >= 0), at[at >= 0]
-    is_saved = (holds.by == By.AUTOGRAD) & (pick(regions.of_op, holds.forward) == region[at])
+    is_saved = (holds.by == HeldBy.AUTOGRAD) & (pick(regions.of_op, holds.forward) == region[at])
     stop = step.ops.end[regions.last_op[region[at]]] + 1
     unsaved_end = np.minimum(holds.end, stop) + shift[region[at]]
     # It goes as soon as its node has computed, ahead of the engine's work on the results.
@@ -82,24 +82,26 @@ def _run_again(step: Step, regions: Regions, shift: Ints) -> Step:
     unpacked = pick(computed, holds.node)
     saved_end = np.where(unpacked > repeats.start[at], np.minimum(holds.end, unpacked), holds.end)
     is_saved &= holds.end > repeats.start[at]
-    step, ids = step.adding(repeats, "recomputed in backward", again)
+    step, ids = step.with_tensors(repeats, "recomputed in backward", recomputed)
     copies = Holds.of(
         tensor=ids[at],
-        by=np.where(is_saved, By.AUTOGRAD, By.USE),
+        by=np.where(is_saved, HeldBy.AUTOGRAD, HeldBy.USE),
         end=np.where(is_saved, saved_end, unsaved_end),
     )
     return replace(step, holds=step.holds.concat(copies))
 
 
-def _save_only_inputs(step: Step, regions: Regions, needed_until: Ints) -> Step:
+def _save_only_inputs(step: Step, regions: CheckpointRegions, needed_until: Ints) -> Step:
     """And the state of the random numbers, which is on the CPU."""
     table, uses = step.facts.table, step.facts.table.trace.uses
     read_in = regions.of_op[uses.op]
     is_input = (read_in >= 0) & (regions.made_in[uses.allocation] != read_in)
     is_input &= table.labelled(Category.ACTIVATION, Category.INPUT)[uses.allocation]
     is_input &= step.exists[uses.allocation] & (needed_until[read_in] > BEFORE)
-    step = step.releasing(pick(regions.of_op, step.holds.forward) >= 0)
-    step = step.holding(uses.allocation[is_input], By.AUTOGRAD, needed_until[read_in[is_input]])
+    step = step.without_holds(pick(regions.of_op, step.holds.forward) >= 0)
+    step = step.with_holds(
+        uses.allocation[is_input], HeldBy.AUTOGRAD, needed_until[read_in[is_input]]
+    )
 
     if not step.facts.has_outlines:  # older files keep the predictions that they were saved with
         return step
@@ -116,11 +118,11 @@ def _save_only_inputs(step: Step, regions: Regions, needed_until: Ints) -> Step:
         step=table.run_index.steps.at(start),
         last_use=needed_until[calls],
     )
-    step, ids = step.adding(states, "the state of the random numbers, kept for recomputation")
-    return step.holding(ids, By.AUTOGRAD, needed_until[calls])
+    step, ids = step.with_tensors(states, "the state of the random numbers, kept for recomputation")
+    return step.with_holds(ids, HeldBy.AUTOGRAD, needed_until[calls])
 
 
-def _cost(step: Step, regions: Regions) -> int:
+def _recomputation_ns(step: Step, regions: CheckpointRegions) -> int:
     run, ops = step.facts.table.run_index, step.facts.table.trace.ops
     is_rerun = np.arange(len(ops)) <= pick(regions.last_op, regions.of_op)
     is_outermost = pick(regions.of_op, ops.parent) == NONE

@@ -3,24 +3,26 @@
 from memprof.graph.matching import ops_named, under
 from memprof.predict.compiled import require_eager
 from memprof.predict.step import Step
-from memprof.predict.step.unrun import given_to_hooks
+from memprof.predict.step.unexecuted import passed_to_hooks
 from memprof.semantics.marks import HAS_FAST_PATH
 from memprof.semantics.operators import RECURRENT
 from memprof.trace import NONE, Category, pick
 from memprof.trace.columns import mask_of
 from memprof.units import format_size
 
-_NOTHING = "No pass builds a graph that it never runs backward, so no_grad changes nothing."
-_OTHER_KERNELS = (
+_NO_EFFECT_NOTE = "No pass builds a graph that it never runs backward, so no_grad changes nothing."
+_KERNELS_CAVEAT = (
     "Without gradients, torch may pick other kernels for recurrent and built-in attention layers, "
     "which make up to {size} here."
 )
-_HOOKED = "Modules with hooks return up to {size}. The hooks are taken to keep that, as they may."
-_GATHERED = (
+_HOOKS_CAVEAT = (
+    "Modules with hooks return up to {size}. The hooks are taken to keep that, as they may."
+)
+_COLLECTED_NOTE = (
     "A list may gather up to {} of results, if an option such as output_hidden_states is on. That "
     "cannot be seen, and is taken to be off."
 )
-_NO_OUTLINES = (
+_NO_SOURCE_NOTE = (
     "This recording does not show what variables hold, so without a graph the peak may be higher. "
     "Record it again, from a script whose source can be read."
 )
@@ -30,20 +32,22 @@ def drop_graphs(step: Step) -> Step:
     table, run = step.facts.table, step.facts.table.run_index
     unused, ops, uses = step.facts.unused, table.trace.ops, table.trace.uses
     reads_weight = mask_of(uses.op[table.labelled(Category.PARAMETER)[uses.allocation]], len(ops))
-    is_bare = unused.ops & (ops.call == NONE)
+    is_outside_modules = unused.ops & (ops.call == NONE)
     inside = unused.call >= 0
-    wrapped = run.flow.downstream(inside | (is_bare & reads_weight), inside | is_bare)
+    wrapped = run.flow.downstream(
+        inside | (is_outside_modules & reads_weight), inside | is_outside_modules
+    )
     if not wrapped.any():
-        return step.saying(_NOTHING)
+        return step.with_note(_NO_EFFECT_NOTE)
     require_eager(table, wrapped)
     may_differ = ops_named(table.trace, RECURRENT)
     may_differ |= pick(under(table.trace, HAS_FAST_PATH), ops.frame, False)
-    step = step.with_caveat(pick(wrapped & may_differ, table.rows.maker, False), _OTHER_KERNELS)
+    step = step.with_caveat(pick(wrapped & may_differ, table.rows.maker, False), _KERNELS_CAVEAT)
     is_saved = pick(wrapped, step.holds.forward, False)
-    saved = mask_of(step.like[step.holds.tensor[is_saved]], len(table.rows))
-    step = step.with_caveat(saved & given_to_hooks(table), _HOOKED)
-    if size := step.highest(step.as_recorded(saved & step.facts.maybe_gathered)):
-        step = step.saying(_GATHERED.format(format_size(size)))
+    saved = mask_of(step.copy_of[step.holds.tensor[is_saved]], len(table.rows))
+    step = step.with_caveat(saved & passed_to_hooks(table), _HOOKS_CAVEAT)
+    if size := step.peak_bytes(step.from_recorded(saved & step.facts.maybe_collected)):
+        step = step.with_note(_COLLECTED_NOTE.format(format_size(size)))
     if not step.facts.has_outlines:
-        step = step.saying(_NO_OUTLINES)
-    return step.releasing(is_saved)
+        step = step.with_note(_NO_SOURCE_NOTE)
+    return step.without_holds(is_saved)

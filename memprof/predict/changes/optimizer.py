@@ -10,7 +10,7 @@ from memprof.errors import EvidenceError
 from memprof.graph.matching import ops_named, scopes_named
 from memprof.graph.phases import OPTIMIZER
 from memprof.inference import AllocationTable, Rows
-from memprof.predict.step import By, Step
+from memprof.predict.step import HeldBy, Step
 from memprof.semantics import optimizers
 from memprof.semantics.distributed import COLLECTIVES
 from memprof.semantics.updates import OPTIMIZERS, TICKS, Optimizer
@@ -19,20 +19,20 @@ from memprof.trace.columns import group_ids, scatter_add, scatter_min
 from memprof.trace.shapes import item_size, parse_shape
 
 
-class _Group(NamedTuple):
+class _ParamGroup(NamedTuple):
     """Weights that one call of an optimizer's update is given."""
 
     op: int  # the first that writes one
     weights: Ints
 
 
-def recorded_names(table: AllocationTable) -> list[str]:
+def recorded_optimizers(table: AllocationTable) -> list[str]:
     steps = scopes_named(table.trace, optimizers.STEP)
     return list(map(optimizers.name_in, table.strings.decode(np.unique(steps.name))))
 
 
 def fuse(step: Step) -> Step:
-    if not (names := recorded_names(step.facts.table)):
+    if not (names := recorded_optimizers(step.facts.table)):
         raise EvidenceError(
             "fused_optimizer needs the step of a torch.optim optimizer, and this trace has none. "
             "Record a whole training step."
@@ -42,7 +42,7 @@ def fuse(step: Step) -> Step:
             f"{others[0]} has no fused form to predict. "
             "torch.optim fuses Adam, AdamW, SGD and Adagrad; record a step with one of those."
         )
-    return step.dropping(is_scratch(step))
+    return step.without_tensors(is_scratch(step))
 
 
 def is_scratch(step: Step) -> Mask:
@@ -58,20 +58,22 @@ def swap_optimizer(step: Step, name: str, is_fused: bool) -> Step:
             "whole training step; if that runs out of memory, record it with SGD."
         )
     is_state = step.labelled(Category.OPTIMIZER_STATE)
-    is_warm = not is_state.any() or (step.tensors.start[is_state] == BEFORE).any()
-    step = step.dropping(is_state | is_scratch(step))
+    has_preexisting_state = not is_state.any() or (step.tensors.start[is_state] == BEFORE).any()
+    step = step.without_tensors(is_state | is_scratch(step))
     ticks = [TICKS * len(group.weights) + 1 for group in groups]
-    step, pause = step.paused(step.ops.start[[group.op for group in groups]], ticks)
+    step, pause = step.with_time_inserted(step.ops.start[[group.op for group in groups]], ticks)
 
     weights = np.concatenate([group.weights for group in groups])
     updated_at = np.repeat(pause, [len(group.weights) for group in groups])
     first = scatter_min(weights, updated_at, len(step.tensors))
     own = np.unique(weights)
-    step = _with_state(step, optimizer, own, np.where(is_warm, BEFORE, first[own]), is_fused)
+    step = _with_state(
+        step, optimizer, own, np.where(has_preexisting_state, BEFORE, first[own]), is_fused
+    )
     return step if is_fused else _with_scratch(step, optimizer, groups, pause + 1)
 
 
-def _groups(table: AllocationTable) -> Iterator[_Group]:
+def _groups(table: AllocationTable) -> Iterator[_ParamGroup]:
     """A list of weights shows a parameter group. A loop shows none, so it counts as one."""
     run, uses, ops = table.run_index, table.trace.uses, table.trace.ops
     updates = (run.phases.of_op == OPTIMIZER) & ~ops_named(table.trace, COLLECTIVES)
@@ -83,7 +85,7 @@ def _groups(table: AllocationTable) -> Iterator[_Group]:
     is_list = scatter_add(op, 1, len(ops))[op] > 1
     group, leaders = group_ids(span, np.where(is_list, op, NONE), table.rows.device[weight])
     for number, leader in enumerate(leaders.tolist()):
-        yield _Group(int(op[leader]), weight[group == number])
+        yield _ParamGroup(int(op[leader]), weight[group == number])
 
 
 def _shapes(step: Step, weights: Ints) -> list[tuple[int, ...]]:
@@ -131,11 +133,11 @@ def _with_state(
         number = {"shape": strings.code("[]"), "dtype": strings.code("float32")}
         state = state.concat(counts.replace(bytes=4, device=device, **number))
         at = np.append(at, np.arange(len(weights)))
-    step, ids = step.adding(state, "the state that this optimizer keeps", owner=weights[at])
-    return step.holding(ids, By.PROGRAM, NEVER)
+    step, ids = step.with_tensors(state, "the state that this optimizer keeps", owner=weights[at])
+    return step.with_holds(ids, HeldBy.PROGRAM, NEVER)
 
 
-def _with_scratch(step: Step, optimizer: Optimizer, groups: list[_Group], pause: Ints) -> Step:
+def _with_scratch(step: Step, optimizer: Optimizer, groups: list[_ParamGroup], pause: Ints) -> Step:
     on_cpu = step.tensors.device == step.facts.table.strings.find("cpu")
     needed = [
         (group.weights[each.weight], start + each.start, start + each.end)
@@ -144,5 +146,5 @@ def _with_scratch(step: Step, optimizer: Optimizer, groups: list[_Group], pause:
     ]
     weights, start, end = np.array(needed, np.int64).reshape(-1, 3).T
     scratch = _for_weights(step, weights, Category.TEMPORARY, start)
-    step, ids = step.adding(scratch, "scratch of this optimizer's step")
-    return step.holding(ids, By.USE, end)
+    step, ids = step.with_tensors(scratch, "scratch of this optimizer's step")
+    return step.with_holds(ids, HeldBy.USE, end)

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from memprof.analyses.findings.context import Release
-from memprof.predict.step import By, Step
-from memprof.predict.step.unsaved import last_readers
-from memprof.predict.step.variables import Variables
+from memprof.predict.step import HeldBy, Step
+from memprof.predict.step.release_times import last_readers
+from memprof.predict.step.variables import VariableTracker
 from memprof.trace import BEFORE, NEVER, NONE, Ints, pick
 from memprof.trace.columns import group_ids, scatter_max
 from memprof.trace.nesting import latest, nearest
@@ -21,20 +21,20 @@ def release(step: Step, fix: Release) -> Step:
     holds = step.holds.replace(end=np.minimum(step.holds.end, limit[step.holds.tensor]))
     step = replace(step, holds=holds.take(holds.end > BEFORE))
     is_gradient = fix.end > recorded_end
-    step = step.holding(fix.rows[is_gradient], By.GRAD, fix.end[is_gradient])
+    step = step.with_holds(fix.rows[is_gradient], HeldBy.GRAD, fix.end[is_gradient])
 
     smaller = own.replace(bytes=fix.kept, start=np.maximum(own.start, fix.end - 1))
     is_kept = (smaller.bytes > 0) & (smaller.start < recorded_end)
-    step, ids = step.adding(smaller.take(is_kept), "a smaller copy", fix.rows[is_kept])
-    return step.holding(ids, By.PROGRAM, recorded_end[is_kept])
+    step, ids = step.with_tensors(smaller.take(is_kept), "a smaller copy", fix.rows[is_kept])
+    return step.with_holds(ids, HeldBy.PROGRAM, recorded_end[is_kept])
 
 
-def with_variables(step: Step, fix: Release, turn: Ints) -> Release:
+def with_variables(step: Step, fix: Release, iteration: Ints) -> Release:
     """Out of its container, a tensor is still in the loop's variable. That may lead to the rest of
     what its turn made, through a graph."""
     table = step.facts.table
-    group, first = group_ids(turn)
-    variables = Variables(table.run_index, last_readers(table), counts_containers=False)
+    group, first = group_ids(iteration)
+    variables = VariableTracker(table.run_index, last_readers(table), include_containers=False)
     held_until = variables.until[fix.rows]
     # Where the script's source could not be read, a variable is taken to have it until the next.
     own, frames = table.rows.take(fix.rows), table.trace.frames

@@ -13,18 +13,18 @@ import numpy as np
 from memprof.errors import EvidenceError
 from memprof.graph.matching import scopes_named
 from memprof.inference import Rows
-from memprof.predict.changes.batch import OTHER_KERNEL
+from memprof.predict.changes.batch import CONVOLUTION_CAVEAT
+from memprof.predict.changes.fsdp_units import FsdpUnits
 from memprof.predict.changes.optimizer import is_scratch
-from memprof.predict.changes.units import Units
 from memprof.predict.compiled import require_eager
-from memprof.predict.step import By, Step
+from memprof.predict.step import HeldBy, Step
 from memprof.semantics.distributed import FSDP_STAGING
 from memprof.trace import BEFORE, NONE, Category, Ints, Phase, pick
 from memprof.trace.columns import join, scatter_add, scatter_max
 from memprof.trace.shapes import LARGEST_NUMBER, parse_shape
 
 _TICKS = 6
-_GATHERING, _SCATTERING = 1, 2  # streams
+_ALL_GATHER_STREAM, _REDUCE_SCATTER_STREAM = 1, 2  # streams
 
 
 def shard(step: Step, ranks: int) -> Step:
@@ -35,23 +35,25 @@ def shard(step: Step, ranks: int) -> Step:
             "number of ranks, run `memprof simulate --ranks N`."
         )
     require_eager(table)
-    units = Units(step)
-    step = step.saying(f"Each of these is sharded apart, and then the model: {units.described}.")
-    step = step.with_caveat(step.facts.is_convolutions_scratch, OTHER_KERNEL)
-    step = step.dropping(step.labelled(Category.COMMUNICATION))  # DDP's buckets
-    step, pauses = step.paused(units.moments.ravel(), _TICKS)
-    units.moments = pauses.reshape(units.moments.shape)
-    shares = _shares(step, ranks)
-    step = _gather(step, units, shares.bytes * ranks)
-    step = _scatter(step, units, shares, ranks)
-    is_cut = step.labelled(Category.PARAMETER, Category.OPTIMIZER_STATE) | is_scratch(step)
-    cut, rows = np.flatnonzero(is_cut[: len(shares)]), step.tensors
+    units = FsdpUnits(step)
+    step = step.with_note(
+        f"Each of these is sharded apart, and then the model: {units.layer_names}."
+    )
+    step = step.with_caveat(step.facts.is_convolution_scratch, CONVOLUTION_CAVEAT)
+    step = step.without_tensors(step.labelled(Category.COMMUNICATION))  # DDP's buckets
+    step, pauses = step.with_time_inserted(units.times.ravel(), _TICKS)
+    units.times = pauses.reshape(units.times.shape)
+    shards = _shards(step, ranks)
+    step = _all_gather(step, units, shards.bytes * ranks)
+    step = _reduce_scatter(step, units, shards, ranks)
+    is_sharded = step.labelled(Category.PARAMETER, Category.OPTIMIZER_STATE) | is_scratch(step)
+    cut, rows = np.flatnonzero(is_sharded[: len(shards)]), step.tensors
     size, shape = rows.bytes.copy(), rows.shape.copy()
-    size[cut], shape[cut] = shares.bytes[cut], shares.shape[cut]
+    size[cut], shape[cut] = shards.bytes[cut], shards.shape[cut]
     return replace(step, tensors=rows.replace(bytes=size, shape=shape))
 
 
-def _shares(step: Step, ranks: int) -> Rows:
+def _shards(step: Step, ranks: int) -> Rows:
     """Each tensor as one rank has it: a part of its first axis, rounded up."""
     rows, strings = step.tensors, step.facts.table.strings
     whole = strings.map(rows.shape, lambda text: max(parse_shape(text)[:1] or [0]), 0)
@@ -67,68 +69,82 @@ def _shares(step: Step, ranks: int) -> Rows:
     return rows.replace(bytes=size, shape=strings.map(rows.shape, cut))
 
 
-def _gather(step: Step, units: Units, padded: Ints) -> Step:
-    enters, leaves, returns, finishes = units.moments
+def _all_gather(step: Step, units: FsdpUnits, padded: Ints) -> Step:
+    forward_start, forward_end, backward_start, backward_end = units.times
     has_backward = units.backward_pass >= 0
     size = scatter_add(units.of_weight, padded[: len(units.of_weight)], units.count)[units.unit]
-    calls, again = np.arange(len(size)), np.flatnonzero(has_backward & ~units.is_root)
-    following = pick(enters, units.next_in_forward)
-    in_forward = np.where(following >= 0, following + 1, leaves[units.root])
-    fetched = pick(returns, units.previous_in_backward[again])
-    ahead = np.where(fetched >= 0, fetched + 3, returns[again])
-    step = _staged(step, units, calls, size, enters, in_forward, _GATHERING)
-    step = _staged(step, units, again, size[again], ahead, returns[again] + 2, _GATHERING)
+    calls, regathered = np.arange(len(size)), np.flatnonzero(has_backward & ~units.is_root)
+    following = pick(forward_start, units.next_in_forward)
+    in_forward = np.where(following >= 0, following + 1, forward_end[units.root])
+    fetched = pick(backward_start, units.previous_in_backward[regathered])
+    prefetch_start = np.where(fetched >= 0, fetched + 3, backward_start[regathered])
+    step = _with_buffers(step, units, calls, size, forward_start, in_forward, _ALL_GATHER_STREAM)
+    step = _with_buffers(
+        step,
+        units,
+        regathered,
+        size[regathered],
+        prefetch_start,
+        backward_start[regathered] + 2,
+        _ALL_GATHER_STREAM,
+    )
 
-    call = np.append(calls, again)
-    start = np.append(enters + 2, returns[again] + 1)
-    end = np.append(np.where(units.is_root & has_backward, finishes, leaves), finishes[again])
+    call = np.append(calls, regathered)
+    start = np.append(forward_start + 2, backward_start[regathered] + 1)
+    end = np.append(
+        np.where(units.is_root & has_backward, backward_end, forward_end), backward_end[regathered]
+    )
     at, weight = join(units.unit[call], units.of_weight)
     whole = _rows(step, units, call[at], padded[weight], start[at])
     own = step.tensors.take(weight)
     whole = whole.replace(shape=own.shape, dtype=own.dtype, module=own.module, device=own.device)
-    step, ids = step.adding(whole, "a weight that FSDP has gathered")
-    return step.holding(ids, By.USE, end[at])
+    step, ids = step.with_tensors(whole, "a weight that FSDP has gathered")
+    return step.with_holds(ids, HeldBy.USE, end[at])
 
 
-def _scatter(step: Step, units: Units, shares: Rows, ranks: int) -> Step:
-    table, finishes = step.facts.table, units.moments[-1]
-    owner = scatter_max(table.pairs.other, table.pairs.parameter, len(shares))
+def _reduce_scatter(step: Step, units: FsdpUnits, shards: Rows, ranks: int) -> Step:
+    table, backward_end = step.facts.table, units.times[-1]
+    owner = scatter_max(table.pairs.other, table.pairs.parameter, len(shards))
     incoming, kept, node = table.run_index.arrivals
-    call = units.finishing(pick(units.of_weight, owner[kept]), step.ops.start[node])
+    call = units.next_to_finish(pick(units.of_weight, owner[kept]), step.ops.start[node])
     incoming, kept, node, call = (each[call >= 0] for each in (incoming, kept, node, call))
     run = table.run_index
     is_new = run.lifetimes.span[kept] == run.phases.span_of_op[node]
-    step = step.holding(np.where(is_new, kept, incoming), By.USE, finishes[call] + 3)
+    step = step.with_holds(np.where(is_new, kept, incoming), HeldBy.USE, backward_end[call] + 3)
 
-    size = scatter_add(call, shares.bytes[owner[kept]] * ranks, len(finishes))
-    reducing = np.flatnonzero(size)[np.argsort(finishes[size > 0])]
-    passes, at = units.backward_pass[reducing], finishes[reducing]
+    size = scatter_add(call, shards.bytes[owner[kept]] * ranks, len(backward_end))
+    reducing = np.flatnonzero(size)[np.argsort(backward_end[size > 0])]
+    passes, at = units.backward_pass[reducing], backward_end[reducing]
     is_last = np.append(passes[1:] != passes[:-1], True)[: len(at)]
     until = np.where(is_last, at + _TICKS - 1, np.roll(at, -1) + 1)
-    step = _staged(step, units, reducing, size[reducing], at + 2, until)
+    step = _with_buffers(step, units, reducing, size[reducing], at + 2, until)
 
-    holds = step.holds.take(step.holds.by == By.GRAD)
-    made_in = scatter_max(kept[is_new], call[is_new], len(shares))[holds.tensor]
-    own = shares.take(holds.tensor)
-    own = own.replace(start=np.where(made_in >= 0, pick(finishes, made_in) + 4, own.start))
-    step = step.releasing(step.holds.by == By.GRAD)
-    step, ids = step.adding(own, "one rank's share", holds.tensor, _SCATTERING, owner[holds.tensor])
+    holds = step.holds.take(step.holds.by == HeldBy.GRAD)
+    made_in = scatter_max(kept[is_new], call[is_new], len(shards))[holds.tensor]
+    own = shards.take(holds.tensor)
+    own = own.replace(start=np.where(made_in >= 0, pick(backward_end, made_in) + 4, own.start))
+    step = step.without_holds(step.holds.by == HeldBy.GRAD)
+    step, ids = step.with_tensors(
+        own, "one rank's share", holds.tensor, _REDUCE_SCATTER_STREAM, owner[holds.tensor]
+    )
     is_made = own.start > BEFORE
-    return step.holding(ids, By.GRAD, holds.end).holding(
-        ids[is_made], By.USE, own.start[is_made] + 1
+    return step.with_holds(ids, HeldBy.GRAD, holds.end).with_holds(
+        ids[is_made], HeldBy.USE, own.start[is_made] + 1
     )
 
 
-def _staged(
-    step: Step, units: Units, calls: Ints, size: Ints, start: Ints, end: Ints, stream: int = 0
+def _with_buffers(
+    step: Step, units: FsdpUnits, calls: Ints, size: Ints, start: Ints, end: Ints, stream: int = 0
 ) -> Step:
-    step, ids = step.adding(_rows(step, units, calls, size, start), "FSDP's buffer", NONE, stream)
-    return step.holding(ids[size > 0], By.USE, end[size > 0])
+    step, ids = step.with_tensors(
+        _rows(step, units, calls, size, start), "FSDP's buffer", NONE, stream
+    )
+    return step.with_holds(ids[size > 0], HeldBy.USE, end[size > 0])
 
 
-def _rows(step: Step, units: Units, calls: Ints, size: Ints, start: Ints) -> Rows:
+def _rows(step: Step, units: FsdpUnits, calls: Ints, size: Ints, start: Ints) -> Rows:
     table, code = step.facts.table, step.facts.table.strings.code
-    is_forward = start <= units.moments[1][units.root[calls]]
+    is_forward = start <= units.times[1][units.root[calls]]
     return Rows.of(
         device=units.device,
         bytes=size,

@@ -1,6 +1,6 @@
 """A recording as a step that can be replayed."""
 
-from memprof.predict.step.building import replayable
-from memprof.predict.step.model import By, Holds, Step, caveats
+from memprof.predict.step.building import build_step
+from memprof.predict.step.model import HeldBy, Holds, Step, caveats
 
-__all__ = ["By", "Holds", "Step", "caveats", "replayable"]
+__all__ = ["HeldBy", "Holds", "Step", "build_step", "caveats"]

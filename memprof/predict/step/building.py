@@ -3,28 +3,28 @@
 import numpy as np
 
 from memprof.inference import AllocationTable
-from memprof.predict.step.facts import Facts
-from memprof.predict.step.model import By, Holds, Step
-from memprof.predict.step.unrun import only_in_unrun_graphs
+from memprof.predict.step.facts import RecordingFacts
+from memprof.predict.step.model import HeldBy, Holds, Step
+from memprof.predict.step.unexecuted import held_only_by_unexecuted_nodes
 from memprof.trace import BEFORE, NONE, Category, Mask, Spans, pick
 from memprof.trace.columns import scatter_max, scatter_min
 
 
-def replayable(table: AllocationTable) -> Step:
-    facts, rows, ops = Facts(table), table.rows, table.trace.ops
+def build_step(table: AllocationTable) -> Step:
+    facts, rows, ops = RecordingFacts(table), table.rows, table.trace.ops
     return Step(
         facts=facts,
         ops=Spans.of(name=ops.name, start=ops.start, end=ops.end),
         phases=table.phases,
         tensors=rows.replace(bytes=facts.requested),
-        like=rows.id,
+        copy_of=rows.id,
         stream=np.zeros(len(rows), np.int64),
         owner=np.full(len(rows), NONE),
         holds=_holds(facts),
     )
 
 
-def _holds(facts: Facts) -> Holds:
+def _holds(facts: RecordingFacts) -> Holds:
     """Autograd hides when the program let go of what it saved, so that is estimated. Any other
     tensor was held by the program for as long as it lived."""
     table, saves = facts.table, facts.saves
@@ -33,27 +33,27 @@ def _holds(facts: Facts) -> Holds:
     recorded = rows.end[saves.allocation]
     until = np.minimum(pick(ops.end, saves.node, recorded.max(initial=0)), recorded)
     saved = Holds(
-        saves.allocation, np.full(len(saves), By.AUTOGRAD), until, saves.forward, saves.node
+        saves.allocation, np.full(len(saves), HeldBy.AUTOGRAD), until, saves.forward, saves.node
     )
 
-    is_only_saved = (rows.freeing_node >= 0) | only_in_unrun_graphs(facts)
+    is_only_saved = (rows.freeing_node >= 0) | held_only_by_unexecuted_nodes(facts)
     is_only_saved &= scatter_max(saved.tensor, saved.end, len(rows), BEFORE) == rows.end
     is_gradient = table.labelled(Category.GRADIENT)
     is_only_saved &= ~is_gradient
-    used_until, variable_until = facts.let_go_at
+    used_until, variable_until = facts.release_times
     only = np.flatnonzero(is_only_saved)
-    holder = np.where(is_gradient, By.GRAD, By.PROGRAM)
+    holder = np.where(is_gradient, HeldBy.GRAD, HeldBy.PROGRAM)
     return saved.concat(
-        Holds.of(tensor=only, by=By.USE, end=used_until[only]),
+        Holds.of(tensor=only, by=HeldBy.USE, end=used_until[only]),
         Holds.of(tensor=rows.id, by=holder, end=np.where(is_only_saved, variable_until, rows.end)),
-        _on_the_way_to_grad(table, is_gradient),
+        _until_accumulated(table, is_gradient),
     )
 
 
-def _on_the_way_to_grad(table: AllocationTable, is_gradient: Mask) -> Holds:
+def _until_accumulated(table: AllocationTable, is_gradient: Mask) -> Holds:
     """A gradient is in use until its AccumulateGrad has run, whether or not that keeps it."""
     rows, (_, tensor, node) = table.rows, table.run_index.arrivals
     arrived = scatter_min(tensor, table.trace.ops.end[node], len(rows))
     made = np.flatnonzero(is_gradient & (rows.maker != NONE))
     end = np.maximum(arrived[made], table.trace.ops.end[rows.maker[made]])
-    return Holds.of(tensor=made, by=By.USE, end=np.minimum(end, rows.end[made]))
+    return Holds.of(tensor=made, by=HeldBy.USE, end=np.minimum(end, rows.end[made]))

@@ -10,24 +10,24 @@ from memprof.graph.phases import BACKWARD
 from memprof.graph.unused import Unused
 from memprof.graph.workspaces import workspaces
 from memprof.inference import AllocationTable
-from memprof.predict.axes import Batch
+from memprof.predict.axes import BatchScaling
 from memprof.predict.modules import Modules
+from memprof.predict.step.release_times import last_readers, release_times
 from memprof.predict.step.requests import requested_bytes
-from memprof.predict.step.unsaved import last_readers, let_go_at
-from memprof.predict.step.variables import Variables
+from memprof.predict.step.variables import VariableTracker
 from memprof.semantics.marks import KEY_VALUE_CACHE
 from memprof.semantics.operators import BATCH_NORMS, CONVOLUTIONS, JOINS
 from memprof.trace import NONE, Category, Ints, Mask, pick
 from memprof.trace.columns import group_ids, mask_of, scatter_add, scatter_max
 
 
-class Facts:
+class RecordingFacts:
     """Masks and columns are over the rows of a whole run's ledger."""
 
     def __init__(self, table: AllocationTable) -> None:
         self.table = table
 
-    def of_rows(self, column: Mask) -> Mask:
+    def padded_to_rows(self, column: Mask) -> Mask:
         """A mask over the trace's allocations, which the inferred rows follow."""
         return np.append(column, np.zeros(len(self.table.rows) - len(column), bool))
 
@@ -36,8 +36,8 @@ class Facts:
         return requested_bytes(self.table, self.is_workspace)
 
     @cached_property
-    def batch(self) -> Batch:
-        return Batch(self.table, self.requested, self.is_workspace)
+    def batch(self) -> BatchScaling:
+        return BatchScaling(self.table, self.requested, self.is_workspace)
 
     @cached_property
     def modules(self) -> Modules:
@@ -59,18 +59,18 @@ class Facts:
         return bool((self.table.trace.frames.outline >= 0).any())
 
     @cached_property
-    def let_go_at(self) -> tuple[Ints, Ints]:
-        return let_go_at(self.table, self._variables)
+    def release_times(self) -> tuple[Ints, Ints]:
+        return release_times(self.table, self._variables)
 
     @cached_property
-    def maybe_gathered(self) -> Mask:
+    def maybe_collected(self) -> Mask:
         """What a list may hold for longer than any variable was seen to."""
-        found = np.array(list(self._variables.maybe_gathered), np.int64)
+        found = np.array(list(self._variables.maybe_collected), np.int64)
         return mask_of(found, len(self.table.rows))
 
     @cached_property
-    def _variables(self) -> Variables:
-        return Variables(self.table.run_index, last_readers(self.table))
+    def _variables(self) -> VariableTracker:
+        return VariableTracker(self.table.run_index, last_readers(self.table))
 
     @cached_property
     def is_cache(self) -> Mask:
@@ -79,13 +79,13 @@ class Facts:
         return pick(under(trace, KEY_VALUE_CACHE), made_at, False)
 
     @cached_property
-    def is_convolutions_scratch(self) -> Mask:
+    def is_convolution_scratch(self) -> Mask:
         table = self.table
         convolves = pick(ops_named(table.trace, CONVOLUTIONS), table.rows.maker, False)
-        return convolves & self.of_rows(table.run_index.lifetimes.is_scratch)
+        return convolves & self.padded_to_rows(table.run_index.lifetimes.is_scratch)
 
     @cached_property
-    def gathers_statistics(self) -> Mask:
+    def updates_batch_norm_stats(self) -> Mask:
         """For each operator: a batch norm in training."""
         trace = self.table.trace
         writes = mask_of(trace.uses.op[trace.uses.writes > 0], len(trace.ops))
@@ -98,7 +98,7 @@ class Facts:
         table, ops, uses = self.table, self.table.trace.ops, self.table.trace.uses
         is_state = table.labelled(Category.BUFFER, Category.PARAMETER)[uses.allocation]
         writes = mask_of(uses.op[is_state & (uses.writes > 0)], len(ops))
-        writes &= ~np.isin(ops.call, ops.call[self.gathers_statistics])
+        writes &= ~np.isin(ops.call, ops.call[self.updates_batch_norm_stats])
         extends = mask_of(
             table.rows.maker[self.is_cache & (self.cached_original == NONE)], len(ops)
         )
@@ -117,4 +117,4 @@ class Facts:
 
     @cached_property
     def is_workspace(self) -> Mask:
-        return self.of_rows(workspaces(self.table.run_index))
+        return self.padded_to_rows(workspaces(self.table.run_index))

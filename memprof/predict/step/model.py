@@ -11,14 +11,14 @@ from numpy.typing import ArrayLike
 
 from memprof.analyses.timeline import totals
 from memprof.inference import Rows
-from memprof.predict.step.facts import Facts
+from memprof.predict.step.facts import RecordingFacts
 from memprof.trace import BEFORE, NEVER, NONE, Category, Ints, Mask, Origin, Spans, Table, pick
 from memprof.trace.clock import Warp, retimed
 from memprof.trace.columns import scatter_max
 from memprof.units import format_size, matters
 
 
-class By(IntEnum):
+class HeldBy(IntEnum):
     USE = 0  # operators have yet to read it
     AUTOGRAD = 1
     PROGRAM = 2  # a variable, a container or a library's cache
@@ -39,11 +39,11 @@ class Step:
     """A tensor lives until its last hold ends, and without any it is never made. So no row is
     ever taken out, and each keeps its number."""
 
-    facts: Facts
+    facts: RecordingFacts
     ops: Spans  # of the recorded operators
     phases: Spans
     tensors: Rows  # `bytes` are as requested of the allocator, and `end` is not kept up
-    like: Ints  # the recorded row that each is or repeats, or NONE
+    copy_of: Ints  # the recorded row that each is or repeats, or NONE
     stream: Ints
     owner: Ints  # the weight of a gradient or of state that a change adds, or NONE
     holds: Holds
@@ -64,9 +64,9 @@ class Step:
         """Every tensor, with its lifetime. One that is never made has no bytes."""
         rows, holds = self.tensors, self.holds
         end = np.maximum(self.ends, rows.start)
-        is_saved = scatter_max(holds.tensor, holds.by == By.AUTOGRAD, len(rows), 0) > 0
+        is_saved = scatter_max(holds.tensor, holds.by == HeldBy.AUTOGRAD, len(rows), 0) > 0
         is_saved &= self.labelled(Category.ACTIVATION, Category.INPUT)
-        is_as_recorded = (rows.id == self.like) & (end == rows.end)
+        is_as_recorded = (rows.id == self.copy_of) & (end == rows.end)
         return rows.replace(
             bytes=rows.bytes * self.exists,
             end=end,
@@ -74,7 +74,7 @@ class Step:
             last_use=np.minimum(rows.last_use, end),
         )
 
-    def highest(self, chosen: Mask) -> int:
+    def peak_bytes(self, chosen: Mask) -> int:
         """The most of these tensors' requested bytes that is alive at once."""
         at, rows = np.flatnonzero(chosen & self.exists), self.tensors
         own = Rows.of(bytes=rows.bytes[at], start=rows.start[at], end=self.ends[at])
@@ -83,31 +83,31 @@ class Step:
     def labelled(self, *categories: Category) -> Mask:
         return np.isin(self.tensors.category, self.facts.table.strings.codes(categories))
 
-    def as_recorded(self, column: Mask) -> Mask:
+    def from_recorded(self, column: Mask) -> Mask:
         """A mask over the recorded rows, for those and for their repeats."""
-        return pick(column, self.like, False)
+        return pick(column, self.copy_of, False)
 
-    def saying(self, note: str) -> Self:
+    def with_note(self, note: str) -> Self:
         return replace(self, notes=(*self.notes, note))
 
     def with_caveat(self, recorded: Mask, note: str) -> Self:
         found = np.flatnonzero(recorded)
         return replace(self, caveats=(*self.caveats, (found, note))) if len(found) else self
 
-    def holding(self, tensor: ArrayLike, by: ArrayLike, end: ArrayLike) -> Self:
+    def with_holds(self, tensor: ArrayLike, by: ArrayLike, end: ArrayLike) -> Self:
         return replace(self, holds=self.holds.concat(Holds.of(tensor=tensor, by=by, end=end)))
 
-    def releasing(self, holds: Mask) -> Self:
+    def without_holds(self, holds: Mask) -> Self:
         return replace(self, holds=self.holds.take(~holds))
 
-    def dropping(self, tensors: Mask) -> Self:
-        return self.releasing(tensors[self.holds.tensor])
+    def without_tensors(self, tensors: Mask) -> Self:
+        return self.without_holds(tensors[self.holds.tensor])
 
-    def adding(
+    def with_tensors(
         self,
         rows: Rows,
         reason: str,
-        like: ArrayLike = NONE,
+        copy_of: ArrayLike = NONE,
         stream: ArrayLike = 0,
         owner: ArrayLike = NONE,
     ) -> tuple[Self, Ints]:
@@ -116,17 +116,19 @@ class Step:
         code = self.facts.table.strings.code(f"predicted: {reason}")
         origin = np.where(rows.origin == NONE, Origin.INFERRED, rows.origin)
         rows = rows.replace(id=ids, address=NONE, tensor=NONE, reason=code, origin=origin)
-        like, stream, owner = (np.broadcast_to(each, len(rows)) for each in (like, stream, owner))
+        copy_of, stream, owner = (
+            np.broadcast_to(each, len(rows)) for each in (copy_of, stream, owner)
+        )
         more = replace(
             self,
             tensors=self.tensors.concat(rows),
-            like=np.append(self.like, like),
+            copy_of=np.append(self.copy_of, copy_of),
             stream=np.append(self.stream, stream),
             owner=np.append(self.owner, owner),
         )
         return more, ids
 
-    def paused(self, at: Ints, length: ArrayLike) -> tuple[Self, Ints]:
+    def with_time_inserted(self, at: Ints, length: ArrayLike) -> tuple[Self, Ints]:
         """With empty time put in after each of these moments. Gives where each stretch starts."""
         order = np.argsort(at, kind="stable")
         moments, lengths = at[order], np.broadcast_to(length, len(at))[order]
@@ -156,7 +158,7 @@ def caveats(steps: Iterable[Step], device: int) -> list[str]:
     for step in steps:
         own = step.tensors.device == device
         for tensors, note in step.caveats:
-            size = step.highest(own & np.isin(step.like, tensors))
-            if matters(size, step.highest(own)):
+            size = step.peak_bytes(own & np.isin(step.copy_of, tensors))
+            if matters(size, step.peak_bytes(own)):
                 sizes[note] = max(size, sizes.get(note, 0))
     return [note.replace("{size}", format_size(size)) for note, size in sizes.items()]

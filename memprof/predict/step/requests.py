@@ -25,9 +25,9 @@ def requested_bytes(table: AllocationTable, is_exact: Mask) -> Ints:
     is_known = is_block & fits(rows.id, own)
     forward = pick(table.run_index.autograd.forward, rows.maker)
     layer = np.where(forward >= 0, forward, rows.maker)
-    vague = np.flatnonzero(is_block & ~is_known & (layer >= 0) & (slack > BLOCK_UNIT))
+    unknown = np.flatnonzero(is_block & ~is_known & (layer >= 0) & (slack > BLOCK_UNIT))
     sizes = np.append(view_bytes(table.strings, uses.shape, uses.dtype), own[is_known])
-    at, twin = join(layer[vague], np.append(uses.op, layer[is_known]))
-    row, size = np.tile(vague[at], 3), np.outer([1, 2, 4], sizes[twin]).ravel() // 2
+    at, source = join(layer[unknown], np.append(uses.op, layer[is_known]))
+    row, size = np.tile(unknown[at], 3), np.outer([1, 2, 4], sizes[source]).ravel() // 2
     best = scatter_max(row, size * fits(row, size), len(rows), 0)
     return np.select([is_known, best > 0], [own, best], rows.bytes)

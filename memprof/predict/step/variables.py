@@ -32,11 +32,11 @@ class Item(NamedTuple):
 
 
 Value = list[Item]  # several for a tuple or an instance of a class
-_Place = tuple[int, int, int]  # a frame's outline, its line, and the modules called around it
+_Location = tuple[int, int, int]  # a frame's outline, its line, and the modules called around it
 
 
 @dataclass
-class _Running:
+class _ActiveCall:
     """One call of a function."""
 
     outline: int
@@ -63,23 +63,23 @@ class _Running:
         return self.statements[at] if at >= 0 and self.statements[at].last >= line else None
 
 
-class Variables:
+class VariableTracker:
     """`until` is when the last variable that was seen to hold each row let go of it.
-    Without `counts_containers`, only plain variables count."""
+    Without `include_containers`, only plain variables count."""
 
-    def __init__(self, run: RunIndex, last_reader: Ints, counts_containers: bool = True) -> None:
-        self._run, trace, self._counts_containers = run, run.trace, counts_containers
+    def __init__(self, run: RunIndex, last_reader: Ints, include_containers: bool = True) -> None:
+        self._run, trace, self._counts_containers = run, run.trace, include_containers
         self._last_reader = last_reader.tolist()
         self._until = [BEFORE] * len(last_reader)
-        self.maybe_gathered: set[int] = set()
-        self._stack: list[_Running] = []
+        self.maybe_collected: set[int] = set()
+        self._stack: list[_ActiveCall] = []
         self._op, self._now = NONE, BEFORE
-        places, chains = self._places(), self._chains()
+        locations, chains = self._locations(), self._chains()
         ops = np.flatnonzero(run.phases.forward_or_other() & (trace.ops.frame >= 0))
         results, end = self._results(), trace.ops.end.tolist()
         columns = (each.tolist() for each in (ops, trace.ops.frame[ops], trace.ops.call[ops]))
         for op, frame, call in zip(*columns, strict=True):
-            self._move_to(places[frame], chains[call])
+            self._move_to(locations[frame], chains[call])
             if self._stack:
                 self._stack[-1].result = [Item(results[op])]
                 self._stack[-1].made += results[op]
@@ -88,9 +88,9 @@ class Variables:
         self._move_to((), ())
         self.until: Ints = np.array(self._until, np.int64)
 
-    def _places(self) -> list[tuple[_Place, ...]]:
+    def _locations(self) -> list[tuple[_Location, ...]]:
         """For each frame, those of its stack that have an outline."""
-        frames, found, entered = self._run.trace.frames, list[tuple[_Place, ...]](), list[int]()
+        frames, found, entered = self._run.trace.frames, list[tuple[_Location, ...]](), list[int]()
         enters = is_in(self._run.trace, MODULE_CODE).tolist()
         columns = (each.tolist() for each in (frames.parent, frames.outline, frames.line))
         for parent, outline, line, is_module in zip(*columns, enters, strict=True):
@@ -123,44 +123,51 @@ class Variables:
             found[op].append(row)
         return [frozenset(each) - {NONE} for each in found]
 
-    def _move_to(self, places: tuple[_Place, ...], chain: tuple[int, ...]) -> None:
+    def _move_to(self, locations: tuple[_Location, ...], chain: tuple[int, ...]) -> None:
         """Returns from the functions that the next operator is not in, and enters its own."""
         stack, kept = self._stack, 0
-        calls = (*chain, *[NONE] * (1 + (places[-1][2] if places else 0)))
-        goes_on = True
-        for running, (outline, line, depth) in zip(stack, places, strict=False):
-            if not goes_on or (running.outline, running.module_call) != (outline, calls[depth]):
+        calls = (*chain, *[NONE] * (1 + (locations[-1][2] if locations else 0)))
+        same_statement = True
+        for active, (outline, line, depth) in zip(stack, locations, strict=False):
+            if not same_statement or (active.outline, active.module_call) != (
+                outline,
+                calls[depth],
+            ):
                 break
             kept += 1
-            if line != running.line or calls[depth + 1] != running.callee:
-                own = running.statement_at(running.line)
-                goes_on = own is not None and own is running.statement_at(line) and not own.repeats
+            if line != active.line or calls[depth + 1] != active.callee:
+                own = active.statement_at(active.line)
+                same_statement = (
+                    own is not None and own is active.statement_at(line) and not own.repeats
+                )
         while len(stack) > kept:
             self._return()
-        if not goes_on:
-            self._finish(stack[-1], places[kept - 1][1])
-        for outline, line, depth in places[kept:]:
+        if not same_statement:
+            self._finish(stack[-1], locations[kept - 1][1])
+        for outline, line, depth in locations[kept:]:
             statements = parse_outline(self._run.strings.texts[outline])
-            stack.append(_Running(outline, statements, calls[depth], line))
-        for running, (_, line, depth) in zip(stack, places, strict=True):
-            running.line, running.callee = line, calls[depth + 1]
+            stack.append(_ActiveCall(outline, statements, calls[depth], line))
+        for active, (_, line, depth) in zip(stack, locations, strict=True):
+            active.line, active.callee = line, calls[depth + 1]
 
-    def _finish(self, running: _Running, following: int) -> Value | None:
+    def _finish(self, active: _ActiveCall, following: int) -> Value | None:
         """Ends a statement, and runs those without operators up to the line `following`. Gives
         the value of a return among them."""
-        line, own = running.line, running.statement_at(running.line)
-        returned = self._execute(running, own) if own else None
-        running.result, running.made = [], []
-        for each in _between(running.statements, line, following, own) if returned is None else ():
+        line, own = active.line, active.statement_at(active.line)
+        returned = self._execute(active, own) if own else None
+        active.result, active.made = [], []
+        for each in (
+            _statements_between(active.statements, line, following, own) if returned is None else ()
+        ):
             computes = any({COMPUTED, FIRST_COMPUTED} & {*names} for names in each.values)
             if not computes or each.effect is Effect.RETURNS:
-                returned = self._execute(running, each)
+                returned = self._execute(active, each)
             if returned is not None:
                 break
         return returned
 
-    def _execute(self, running: _Running, statement: Statement) -> Value | None:
-        value = self._value(running, statement)
+    def _execute(self, active: _ActiveCall, statement: Statement) -> Value | None:
+        value = self._value(active, statement)
         if statement.effect is Effect.RETURNS:
             return value
         targets, whole = statement.targets, [Item(_rows_in(value))]
@@ -169,44 +176,44 @@ class Variables:
                 value if len(targets) == 1 else [value[at]] if len(value) == len(targets) else whole
             )
             for name in names:
-                old = running.variables.get(name, [])
+                old = active.variables.get(name, [])
                 if statement.effect is Effect.ADDS:
                     old += whole * self._counts_containers
-                    running.variables[name] = old
+                    active.variables[name] = old
                 else:
-                    self._let_go(old)
-                    running.variables[name] = own
-                    if name in gathered_on_a_condition(self._run.strings.texts[running.outline]):
-                        self.maybe_gathered |= _rows_in(own)
+                    self._release(old)
+                    active.variables[name] = own
+                    if name in gathered_on_a_condition(self._run.strings.texts[active.outline]):
+                        self.maybe_collected |= _rows_in(own)
         return None
 
-    def _value(self, running: _Running, statement: Statement) -> Value:
+    def _value(self, active: _ActiveCall, statement: Statement) -> Value:
         items, known = (
             statement.values,
-            {COMPUTED: running.result, FIRST_COMPUTED: running.result[:1]},
+            {COMPUTED: active.result, FIRST_COMPUTED: active.result[:1]},
         )
         if len(items) == 1 and len(items[0]) == 1 and not statement.fields:
-            return list(known.get(items[0][0]) or running.read(items[0][0]))
+            return list(known.get(items[0][0]) or active.read(items[0][0]))
         # Of several things that one statement computes, only the last is its result.
-        awaited = frozenset(row for row in running.made if self._last_reader[row] > self._op)
-        known[COMPUTED] = [*running.result, Item(awaited)]
+        awaited = frozenset(row for row in active.made if self._last_reader[row] > self._op)
+        known[COMPUTED] = [*active.result, Item(awaited)]
         sources = (
-            (part for n in names for part in known.get(n) or running.read(n)) for names in items
+            (part for n in names for part in known.get(n) or active.read(n)) for names in items
         )
         fields = statement.fields or [""] * len(items)
         return list(map(Item, map(_rows_in, sources), fields))
 
     def _return(self) -> None:
-        running = self._stack.pop()
-        made, result = running.made, running.result
-        returned = self._finish(running, NEVER)
-        for value in running.variables.values():
-            self._let_go(value)
+        active = self._stack.pop()
+        made, result = active.made, active.result
+        returned = self._finish(active, NEVER)
+        for value in active.variables.values():
+            self._release(value)
         if self._stack:
             self._stack[-1].result = returned if returned and _rows_in(returned) else result
             self._stack[-1].made += _rows_in(returned) if returned else made
 
-    def _let_go(self, value: Value) -> None:
+    def _release(self, value: Value) -> None:
         for item in value:
             for row in item.rows:
                 self._until[row] = self._now
@@ -216,7 +223,7 @@ def _rows_in(value: Iterable[Item]) -> frozenset[int]:
     return frozenset[int]().union(*(each.rows for each in value))
 
 
-def _between(
+def _statements_between(
     statements: list[Statement], line: int, following: int, ended: Statement | None
 ) -> list[Statement]:
     """Those that surely ran. Going back is a loop's next turn: its rest, and then its head."""

@@ -6,14 +6,14 @@ from memprof.inference import AllocationTable
 from memprof.predict.advice.code import Code
 from memprof.predict.advice.option import Cost, Option
 from memprof.predict.change import Change
-from memprof.predict.changes.optimizer import recorded_names
+from memprof.predict.changes.optimizer import recorded_optimizers
 from memprof.semantics import marks, optimizers
 from memprof.trace import Category
 
 
 def fused(table: AllocationTable) -> Option | None:
     """The optimizer is switched in place, so whatever refers to it goes on working."""
-    trace, names = table.trace, recorded_names(table)
+    trace, names = table.trace, recorded_optimizers(table)
     in_update = table.run_index.phases.of_op == OPTIMIZER
     is_sparse = (ops_named(trace, optimizers.ON_SPARSE_GRADIENTS) & in_update).any()
     is_torchs = under(trace, optimizers.FUSABLE_CODE).any()
@@ -31,7 +31,7 @@ def fused(table: AllocationTable) -> Option | None:
 
 
 def smaller_state(table: AllocationTable) -> Option | None:
-    names = recorded_names(table)
+    names = recorded_optimizers(table)
     has_state = table.labelled(Category.OPTIMIZER_STATE).any()
     if _has_complex_weights(table) or not names or not has_state:
         return None

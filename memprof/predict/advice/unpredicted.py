@@ -4,53 +4,53 @@ from collections.abc import Iterator, Sequence
 
 from memprof.analyses.findings.context import Finding
 from memprof.inference import alive_at
-from memprof.predict.advice.trials import Trials
+from memprof.predict.advice.evaluator import Evaluator
 from memprof.trace import Category, Mask
 from memprof.trace.columns import mask_of
 from memprof.units import format_size
 
-_WORTH_A_WORD = 10  # a tenth of the peak
-_PASSING = (Category.INPUT, Category.ACTIVATION, Category.AUTOGRAD_DETAIL)
+_MIN_SHARE_DIVISOR = 10  # a tenth of the peak
+_TRANSIENT = (Category.INPUT, Category.ACTIVATION, Category.AUTOGRAD_DETAIL)
 _CHANGES = {
     "attention": ("fused attention", "attention scores"),
     "logits": ("a chunked or fused loss", "logits"),
 }
 
 
-def unguessed(trials: Trials, findings: Sequence[tuple[str, Finding]]) -> list[str]:
-    rows, peak = trials.table.rows, trials.peak
-    at_peak = (rows.device == trials.device) & alive_at(rows, peak.time_ns)
+def unpredicted_notes(evaluator: Evaluator, findings: Sequence[tuple[str, Finding]]) -> list[str]:
+    rows, peak = evaluator.table.rows, evaluator.peak
+    at_peak = (rows.device == evaluator.device) & alive_at(rows, peak.time_ns)
     sizes = [
         (int(rows.bytes[own & at_peak].sum()), change, what)
-        for change, what, own in _concerned(trials, findings, at_peak)
+        for change, what, own in _affected_rows(evaluator, findings, at_peak)
     ]
-    said = [
+    parts = [
         f"{change} ({format_size(size)} of {what})"
         for size, change, what in sorted(sizes, reverse=True)
-        if size * _WORTH_A_WORD >= max(peak.bytes, 1)
+        if size * _MIN_SHARE_DIVISOR >= max(peak.bytes, 1)
     ]
     lead = (
         "These change the operators, so they are not predicted. Each concerns this much of the peak"
     )
-    return [f"{lead}: {'; '.join(said)}. Make one, and run `memprof simulate`."] * bool(said)
+    return [f"{lead}: {'; '.join(parts)}. Make one, and run `memprof simulate`."] * bool(parts)
 
 
-def _concerned(
-    trials: Trials, findings: Sequence[tuple[str, Finding]], at_peak: Mask
+def _affected_rows(
+    evaluator: Evaluator, findings: Sequence[tuple[str, Finding]], at_peak: Mask
 ) -> Iterator[tuple[str, str, Mask]]:
-    table, rows = trials.table, trials.table.rows
-    passing, weights = table.labelled(*_PASSING), table.labelled(Category.PARAMETER)
+    table, rows = evaluator.table, evaluator.table.rows
+    transient, weights = table.labelled(*_TRANSIENT), table.labelled(Category.PARAMETER)
     is_wide = table.strings.where(rows.dtype, ("float32", "float64").__contains__)
     is_narrow = table.strings.where(rows.dtype, ("float16", "bfloat16").__contains__)
     trained = mask_of(table.pairs.parameter, len(rows)) & weights
-    if not (passing & is_narrow).any():
-        yield "autocast to bfloat16", "full-precision activations", passing & is_wide
+    if not (transient & is_narrow).any():
+        yield "autocast to bfloat16", "full-precision activations", transient & is_wide
     yield (
         "bfloat16 or quantized weights",
         "full-precision weights that do not train",
         (weights & is_wide & ~trained),
     )
-    yield "shorter sequences or smaller images", "activations", passing
+    yield "shorter sequences or smaller images", "activations", transient
     if 2 * rows.bytes[trained & at_peak].sum() > rows.bytes[weights & at_peak].sum():
         updates = table.labelled(Category.GRADIENT, Category.OPTIMIZER_STATE)
         yield "LoRA", "gradients and optimizer state", updates

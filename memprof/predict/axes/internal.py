@@ -14,10 +14,10 @@ from memprof.graph.matching import ops_named
 from memprof.graph.phases import BACKWARD
 from memprof.inference import AllocationTable
 from memprof.predict.axes import shapes
-from memprof.predict.axes.rules import Mark
+from memprof.predict.axes.rules import BatchTag
 from memprof.predict.axes.shapes import Shape
 from memprof.predict.axes.views import Views
-from memprof.semantics.axes import Kind
+from memprof.semantics.axes import OpKind
 from memprof.semantics.operators import BATCHED_PRODUCT, CONVOLUTIONS, PASSES_ON
 from memprof.trace import Category, Ints, Mask, RecordScope, pick
 from memprof.trace.columns import join, mask_of
@@ -28,28 +28,30 @@ _HALF = 2
 _CHANNEL_BLOCKS = (4, 8, 16, 32)
 
 
-class _Twin(NamedTuple):
+class _OpTensor(NamedTuple):
     shape: Shape
-    mark: Mark | None
+    tag: BatchTag | None
     width: int
 
 
-class Hidden:
+class InternalAllocations:
     def __init__(
-        self, table: AllocationTable, views: Views, marks: dict[int, Mark], requested: Ints
+        self, table: AllocationTable, views: Views, tags: dict[int, BatchTag], requested: Ints
     ) -> None:
-        self._table, self._views, self._marks = table, views, marks
+        self._table, self._views, self._tags = table, views, tags
         self._width = table.strings.map(views.dtype, item_size, 0).tolist()
-        self.marks: dict[int, Mark] = {}  # by allocation
+        self.tags: dict[int, BatchTag] = {}  # by allocation
         self.guessed: list[int] = []  # those that are like none of their operator's tensors
 
         rows, run = table.rows.take(np.arange(len(views.whole))), table.run_index
         forward = pick(run.autograd.forward, rows.maker)
         layer = np.where(pick(views.follows, rows.maker, True), rows.maker, forward)
-        is_hidden = (views.whole < 0) & (layer >= 0) & (rows.bytes > LARGEST_NUMBER)
-        is_hidden &= ~self._weight_gradients()[: len(rows)] & ~_is_one_matrix(table)[: len(rows)]
+        is_internal = (views.whole < 0) & (layer >= 0) & (rows.bytes > LARGEST_NUMBER)
+        is_internal &= (
+            ~self._weight_gradients()[: len(rows)] & ~_is_single_matrix_copy(table)[: len(rows)]
+        )
         by_layer = defaultdict(list)
-        for row in np.flatnonzero(is_hidden)[np.argsort(rows.start[is_hidden])].tolist():
+        for row in np.flatnonzero(is_internal)[np.argsort(rows.start[is_internal])].tolist():
             by_layer[int(layer[row])].append(row)
         self._size, self._is_inner = requested.tolist(), (layer == rows.maker).tolist()
         self._slack = np.where(run.lifetimes.on_cpu, 1, BLOCK_UNIT).tolist()
@@ -61,24 +63,24 @@ class Hidden:
             convolves & run.lifetimes.on_cpu & run.lifetimes.is_scratch
         ).tolist()
         for op, own in by_layer.items():
-            self._judge(op, own)
+            self._infer_tags(op, own)
 
-    def _twins(self, op: int) -> tuple[list[_Twin], int]:
+    def _op_tensors(self, op: int) -> tuple[list[_OpTensor], int]:
         """The operator's tensors, and how many of them are operands."""
         views = self._views
         link = views.link_of.get(op) or views.link_of.get(int(self._table.trace.ops.parent[op]))
         own = [*link.operands, *link.results] if link else []
-        twins = [_Twin(views.shape[v], self._marks.get(v), self._width[v]) for v in own]
-        return twins, len(link.operands) if link else 0
+        op_tensors = [_OpTensor(views.shape[v], self._tags.get(v), self._width[v]) for v in own]
+        return op_tensors, len(link.operands) if link else 0
 
-    def _judge(self, op: int, rows: list[int]) -> None:
-        twins, given = self._twins(op)
-        main = next((each for each in twins if each.mark), None)
-        if main is None or main.mark is None:
+    def _infer_tags(self, op: int, rows: list[int]) -> None:
+        op_tensors, given = self._op_tensors(op)
+        main = next((each for each in op_tensors if each.tag), None)
+        if main is None or main.tag is None:
             return
         link = self._views.link_of.get(op)
-        recurs = link is not None and link.kind is Kind.RECURS
-        casts = self._weight_casts(twins, given, rows)
+        recurs = link is not None and link.kind is OpKind.RECURRENT
+        casts = self._weight_casts(op_tensors, given, rows)
         for row in rows:
             shape, size = parse_shape(self._shape[row] or "[]"), self._size[row]
             width = self._own_width[row] if prod(shape) * self._own_width[row] == size else 0
@@ -90,41 +92,41 @@ class Hidden:
             is_data = recurs and not self._is_scratch[row]
             alike = [
                 each
-                for each in twins
-                if each.mark or not is_data
+                for each in op_tensors
+                if each.tag or not is_data
                 if any(
                     self._fits(row, prod(each.shape) * w) for w in ([width] if width else _WIDTHS)
                 )
             ]
             if alike:
-                twin = max(
-                    alike, key=lambda t: (self._fits(row, prod(t.shape) * t.width), bool(t.mark))
+                match = max(
+                    alike, key=lambda t: (self._fits(row, prod(t.shape) * t.width), bool(t.tag))
                 )
-                mark = twin.mark and _like(twin.shape, twin.mark, shape)
+                tag = match.tag and _tag_from_match(match.shape, match.tag, shape)
             else:
-                data = (main.mark.batch, 1) if recurs else main.shape
-                own = Mark((0,), main.mark.batch) if recurs else main.mark
-                mark = _unlike_any(data, own, shape if width else (), size)
-                if self._is_cpu_convolution[row] and not _is_laid_out_anew(twins, size):
-                    mark = None
+                data = (main.tag.batch, 1) if recurs else main.shape
+                own = BatchTag((0,), main.tag.batch) if recurs else main.tag
+                tag = _guess_tag(data, own, shape if width else (), size)
+                if self._is_cpu_convolution[row] and not _is_repacked_input(op_tensors, size):
+                    tag = None
                 self.guessed += [] if width else [row]
-            if mark:
-                self.marks[row] = mark
+            if tag:
+                self.tags[row] = tag
             if width and not alike:
-                twins.append(_Twin(shape, mark, width))
+                op_tensors.append(_OpTensor(shape, tag, width))
 
-    def _weight_casts(self, twins: list[_Twin], given: int, rows: list[int]) -> list[int]:
+    def _weight_casts(self, op_tensors: list[_OpTensor], given: int, rows: list[int]) -> list[int]:
         """The elements of each. Autocast copies a weight unless it has done so before, and then
         the input, which may happen to be as large."""
-        if not any(each.width == _HALF for each in twins[given:]):
+        if not any(each.width == _HALF for each in op_tensors[given:]):
             return []
-        wide = [(prod(each.shape), each.mark) for each in twins[:given] if each.width > _HALF]
-        inputs = [elements for elements, mark in wide if mark]
+        wide = [(prod(each.shape), each.tag) for each in op_tensors[:given] if each.width > _HALF]
+        inputs = [elements for elements, tag in wide if tag]
         inner = [row for row in rows if self._is_inner[row]]
         return [
             elements
-            for elements, mark in wide
-            if not mark
+            for elements, tag in wide
+            if not tag
             and sum(self._fits(row, elements * _HALF) for row in inner) > inputs.count(elements)
         ]
 
@@ -136,14 +138,14 @@ class Hidden:
         they go, as an activation may happen to be as large."""
         table, views = self._table, self._views
         rows, run, uses, ops = table.rows, table.run_index, table.trace.uses, table.trace.ops
-        is_marked = mask_of(np.array(list(self._marks), np.int64), len(views.shape))
-        has_batch = mask_of(views.uses.op[is_marked[views.of_use]], len(ops))
+        is_tagged = mask_of(np.array(list(self._tags), np.int64), len(views.shape))
+        has_batch = mask_of(views.uses.op[is_tagged[views.of_use]], len(ops))
         has_batch |= mask_of(
-            rows.maker[: len(views.whole)][pick(is_marked, views.whole, False)], len(ops)
+            rows.maker[: len(views.whole)][pick(is_tagged, views.whole, False)], len(ops)
         )
         has_batch |= np.isin(
             np.arange(len(ops)),
-            [link.op for link in views.links if any(view in self._marks for view in link.results)],
+            [link.op for link in views.links if any(view in self._tags for view in link.results)],
         )
         in_backward = pick(run.phases.of_op, rows.maker) == BACKWARD
         # Only a weight's AccumulateGrad counts: an input can be a leaf too.
@@ -151,7 +153,7 @@ class Hidden:
         sizes = np.unique(elements[table.labelled(Category.PARAMETER)[uses.allocation]])
         arriving = run.autograd.accumulates[uses.op] & np.isin(elements, sizes)
         # With a batch of one, no sum stands between the batch's gradient and a table added to it.
-        if all(mark.batch > 1 for mark in self._marks.values()):
+        if all(tag.batch > 1 for tag in self._tags.values()):
             is_node = ops.record_scope == RecordScope.BACKWARD_FUNCTION
             arriving |= (is_node & ~pick(has_batch, run.autograd.forward, True))[uses.op]
         found: Mask = mask_of(uses.allocation[arriving], len(rows)) & in_backward
@@ -166,7 +168,7 @@ class Hidden:
             found |= more
 
 
-def _is_one_matrix(table: AllocationTable) -> Mask:
+def _is_single_matrix_copy(table: AllocationTable) -> Mask:
     """On the CPU, a batched product copies the matrices that it cannot use one at a time."""
     rows, uses, lifetimes = table.rows, table.trace.uses, table.run_index.lifetimes
     multiplies = pick(ops_named(table.trace, BATCHED_PRODUCT), table.trace.allocations.op, False)
@@ -177,32 +179,32 @@ def _is_one_matrix(table: AllocationTable) -> Mask:
     return mask_of(own[at[rows.bytes[own[at]] == size]], len(rows))
 
 
-def _like(twin: Shape, mark: Mark, shape: Shape) -> Mark:
-    if not shape or not mark.axes:
-        return mark
-    if sorted(twin) == sorted(shape):
-        places = [shapes.permuted(twin, axis, shape) for axis in mark.axes]
+def _tag_from_match(match: Shape, tag: BatchTag, shape: Shape) -> BatchTag:
+    if not shape or not tag.axes:
+        return tag
+    if sorted(match) == sorted(shape):
+        places = [shapes.permuted(match, axis, shape) for axis in tag.axes]
     else:
-        places = [shapes.reshaped(twin, axis, shape, mark.batch) for axis in mark.axes]
-    return Mark(tuple(at or 0 for at in places), mark.batch)
+        places = [shapes.reshaped(match, axis, shape, tag.batch) for axis in tag.axes]
+    return BatchTag(tuple(at or 0 for at in places), tag.batch)
 
 
-def _unlike_any(data: Shape, mark: Mark, shape: Shape, size: int) -> Mark | None:
+def _guess_tag(data: Shape, tag: BatchTag, shape: Shape, size: int) -> BatchTag | None:
     """It grows if it has a whole number of elements for each of the data's leading rows."""
-    if not mark.axes:
-        return mark
+    if not tag.axes:
+        return tag
     if shape:
-        axis = shapes.likeliest(shape, mark.batch)
-        return None if axis is None else Mark((axis,), mark.batch)
-    rows = prod(data[: max(mark.axes[0] + 1, min(2, len(data) - 1))])
-    return Mark((0,), mark.batch) if size % max(rows, 1) == 0 else None
+        axis = shapes.most_likely_axis(shape, tag.batch)
+        return None if axis is None else BatchTag((axis,), tag.batch)
+    rows = prod(data[: max(tag.axes[0] + 1, min(2, len(data) - 1))])
+    return BatchTag((0,), tag.batch) if size % max(rows, 1) == 0 else None
 
 
-def _is_laid_out_anew(twins: list[_Twin], size: int) -> bool:
+def _is_repacked_input(op_tensors: list[_OpTensor], size: int) -> bool:
     """A convolution on the CPU pads its data's channels to whole blocks, or unrolls its windows.
     Its other scratch is for each thread, whatever the batch."""
-    unrolled = [prod(each.shape[1:]) for each in twins if not each.mark and len(each.shape) > 2]
-    data = [each for each in twins if each.mark and len(each.shape) > 2]
+    unrolled = [prod(each.shape[1:]) for each in op_tensors if not each.tag and len(each.shape) > 2]
+    data = [each for each in op_tensors if each.tag and len(each.shape) > 2]
     for shape, _, width in data:
         padded = [-(-shape[1] // block) * block for block in _CHANNEL_BLOCKS]
         if any(size == prod(shape) // shape[1] * n * width for n in (*padded, *unrolled)):

@@ -6,7 +6,7 @@ from memprof.analyses.findings.context import FindingContext
 from memprof.analyses.findings.recast import cached_casts
 from memprof.graph.phases import FORWARD
 from memprof.inference import AllocationTable
-from memprof.predict.step.variables import Variables
+from memprof.predict.step.variables import VariableTracker
 from memprof.trace import BEFORE, NEVER, NONE, Ints, pick
 from memprof.trace.columns import scatter_max
 
@@ -18,19 +18,19 @@ def last_readers(table: AllocationTable) -> Ints:
     return np.maximum(scatter_max(uses.allocation, uses.op, len(rows)), rows.maker)
 
 
-def let_go_at(table: AllocationTable, variables: Variables) -> tuple[Ints, Ints]:
+def release_times(table: AllocationTable, variables: VariableTracker) -> tuple[Ints, Ints]:
     """For each row: the end of its last use outside backward, and of the program's last hold."""
     rows, reader, in_variable = table.rows, last_readers(table), variables.until.copy()
     used = np.maximum(pick(table.trace.ops.end, reader, BEFORE), rows.start) + 1
     # A node that frees a tensor proves that no variable had it by then.
     in_variable[(rows.freeing_node >= 0) & (in_variable >= rows.end)] = BEFORE
-    until = np.maximum.reduce([used, in_variable, _as_argument(table, reader)])
-    casts, cached_until = _in_autocasts_cache(table)
+    until = np.maximum.reduce([used, in_variable, _held_as_argument_until(table, reader)])
+    casts, cached_until = _in_autocast_cache(table)
     until[casts] = np.maximum(until[casts], cached_until)
     return np.minimum(used, rows.end), np.minimum(until, rows.end)
 
 
-def _as_argument(table: AllocationTable, reader: Ints) -> Ints:
+def _held_as_argument_until(table: AllocationTable, reader: Ints) -> Ints:
     """A module's call holds its arguments until it returns."""
     calls, start = table.trace.calls, table.rows.start
     given_to, around = np.full(len(start), NONE), pick(table.trace.ops.call, reader)
@@ -40,7 +40,7 @@ def _as_argument(table: AllocationTable, reader: Ints) -> Ints:
     return pick(calls.end, given_to, BEFORE) + 1
 
 
-def _in_autocasts_cache(table: AllocationTable) -> tuple[Ints, Ints]:
+def _in_autocast_cache(table: AllocationTable) -> tuple[Ints, Ints]:
     """Autocast keeps its copies of the weights until it is left: with the forward pass, and before
     the call that casts them again."""
     rows, trace, phases = table.rows, table.trace, table.run_index.phases

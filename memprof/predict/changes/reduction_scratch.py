@@ -8,7 +8,7 @@ from memprof.allocator.gpus import nearest_card
 from memprof.analyses.devices import choose
 from memprof.graph.matching import ops_named
 from memprof.graph.phases import BACKWARD
-from memprof.predict.step import By, Step
+from memprof.predict.step import HeldBy, Step
 from memprof.semantics.operators import SUMS
 from memprof.semantics.scratch import partial_sums
 from memprof.trace import NONE, Category, Ints, pick
@@ -16,7 +16,7 @@ from memprof.trace.columns import scatter_max, scatter_min
 from memprof.trace.shapes import BLOCK_SLACK, BLOCK_UNIT, element_counts, parse_shape
 
 
-def rescale_sums(step: Step, scale: float) -> Step:
+def rescale_reduction_scratch(step: Step, scale: float) -> Step:
     """Only where the kernel's rule gives what was recorded."""
     table, strings = step.facts.table, step.facts.table.strings
     rows, trace, count = table.rows, table.trace, len(table.trace.ops)
@@ -24,9 +24,9 @@ def rescale_sums(step: Step, scale: float) -> Step:
     on_cuda = strings.where(rows.device, lambda name: name.startswith("cuda"))
     made = np.flatnonzero(pick(is_sum, rows.maker, False) & on_cuda)
     is_scratch = table.run_index.lifetimes.is_scratch[made]
-    result, spare = made[~is_scratch], made[is_scratch & (rows.bytes[made] > BLOCK_UNIT)]
+    result, buffers = made[~is_scratch], made[is_scratch & (rows.bytes[made] > BLOCK_UNIT)]
     op = rows.maker[result]
-    scratch = scatter_max(rows.maker[spare], spare, count)[op]
+    scratch = scatter_max(rows.maker[buffers], buffers, count)[op]
     use = scatter_min(trace.uses.op, np.arange(len(trace.uses)), count)[op]
     shape, columns = pick(trace.uses.shape, use), element_counts(strings, rows.shape[result])
     last_axis = strings.map(shape, lambda text: max(parse_shape(text)[-1:], default=0), 0)
@@ -38,21 +38,21 @@ def rescale_sums(step: Step, scale: float) -> Step:
         return np.array([max(partial_sums(*each, threads), default=0) for each in pairs], np.int64)
 
     slack = pick(rows.bytes, scratch, 0) - sizes(length)
-    follows = (columns == last_axis) & (slack >= 0) & (slack <= BLOCK_SLACK)
-    follows &= pick(step.facts.batch.power, pick(trace.uses.allocation, use), 0) == 1
+    matches_rule = (columns == last_axis) & (slack >= 0) & (slack <= BLOCK_SLACK)
+    matches_rule &= pick(step.facts.batch.power, pick(trace.uses.allocation, use), 0) == 1
     size = sizes(np.ceil(length * scale).astype(np.int64))
 
-    requested, is_resized = step.tensors.bytes.copy(), follows & (scratch >= 0)
+    requested, is_resized = step.tensors.bytes.copy(), matches_rule & (scratch >= 0)
     requested[scratch[is_resized]] = size[is_resized]
     step = replace(step, tensors=step.tensors.replace(bytes=requested))
-    is_new = follows & (scratch < 0) & (size > 0)
-    beside = step.tensors.take(result[is_new])
-    new = beside.replace(
+    is_new = matches_rule & (scratch < 0) & (size > 0)
+    results = step.tensors.take(result[is_new])
+    new = results.replace(
         bytes=size[is_new],
         category=strings.code(Category.TEMPORARY),
         shape=NONE,
         name=NONE,
         last_use=step.ops.end[op[is_new]],
     )
-    step, ids = step.adding(new, "partial sums, which a larger batch needs")
-    return step.holding(ids, By.USE, np.maximum(new.last_use, new.start + 1))
+    step, ids = step.with_tensors(new, "partial sums, which a larger batch needs")
+    return step.with_holds(ids, HeldBy.USE, np.maximum(new.last_use, new.start + 1))

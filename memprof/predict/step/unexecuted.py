@@ -8,7 +8,7 @@ import numpy as np
 from memprof.analyses.modules import folded
 from memprof.graph.matching import calls_running, is_in, ops_named
 from memprof.inference import AllocationTable
-from memprof.predict.step.facts import Facts
+from memprof.predict.step.facts import RecordingFacts
 from memprof.semantics.autograd import SAVES_RESULT
 from memprof.semantics.marks import WITH_HOOKS
 from memprof.trace import BEFORE, NEVER, Category, Grip, Mask, pick
@@ -16,20 +16,20 @@ from memprof.trace.columns import group_ids, lower_medians, mask_of, rank_in_gro
 from memprof.trace.nesting import nearest
 
 
-def only_in_unrun_graphs(facts: Facts) -> Mask:
+def held_only_by_unexecuted_nodes(facts: RecordingFacts) -> Mask:
     table, saves, count = facts.table, facts.saves, len(facts.table.rows)
-    is_unrun = mask_of(saves.allocation[saves.node < 0], count)
-    is_visited = mask_of(saves.allocation[saves.node >= 0], count) & ~is_unrun
-    found = is_unrun & (table.rows.maker >= 0) & ~facts.is_cache
+    is_unexecuted = mask_of(saves.allocation[saves.node < 0], count)
+    is_executed = mask_of(saves.allocation[saves.node >= 0], count) & ~is_unexecuted
+    found = is_unexecuted & (table.rows.maker >= 0) & ~facts.is_cache
     found &= table.labelled(Category.ACTIVATION, Category.INPUT, Category.AUTOGRAD_DETAIL)
     if not found.any():
         return found
     found &= ~_seen_in_a_variable(table) & ~_outlives_its_graph(table, found)
-    found &= ~given_to_hooks(table)
-    return found & ~_unread_results(table) & ~_like_held(table, is_visited)
+    found &= ~passed_to_hooks(table)
+    return found & ~_unread_results(table) & ~_held_in_other_layers(table, is_executed)
 
 
-def given_to_hooks(table: AllocationTable) -> Mask:
+def passed_to_hooks(table: AllocationTable) -> Mask:
     """What a module with hooks returns. A hook that only keeps it runs no operator to show it."""
     rows, trace = table.rows, table.trace
     frame = pick(nearest(trace.frames.parent, is_in(trace, WITH_HOOKS)), trace.ops.frame)
@@ -68,10 +68,10 @@ def _unread_results(table: AllocationTable) -> Mask:
     return found
 
 
-def _like_held(table: AllocationTable, is_visited: Mask) -> Mask:
+def _held_in_other_layers(table: AllocationTable, is_executed: Mask) -> Mask:
     """A variable holds what outlives its backward node, and so the same tensor of other layers."""
     rows, strings = table.rows, table.strings
     layer = strings.map(rows.module, lambda name: strings.code(folded(name)))
     in_call, _ = group_ids(pick(table.trace.ops.call, rows.maker), rows.op, rows.bytes)
     kind, kinds = group_ids(layer, rows.source, rows.op, rows.bytes, rank_in_group(in_call))
-    return mask_of(kind[is_visited & (rows.freeing_node < 0)], len(kinds))[kind]
+    return mask_of(kind[is_executed & (rows.freeing_node < 0)], len(kinds))[kind]

@@ -8,10 +8,10 @@ from memprof.analyses.peak import find_peak
 from memprof.analyses.timeline import totals
 from memprof.inference import AllocationTable
 from memprof.predict.advice.names import Names
-from memprof.predict.advice.option import Option, together
-from memprof.predict.changes.warm import warm_up
-from memprof.predict.step import replayable
-from memprof.predict.step.blocks import Allocators
+from memprof.predict.advice.option import Option, combine_options
+from memprof.predict.changes.first_step import as_later_step
+from memprof.predict.step import build_step
+from memprof.predict.step.allocators import AllocatorReplay
 from memprof.units import matters
 
 
@@ -22,16 +22,16 @@ class Result(NamedTuple):
     recomputed_ns: int
 
 
-class Trials:
+class Evaluator:
     def __init__(self, table: AllocationTable, device: object, budget: int | None) -> None:
         self.table, self.budget, self.peak = table, budget, find_peak(table, device)
-        self.step, self.device = replayable(table), table.strings.find(self.peak.device)
+        self.step, self.device = build_step(table), table.strings.find(self.peak.device)
         self.context = _context(table, self.peak.device, budget)
         self.names = Names(table)
-        self._allocators = Allocators(self.step)
+        self._allocators = AllocatorReplay(self.step)
         self._results: dict[Hashable, Result] = {}
-        self.step = warm_up(self.step)
-        self.unchanged = self.result(together([]))
+        self.step = as_later_step(self.step)
+        self.unchanged = self.result(combine_options([]))
 
     def result(self, option: Option) -> Result:
         """The peak is that of `what_if`."""

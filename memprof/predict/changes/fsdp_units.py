@@ -4,14 +4,14 @@ import numpy as np
 
 from memprof.errors import EvidenceError
 from memprof.graph.phases import FORWARD
-from memprof.predict.modules import described
+from memprof.predict.modules import folded_names
 from memprof.predict.step import Step
 from memprof.trace import NONE, Category, Ints, pick
 from memprof.trace.columns import scatter_add, scatter_max, scatter_min
 from memprof.trace.nesting import latest, nearest
 
 
-class Units:
+class FsdpUnits:
     """A unit is a repeated layer, or an outermost module, which has the weights that are in no
     layer. Columns are over their calls in forward passes, in order."""
 
@@ -19,15 +19,15 @@ class Units:
         table, modules = step.facts.table, step.facts.modules
         trace, run, strings = table.trace, table.run_index, table.strings
         layers = modules.layers
-        self.described = described(layers) or "none"
+        self.layer_names = folded_names(layers) or "none"
         is_layer = modules.calls_of(layers)
         is_unit = is_layer | (modules.has_run & (trace.calls.parent == NONE))
         self.calls = np.flatnonzero(is_unit)[np.argsort(trace.calls.start[is_unit], kind="stable")]
         codes, self.unit = np.unique(run.places.call_module[self.calls], return_inverse=True)
         self.count, self.is_root = len(codes), ~is_layer[self.calls]
         number = {name: at for at, name in enumerate(strings.decode(codes))}
-        home = strings.map(table.rows.module, lambda name: _around(name, number))
-        self.of_weight = np.where(table.labelled(Category.PARAMETER), home, NONE)
+        unit_of_row = strings.map(table.rows.module, lambda name: _enclosing_unit(name, number))
+        self.of_weight = np.where(table.labelled(Category.PARAMETER), unit_of_row, NONE)
         if not (self.of_weight >= 0).any():
             raise EvidenceError(
                 "shard needs the weights of modules, and this trace shows none. Record a model "
@@ -47,7 +47,7 @@ class Units:
             scatter_max(call, nodes, len(self.calls)),
         )
         self.backward_pass = pick(run.phases.span_of_op, last)
-        over = pick(step.phases.end, self.backward_pass)
+        pass_end = pick(step.phases.end, self.backward_pass)
 
         start, end = (
             step.clock(trace.calls.start[self.calls]),
@@ -55,25 +55,25 @@ class Units:
         )
         # A call enters, leaves, is returned to by backward, and finishes. Of those at one moment,
         # the model enters and is returned to first, and finishes last.
-        returns = np.where(first >= 0, pick(step.ops.start, first) - self.is_root, end)
-        finishes = np.where(self.is_root, over, pick(step.ops.end, last) - 1)
-        self.moments = np.stack([start, end, returns, np.where(first >= 0, finishes, end)])
+        backward_start = np.where(first >= 0, pick(step.ops.start, first) - self.is_root, end)
+        backward_end = np.where(self.is_root, pass_end, pick(step.ops.end, last) - 1)
+        self.times = np.stack([start, end, backward_start, np.where(first >= 0, backward_end, end)])
 
         order = np.arange(len(self.calls))
         is_followed = np.append(self.root[1:] == self.root[:-1], False)
         self.next_in_forward = np.where(is_followed, order + 1, NONE)
-        back = order[first >= 0][np.argsort(returns[first >= 0], kind="stable")]
+        back = order[first >= 0][np.argsort(backward_start[first >= 0], kind="stable")]
         self.previous_in_backward = np.full(len(order), NONE)
         is_same_pass = self.backward_pass[back[1:]] == self.backward_pass[back[:-1]]
         self.previous_in_backward[back[1:][is_same_pass]] = back[:-1][is_same_pass]
 
-    def finishing(self, unit: Ints, time: Ints) -> Ints:
+    def next_to_finish(self, unit: Ints, time: Ints) -> Ints:
         """The call of each unit that is next to finish its backward pass."""
         own = np.flatnonzero(self.backward_pass >= 0)
-        return pick(own, latest(self.unit[own], -self.moments[-1][own], unit, -time))
+        return pick(own, latest(self.unit[own], -self.times[-1][own], unit, -time))
 
 
-def _around(module: str, units: dict[str, int]) -> int:
+def _enclosing_unit(module: str, units: dict[str, int]) -> int:
     """The innermost unit that a module is, or is in."""
     while module and module not in units:
         module = module.rpartition(".")[0]

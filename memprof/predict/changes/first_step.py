@@ -8,7 +8,7 @@ from memprof.predict.step import Step
 from memprof.trace import BEFORE, NEVER, Category, Mask, Phase
 
 
-def late_state(step: Step) -> Mask:
+def late_optimizer_state(step: Step) -> Mask:
     """Optimizer state that no recorded pass has beside it, as every later one will."""
     rows, phases = step.tensors, step.phases
     backward = phases.start[phases.name == step.facts.table.strings.find(Phase.BACKWARD)]
@@ -17,6 +17,8 @@ def late_state(step: Step) -> Mask:
     return found
 
 
-def warm_up(step: Step) -> Step:
+def as_later_step(step: Step) -> Step:
     rows = step.tensors
-    return replace(step, tensors=rows.replace(start=np.where(late_state(step), BEFORE, rows.start)))
+    return replace(
+        step, tensors=rows.replace(start=np.where(late_optimizer_state(step), BEFORE, rows.start))
+    )

@@ -11,28 +11,30 @@ from memprof.trace import BEFORE, NEVER, Category, Ints, Mask, Origin, Phase, To
 from memprof.trace.shapes import BLOCK_UNIT
 
 
-class Outcome(NamedTuple):
+class ReplayResult(NamedTuple):
     rows: Rows  # those that exist, with the bytes of their blocks
     totals: Totals
 
 
-class Allocators:
+class AllocatorReplay:
     """One for each device that has a cache, of the kind that explains the recording best."""
 
     def __init__(self, recorded: Step) -> None:
         self._recorded, totals = recorded, recorded.facts.table.totals
         self._caching: list[int] = np.unique(totals.device[totals.reserved > 0]).tolist()
-        self._kinds: dict[int, type[Allocator]] = {}
+        self._classes: dict[int, type[Allocator]] = {}
 
-    def run(self, step: Step) -> Outcome:
+    def run(self, step: Step) -> ReplayResult:
         """A device that no change touches keeps its recorded blocks and totals."""
         table, rows = step.facts.table, step.rows()
-        is_same = (rows.id == step.like) & (rows.bytes == pick(step.facts.requested, step.like))
+        is_same = (rows.id == step.copy_of) & (
+            rows.bytes == pick(step.facts.requested, step.copy_of)
+        )
         on_cpu = rows.device == table.strings.find("cpu")
         size = np.where(on_cpu, rows.bytes, -(-rows.bytes // BLOCK_UNIT) * BLOCK_UNIT)
-        size = np.where(is_same, pick(table.rows.bytes, step.like), size)
+        size = np.where(is_same, pick(table.rows.bytes, step.copy_of), size)
         is_untouched = is_same & (rows.end == rows.start.clip(step.tensors.end))
-        is_untouched &= (rows.start == BEFORE) == (pick(table.rows.start, step.like) == BEFORE)
+        is_untouched &= (rows.start == BEFORE) == (pick(table.rows.start, step.copy_of) == BEFORE)
         is_given = is_same & ((rows.start == BEFORE) | (rows.origin == Origin.INFERRED))
         totals = Totals.of()
         for device in self._caching:
@@ -41,14 +43,16 @@ class Allocators:
                 recorded = table.totals.take(table.totals.device == device)
                 totals = totals.concat(recorded.replace(time=step.clock(recorded.time)))
                 continue
-            blocks, levels = _replay(step, rows, own & (rows.bytes > 0), self._kind(device)())
+            blocks, levels = _replay(
+                step, rows, own & (rows.bytes > 0), self._allocator_class(device)()
+            )
             size = np.where(own & ~is_given, blocks, size)
-            size -= self._slack_gone(step, device, ~(is_same & step.exists))
+            size -= self._freed_padding(step, device, ~(is_same & step.exists))
             totals = totals.concat(levels.replace(device=device))
         in_order = totals.take(np.argsort(totals.time, kind="stable"))
-        return Outcome(rows.replace(bytes=size).take(step.exists), in_order)
+        return ReplayResult(rows.replace(bytes=size).take(step.exists), in_order)
 
-    def _slack_gone(self, step: Step, device: int, is_changed: Mask) -> Ints:
+    def _freed_padding(self, step: Step, device: int, is_changed: Mask) -> Ints:
         """Blocks from before the recording may be larger than their tensors. That is `untraced`,
         and goes with them."""
         rows, gone = self._recorded.rows(), np.zeros(len(step.tensors), np.int64)
@@ -56,14 +60,14 @@ class Allocators:
         stays = own & (rows.start == BEFORE) & (rows.end == NEVER)
         untraced = np.flatnonzero(stays & self._recorded.labelled(Category.UNTRACED))[:1]
         if (changed := stays & is_changed[: len(rows)]).any():
-            blocks, _ = _replay(self._recorded, rows, own, self._kind(device)())
+            blocks, _ = _replay(self._recorded, rows, own, self._allocator_class(device)())
             slack = (blocks - step.facts.table.rows.bytes)[changed].clip(0).sum()
             gone[untraced] = np.minimum(slack, rows.bytes[untraced])
         return gone
 
-    def _kind(self, device: int) -> type[Allocator]:
+    def _allocator_class(self, device: int) -> type[Allocator]:
         """Only the default one ever hands out more than the next 512 bytes."""
-        if device not in self._kinds:
+        if device not in self._classes:
             step, table = self._recorded, self._recorded.facts.table
             rows, kinds = step.rows(), [Allocator, ExpandableAllocator]
             own = (rows.device == device) & (rows.bytes > 0)
@@ -73,8 +77,8 @@ class Allocators:
             def error(kind: type[Allocator]) -> int:
                 return int(abs(_replay(step, rows, own, kind())[1].reserved.max() - true))
 
-            self._kinds[device] = Allocator if has_slack else min(kinds, key=error)
-        return self._kinds[device]
+            self._classes[device] = Allocator if has_slack else min(kinds, key=error)
+        return self._classes[device]
 
 
 def _replay(step: Step, rows: Rows, own: Mask, allocator: Allocator) -> tuple[Ints, Totals]:
@@ -92,7 +96,7 @@ def _replay(step: Step, rows: Rows, own: Mask, allocator: Allocator) -> tuple[In
         return levels
 
     is_preexisting = own & (rows.start == BEFORE)
-    play(_rehearsal(step, rows, own))
+    play(_warm_up_events(step, rows, own))
     play(np.setdiff1d(np.flatnonzero(is_preexisting), list(held)))
     first = [(allocator.allocated, allocator.reserved)]
     time, events = _events(rows, own & ~is_preexisting, own & (rows.end < NEVER))
@@ -101,15 +105,15 @@ def _replay(step: Step, rows: Rows, own: Mask, allocator: Allocator) -> tuple[In
     return blocks, Totals.of(time=time, allocated=allocated, reserved=reserved)
 
 
-def _events(rows: Rows, comes: Mask, goes: Mask) -> tuple[Ints, Ints]:
+def _events(rows: Rows, is_allocated: Mask, is_freed: Mask) -> tuple[Ints, Ints]:
     """Each row occurs once for its request, and again for its release."""
-    row = np.append(np.flatnonzero(goes), np.flatnonzero(comes))
-    time = np.append(np.maximum(rows.end, rows.start + 1)[goes], rows.start[comes])
+    row = np.append(np.flatnonzero(is_freed), np.flatnonzero(is_allocated))
+    time = np.append(np.maximum(rows.end, rows.start + 1)[is_freed], rows.start[is_allocated])
     order = np.argsort(time, kind="stable")
     return time[order], row[order]
 
 
-def _rehearsal(step: Step, rows: Rows, own: Mask) -> Ints:
+def _warm_up_events(step: Step, rows: Rows, own: Mask) -> Ints:
     """The optimizer made its state in an earlier step, out of the cache that the passes had left.
     That scatters it, so the first recorded step stands in for the one that did."""
     is_preexisting = own & (rows.start == BEFORE)

@@ -9,7 +9,7 @@ from memprof.trace.columns import lower_medians, mask_of, scatter_max, scatter_m
 from memprof.trace.nesting import outermost
 
 
-class Regions:
+class CheckpointRegions:
     """Columns over the module calls. A region is a chosen call with no chosen call around it."""
 
     def __init__(self, step: Step, chosen: Mask) -> None:
@@ -29,17 +29,17 @@ class Regions:
         last = pick(self.last_op, self.made_in)
         is_saved = mask_of(saves.allocation[is_own], len(rows))
         is_made = (rows.maker < last) | ((rows.maker == last) & is_saved)
-        self.repeated = np.flatnonzero(is_made & (last >= 0))
+        self.recomputed_rows = np.flatnonzero(is_made & (last >= 0))
 
     def needed_until(self, step: Step) -> Ints:
         """A region keeps its inputs until its last node. An unrun branch dies when most of what it
         made and saved does, or failing that, of what it was given."""
         holds, count = step.holds.take(step.holds.forward >= 0), len(self.last_op)
         region, has_run = pick(self.of_op, holds.forward), holds.node >= 0
-        is_own = ~has_run & (pick(self.made_in, step.like[holds.tensor]) == region)
-        is_telling = is_own | (~has_run & ~pick(mask_of(region[is_own], count), region, True))
-        is_telling &= region >= 0
-        branch_end = lower_medians(region[is_telling], holds.end[is_telling], count, BEFORE)
+        is_own = ~has_run & (pick(self.made_in, step.copy_of[holds.tensor]) == region)
+        is_evidence = is_own | (~has_run & ~pick(mask_of(region[is_own], count), region, True))
+        is_evidence &= region >= 0
+        branch_end = lower_medians(region[is_evidence], holds.end[is_evidence], count, BEFORE)
         return np.maximum(
             scatter_max(region[has_run], holds.end[has_run], count, BEFORE), branch_end
         )

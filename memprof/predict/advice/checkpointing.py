@@ -11,26 +11,26 @@ from memprof.errors import EvidenceError
 from memprof.graph.matching import calls_running, is_in
 from memprof.graph.phases import FORWARD
 from memprof.predict.advice.code import Code
+from memprof.predict.advice.evaluator import Evaluator
 from memprof.predict.advice.fixes import NO_CACHE
 from memprof.predict.advice.option import Cost, Option
-from memprof.predict.advice.trials import Trials
 from memprof.predict.change import Change
-from memprof.predict.changes.checkpoint import TWICE
-from memprof.predict.modules import described
+from memprof.predict.changes.checkpoint import BATCH_NORM_NOTE
+from memprof.predict.modules import folded_names
 from memprof.semantics import frames, marks
 from memprof.trace import NONE, Category, Ints, Mask, pick
 from memprof.trace.columns import mask_of, scatter_add
 from memprof.trace.nesting import depths, levels, nearest, outermost
 
-_DEPTHS = 4  # of module calls, that are tried where there are no repeated layers to take
+_MAX_DEPTH = 4  # of module calls, that are tried where there are no repeated layers to take
 
 
-class Layers:
+class CheckpointOptions:
     """The set of modules whose checkpointing lowers the peak most, in calling order."""
 
-    def __init__(self, trials: Trials) -> None:
-        self._trials, self._facts, self._table = trials, trials.step.facts, trials.table
-        self._spelling = trials.names
+    def __init__(self, evaluator: Evaluator) -> None:
+        self._evaluator, self._facts, self._table = evaluator, evaluator.step.facts, evaluator.table
+        self._code_names = evaluator.names
         self.names: list[str] = []
         with suppress(EvidenceError):  # it has no modules, no backward pass, or is compiled
             self.names = self._best()
@@ -39,37 +39,37 @@ class Layers:
         """Judged by what is held when backward begins, as the peak may be in the update for now.
         Repeated layers are what people expect, so others must halve what those leave."""
         best: list[str] = []
-        lowest = self._held(())
+        lowest = self._activation_peak(())
         for names in self._candidates():
-            held = self._held(names) if names else lowest
+            held = self._activation_peak(names) if names else lowest
             if lowest - held > (lowest // 2 if best else 0):
                 best, lowest = names, held
         return best
 
-    def _held(self, names: Sequence[str]) -> int:
-        step = Change(checkpoint=tuple(names)).apply(self._trials.step)
-        passing = step.labelled(Category.ACTIVATION, Category.AUTOGRAD_DETAIL)
-        return step.highest(passing & (step.tensors.device == self._trials.device))
+    def _activation_peak(self, names: Sequence[str]) -> int:
+        step = Change(checkpoint=tuple(names)).apply(self._evaluator.step)
+        is_activation = step.labelled(Category.ACTIVATION, Category.AUTOGRAD_DETAIL)
+        return step.peak_bytes(is_activation & (step.tensors.device == self._evaluator.device))
 
     def _candidates(self) -> Iterator[list[str]]:
         modules, module = self._facts.modules, self._table.run_index.places.call_module
         decode, depth = self._table.strings.decode, depths(self._table.trace.calls.parent)
-        allowed = set(decode(np.unique(module[modules.has_run & self._saves_its_own()])))
-        allowed -= {self._spelling.root, *decode(np.unique(module[self._is_unsafe()]))}
-        allowed = set(filter(self._spelling.can_reach, allowed))
-        switched = set(decode(np.unique(module[self._switched[0]])))
-        yield [name for name in modules.names if name in switched] * (switched <= allowed)
+        allowed = set(decode(np.unique(module[modules.has_run & self._saves_intermediates()])))
+        allowed -= {self._code_names.root, *decode(np.unique(module[self._is_unsafe()]))}
+        allowed = set(filter(self._code_names.can_reach, allowed))
+        supported = set(decode(np.unique(module[self._transformers_layers[0]])))
+        yield [name for name in modules.names if name in supported] * (supported <= allowed)
         yield [name for name in modules.layers if name in allowed]
-        for level in range(_DEPTHS):
+        for level in range(_MAX_DEPTH):
             own = set(decode(np.unique(module[modules.has_run & (depth == level)])))
             yield [name for name in modules.names if name in own and name in allowed]
 
-    def _saves_its_own(self) -> Mask:
+    def _saves_intermediates(self) -> Mask:
         """For each call: it saves more of what it makes than the one result that it hands on."""
         table, saves = self._table, self._facts.saves
         saved = np.unique(saves.allocation)
         call = pick(table.trace.ops.call, table.rows.maker[saved])
-        return self._with_inner(scatter_add(call, 1, len(table.trace.calls))) > 1
+        return self._including_children(scatter_add(call, 1, len(table.trace.calls))) > 1
 
     def _is_unsafe(self) -> Mask:
         """For each call: it changes its state or what it was given, so a second run differs."""
@@ -78,14 +78,16 @@ class Layers:
         writes &= table.labelled(Category.ACTIVATION, Category.INPUT)[uses.allocation]
         call = table.trace.ops.call[uses.op[writes]]
         is_stateful = self._facts.changes_state & (table.run_index.phases.of_op == FORWARD)
-        found = self._with_inner(scatter_add(table.trace.ops.call, is_stateful, len(calls))) > 0
+        found = (
+            self._including_children(scatter_add(table.trace.ops.call, is_stateful, len(calls))) > 0
+        )
         made = table.rows.start[uses.allocation[writes]]
         while (is_given := (call >= 0) & (made < pick(calls.start, call))).any():
             found[call[is_given]] = True
             call = np.where(is_given, pick(calls.parent, call), NONE)
         return found
 
-    def _with_inner(self, counts: Ints) -> Ints:
+    def _including_children(self, counts: Ints) -> Ints:
         parent, counts = self._table.trace.calls.parent, counts.copy()
         for level in reversed(levels(parent)[1:]):
             np.add.at(counts, parent[level], counts[level])
@@ -96,19 +98,19 @@ class Layers:
         names, trace = self.names[:count], self._table.trace
         chosen = self._facts.modules.calls_of(names)
         inside = pick(nearest(trace.calls.parent, chosen), trace.ops.call) >= 0
-        code = self._switch(chosen) or self._wrapper(names)
+        code = self._transformers_code(chosen) or self._wrapper_code(names)
         if (self._facts.is_cache & pick(inside, self._table.rows.maker, False)).any():
             code += NO_CACHE
-        if (self._facts.gathers_statistics & inside).any():
-            code += Code.of(TWICE)
+        if (self._facts.updates_batch_norm_stats & inside).any():
+            code += Code.of(BATCH_NORM_NOTE)
         share = f"the first {count} of {len(self.names)} in " * (count < len(self.names))
-        title = f"checkpoint {share}{described(self.names)}"
+        title = f"checkpoint {share}{folded_names(self.names)}"
         return Option(title, Cost.TIME, code, Change(checkpoint=tuple(names)))
 
-    def _wrapper(self, names: list[str]) -> Code:
+    def _wrapper_code(self, names: list[str]) -> Code:
         return Code.of(
             "Once, before the loop. Each runs twice, so it must not change a list it is given.",
-            *self._spelling.loop(names),
+            *self._code_names.loop(names),
             "    module.forward = partial(checkpoint, module.forward, use_reentrant=False)",
             imports=(
                 "from functools import partial",
@@ -116,18 +118,18 @@ class Layers:
             ),
         )
 
-    def _switch(self, chosen: Mask) -> Code | None:
+    def _transformers_code(self, chosen: Mask) -> Code | None:
         """That of transformers, if it would take just these layers. It ignores any in eval mode."""
         calls = self._table.trace.calls
-        switched, owners = self._switched
-        if len(owners) != 1 or (switched != chosen).any() or (calls.training[chosen] == 0).any():
+        supported, owners = self._transformers_layers
+        if len(owners) != 1 or (supported != chosen).any() or (calls.training[chosen] == 0).any():
             return None
-        owner = self._spelling.expression(owners[0])
+        owner = self._code_names.expression(owners[0])
         call = 'gradient_checkpointing_enable({"use_reentrant": False})'
         return Code.of("Once, before the loop. It acts only in training mode.", f"{owner}.{call}")
 
     @cached_property
-    def _switched(self) -> tuple[Mask, list[str]]:
+    def _transformers_layers(self) -> tuple[Mask, list[str]]:
         """The calls of the layers that transformers can checkpoint, and the models they are in."""
         table, trace = self._table, self._table.trace
         in_forward = table.run_index.phases.of_op == FORWARD
@@ -143,14 +145,14 @@ class Layers:
         owner = calls_in(marks.LIBRARY_MODEL, outermost)[layer >= 0]
         module = table.run_index.places.call_module[owner[owner >= 0]]
         names = table.strings.decode(np.unique(module))
-        spelling = self._spelling
+        code_names = self._code_names
         is_sure = all(
-            spelling.can_reach(name) and marks.HAS_THE_SWITCH.match(spelling.class_of(name))
+            code_names.can_reach(name) and marks.HAS_THE_SWITCH.match(code_names.class_of(name))
             for name in names
         )
-        switched = mask_of(layer, len(trace.calls))
+        supported = mask_of(layer, len(trace.calls))
         # It would checkpoint one inside another, which is not the change that is predicted.
         is_nested = (
-            switched & (pick(nearest(trace.calls.parent, switched), trace.calls.parent) >= 0)
+            supported & (pick(nearest(trace.calls.parent, supported), trace.calls.parent) >= 0)
         ).any()
-        return switched & ~is_nested, names * is_sure
+        return supported & ~is_nested, names * is_sure
