@@ -1,6 +1,7 @@
-"""Replaying a recording with a change made. docs/predict.md has the method and its limits."""
+"""Replays a recording with a change applied. docs/predict.md has the method and its limits."""
 
+from memprof.predict import arguments  # registers the arguments that `Change` accepts
 from memprof.predict.change import Change
 from memprof.predict.replay import predict
 
-__all__ = ["Change", "predict"]
+__all__ = ["Change", "arguments", "predict"]

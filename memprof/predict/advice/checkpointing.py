@@ -1,19 +1,18 @@
 """Which modules to checkpoint, and the code that does it."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from memprof.errors import EvidenceError
 from memprof.graph.matching import calls_running, is_in
 from memprof.graph.phases import FORWARD
 from memprof.predict.advice.code import Code
 from memprof.predict.advice.evaluator import Evaluator
 from memprof.predict.advice.fixes import NO_CACHE
-from memprof.predict.advice.option import Cost, Option
+from memprof.predict.advice.option import Cost, Option, Proposal
 from memprof.predict.change import Change
 from memprof.predict.changes.checkpoint import BATCH_NORM_NOTE
 from memprof.predict.modules import folded_names
@@ -25,15 +24,21 @@ from memprof.trace.nesting import depths, levels, nearest, outermost
 _MAX_DEPTH = 4  # of module calls, that are tried where there are no repeated layers to take
 
 
-class CheckpointOptions:
+def propose_checkpointing(evaluator: Evaluator) -> Proposal:
+    """Raises `EvidenceError` if the trace has no modules or no backward pass, or is compiled."""
+    layers = _CheckpointOptions(evaluator)
+    if not layers.names:
+        return Proposal()
+    return Proposal([layers.first(len(layers.names))], weaken=layers.fewest)
+
+
+class _CheckpointOptions:
     """The set of modules whose checkpointing lowers the peak most, in calling order."""
 
     def __init__(self, evaluator: Evaluator) -> None:
         self._evaluator, self._facts, self._table = evaluator, evaluator.step.facts, evaluator.table
         self._code_names = evaluator.names
-        self.names: list[str] = []
-        with suppress(EvidenceError):  # it has no modules, no backward pass, or is compiled
-            self.names = self._best()
+        self.names = self._best()
 
     def _best(self) -> list[str]:
         """Judged by what is held when backward begins, as the peak may be in the update for now.
@@ -106,6 +111,12 @@ class CheckpointOptions:
         share = f"the first {count} of {len(self.names)} in " * (count < len(self.names))
         title = f"checkpoint {share}{folded_names(self.names)}"
         return Option(title, Cost.TIME, code, Change(checkpoint=tuple(names)))
+
+    def fewest(self, fits: Callable[[Option], bool]) -> Option:
+        """Returns the option with the fewest layers that fits, given that all of them do. Even if
+        the peak is not monotonic, bisection returns only a count that was seen to fit."""
+        counts = range(len(self.names))
+        return self.first(bisect_left(counts, True, 1, key=lambda count: fits(self.first(count))))
 
     def _wrapper_code(self, names: list[str]) -> Code:
         return Code.of(

@@ -1,12 +1,12 @@
 """What the suggestions rest on, and what they leave out."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from memprof.analyses.counted import counted_peak
 from memprof.analyses.whole_run import growths
 from memprof.predict.advice.evaluator import Evaluator
 from memprof.predict.advice.option import Cost, Option, combine_options
+from memprof.predict.change import ARGUMENTS, Change
 from memprof.predict.changes.accumulate import passes_per_step
 from memprof.predict.compiled import COMPILED_REASON, is_compiled
 from memprof.predict.step import caveats
@@ -31,9 +31,17 @@ def notes(evaluator: Evaluator, shown: Sequence[Option]) -> Iterator[str]:
             yield "For several GPUs, `what_if(shard=N)` predicts FSDP."
     if is_compiled(evaluator.table):
         yield f"Checkpointing and the batch were not tried: {COMPILED_REASON}"
-    # The code for accumulating runs each pass in a function, which settles that change's doubt.
-    steps = (replace(each.change, accumulate=1).apply(evaluator.step) for each in shown)
+    steps = (_part_with_caveats(each.change).apply(evaluator.step) for each in shown)
     yield from caveats(steps, evaluator.device)
+
+
+def _part_with_caveats(change: Change) -> Change:
+    """Drops the arguments whose caveats the suggested code rules out."""
+    values = change.arguments()
+    for name, argument in ARGUMENTS.items():
+        if argument.advice and not argument.advice.has_caveats:
+            values.pop(name, None)
+    return Change(**values)
 
 
 def _unrecorded_notes(evaluator: Evaluator) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""One thing to advise, or several that go together."""
+"""`Option`, one row of the suggestions, and `Proposal`, the options for one `what_if` argument."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -21,11 +21,11 @@ class Option:
     cost: Cost
     code: Code
     change: Change = field(default_factory=Change)
-    edits: tuple[Callable[[Step], Step], ...] = ()  # to the script, for which `what_if` has no name
+    edits: tuple[Callable[[Step], Step], ...] = ()  # script edits that `what_if` cannot express
 
     @property
     def effect(self) -> Hashable:
-        """Equal for two that do the same, whatever they are called."""
+        """A key that is equal for options that change a step in the same way."""
         return self.change, self.edits
 
     def apply(self, step: Step) -> Step:
@@ -34,7 +34,31 @@ class Option:
         return self.change.apply(step)
 
 
+@dataclass(frozen=True)
+class Proposal:
+    """What an argument's `Advice.propose` returns.
+
+    Attributes:
+        options: Alternatives, in the order that a plan tries them. A plan takes at most one,
+            except that it takes all those that are free.
+        max_listed: How many of the first options get rows of their own. By default all do.
+        weaken: Given a test of whether the plan still fits with an option, returns the mildest
+            version of the chosen option that does.
+        for_budget: Returns one more row, for the end of the table. Called only with a budget.
+    """
+
+    options: Sequence[Option] = ()
+    max_listed: int | None = None
+    weaken: Callable[[Callable[[Option], bool]], Option] | None = None
+    for_budget: Callable[[], Option | None] | None = None
+
+    @property
+    def listed(self) -> Sequence[Option]:
+        return self.options[: self.max_listed]
+
+
 def combine_options(options: Sequence[Option]) -> Option:
+    """Returns one option that does all of these. Raises `InputError` if they conflict."""
     return Option(
         "; ".join(each.title for each in options),
         max((each.cost for each in options), default=Cost.FREE),

@@ -1,83 +1,81 @@
-"""The cheapest combination that fits a budget."""
+"""Finds the cheapest combination of options that fits a budget."""
 
-from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 
-from memprof.predict.advice.batches import BatchOptions
-from memprof.predict.advice.checkpointing import CheckpointOptions
+from memprof.errors import InputError
 from memprof.predict.advice.evaluator import Evaluator
-from memprof.predict.advice.option import Option, combine_options
+from memprof.predict.advice.option import Cost, Option, Proposal, combine_options
+from memprof.predict.change import Change
 
-_MOST_DOUBLINGS = 16
 
+def plan(evaluator: Evaluator, fixes: Sequence[Option], proposals: Sequence[Proposal]) -> Option:
+    """Returns the cheapest combination that fits, or else the closest.
 
-def plan(
-    evaluator: Evaluator,
-    free: Sequence[Option],
-    layers: CheckpointOptions,
-    batches: BatchOptions,
-    swap: Option | None,
-) -> Option:
-    """Each dearer means is taken only as far as all the cheaper ones leave it needed: another
-    optimizer, then a smaller batch, then checkpointing. If nothing fits, it gives the closest."""
-    every_layer = [layers.first(len(layers.names))] if layers.names else []
+    `proposals` are in `plan_order`. A later one is used only as far as all the earlier ones
+    together leave it necessary.
+    """
+
+    def needed(options: list[Option]) -> int:
+        return evaluator.result(combine_options(options)).needed
+
     tried = []
-    for dearest in [[], [swap]] if swap else [[]]:
-        cheap = [each for each in free if not (dearest and each.change.fused_optimizer)]
-        for smaller in [[], *([each] for each in batches.smaller())]:
-            for recomputed in ([], every_layer):
-                tried.append([*cheap, *recomputed, *smaller, *dearest])
-                if evaluator.fits(combine_options(tried[-1])):
-                    rest = [*smaller, *dearest]
-                    fewest = [_fewest(evaluator, layers, [*cheap, *rest])] if recomputed else []
-                    found = _pruned(evaluator, [*cheap, *fewest, *rest])
-                    return replace(found, title=f"the cheapest plan that fits: {found.title}")
-    least = min(evaluator.result(combine_options(each)).needed for each in tried)
-    closest = next(
-        each
-        for each in tried
-        if not evaluator.matters(evaluator.result(combine_options(each)).needed - least)
-    )
+    for options in _combinations(fixes, proposals):
+        if evaluator.fits(combine_options(options)):
+            for each in proposals:
+                options = _weakened(evaluator, options, each)
+            found = _pruned(evaluator, options)
+            return replace(found, title=f"the cheapest plan that fits: {found.title}")
+        tried.append(options)
+    least = min(map(needed, tried))
+    closest = next(each for each in tried if not evaluator.matters(needed(each) - least))
     found = _pruned(evaluator, closest)
     return replace(found, title=f"nothing fits; the closest is: {found.title}")
 
 
-def _fewest(evaluator: Evaluator, layers: CheckpointOptions, others: list[Option]) -> Option:
-    """By bisection, which only ever settles on a number that was seen to fit."""
+def _combinations(fixes: Sequence[Option], proposals: Sequence[Proposal]) -> Iterator[list[Option]]:
+    """Yields the combinations from the cheapest up. Each has at most one paid option from each
+    proposal, and every free option that does not conflict with those."""
+    free = [*fixes, *(o for each in proposals for o in each.options if o.cost == Cost.FREE)]
+    choices = ([None, *(o for o in each.options if o.cost > Cost.FREE)] for each in proposals[::-1])
+    for chosen in product(*choices):
+        paid = [each for each in chosen[::-1] if each]
+        if _are_compatible(paid):
+            kept: list[Option] = []
+            for each in free:
+                kept += [each] if _are_compatible([*kept, each, *paid]) else []
+            yield [*kept, *paid]
 
-    def fits(count: int) -> bool:
-        return evaluator.fits(combine_options([*others, layers.first(count)]))
 
-    return layers.first(bisect_left(range(len(layers.names)), True, 1, key=fits))
+def _are_compatible(options: list[Option]) -> bool:
+    try:
+        Change.combine([each.change for each in options])
+    except InputError:
+        return False
+    return True
+
+
+def _weakened(evaluator: Evaluator, options: list[Option], proposal: Proposal) -> list[Option]:
+    """Replaces the proposal's option with its mildest version for which the plan still fits."""
+    at = next((at for at, each in enumerate(options) if each in proposal.options), None)
+    if at is None or proposal.weaken is None:
+        return options
+
+    def replaced(option: Option) -> list[Option]:
+        return [*options[:at], option, *options[at + 1 :]]
+
+    return replaced(proposal.weaken(lambda each: evaluator.fits(combine_options(replaced(each)))))
 
 
 def _pruned(evaluator: Evaluator, options: list[Option]) -> Option:
-    """Without any part that it fits as well without, or that brings it no closer."""
-    fits, needed = (
-        evaluator.fits(combine_options(options)),
-        evaluator.result(combine_options(options)).needed,
-    )
+    """Combines the options, dropping each that the plan also fits without. If the plan does not
+    fit, drops each that brings it no closer."""
+    whole = combine_options(options)
+    fits, needed = evaluator.fits(whole), evaluator.result(whole).needed
     for each in reversed(options):
         rest = [other for other in options if other is not each]
         worse_by = evaluator.result(combine_options(rest)).needed - needed
         if evaluator.fits(combine_options(rest)) if fits else not evaluator.matters(worse_by):
             options = rest
     return combine_options(options)
-
-
-def largest_batch(evaluator: Evaluator, batches: BatchOptions) -> Option | None:
-    """With nothing else changed."""
-
-    def sized(size: int) -> Option:
-        return batches.resized(size, f"the largest batch that fits is {size}")
-
-    low, high = 1, batches.size
-    for _ in range(_MOST_DOUBLINGS):
-        if not batches.size or not evaluator.fits(sized(high)):
-            size = (
-                bisect_left(range(high), True, low, key=lambda n: not evaluator.fits(sized(n))) - 1
-            )
-            return sized(size) if size > 0 and batches.size else None
-        low, high = high + 1, 2 * high
-    return None

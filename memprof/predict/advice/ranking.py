@@ -1,6 +1,6 @@
-"""The table of suggestions: any plan, then what is free, what costs time, what changes training."""
+"""Builds the table of suggestions: the plan for a budget, and then single options by cost."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,59 +11,36 @@ from memprof.analyses.evidence import require_flow
 from memprof.analyses.findings import find_all
 from memprof.errors import EvidenceError
 from memprof.inference import AllocationTable
-from memprof.predict.advice import optimizers
-from memprof.predict.advice.batches import BatchOptions
-from memprof.predict.advice.checkpointing import CheckpointOptions
 from memprof.predict.advice.evaluator import Evaluator
 from memprof.predict.advice.fixes import fixes
 from memprof.predict.advice.notes import notes
-from memprof.predict.advice.option import Option, combine_options
-from memprof.predict.advice.plan import largest_batch, plan
+from memprof.predict.advice.option import Option, Proposal, combine_options
+from memprof.predict.advice.plan import plan
 from memprof.predict.advice.unpredicted import unpredicted_notes
-
-_COLUMNS: dict[str, Any] = {
-    "change": TEXT,
-    "peak_bytes": "int64",
-    "saved_bytes": "int64",
-    "cost_ns": "int64",
-    "fits": "bool",
-    "code": TEXT,
-    "checkpoint": "object",
-    "batch_scale": "float64",
-    "fused_optimizer": "bool",
-    "accumulate": "int64",
-    "optimizer": "object",
-    "no_grad": "bool",
-    "cost": TEXT,
-    "reserved_bytes": "Int64",
-}
+from memprof.predict.change import ARGUMENTS, Advice
 
 
 def suggest(table: AllocationTable, budget: int | None, device: object = None) -> pd.DataFrame:
-    """What no row says is in its `attrs["notes"]`."""
+    """Returns a row for each suggestion. Notes on the whole table are in `attrs["notes"]`."""
     require_flow(table, "A suggestion")
     simulation = table.trace.simulation
     if budget is None and simulation and not simulation.fits and str(device) != "cpu":
         budget = simulation.memory
     evaluator, findings = Evaluator(table, device, budget), find_all(table, device)
-    free = list(
-        _predictable(
-            evaluator, [*fixes(evaluator.step, evaluator.names, findings), optimizers.fused(table)]
-        )
-    )
-    swap = next(_predictable(evaluator, [optimizers.smaller_state(table)]), None)
-    layers, batches = CheckpointOptions(evaluator), BatchOptions(evaluator.step)
+    free = [*fixes(evaluator.step, evaluator.names, findings)]
+    free = [each for each in free if _can_predict(evaluator, [each])]
+    proposals = list(_proposals(evaluator))
 
-    singles = [*free, *batches.smaller()[:1], *filter(None, [swap])]
-    singles += [layers.first(len(layers.names))] if layers.names else []
-    shown = sorted(
-        filter(evaluator.helps, singles), key=lambda o: (o.cost, evaluator.result(o).peak)
-    )
+    def rank(option: Option) -> tuple[int, int, int]:
+        result = evaluator.result(option)
+        return option.cost, result.peak, result.recomputed_ns
+
+    singles = [*free, *(option for each in proposals for option in each.listed)]
+    shown = sorted(filter(evaluator.helps, singles), key=rank)
     if budget is not None and not table.has_failed:
-        largest = largest_batch(evaluator, batches)
-        shown += [largest] if largest and largest.change.batch_scale != 1 else []
+        shown += filter(None, (each.for_budget() for each in proposals if each.for_budget))
         if not evaluator.fits(combine_options([])):
-            best = plan(evaluator, free, layers, batches, swap)
+            best = plan(evaluator, free, proposals)
             shown = [best] * bool(best.code.blocks) + shown
     distinct = {each.effect: each for each in reversed(shown)}
     dataframe = _table(evaluator, [each for each in shown if distinct[each.effect] is each])
@@ -71,20 +48,43 @@ def suggest(table: AllocationTable, budget: int | None, device: object = None) -
     return dataframe
 
 
-def _predictable(evaluator: Evaluator, options: list[Option | None]) -> Iterator[Option]:
-    for each in filter(None, options):
-        with suppress(EvidenceError):  # each is offered only where the trace supports it
+def _advice() -> dict[str, Advice]:
+    return {name: each.advice for name, each in ARGUMENTS.items() if each.advice}
+
+
+def _proposals(evaluator: Evaluator) -> Iterator[Proposal]:
+    """Yields the proposals that this trace has the evidence for, in `plan_order`."""
+    for advice in sorted(_advice().values(), key=lambda each: each.plan_order):
+        with suppress(EvidenceError):
+            proposal = advice.propose(evaluator) if advice.propose else Proposal()
+            if _can_predict(evaluator, proposal.listed):
+                yield proposal
+
+
+def _can_predict(evaluator: Evaluator, options: Sequence[Option]) -> bool:
+    try:
+        for each in options:
             evaluator.result(each)
-            yield each
+    except EvidenceError:
+        return False
+    return True
 
 
 def _table(evaluator: Evaluator, options: list[Option]) -> pd.DataFrame:
+    dtypes: dict[str, Any] = {
+        "change": TEXT,
+        "peak_bytes": "int64",
+        "saved_bytes": "int64",
+        "cost_ns": "int64",
+        "fits": "bool",
+        "code": TEXT,
+        **{name: advice.dtype for name, advice in _advice().items()},
+        "cost": TEXT,
+        "reserved_bytes": "Int64",
+    }
     rows = [_row(evaluator, each) for each in options]
     dataframe = pd.DataFrame(
-        {
-            name: pd.Series([row[name] for row in rows], dtype=kind)
-            for name, kind in _COLUMNS.items()
-        }
+        {name: pd.Series([row[name] for row in rows], dtype=kind) for name, kind in dtypes.items()}
     )
     if evaluator.budget is None:
         dataframe = dataframe.drop(columns="fits")
@@ -96,8 +96,7 @@ def _table(evaluator: Evaluator, options: list[Option]) -> pd.DataFrame:
 def _row(evaluator: Evaluator, option: Option) -> dict[str, Any]:
     result = evaluator.result(option)
     return {
-        **vars(option.change),
-        "checkpoint": list(option.change.checkpoint) or None,
+        **{name: advice.to_cell(option.change[name]) for name, advice in _advice().items()},
         "change": option.title,
         "peak_bytes": result.peak,
         "saved_bytes": evaluator.unchanged.peak - result.peak,

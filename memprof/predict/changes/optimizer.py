@@ -13,7 +13,7 @@ from memprof.inference import AllocationTable, Rows
 from memprof.predict.step import HeldBy, Step
 from memprof.semantics import optimizers
 from memprof.semantics.distributed import COLLECTIVES
-from memprof.semantics.updates import OPTIMIZERS, TICKS, Optimizer
+from memprof.semantics.optimizers import TICKS_PER_WEIGHT, Optimizer
 from memprof.trace import BEFORE, NEVER, NONE, Category, Ints, Mask, Phase
 from memprof.trace.columns import group_ids, scatter_add, scatter_min
 from memprof.trace.shapes import item_size, parse_shape
@@ -26,22 +26,26 @@ class _ParamGroup(NamedTuple):
     weights: Ints
 
 
-def recorded_optimizers(table: AllocationTable) -> list[str]:
+def recorded_optimizers(table: AllocationTable) -> dict[str, Optimizer | None]:
+    """Returns the class names of the optimizers that stepped, with their records if known."""
     steps = scopes_named(table.trace, optimizers.STEP)
-    return list(map(optimizers.name_in, table.strings.decode(np.unique(steps.name))))
+    names = map(optimizers.name_in, table.strings.decode(np.unique(steps.name)))
+    return {name: optimizers.find_optimizer(name) for name in names}
 
 
 def fuse(step: Step) -> Step:
-    if not (names := recorded_optimizers(step.facts.table)):
+    if not (recorded := recorded_optimizers(step.facts.table)):
         raise EvidenceError(
             "fused_optimizer needs the step of a torch.optim optimizer, and this trace has none. "
             "Record a whole training step."
         )
-    if others := [name for name in names if name not in (*optimizers.FUSABLE, optimizers.SHARDING)]:
-        raise EvidenceError(
-            f"{others[0]} has no fused form to predict. "
-            "torch.optim fuses Adam, AdamW, SGD and Adagrad; record a step with one of those."
-        )
+    for name, record in recorded.items():
+        if record is None or not (record.can_fuse or record.is_wrapper):
+            *most, last = (each.name for each in optimizers.OPTIMIZERS if each.can_fuse)
+            raise EvidenceError(
+                f"{name} has no fused implementation. "
+                f"torch.optim fuses {', '.join(most)} and {last}; record a step with one of those."
+            )
     return step.without_tensors(is_scratch(step))
 
 
@@ -51,7 +55,7 @@ def is_scratch(step: Step) -> Mask:
 
 
 def swap_optimizer(step: Step, name: str, is_fused: bool) -> Step:
-    table, optimizer = step.facts.table, OPTIMIZERS[name]
+    table, optimizer = step.facts.table, optimizers.predictable_optimizers()[name]
     if not (groups := list(_groups(table))):
         raise EvidenceError(
             "optimizer= needs a step that updates the weights, and this trace has none. Record a "
@@ -60,7 +64,7 @@ def swap_optimizer(step: Step, name: str, is_fused: bool) -> Step:
     is_state = step.labelled(Category.OPTIMIZER_STATE)
     has_preexisting_state = not is_state.any() or (step.tensors.start[is_state] == BEFORE).any()
     step = step.without_tensors(is_state | is_scratch(step))
-    ticks = [TICKS * len(group.weights) + 1 for group in groups]
+    ticks = [TICKS_PER_WEIGHT * len(group.weights) + 1 for group in groups]
     step, pause = step.with_time_inserted(step.ops.start[[group.op for group in groups]], ticks)
 
     weights = np.concatenate([group.weights for group in groups])
@@ -127,7 +131,7 @@ def _with_state(
         bytes=np.array([prod(shape) for _, shape in kept], np.int64) * width,
         shape=strings.codes(str(list(shape)) for _, shape in kept),
     )
-    if optimizer.counts_steps:
+    if optimizer.has_step_count:
         counts = _for_weights(step, weights, Category.OPTIMIZER_STATE, start)
         device = counts.device if is_fused else strings.code("cpu")
         number = {"shape": strings.code("[]"), "dtype": strings.code("float32")}
@@ -138,6 +142,7 @@ def _with_state(
 
 
 def _with_scratch(step: Step, optimizer: Optimizer, groups: list[_ParamGroup], pause: Ints) -> Step:
+    assert optimizer.scratch
     on_cpu = step.tensors.device == step.facts.table.strings.find("cpu")
     needed = [
         (group.weights[each.weight], start + each.start, start + each.end)
