@@ -1,1 +1,1 @@
-"""Predicted peaks, against making each change for real."""
+"""Compares predicted peaks with the peaks of really making each change."""

@@ -1,4 +1,4 @@
-"""Unlike architectures, each with random weights. `scale` multiplies their widths and lengths."""
+"""Varied architectures with random weights. `scale` multiplies their widths and lengths."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,8 +9,8 @@ from torch import nn
 
 
 class Case(NamedTuple):
-    build: Callable[[int], nn.Module]  # from the scale
-    batch: Callable[[int, int], dict]  # from its size and the scale
+    build: Callable[[int], nn.Module]  # takes the scale
+    batch: Callable[[int, int], dict]  # takes the batch size and the scale
     layers: tuple[str, ...]  # the repeated layers, with * for their number
     autocast: bool = False
 

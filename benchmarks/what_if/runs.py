@@ -1,4 +1,4 @@
-"""Making each change for real, on the CPU or on the simulated GPU."""
+"""Really makes each change, on the CPU or on the simulated GPU, and measures the peak."""
 
 import gc
 import warnings
@@ -55,7 +55,8 @@ def outermost(model, patterns):
 
 
 def measure(case, run, gpu=None, scale=1, wants_profile=True):
-    """Two steps, after one to warm up. `gpu` is the simulated device, if it is installed."""
+    """Measures two steps after a warm-up step. `gpu` is the simulated device, or None for the
+    CPU."""
     gc.collect()
     if gpu:
         gpu.start_afresh()
@@ -126,7 +127,8 @@ def _shard(model, case, device):
 
 @cache
 def _mesh(device):
-    """Rank 0 of a group that sends nothing. FSDP's own code and allocations are the real ones."""
+    """Returns rank 0's mesh in a fake process group. FSDP's code and allocations are the real
+    ones."""
     from torch.distributed.device_mesh import init_device_mesh
 
     if device == "cpu":

@@ -8,7 +8,8 @@ from benchmarks.common import gpt2_step, isolated, seconds
 
 
 def timed(layers):
-    """With a budget that takes about half of the layers' checkpointing."""
+    """Returns the seconds of `categorize`, of `suggest`, and of `suggest` with a budget that needs
+    about half of the layers checkpointed."""
     step = gpt2_step(layers, batch=(8, 64))
     with memprof.record() as recording:
         step()

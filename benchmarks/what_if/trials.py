@@ -1,4 +1,4 @@
-"""The changes that each model gets, and the errors of their predictions."""
+"""The changes that are tried on each model, and the errors of their predictions."""
 
 import torch
 
@@ -9,7 +9,7 @@ SCALES = {"cpu": 1, "gpu": 6}
 
 
 def trials(case):
-    """The column of the table, what is recorded, and the arguments of `what_if`."""
+    """Yields the column of the results table, the run to record, and the arguments of `what_if`."""
     layers, usual, small = case.layers, Run(4), Run(1)
     yield "batch", usual, {"batch_scale": 4}
     yield "batch", Run(6), {"batch_scale": 0.5}
@@ -38,7 +38,8 @@ def device_for(place):
 
 
 def errors(name, place):
-    """For each trial: its column, its change, and the errors of the peak and of the reserved."""
+    """Returns for each trial its column, its change, and the relative errors of the peak and of the
+    reserved memory."""
     case, gpu, scale = CASES[name], device_for(place), SCALES[place]
     profiles, found = {}, []
 
@@ -61,8 +62,8 @@ def errors(name, place):
 
 
 def _suggestions(profile, gpu):
-    """Every one, and the plan for a budget. A finding's fix is an edit to the script, which
-    tests/analyses/findings/test_causes.py makes."""
+    """Returns every suggestion with code, and the plan for a budget. Fixes to the script's own
+    lines are left out: tests/analyses/findings/test_causes.py checks those."""
     rows = profile.suggest().to_dict("records")
     budget = profile.peak().bytes * 3 // 4 + (gpu.gpu.context(1) if gpu else 0)
     rows += profile.suggest(budget).head(1).to_dict("records")

@@ -1,4 +1,4 @@
-"""Regions of `torch.compile`, inside which nothing can be predicted."""
+"""Detects `torch.compile` regions, inside which nothing can be predicted."""
 
 from memprof.errors import EvidenceError
 from memprof.graph.matching import ops_named

@@ -1,4 +1,4 @@
-"""The modules that a forward pass ran, chosen by name."""
+"""The modules that ran in a forward pass, and selecting them by name."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -21,11 +21,12 @@ from memprof.trace.nesting import with_ancestors
 
 
 def folded_names(names: Sequence[str]) -> str:
+    """Returns the names as a list for a message, with layer numbers folded into `*`."""
     return ", ".join(dict.fromkeys(map(folded, names)))
 
 
 def _enclosing_names(name: str) -> list[str]:
-    """The names of the modules that it is in, and its own."""
+    """Returns `a`, `a.b` and `a.b.c` for `a.b.c`."""
     return list(accumulate(name.split("."), "{}.{}".format))
 
 
@@ -39,14 +40,14 @@ class Modules:
                 "of nn.Module with memprof.record(), or with with_stack=True."
             )
         computing = table.trace.ops.call[table.run_index.phases.of_op == FORWARD]
-        # Its children may do all the computing.
+        # A module counts as having run even if only its children ran operators.
         self.has_run = with_ancestors(calls.parent, mask_of(computing, len(calls)))
         codes = table.run_index.places.call_module[self.has_run]
         self.names: list[str] = table.strings.decode(codes[np.sort(group_ids(codes)[1])])
 
     @cached_property
     def by_folded_name(self) -> dict[str, list[str]]:
-        """The modules that ran, by their names without numbers."""
+        """The names of the modules that ran, grouped by their names with numbers folded."""
         found = defaultdict(list)
         for name in self.names:
             found[folded(name)].append(name)
@@ -54,8 +55,11 @@ class Modules:
 
     @cached_property
     def layers(self) -> list[str]:
-        """The outermost repeated modules that have weights, in calling order. Stages, which differ
-        in size and have repeated modules of their own, give way to those."""
+        """The outermost repeated modules that have weights, in calling order.
+
+        Stages, as in a ResNet, differ in size and contain repeated modules. Those inner modules are
+        the layers, and the stages are not.
+        """
         weights, classes = self._weight_bytes(), self._classes()
         repeated = {}
         for pattern, names in self.by_folded_name.items():
@@ -74,11 +78,11 @@ class Modules:
                 chosen[pattern] = names
         found = {name for names in chosen.values() for name in names}
         parents = {outer for name in self.names for outer in _enclosing_names(name)[:-1]}
-        found = found & parents or found  # a head's two linear layers are no layers beside blocks
+        found = found & parents or found  # prefer blocks to leaves, such as a head's linears
         return [name for name in self.names if name in found]
 
     def _weight_bytes(self) -> Counter[str]:
-        """Of each module, with those of the modules in it."""
+        """Returns the parameter bytes of each module, including its submodules."""
         table, found = self._table, Counter[str]()
         rows = table.rows.take(table.labelled(Category.PARAMETER))
         for module, size in zip(
@@ -95,7 +99,8 @@ class Modules:
         return {name: class_in(label) for name, label in zip(names, labels, strict=True)}
 
     def calls_of(self, patterns: Sequence[str]) -> Mask:
-        """A pattern is a module's own name, or else a glob."""
+        """Returns a mask of the calls of matching modules. A pattern is a module's exact name, or
+        else a glob. Raises an error for a pattern that matches nothing."""
         names, chosen = set(self.names), set()
         for pattern in patterns:
             matches = {pattern} & names or {n for n in names if n and fnmatchcase(n, pattern)}

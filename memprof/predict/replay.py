@@ -1,4 +1,4 @@
-"""From a ledger and a change to the predicted ledger."""
+"""Turns an allocation table and a change into the predicted allocation table."""
 
 from dataclasses import replace
 
@@ -19,8 +19,8 @@ from memprof.trace.columns import scatter_max
 
 _OUT_OF_MEMORY = "The recording ran out of memory, so the rest of its step is not predicted."
 _FIRST_STEP = (
-    "The optimizer makes {size} of state only after the last recorded pass. Later steps have that "
-    "throughout, so record two."
+    "The optimizer allocates {size} of state only after the last recorded pass. Later steps hold "
+    "that state throughout, so record two steps."
 )
 
 
@@ -62,7 +62,8 @@ def _predicted_from(step: Step) -> PredictedFrom:
 
 
 def _pairs(step: Step, rows: Rows) -> Pairs:
-    """A weight's share of a storage changes with that storage."""
+    """Returns the pairs of weights with their gradients and state. Where several weights share one
+    storage, each share scales with that storage."""
     table, pairs = step.facts.table, step.facts.table.pairs
     now = step.tensors.bytes[pairs.other] / step.facts.requested[pairs.other].clip(1)
     size = scatter_max(rows.id, rows.bytes, len(step.tensors))

@@ -1,4 +1,4 @@
-"""What each operator does with the axes of its operands."""
+"""Classifies operators by what they do with the axes of their operands."""
 
 from enum import Enum, auto
 from functools import cache
@@ -11,24 +11,24 @@ class OpKind(Enum):
     PERMUTE = auto()
     SLICE = auto()  # a part of one axis
     SPLIT = auto()  # every part of one axis
-    SELECT = auto()  # one index, whose axis goes
-    UNBIND = auto()  # every index
+    SELECT = auto()  # one index of an axis, which is removed
+    UNBIND = auto()  # every index of an axis, which is removed
     EXPAND = auto()
     OTHER_VIEW = auto()  # any other view
     REPEAT = auto()
     CAT = auto()
     STACK = auto()
-    MATMUL = auto()  # its last two operands, as matrices
-    PAIRWISE = auto()  # can put one operand's rows against another's
+    MATMUL = auto()  # multiplies its last two operands as matrices
+    PAIRWISE = auto()  # may pair each row of one operand with each row of another
     ATTENTION = auto()
     RECURRENT = auto()
-    LAYER = auto()  # keeps the leading axes of its data, and the rest are weights
+    LAYER = auto()  # keeps the leading axes of its input; the other operands are weights
     REDUCTION = auto()
-    GATHER = auto()  # the result follows the indices
+    GATHER = auto()  # the result has the shape of the indices
     DATA_DEPENDENT = auto()  # the size of the result depends on values
-    MASKED_SCATTER = auto()  # from a source with an element for each true one
+    MASKED_SCATTER = auto()  # its source has one element for each True in the mask
     NEW_TENSOR = auto()  # the result has only the dtype and device of the operand
-    ELEMENTWISE = auto()  # element by element, and whatever is not known better
+    ELEMENTWISE = auto()  # with broadcasting; also the default for unknown operators
 
 
 _NAMES = {
@@ -61,7 +61,7 @@ _NAMES = {
 }
 _PATTERNS = {kind: aten(names) for kind, names in _NAMES.items()}
 
-# These may give a view of their first operand, and take nothing but a shape or a type from others.
+# These may return a view of their first operand. Other operands supply only a shape or a dtype.
 VIEW_KINDS = {
     OpKind.RESHAPE,
     OpKind.PERMUTE,
@@ -78,6 +78,6 @@ VIEW_KINDS = {
 def op_kind(name: str, operands: int) -> OpKind:
     if name == f"{ATEN}where" and operands == 1:
         return OpKind.DATA_DEPENDENT
-    if not name.startswith(ATEN):  # a custom operator, which makes its results by their sizes
+    if not name.startswith(ATEN):  # a custom operator allocates its results from sizes
         return OpKind.NEW_TENSOR
     return next((kind for kind, each in _PATTERNS.items() if each.match(name)), OpKind.ELEMENTWISE)

@@ -72,7 +72,7 @@ def test_a_plan_fits_and_one_layer_less_would_not():
     assert recorded(loop.step, 2).peak().bytes <= budget
 
 
-def test_a_tighter_budget_takes_dearer_means_until_nothing_fits(sample):
+def test_a_tighter_budget_takes_costlier_options_until_nothing_fits(sample):
     plans = [sample.suggest(f"{size}MiB").iloc[0] for size in (140, 100, 70, 45, 10)]
     assert [each["cost"] for each in plans] == ["free", "time", "time", "training", "training"]
     assert [each["accumulate"] > 1 for each in plans[:3]] == [False, False, True]
@@ -80,7 +80,7 @@ def test_a_tighter_budget_takes_dearer_means_until_nothing_fits(sample):
     assert "nothing fits" in plans[-1]["change"] and "shard" in repr(sample.suggest("10MiB"))
 
 
-def test_the_largest_batch_that_fits_is_that():
+def test_the_largest_batch_that_fits_matches_a_real_run():
     def peak(size):
         return recorded(Loop(size).step, 2).peak().bytes
 
@@ -131,7 +131,7 @@ def test_inference_gets_no_training_advice():
     assert table["checkpoint"].isna().all() and "LoRA" not in repr(table)
 
 
-def test_a_teacher_is_switched_and_its_student_still_trains():
+def test_a_teacher_gets_no_grad_and_its_student_still_trains():
     model = nn.ModuleDict({"student": block(), "teacher": nn.Sequential(*(block() for _ in "123"))})
     x = torch.ones(512, 32)
     step = trainer(model, lambda: (model.student(x) - model.teacher(x).detach()).square().sum())
@@ -177,7 +177,7 @@ def test_accumulating_by_the_pasted_code_trains_the_same():
 
 
 class Awkward(nn.Module):
-    """Its layers have odd names, a norm, and beside them one that is made in each pass."""
+    """Has layers with odd names, a batch norm, an in-place layer, and one created in `forward`."""
 
     def __init__(self):
         super().__init__()
@@ -213,8 +213,8 @@ def test_without_names_the_code_goes_by_classes():
     assert real == pytest.approx(row["peak_bytes"], rel=0.02)
 
 
-def test_the_librarys_switch_is_not_offered_for_a_model_in_eval_mode():
-    """`from_pretrained` leaves it so, and the switch would do nothing."""
+def test_transformers_checkpointing_is_not_offered_in_eval_mode():
+    """`from_pretrained` returns a model in eval mode, where that method has no effect."""
     model, batch = CASES["llama"].build(1).eval(), CASES["llama"].batch(4, 1)
     step = trainer(model, lambda: model(**batch).loss)
     row = checkpointing(recorded(step, 2))
@@ -222,14 +222,14 @@ def test_the_librarys_switch_is_not_offered_for_a_model_in_eval_mode():
     assert recorded(step, 2).peak().bytes == pytest.approx(row["peak_bytes"], rel=0.02)
 
 
-def test_other_changes_get_their_bytes_and_no_guess(sample):
+def test_unpredicted_changes_are_listed_with_the_bytes_they_affect(sample):
     (note,) = [each for each in sample.suggest().attrs["notes"] if "memprof simulate" in each]
     by = sample.peak().by("category")
     updates = (by.get("gradient", 0) + by["optimizer_state"]) / (1 << 20)
     assert f"LoRA ({updates:.1f} MiB" in note and "autocast" in note and "sequences" in note
 
 
-def test_a_notebook_shows_whole_code_and_sizes_of_what_is_still_a_dataframe(sample):
+def test_suggestions_are_a_dataframe_whose_html_has_whole_code_and_sizes(sample):
     table = sample.suggest()
     page = table._repr_html_()
     assert isinstance(table, pd.DataFrame) and "for a peak of 89.3 MiB" in page
@@ -261,7 +261,7 @@ def test_a_first_step_is_advised_as_the_later_ones():
         lambda x: x.repeat_interleave(4, 0).clone(),
     ],
 )
-def test_the_advised_batch_is_the_scripts_and_not_what_it_is_spread_to(spread):
+def test_the_advised_batch_size_is_the_one_before_repeats_and_reshapes(spread):
     model = block()
     table = recorded(
         trainer(model, lambda: model(spread(torch.ones(6, 50, 32))).sum()), 2

@@ -1,4 +1,4 @@
-"""Following the batch, against recording another one."""
+"""Compares `batch_scale` with a recording of the other batch size."""
 
 import re
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("alone")
 
 
 class Odd(torch.nn.Module):
-    """Learned queries spread over the batch, noise drawn for it, and a normalised weight."""
+    """Has learned queries expanded over the batch, per-sample noise, and a normalised weight."""
 
     def __init__(self):
         super().__init__()
@@ -171,7 +171,7 @@ def test_a_loaders_batch_is_not_an_images_channels():
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(8 * 14 * 14, 10))
     batches = iter(DataLoader(TensorDataset(torch.randn(64, 3, 16, 16)), 16))
     predicted = recorded(trainer(model, lambda: model(next(batches)[0]).sum()), 3).what_if(None, 2)
-    assert "The batch is 16: axis 0 of [16, 3, 16, 16]." in predicted.notes
+    assert "Batch size 16 is dimension 0 of [16, 3, 16, 16]." in predicted.notes
     shapes = set(predicted.allocations["shape"].dropna())
     assert {(32, 3, 16, 16), (32, 8, 14, 14), (8, 3, 3, 3), (64, 3, 16, 16)} <= shapes
     assert not {(16, 8, 14, 14), (16, 3, 3, 3)} & shapes

@@ -1,4 +1,4 @@
-"""Checkpointing where backward visits only a part of the graph."""
+"""Checkpointing where backward executes only a part of the graph."""
 
 import functools
 import gc
@@ -34,7 +34,7 @@ LAYERS = {
 @pytest.mark.usefixtures("alone")
 @pytest.mark.parametrize("visited", [1, 3])
 @pytest.mark.parametrize("kind", LAYERS)
-def test_checkpointing_frees_what_a_branch_saved_though_backward_never_visits_it(kind, visited):
+def test_checkpointing_frees_what_an_unexecuted_branch_saved(kind, visited):
     def recorded(checkpointed):
         layers = nn.ModuleList(LAYERS[kind]() for _ in range(4))
         for layer in layers if checkpointed else ():

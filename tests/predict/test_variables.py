@@ -1,4 +1,4 @@
-"""What variables hold once autograd does not, against running without a graph."""
+"""Compares the estimated lifetimes of variables with a real run under `torch.no_grad()`."""
 
 from typing import NamedTuple
 
@@ -94,7 +94,7 @@ def test_without_a_graph_a_tensor_lives_as_long_as_its_variable(body):
 
 
 @pytest.mark.usefixtures("alone")
-def test_what_a_hook_may_keep_is_kept_and_named():
+def test_outputs_that_a_hook_may_keep_stay_alive_and_get_a_note():
     model, x, seen = Model(rebinds), torch.ones(1024, 256), []
     model.layer.register_forward_hook(lambda _, __, result: seen.append(result))
 
@@ -109,7 +109,7 @@ def test_what_a_hook_may_keep_is_kept_and_named():
 
 
 @pytest.mark.parametrize(("body", "is_named"), [(collects_if_asked, True), (rebinds, False)])
-def test_what_a_list_may_gather_unseen_is_named(body, is_named):
+def test_a_note_gives_the_size_that_a_list_may_collect(body, is_named):
     model, x = Model(body), torch.ones(1024, 256)
     notes = recorded(lambda: model(x)).what_if(no_grad=True).notes
-    assert any("gather up to 3.00 MiB" in note for note in notes) == is_named
+    assert any("collect up to 3.00 MiB" in note for note in notes) == is_named

@@ -1,4 +1,4 @@
-"""Predictions, against making each change for real: a quick part of benchmarks/what_if."""
+"""Compares predictions with really making each change: a quick subset of benchmarks/what_if."""
 
 import pandas as pd
 import pytest
@@ -47,7 +47,7 @@ def test_the_predicted_peak_is_the_real_one(name, run, change):
     ],
 )
 @on_gpu
-def test_on_a_gpu_too_with_the_reserved_total(name, change):
+def test_the_peak_and_reserved_memory_are_predicted_on_a_gpu(name, change):
     predicted = measure(CASES[name], Run(2), device(), 4).profile.what_if(**change)
     real = measure(CASES[name], Run(2).changed(**change), device(), 4, wants_profile=False)
     assert predicted.peak().bytes == pytest.approx(real.peak, rel=0.02)
@@ -121,7 +121,7 @@ def test_any_changes_combine_and_keep_what_the_model_needs(
         ({"optimizer": "adafactor", "fused_optimizer": True}, "no fused adafactor"),
     ],
 )
-def test_a_bad_argument_is_told_what_would_do(sample, change, cause):
+def test_the_error_for_a_bad_argument_gives_the_remedy(sample, change, cause):
     with pytest.raises(memprof.MemprofError, match=cause):
         sample.what_if(**change)
 

@@ -1,4 +1,4 @@
-"""Trying the changes that can be predicted, and ranking them as an expert would."""
+"""`suggest`: tries the changes that can be predicted, and ranks them by their cost."""
 
 from memprof.predict.advice.ranking import suggest
 

@@ -1,4 +1,4 @@
-"""Which modules to checkpoint, and the code that does it."""
+"""Proposes which modules to checkpoint, with the code that does it."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +21,7 @@ from memprof.trace import NONE, Category, Ints, Mask, pick
 from memprof.trace.columns import mask_of, scatter_add
 from memprof.trace.nesting import depths, levels, nearest, outermost
 
-_MAX_DEPTH = 4  # of module calls, that are tried where there are no repeated layers to take
+_MAX_DEPTH = 4  # of module calls, searched for alternatives to the repeated layers
 
 
 def propose_checkpointing(evaluator: Evaluator) -> Proposal:
@@ -33,7 +33,7 @@ def propose_checkpointing(evaluator: Evaluator) -> Proposal:
 
 
 class _CheckpointOptions:
-    """The set of modules whose checkpointing lowers the peak most, in calling order."""
+    """`names` are the modules whose checkpointing saves the most, in calling order."""
 
     def __init__(self, evaluator: Evaluator) -> None:
         self._evaluator, self._facts, self._table = evaluator, evaluator.step.facts, evaluator.table
@@ -41,8 +41,12 @@ class _CheckpointOptions:
         self.names = self._best()
 
     def _best(self) -> list[str]:
-        """Judged by what is held when backward begins, as the peak may be in the update for now.
-        Repeated layers are what people expect, so others must halve what those leave."""
+        """Returns the candidate with the lowest peak of activations. The overall peak would
+        mislead, as it may be in the optimizer step until that is fixed.
+
+        Users expect the repeated layers, which come first, so a later candidate wins only if it
+        halves the activations that the best one so far leaves.
+        """
         best: list[str] = []
         lowest = self._activation_peak(())
         for names in self._candidates():
@@ -70,14 +74,16 @@ class _CheckpointOptions:
             yield [name for name in modules.names if name in own and name in allowed]
 
     def _saves_intermediates(self) -> Mask:
-        """For each call: it saves more of what it makes than the one result that it hands on."""
+        """Returns a mask of the calls that save more than one of the tensors that they create. A
+        call that saves only its output gains nothing from checkpointing."""
         table, saves = self._table, self._facts.saves
         saved = np.unique(saves.allocation)
         call = pick(table.trace.ops.call, table.rows.maker[saved])
         return self._including_children(scatter_add(call, 1, len(table.trace.calls))) > 1
 
     def _is_unsafe(self) -> Mask:
-        """For each call: it changes its state or what it was given, so a second run differs."""
+        """Returns a mask of the calls that modify their module's state or their arguments in place,
+        so that recomputation would give a different result."""
         table, calls, uses = self._table, self._table.trace.calls, self._table.trace.uses
         writes = (uses.writes > 0) & (table.run_index.phases.of_op[uses.op] == FORWARD)
         writes &= table.labelled(Category.ACTIVATION, Category.INPUT)[uses.allocation]
@@ -99,7 +105,8 @@ class _CheckpointOptions:
         return counts
 
     def first(self, count: int) -> Option:
-        """Early layers hold their activations longest, so they go first."""
+        """Returns the option that checkpoints the first `count` layers. Early layers keep their
+        activations longest, so they save the most."""
         names, trace = self.names[:count], self._table.trace
         chosen = self._facts.modules.calls_of(names)
         inside = pick(nearest(trace.calls.parent, chosen), trace.ops.call) >= 0
@@ -120,7 +127,7 @@ class _CheckpointOptions:
 
     def _wrapper_code(self, names: list[str]) -> Code:
         return Code.of(
-            "Once, before the loop. Each runs twice, so it must not change a list it is given.",
+            "Run once, before the loop. Each forward runs twice, so it must not mutate its inputs.",
             *self._code_names.loop(names),
             "    module.forward = partial(checkpoint, module.forward, use_reentrant=False)",
             imports=(
@@ -130,18 +137,22 @@ class _CheckpointOptions:
         )
 
     def _transformers_code(self, chosen: Mask) -> Code | None:
-        """That of transformers, if it would take just these layers. It ignores any in eval mode."""
+        """Returns the call of `gradient_checkpointing_enable`, if that would checkpoint exactly the
+        chosen calls. It ignores layers in eval mode."""
         calls = self._table.trace.calls
         supported, owners = self._transformers_layers
         if len(owners) != 1 or (supported != chosen).any() or (calls.training[chosen] == 0).any():
             return None
         owner = self._code_names.expression(owners[0])
         call = 'gradient_checkpointing_enable({"use_reentrant": False})'
-        return Code.of("Once, before the loop. It acts only in training mode.", f"{owner}.{call}")
+        return Code.of(
+            "Run once, before the loop. It takes effect only in training mode.", f"{owner}.{call}"
+        )
 
     @cached_property
     def _transformers_layers(self) -> tuple[Mask, list[str]]:
-        """The calls of the layers that transformers can checkpoint, and the models they are in."""
+        """A mask of the calls that `gradient_checkpointing_enable` would checkpoint, and the names
+        of the models that contain them."""
         table, trace = self._table, self._table.trace
         in_forward = table.run_index.phases.of_op == FORWARD
 
@@ -162,7 +173,7 @@ class _CheckpointOptions:
             for name in names
         )
         supported = mask_of(layer, len(trace.calls))
-        # It would checkpoint one inside another, which is not the change that is predicted.
+        # transformers would nest one checkpoint in another, which is not what is predicted.
         is_nested = (
             supported & (pick(nearest(trace.calls.parent, supported), trace.calls.parent) >= 0)
         ).any()

@@ -1,4 +1,4 @@
-"""Code to paste. It assumes only the names `model` and `optimizer`."""
+"""Suggested code, for the user to paste. It assumes only the names `model` and `optimizer`."""
 
 import textwrap
 from dataclasses import dataclass
@@ -13,7 +13,8 @@ class Code:
 
     @classmethod
     def of(cls, where: str, *lines: str, imports: tuple[str, ...] = ()) -> "Code":
-        """`where` becomes a comment. It may hold users' names, which cannot break out of it."""
+        """Returns the lines under `where` as a comment. `where` may contain module names, so line
+        breaks in it are replaced to keep it a comment."""
         shown = "".join(each if each.isprintable() else " " for each in where)
         comment = textwrap.wrap(shown, WIDTH - 2, break_long_words=False, break_on_hyphens=False)
         return cls(("\n".join([*(f"# {line}" for line in comment), *lines]),), imports)

@@ -1,4 +1,4 @@
-"""Trying options on one device, and judging whether the result fits."""
+"""Predicts the result of options on one device, and whether each fits the budget."""
 
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from memprof.units import matters
 class Result(NamedTuple):
     peak: int
     reserved: int | None
-    needed: int  # of the device
+    needed: int  # device memory: the larger of the two above, plus the CUDA context
     recomputed_ns: int
 
 
@@ -34,7 +34,7 @@ class Evaluator:
         self.unchanged = self.result(combine_options([]))
 
     def result(self, option: Option) -> Result:
-        """The peak is that of `what_if`."""
+        """Returns the cached prediction. Its peak equals what `what_if` would give."""
         if option.effect not in self._results:
             step = option.apply(self.step)
             rows, levels = self._allocators.run(step)
@@ -57,7 +57,8 @@ class Evaluator:
 
 
 def _context(table: AllocationTable, device: str, budget: int | None) -> int:
-    """What CUDA takes outside the allocator: as on the known card that is nearest in size."""
+    """Returns the bytes of the CUDA context, which are outside the allocator. Except in a
+    simulation, they are taken from the known GPU whose size is nearest to the budget."""
     trace = table.trace
     if not device.startswith("cuda") or budget is None:
         return 0

@@ -1,4 +1,4 @@
-"""Spelling, in code, the way from `model` to some of its modules."""
+"""Writes the Python expressions that reach submodules from `model`."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ class Names:
         )
         self._named = set(decode(np.unique(calls.name[calls.name >= 0])))
         outermost = decode(np.unique(calls.name[(calls.parent == NONE) & (calls.name >= 0)]))
-        # A further model goes by its class.
+        # Any model but the first is named after its class.
         self._other_models = {n for n in outermost if self.class_of(n) in (n, class_in(n))}
         trained: Counter[str] = Counter()
         weights = table.rows.take(np.unique(table.pairs.parameter))
@@ -37,7 +37,8 @@ class Names:
         return class_in(self._label[name])
 
     def can_reach(self, name: str) -> bool:
-        """One that is made inside `forward` has no name."""
+        """Returns whether code can reach the module from `model`. A module that is created inside
+        `forward` has no name, so it cannot be reached."""
         return not self._named or (name in self._named and self._root_of(name) == self.root)
 
     def _relative_name(self, name: str) -> str:
@@ -48,7 +49,7 @@ class Names:
         return f"model.get_submodule({_quoted(relative)})" if relative else "model"
 
     def with_model_comment(self, code: Code) -> Code:
-        """Where several models ran, it says which is meant."""
+        """If several models ran, returns the code with a comment on which one `model` is."""
         if not self._other_models or not any("model." in block for block in code.blocks):
             return code
         kind = self.class_of(self.root) if self.root in self._label else "one"
@@ -56,12 +57,12 @@ class Names:
         return Code.of(f"Here `model` is the {kind} {which}.") + code
 
     def loop(self, names: Sequence[str]) -> list[str]:
-        """Lines that end in the head of a loop, with each of these as `module`."""
+        """Returns lines that end in a `for` header, which binds each named module to `module`."""
         if self._named:
             lists = _list_expressions(list(map(self._relative_name, names)))
             lines = [f"names {'+=' if at else '='} {each}" for at, each in enumerate(lists)]
             return [*lines, "for module in map(model.get_submodule, names):"]
-        # Only classes are known, and each instance's number in calling order.
+        # Without names, only each module's class and its number in calling order are known.
         numbers = defaultdict(list)
         for name in names:
             numbers[self.class_of(name)].append(int(self._label[name].rpartition("_")[2]))
@@ -75,7 +76,8 @@ class Names:
 
 
 def _list_expressions(names: Sequence[str]) -> list[str]:
-    """Numbered ones as a comprehension for each parent, and the rest as they are."""
+    """Returns list expressions for the names: a comprehension for each parent's numbered children,
+    and literals for the rest."""
     numbered, rest = defaultdict(list), []
     for name in names:
         last = name.rpartition(".")[2]

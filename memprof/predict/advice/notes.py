@@ -1,4 +1,4 @@
-"""What the suggestions rest on, and what they leave out."""
+"""The notes under the suggestions: what the figures assume, and what they leave out."""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,13 +13,13 @@ from memprof.predict.step import caveats
 from memprof.units import format_size
 
 _OUT_OF_MEMORY = (
-    "The recording ran out of memory, so these peaks are of the part that ran, and none is known "
-    "to fit. For the whole step, run `memprof simulate`, or record it with a smaller batch."
+    "The recording ran out of memory, so these peaks cover only the part that ran, and none is "
+    "known to fit. For the whole step, run `memprof simulate`, or record it with a smaller batch."
 )
 _PEAK_NOT_RECORDED = (
-    "The run needed more outside its recorded steps, and these figures do not cover that."
+    "The run used more memory outside its recorded steps, and these figures do not cover that."
 )
-_NO_UPDATE = "No update of the weights was recorded, so an optimizer's state may be missing here."
+_NO_UPDATE = "No optimizer step was recorded, so these figures may lack the optimizer's state."
 
 
 def notes(evaluator: Evaluator, shown: Sequence[Option]) -> Iterator[str]:
@@ -30,7 +30,7 @@ def notes(evaluator: Evaluator, shown: Sequence[Option]) -> Iterator[str]:
         if has_paid and not any(map(evaluator.fits, [combine_options([]), *shown])):
             yield "For several GPUs, `what_if(shard=N)` predicts FSDP."
     if is_compiled(evaluator.table):
-        yield f"Checkpointing and the batch were not tried: {COMPILED_REASON}"
+        yield f"Checkpointing and other batch sizes were not tried: {COMPILED_REASON}"
     steps = (_part_with_caveats(each.change).apply(evaluator.step) for each in shown)
     yield from caveats(steps, evaluator.device)
 
@@ -56,15 +56,14 @@ def _unrecorded_notes(evaluator: Evaluator) -> Iterator[str]:
         yield _NO_UPDATE
     if evaluator.matters(evaluator.unchanged.peak - evaluator.peak.bytes):
         yield (
-            "This is a first step. These figures are for the later ones, which have the "
-            f"optimizer's state throughout, and a peak of {format_size(evaluator.unchanged.peak)}."
+            "The recording is of the first step. These figures are for later steps, which hold the "
+            f"optimizer's state throughout, and peak at {format_size(evaluator.unchanged.peak)}."
         )
 
 
 def _budget_note(evaluator: Evaluator, budget: int) -> str:
     needed = evaluator.unchanged.needed
     context = f" reserved, and {format_size(evaluator.context)} for CUDA's context"
-    return (
-        f"Unchanged it needs {format_size(needed - evaluator.context)}{context * bool(evaluator.context)}"
-        f", which {'fits in' if needed <= budget else 'is over'} {format_size(budget)}."
-    )
+    size = format_size(needed - evaluator.context) + context * bool(evaluator.context)
+    verdict = "fits in" if needed <= budget else "is over"
+    return f"With no change, the run needs {size}, which {verdict} {format_size(budget)}."

@@ -1,4 +1,7 @@
-"""Changes to the operators themselves. No replay predicts them, so only their bytes are told."""
+"""The note on changes to the operators themselves, such as a lower precision.
+
+A replay cannot predict these, so the note gives only the bytes at the peak that each affects.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,7 +12,7 @@ from memprof.trace import Category, Mask
 from memprof.trace.columns import mask_of
 from memprof.units import format_size
 
-_MIN_SHARE_DIVISOR = 10  # a tenth of the peak
+_MIN_SHARE_DIVISOR = 10  # a change is listed if it affects a tenth of the peak
 _TRANSIENT = (Category.INPUT, Category.ACTIVATION, Category.AUTOGRAD_DETAIL)
 _CHANGES = {
     "attention": ("fused attention", "attention scores"),
@@ -29,15 +32,17 @@ def unpredicted_notes(evaluator: Evaluator, findings: Sequence[tuple[str, Findin
         for size, change, what in sorted(sizes, reverse=True)
         if size * _MIN_SHARE_DIVISOR >= max(peak.bytes, 1)
     ]
-    lead = (
-        "These change the operators, so they are not predicted. Each concerns this much of the peak"
+    note = (
+        "These changes alter the operators, so they are not predicted. Each affects this much of "
+        f"the peak: {'; '.join(parts)}. To measure one, apply it and run `memprof simulate`."
     )
-    return [f"{lead}: {'; '.join(parts)}. Make one, and run `memprof simulate`."] * bool(parts)
+    return [note] * bool(parts)
 
 
 def _affected_rows(
     evaluator: Evaluator, findings: Sequence[tuple[str, Finding]], at_peak: Mask
 ) -> Iterator[tuple[str, str, Mask]]:
+    """Yields each change, a name for the memory that it affects, and a mask of those rows."""
     table, rows = evaluator.table, evaluator.table.rows
     transient, weights = table.labelled(*_TRANSIENT), table.labelled(Category.PARAMETER)
     is_wide = table.strings.where(rows.dtype, ("float32", "float64").__contains__)
@@ -47,7 +52,7 @@ def _affected_rows(
         yield "autocast to bfloat16", "full-precision activations", transient & is_wide
     yield (
         "bfloat16 or quantized weights",
-        "full-precision weights that do not train",
+        "frozen full-precision weights",
         (weights & is_wide & ~trained),
     )
     yield "shorter sequences or smaller images", "activations", transient

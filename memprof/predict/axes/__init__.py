@@ -1,4 +1,4 @@
-"""The batch as an axis, followed through the graph from the model's inputs."""
+"""Finds the batch axis of the model's inputs, and follows it through the operators."""
 
 from memprof.predict.axes.batch import BatchScaling
 

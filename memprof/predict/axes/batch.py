@@ -22,7 +22,11 @@ _TRANSIENT = (
 
 
 class BatchScaling:
-    """Columns over the rows of a whole run's ledger."""
+    """Columns over the rows of a whole run's allocation table.
+
+    A row's size is proportional to the batch size raised to its `power`. `is_guessed` marks the
+    rows for which that is a guess.
+    """
 
     def __init__(self, table: AllocationTable, requested: Ints, is_workspace: Mask) -> None:
         require_eager(table)
@@ -44,7 +48,7 @@ class BatchScaling:
         self._tags = list(numbers)
         has_no_axis = pick(np.array([not tag.axes for tag in numbers], bool), number, False)
         may_grow = table.labelled(*_TRANSIENT) & ~is_workspace & ~self._is_larger_than_seen(views)
-        # One sample's tensors add up only if they are kept.
+        # Per-sample tensors add up with the batch only if they are kept, and temporaries are not.
         may_grow &= ~(has_no_axis & table.labelled(Category.TEMPORARY))
         self._number = self._with_unused_rows(np.where(may_grow, number, NONE), requested)
         self.power = pick(np.array([tag.power for tag in numbers], np.int64), self._number, 0)
@@ -53,7 +57,9 @@ class BatchScaling:
         self.is_guessed: Mask = (guessed | has_no_axis) & may_grow
 
     def _is_larger_than_seen(self, views: Views) -> Mask:
-        """A batch may be a slice of a data set, or a spread row, since before the window."""
+        """Returns a mask of the preexisting storages whose size differs from that of the tensor
+        seen in them. Such a batch is a slice of a data set, or an expanded row, so the storage does
+        not grow."""
         rows, uses = self._table.rows, views.uses
         seen = np.zeros(len(views.shape), np.int64)
         seen[views.of_use] = view_bytes(self._table.strings, uses.shape, uses.dtype)
@@ -63,7 +69,8 @@ class BatchScaling:
         return found
 
     def _with_unused_rows(self, number: Ints, requested: Ints) -> Ints:
-        """What the step before the window left, or the next one's batch, is like its successors."""
+        """Gives rows that no operator used the tag of a row with the same shape or size. Such rows
+        are left over from the step before the recording, or are the next step's batch."""
         table, rows = self._table, self._table.rows
         is_left = table.labelled(*_TRANSIENT) & (rows.last_user == NONE) & (number == NONE)
         is_left &= np.where(rows.maker == NONE, rows.end < NEVER, table.labelled(Category.INPUT))
@@ -75,7 +82,7 @@ class BatchScaling:
         return number
 
     def shapes(self, scale: float) -> Ints:
-        """The text code of each row's shape at another batch size."""
+        """Returns the text code of each row's shape at another batch size."""
         rows, strings = self._table.rows, self._table.strings
         growing = np.flatnonzero((self._number >= 0) & (rows.shape >= 0))
         group, first = group_ids(self._number[growing], rows.shape[growing])

@@ -1,4 +1,4 @@
-"""Which axis of the model's inputs is the batch."""
+"""Finds which axis of the model's inputs is the batch."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -18,12 +18,12 @@ from memprof.trace.columns import group_ids, mask_of
 
 _MAX_CANDIDATES = 6
 _NO_INPUT = (
-    "batch_scale needs the batch, and no input of a model was found in this trace. Record a "
-    "forward pass whose batch is made outside the model, with memprof.record()."
+    "batch_scale needs a model input, and none was found in this trace. Use memprof.record() on a "
+    "forward pass whose batch is created outside the model."
 )
 _NO_AXIS = (
-    "batch_scale needs the batch, and the model treats the axes of its input {} as a sequence. "
-    "For another length, run `memprof simulate`."
+    "batch_scale needs a batch dimension, but the model treats the dimensions of its input {} as a "
+    "sequence. For another sequence length, run `memprof simulate`."
 )
 
 
@@ -32,13 +32,14 @@ class InputAxis(NamedTuple):
     axis: int
     samples: int  # as the script counts them
     tags: dict[int, BatchTag]  # by view
-    guessed: frozenset[int]  # views that only their size ties to the batch
+    guessed: frozenset[int]  # views that only their size links to the batch
     others: list[int]  # inputs of passes that do not train, and have another batch size
 
 
 class InputAxisFinder:
-    """The first input's first axis is tried first. Another input or the second axis is taken if
-    that one proves to be a sequence, or a table's that reaches little of the model."""
+    """Tries the first axis of the first input first. Another input, or the second axis, is chosen
+    if that axis turns out to be a sequence, or if it reaches little of the model, as a lookup
+    table's does."""
 
     def __init__(self, table: AllocationTable, views: Views) -> None:
         self._table, self._views = table, views
@@ -85,8 +86,9 @@ class InputAxisFinder:
         )
 
     def _disconnected_seeds(self, found: InputAxis) -> dict[int, BatchTag]:
-        """Seeds for a branch that is made from the batch's size alone, such as noise or spread
-        queries, and never meets the batch. One that meets it has shown its axes there."""
+        """Returns tags for branches that are created from the batch size alone, such as noise or
+        expanded queries, and are never combined with the batch. A branch that is combined with the
+        batch is tagged at that operator."""
         table, views, size = self._table, self._views, found.shape[found.axis]
         count, in_forward = len(table.trace.ops), table.run_index.phases.forward_or_other()
         meeting = [
@@ -112,14 +114,16 @@ class InputAxisFinder:
         }
 
     def _input_uses(self) -> Ints:
-        """The first use of each piece of data in an outermost module, or beside a weight."""
+        """Returns the first use of each input tensor in each outermost module call. Outside
+        modules, it is the first use together with a weight."""
         table, uses = self._table, self._views.uses
         rows, ops, calls = table.rows, table.trace.ops, table.trace.calls
         is_data = table.labelled(Category.INPUT) | (
             table.labelled(Category.ACTIVATION) & ~pick(self._of_weights, rows.maker, True)
         )
         if not table.labelled(Category.INPUT).any():
-            is_data |= table.labelled(Category.BUFFER) & (rows.name == NONE)  # one fixed batch
+            # A batch that is reused.
+            is_data |= table.labelled(Category.BUFFER) & (rows.name == NONE)
         call = self._call[uses.op]
         meets_weight = mask_of(
             uses.op[table.labelled(Category.PARAMETER)[uses.allocation]], len(ops)
@@ -142,7 +146,8 @@ class InputAxisFinder:
                     yield use, axis
 
     def _seeds(self, chosen: int, axis: int) -> tuple[dict[int, BatchTag], list[int]]:
-        """Each pass that trains has its own batch size, as the last of an epoch does."""
+        """Returns the tags of the inputs, and the inputs that have another batch size and do not
+        train. Each training pass may have its own batch size, as the last of an epoch does."""
         views, ops = self._views, self._table.trace.ops
         op, own = views.uses.op[self._uses], views.uses.op[chosen]
         is_same = (ops.frame[op] == ops.frame[own]) & (ops.name[op] == ops.name[own])
@@ -158,7 +163,7 @@ class InputAxisFinder:
         return seeds, [view for view in input_views[~self._trains].tolist() if view not in seeds]
 
     def _coverage(self, tags: dict[int, BatchTag]) -> float:
-        """The share of what the trained passes compute that has the axis."""
+        """Returns the fraction of the training passes' results that have the batch axis."""
         views, rows = self._views, self._table.rows.take(np.arange(len(self._views.whole)))
         computed = pick(self._of_weights & self._trained, rows.maker, False)
         with_axis = np.array([view for view, tag in tags.items() if tag.axes], np.int64)

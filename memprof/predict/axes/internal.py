@@ -1,7 +1,8 @@
-"""Allocations that no forward operator was given: gradients, and what operators make inside.
+"""Tags the allocations that no forward operator took as an operand: gradients, and tensors that are
+internal to an operator.
 
-Nearly each is a copy, a cast or the gradient of one of its forward operator's own tensors, so it
-is told by its size among those few.
+Nearly all are a copy, a cast or the gradient of one of their forward operator's own tensors, so
+they are matched to those few by size.
 """
 
 from collections import defaultdict
@@ -41,7 +42,7 @@ class InternalAllocations:
         self._table, self._views, self._tags = table, views, tags
         self._width = table.strings.map(views.dtype, item_size, 0).tolist()
         self.tags: dict[int, BatchTag] = {}  # by allocation
-        self.guessed: list[int] = []  # those that are like none of their operator's tensors
+        self.guessed: list[int] = []  # allocations that match none of their operator's tensors
 
         rows, run = table.rows.take(np.arange(len(views.whole))), table.run_index
         forward = pick(run.autograd.forward, rows.maker)
@@ -66,7 +67,7 @@ class InternalAllocations:
             self._infer_tags(op, own)
 
     def _op_tensors(self, op: int) -> tuple[list[_OpTensor], int]:
-        """The operator's tensors, and how many of them are operands."""
+        """Returns the operator's operands and results, and the number of operands."""
         views = self._views
         link = views.link_of.get(op) or views.link_of.get(int(self._table.trace.ops.parent[op]))
         own = [*link.operands, *link.results] if link else []
@@ -88,7 +89,7 @@ class InternalAllocations:
             if cast and self._is_inner[row] and width in (0, _HALF):
                 casts.remove(cast)
                 continue
-            # A recurrent layer makes tensors for each turn, and keeps no copies of its weights.
+            # A recurrent layer allocates for each time step, and keeps no copies of its weights.
             is_data = recurs and not self._is_scratch[row]
             alike = [
                 each
@@ -116,8 +117,9 @@ class InternalAllocations:
                 op_tensors.append(_OpTensor(shape, tag, width))
 
     def _weight_casts(self, op_tensors: list[_OpTensor], given: int, rows: list[int]) -> list[int]:
-        """The elements of each. Autocast copies a weight unless it has done so before, and then
-        the input, which may happen to be as large."""
+        """Returns the element count of each weight that autocast copied in this operator. Autocast
+        casts a weight unless the cast is cached, and then the input, which may have the same
+        size."""
         if not any(each.width == _HALF for each in op_tensors[given:]):
             return []
         wide = [(prod(each.shape), each.tag) for each in op_tensors[:given] if each.width > _HALF]
@@ -134,8 +136,9 @@ class InternalAllocations:
         return bool(0 <= self._size[row] - size < self._slack[row])
 
     def _weight_gradients(self) -> Mask:
-        """Gradients of weights and of what is computed from weights alone. They are told by where
-        they go, as an activation may happen to be as large."""
+        """Returns a mask of the gradients of weights, and of tensors computed from weights alone.
+        They are recognised by the nodes that they flow into, since an activation may have the same
+        size."""
         table, views = self._table, self._views
         rows, run, uses, ops = table.rows, table.run_index, table.trace.uses, table.trace.ops
         is_tagged = mask_of(np.array(list(self._tags), np.int64), len(views.shape))
@@ -152,7 +155,8 @@ class InternalAllocations:
         elements = element_counts(table.strings, uses.shape)
         sizes = np.unique(elements[table.labelled(Category.PARAMETER)[uses.allocation]])
         arriving = run.autograd.accumulates[uses.op] & np.isin(elements, sizes)
-        # With a batch of one, no sum stands between the batch's gradient and a table added to it.
+        # With a batch of one, a parameter that is added to the batch, such as a position embedding,
+        # receives the batch's own gradient without a sum, so this rule would take too much.
         if all(tag.batch > 1 for tag in self._tags.values()):
             is_node = ops.record_scope == RecordScope.BACKWARD_FUNCTION
             arriving |= (is_node & ~pick(has_batch, run.autograd.forward, True))[uses.op]
@@ -169,7 +173,8 @@ class InternalAllocations:
 
 
 def _is_single_matrix_copy(table: AllocationTable) -> Mask:
-    """On the CPU, a batched product copies the matrices that it cannot use one at a time."""
+    """Returns a mask of the scratch in which a batched matmul on the CPU copies one matrix at a
+    time, when it cannot use their strides. That scratch does not grow with the batch."""
     rows, uses, lifetimes = table.rows, table.trace.uses, table.run_index.lifetimes
     multiplies = pick(ops_named(table.trace, BATCHED_PRODUCT), table.trace.allocations.op, False)
     own = np.flatnonzero(multiplies & lifetimes.on_cpu & lifetimes.is_scratch)
@@ -190,7 +195,8 @@ def _tag_from_match(match: Shape, tag: BatchTag, shape: Shape) -> BatchTag:
 
 
 def _guess_tag(data: Shape, tag: BatchTag, shape: Shape, size: int) -> BatchTag | None:
-    """It grows if it has a whole number of elements for each of the data's leading rows."""
+    """Returns the tag of an allocation that matches none of its operator's tensors. It is assumed
+    to grow if its size is a multiple of the product of the input's leading dimensions."""
     if not tag.axes:
         return tag
     if shape:
@@ -201,8 +207,9 @@ def _guess_tag(data: Shape, tag: BatchTag, shape: Shape, size: int) -> BatchTag 
 
 
 def _is_repacked_input(op_tensors: list[_OpTensor], size: int) -> bool:
-    """A convolution on the CPU pads its data's channels to whole blocks, or unrolls its windows.
-    Its other scratch is for each thread, whatever the batch."""
+    """Returns whether a CPU convolution's scratch is its data with the channels padded to whole
+    blocks, or unfolded (im2col). Its other scratch is per thread, and does not grow with the
+    batch."""
     unrolled = [prod(each.shape[1:]) for each in op_tensors if not each.tag and len(each.shape) > 2]
     data = [each for each in op_tensors if each.tag and len(each.shape) > 2]
     for shape, _, width in data:

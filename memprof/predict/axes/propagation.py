@@ -1,4 +1,4 @@
-"""Spreading the batch's mark from some views to all that share its axis."""
+"""Propagates the batch's tag from some views to all the views that share that axis."""
 
 from collections import Counter, defaultdict
 from heapq import heappop, heappush
@@ -18,7 +18,7 @@ _SLICING = (OpKind.SLICE, OpKind.SPLIT)
 
 
 class AxisPropagation:
-    """Operators are visited in order, and again whenever one of their views gains a mark."""
+    """Visits the operators in order, and again whenever one of their views gains a tag."""
 
     def __init__(self, table: AllocationTable, views: Views, *seeds: dict[int, BatchTag]) -> None:
         self._views, self._table = views, table
@@ -32,7 +32,7 @@ class AxisPropagation:
         self._is_fixed = self._fixed()
         self._pending: list[int] = []
         self._is_pending = [False] * len(views.links)
-        for each in seeds:  # the surest first
+        for each in seeds:  # the most certain first
             for view, tag in each.items():
                 self._assign(view, tag)
             while self._pending:
@@ -41,7 +41,8 @@ class AxisPropagation:
                 self._is_pending[at] = False
 
     def _fixed(self) -> set[int]:
-        """A weight has no batch, although a view that spreads it may."""
+        """Returns the views of parameters and buffers, which never have the batch axis. An expanded
+        view of one may have it, and is left out."""
         table, views = self._table, self._views
         uses, is_state = views.uses, table.labelled(Category.PARAMETER, Category.BUFFER)
         seen = view_bytes(table.strings, uses.shape, uses.dtype)
@@ -80,7 +81,8 @@ class AxisPropagation:
             self._assign(link.operands[position], found)
 
     def _per_sample_tag(self, link: OpViews, result: int) -> BatchTag | None:
-        """A loop over the samples makes as many tensors as there are samples."""
+        """Returns a tag without axes for a slice that a loop over the samples takes. There are as
+        many such slices as samples."""
         tag = self.tags.get(link.operands[0])
         if link.kind not in (OpKind.SELECT, OpKind.SLICE) or not tag:
             return None
@@ -88,8 +90,8 @@ class AxisPropagation:
         return BatchTag((), tag.batch) if is_loop and self._views.shape[result] else None
 
     def _is_split_into_micro_batches(self, link: OpViews, part: int) -> bool:
-        """What is made for one step and cut into micro-batches grows with them. A data set does
-        not."""
+        """Returns whether the operand was created for one step and is cut into micro-batches, so
+        that it grows with them. A data set, which outlasts the step, does not."""
         if link.kind not in _SLICING:
             return False
         whole, shape, rows = link.operands[0], self._views.shape, self._table.rows

@@ -1,4 +1,5 @@
-"""How the batch passes through one operator: to its results, between its operands, and back."""
+"""How the batch axis passes through one operator: to its results, between its operands, and back
+from a result to the operands."""
 
 from functools import lru_cache
 from math import prod
@@ -10,8 +11,8 @@ from memprof.semantics.axes import VIEW_KINDS, OpKind
 
 
 class BatchTag(NamedTuple):
-    """How a tensor grows with the batch. Without axes it comes of the batch in some other way:
-    it is one sample of many, or its axis was lost."""
+    """How a tensor grows with the batch. A tag without axes means that the tensor derives from the
+    batch in another way: it is one sample of many, or its axis could not be followed."""
 
     axes: tuple[int, ...]  # two, where samples are compared with each other
     batch: int
@@ -23,7 +24,7 @@ class BatchTag(NamedTuple):
 
 Operands = tuple[tuple[Shape, BatchTag | None], ...]
 _cached = lru_cache(maxsize=1 << 14)  # layers and steps repeat their shapes
-# Only these can really be rid of the batch.
+# Only these kinds can really remove the batch axis. After any other, it was merely lost.
 _MAY_REMOVE_BATCH = {OpKind.REDUCTION, OpKind.MATMUL, OpKind.PAIRWISE, OpKind.SELECT, OpKind.SLICE}
 _KEEP_THE_AXIS = {OpKind.SLICE, OpKind.SPLIT, OpKind.REPEAT, OpKind.CAT}
 _RIGHT_ALIGNED = {OpKind.ELEMENTWISE, OpKind.CAT, OpKind.STACK, OpKind.ATTENTION, OpKind.MATMUL}
@@ -31,7 +32,7 @@ _RIGHT_ALIGNED = {OpKind.ELEMENTWISE, OpKind.CAT, OpKind.STACK, OpKind.ATTENTION
 
 @_cached
 def to_result(kind: OpKind, operands: Operands, result: Shape) -> BatchTag | None:
-    """The mark of a result."""
+    """Returns the tag of a result, or None if the result does not grow with the batch."""
     operands = operands[:1] if kind in VIEW_KINDS else operands
     given = [(at, shape, tag) for at, (shape, tag) in enumerate(operands) if tag]
     if not given or prod(result) < 1 or not result:
@@ -90,7 +91,8 @@ def _axis(
 
 
 def _is_all_pairs(kind: OpKind, given: list[Shape], found: list[Shape], result: Shape) -> bool:
-    """Each sample against each other one, as in a contrastive loss."""
+    """Returns whether the result compares each sample with every other, as a contrastive loss
+    does."""
     if len(given) < 2 or not (found[0] and found[1]):
         return False
     if kind in (OpKind.PAIRWISE, OpKind.LAYER):
@@ -102,8 +104,11 @@ def _is_all_pairs(kind: OpKind, given: list[Shape], found: list[Shape], result: 
 
 @_cached
 def to_other_operands(kind: OpKind, operands: Operands) -> tuple[tuple[int, BatchTag], ...]:
-    """Marks for the other operands. A mask or a first state is made from the batch's size alone,
-    and shows its axis only where it meets the batch. An axis of one would broadcast anyway."""
+    """Returns tags for the untagged operands, with their positions.
+
+    A mask or an initial hidden state is created from the batch size alone, so its batch axis shows
+    only where it is combined with the batch. An axis of length one broadcasts, and is not tagged.
+    """
     given = [(shape, tag) for shape, tag in operands if tag and tag.axes]
     if not given:
         return ()
@@ -124,7 +129,7 @@ def _matching_axis(
     if kind is OpKind.MASKED_SCATTER and position == 2 and other:
         return 0
     if kind is OpKind.RECURRENT:
-        at = len(other) - 2  # of a state, which a cell has without an axis for the layers
+        at = len(other) - 2  # in the hidden state, which for a cell has no layer axis
         return at if len(other) == len(source) >= 2 and other[at] == source[axis] else None
     if kind in (OpKind.REDUCTION, OpKind.GATHER):
         return shapes.from_the_left(source, axis, other)
@@ -137,10 +142,10 @@ def _matching_axis(
 def to_operands(
     kind: OpKind, operands: Operands, result: Shape, tag: BatchTag
 ) -> tuple[tuple[int, BatchTag], ...]:
-    """Marks for the operands of a result that was found to have the batch."""
+    """Returns tags for the operands of a tagged result, with their positions."""
     found = []
     for position, (shape, own) in enumerate(operands[:1] if kind in VIEW_KINDS else operands):
-        # A repeat that changes nothing is one for each sample, in a batch of one.
+        # In a batch of one, a repeat that keeps the shape makes one copy for each sample.
         is_for_each = kind is OpKind.REPEAT and tag.batch == 1 and shape == result
         if own or not tag.axes or kind is OpKind.NEW_TENSOR or is_for_each:
             continue
@@ -154,19 +159,20 @@ def to_operands(
             ]
         if axes and axes[0] is not None:
             found.append((position, BatchTag((axes[0],), tag.batch)))
-        elif kind is OpKind.STACK and len(operands) == result[wanted]:  # as a loader collates
+        elif kind is OpKind.STACK and len(operands) == result[wanted]:  # as in `default_collate`
             found.append((position, BatchTag((), tag.batch)))
     return tuple(found)
 
 
 @_cached
 def treats_as_sequence(kind: OpKind, operands: Operands) -> bool:
-    """Whether the operator treats the marked axis as a sequence, which no batch is."""
+    """Returns whether the operator treats the tagged axis as a sequence, which proves that the axis
+    is not the batch."""
     shape, tag = operands[0]
     if not tag or not tag.axes or len(shape) < 3:
         return False
     if kind is OpKind.RECURRENT:
         return len(operands) > 1 and operands[1][0][1:2] != (shape[tag.axes[0]],)
-    if kind is OpKind.MATMUL:  # scores, on their way to the values
+    if kind is OpKind.MATMUL:  # attention scores, multiplied with the values
         return tag.axes == (len(shape) - 2, len(shape) - 1)
     return kind is OpKind.ATTENTION and tag.axes[0] == len(shape) - 2

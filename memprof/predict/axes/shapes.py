@@ -1,7 +1,9 @@
-"""Where an axis of one shape lies in another, or None if it is not there.
+"""Rules that find an axis of a source shape in a result shape. Each returns its index there, or
+None if it is absent.
 
-The profiler gives no dimension numbers, so each rule goes by the shapes on both sides. Where they
-allow several answers, the batch stays: models seldom move it, and less often sum over it.
+The profiler does not record `dim` arguments, so each rule compares the two shapes. Where several
+answers fit, the batch axis is assumed to stay in place: models seldom move it, and even more seldom
+sum over it.
 """
 
 from itertools import accumulate
@@ -12,7 +14,8 @@ Shape = tuple[int, ...]
 
 
 def reshaped(source: Shape, axis: int, result: Shape, batch: int) -> int | None:
-    """An axis that is merged passes the batch on. Of its parts, one as long as the batch has it."""
+    """A merged axis inherits the batch. If the axis is split, the part whose length equals the
+    batch size is preferred."""
     if prod(source) != prod(result) or not result:
         return anywhere(source, axis, result)
     low = prod(source[:axis])
@@ -25,7 +28,8 @@ def reshaped(source: Shape, axis: int, result: Shape, batch: int) -> int | None:
 
 
 def _merged_unit_axis(source: Shape, axis: int, result: Shape, after: int) -> int:
-    """`[T, 1, E]` to `[T, E]` joins it to the axis before, and to `[T, H, D]` to the one after."""
+    """Returns the axis that absorbs a batch of one: from `[T, 1, E]`, the axis before it in `[T,
+    E]`, and the axis after it in `[T, H, D]`."""
     return (
         max(after - 1, 0) if result[after:] == source[axis + 1 :] else min(after, len(result) - 1)
     )
@@ -64,7 +68,7 @@ def broadcasts(source: Shape, result: Shape) -> bool:
 
 
 def reduced(source: Shape, axis: int, result: Shape) -> int | None:
-    """The result has some of the source's axes, in their order."""
+    """For a result that has some of the source's axes, in their order."""
     if len(result) == len(source):
         return from_the_left(source, axis, result)
     for at, size in enumerate(result):
@@ -87,7 +91,8 @@ def stacked(source: Shape, axis: int, result: Shape) -> int | None:
 
 
 def multiplied(source: Shape, axis: int, result: Shape, is_left: bool) -> int | None:
-    """The axis that is summed over goes, unless a square matrix may have been transposed unseen."""
+    """A matmul removes the axis that it sums over. A square operand may have been transposed
+    without its shape showing it, so there the axis is kept."""
     summed = max(len(source) - 1 - (not is_left), 0)
     if axis == summed:
         if len(source) < 2 or source[-1] != source[-2]:
@@ -98,6 +103,6 @@ def multiplied(source: Shape, axis: int, result: Shape, is_left: bool) -> int | 
 
 
 def most_likely_axis(shape: Shape, batch: int) -> int | None:
-    """For a tensor that is known to grow with the batch, by its shape alone."""
+    """Guesses the batch axis from the shape alone, for a tensor that is known to grow."""
     fitting = [at for at, size in enumerate(shape) if size % batch == 0]
     return min(fitting, key=lambda at: at > 0 and shape[at] != batch, default=None)

@@ -1,4 +1,5 @@
-"""The tensors of forward passes: each is an allocation with a shape, and comes of some others."""
+"""The tensors of forward passes as views, each an allocation with a shape, and the operators that
+link them."""
 
 from collections import defaultdict
 from math import prod
@@ -14,12 +15,12 @@ from memprof.trace import NONE, Mask, pick
 from memprof.trace.columns import group_ids, mask_of, scatter_min
 from memprof.trace.shapes import parse_shape
 
-_MAX_SOURCES = 12  # of one allocation's latest views, that a new one is compared with
+_MAX_SOURCES = 12  # how many recent view operators on a storage may be a new view's source
 _MAY_MULTIPLY_BATCH = (OpKind.RESHAPE, OpKind.REPEAT, OpKind.CAT)
 
 
 class OpViews(NamedTuple):
-    """One operator, with views for operands and results."""
+    """One operator, with the views that are its operands and its results."""
 
     op: int
     kind: OpKind
@@ -28,8 +29,9 @@ class OpViews(NamedTuple):
 
 
 class Views:
-    """No event names a result. But every view is taken by an operator, so an allocation's first
-    use shows it as it was made, and any later shape comes of a use by one that takes views."""
+    """The profiler records operands, but not results. An allocation's first use shows the shape
+    that it was created with. Any later shape must be the result of an earlier view operator on that
+    allocation."""
 
     def __init__(self, run: RunIndex) -> None:
         trace, nested = run.trace, run.nested
@@ -39,7 +41,7 @@ class Views:
         self.allocation, self.dtype = uses.allocation[first], uses.dtype[first]
         self.shape: list[Shape] = list(map(parse_shape, run.strings.decode(uses.shape[first])))
         first_use = scatter_min(uses.allocation, np.arange(len(uses)), len(trace.allocations))
-        self.whole = pick(self.of_use, first_use)  # for each allocation
+        self.whole = pick(self.of_use, first_use)  # each allocation's view as it was created
 
         ops, starts = np.unique(uses.op, return_index=True)
         bounds, views = np.append(starts, len(uses)).tolist(), self.of_use.tolist()
@@ -49,7 +51,7 @@ class Views:
             for op, name, start, stop in zip(ops.tolist(), names, bounds, bounds[1:], strict=False)
         ]
         self.link_of = {link.op: link for link in self.links}
-        # A custom operator's results are made inside it, by ones that are given only sizes.
+        # A custom operator's results are allocated by factory operators nested in it.
         maker = trace.allocations.op
         maker = np.where(mask_of(ops, len(trace.ops))[maker], maker, pick(trace.ops.parent, maker))
         for op, view in zip(maker.tolist(), self.whole.tolist(), strict=True):
@@ -74,8 +76,9 @@ class Views:
                     del own[next(iter(own))]
 
     def length_before_repeats(self, view: int, axis: int) -> int:
-        """The length of an axis before it was repeated, joined or merged, as for beams, pairs or
-        a video's frames. Single samples that are joined are a batch."""
+        """Returns the length of an axis before it was repeated, concatenated or merged, as for
+        beams, pairs or a video's frames. Concatenating single samples builds the batch, so that is
+        not undone."""
         source = {result: link for link in self.links for result in link.results}
         size = self.shape[view][axis]
         while link := source.pop(view, None):
@@ -89,7 +92,7 @@ class Views:
         return size
 
     def _source(self, viewers: list[OpViews], view: int) -> OpViews | None:
-        """The latest operator that could have given this shape."""
+        """Returns the latest view operator that could have produced this view's shape."""
         fitting = (
             link
             for link in reversed(viewers)

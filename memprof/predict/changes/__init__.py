@@ -1,1 +1,1 @@
-"""The changes. Each is a file, with a function from one step to another."""
+"""The functions that apply changes. Each takes a `Step`, and returns the changed `Step`."""

@@ -1,4 +1,5 @@
-"""More forward and backward passes in each step, with the gradients alive between them."""
+"""Gradient accumulation: more forward and backward passes in each step, with the gradients alive
+between them."""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -14,16 +15,16 @@ from memprof.trace import BEFORE, NEVER, NONE, Category, Ints, Mask, Phase, Span
 from memprof.trace.clock import retimed
 from memprof.trace.columns import group_ids, mask_of, rank_in_group, scatter_max, scatter_min
 
-_MAX_PASSES_SHOWN = 4  # that are shown; the peak of each later one is the same, but for a leak
+_MAX_PASSES_SHOWN = 4  # later passes have the same peak, unless there is a leak
 _PERSISTENT = (Category.PARAMETER, Category.BUFFER, Category.OPTIMIZER_STATE, Category.UNTRACED)
 _VARIABLES_CAVEAT = (
-    "Variables hold up to {size} when a pass ends. That is taken to go before the next pass, so "
-    "`del` them, or run each pass in a function."
+    "Variables hold up to {size} at the end of a pass. Assumes that this is freed before the next "
+    "pass, so `del` those variables, or run each pass in a function."
 )
 
 
 class _PassSpan(NamedTuple):
-    previous_end: int  # the end of the pass or the update before it
+    previous_end: int  # of the pass or the optimizer step before this pass
     begin: int  # of its forward pass
     end: int
     number: int  # in its step, from 1
@@ -31,31 +32,31 @@ class _PassSpan(NamedTuple):
 
 
 class _Pass(NamedTuple):
-    start: int  # of the making of its batch
+    start: int  # when its batch began to be created
     end: int
     number: int
     tensors: Ints
 
 
 def accumulate(step: Step, passes: int) -> Step:
-    """The last pass of each step is repeated."""
+    """Repeats the last pass of each step until the step has `passes` of them."""
     found = _passes(step)
     if not found:
         raise EvidenceError(
-            "accumulate needs a forward pass and a backward pass that gives the weights their "
+            "accumulate needs a forward pass and a backward pass that computes the weights' "
             "gradients, and this trace lacks one. Record a whole training step."
         )
     is_leaked = _leaked_by_every_pass(step, found)
     numbers = [each.number for each in found]
     last_passes = [each for each, later in zip(found, [*numbers[1:], 1], strict=True) if later == 1]
     if max(numbers) > 1:
-        step = step.with_note(f"The recording has {max(numbers)} passes in a step already.")
+        step = step.with_note(f"The recording already accumulates {max(numbers)} passes in a step.")
     last_passes = [each for each in last_passes if each.number < passes]
     if not last_passes:
         return step
     if passes > _MAX_PASSES_SHOWN:
         step = step.with_note(
-            f"Not all {passes} passes of a step are shown: the later ones are alike."
+            f"Not all {passes} passes of a step are shown, since the later ones repeat."
         )
     shown = np.array([max(min(passes, _MAX_PASSES_SHOWN) - each.number, 1) for each in last_passes])
     length = np.array([each.end - each.start + 1 for each in last_passes])
@@ -71,8 +72,11 @@ def accumulate(step: Step, passes: int) -> Step:
 
 
 def passes_per_step(step: Step) -> int:
-    """0 if no pass gives the weights their gradients. Where a script's step was recorded in part,
-    its loop's turns were still counted, and tell if each one has a pass."""
+    """Returns the number of passes in a step, or 0 if no pass computes gradients of weights.
+
+    If only part of a step was recorded, the iterations of its loop were still counted. That count
+    is used if each recorded iteration has exactly one pass.
+    """
     spans, iterations = _spans(step), step.facts.table.trace.iterations
     counts, ends = [each.number for each in spans], np.array([each.end for each in spans], np.int64)
     for loop in np.unique(iterations.loop[iterations.loop > 0]).tolist():
@@ -103,8 +107,8 @@ def _passes(step: Step) -> list[_Pass]:
 
 
 def _spans(step: Step) -> list[_PassSpan]:
-    """A step's next pass runs the same lines again, on new data. A backward pass that does not, as
-    for a GAN's fakes, is a part of the one before."""
+    """Returns the passes in order. A step's next pass runs the same source lines on new data. A
+    backward pass from other lines, as for a GAN's fake samples, belongs to the pass before it."""
     table, phases = step.facts.table, step.phases
     run, ops, calls = table.run_index, table.trace.ops, table.trace.calls
     span, forward = run.phases.span_of_op, run.autograd.forward
@@ -141,7 +145,8 @@ def _spans(step: Step) -> list[_PassSpan]:
 
 
 def _leaked_by_every_pass(step: Step, passes: list[_Pass]) -> Mask:
-    """A leak: what outlives the next pass too, and the same tensor of the last pass."""
+    """Returns a mask of the leaked tensors: those that outlive the next pass too, and the last
+    pass's tensors from the same allocation sites."""
     rows = step.tensors
     site, sites = group_ids(rows.frame, rows.op, rows.module, rows.phase)
     is_leaked = np.zeros(len(sites), bool)
@@ -154,8 +159,12 @@ def _leaked_by_every_pass(step: Step, passes: list[_Pass]) -> Mask:
 
 
 def _repeat(step: Step, first: _Pass, count: int, omitted: int, is_leaked: Mask) -> Step:
-    """A later pass adds its gradients to the first one's. What a variable holds at the end of a
-    pass goes where its predecessor went, and the last pass's goes as recorded."""
+    """Adds `count` copies of a pass. The last copy also carries the leaks of `omitted` more.
+
+    A copy adds its gradients into the first pass's. A tensor that a variable holds at the end of a
+    pass is freed at the point of the next pass where its predecessor was. The last pass's tensors
+    are freed as recorded.
+    """
     length, rows = first.end - first.start + 1, step.tensors.take(first.tensors)
     at = scatter_max(first.tensors, np.arange(len(rows)), len(step.tensors))[step.holds.tensor]
     is_own = (at >= 0) & (step.holds.by != HeldBy.GRAD)
@@ -185,7 +194,10 @@ def _repeat(step: Step, first: _Pass, count: int, omitted: int, is_leaked: Mask)
         if is_last:
             copies = copies.replace(bytes=rows.bytes * (1 + omitted * is_leaked[first.tensors]))
         step, ids = step.with_tensors(
-            copies, "made by a later pass", step.copy_of[first.tensors], step.stream[first.tensors]
+            copies,
+            "allocated by a later micro-batch",
+            step.copy_of[first.tensors],
+            step.stream[first.tensors],
         )
         keeps_end = stays & (is_last | ~is_replaced)
         step = step.with_holds(ids[at], holds.by, np.where(keeps_end, holds.end, ended + shift))
@@ -198,8 +210,8 @@ def _shifted(spans: Spans, shift: int) -> Spans:
 
 
 def _replacement_delay(step: Step, own: _Pass) -> Ints:
-    """For each of a pass's tensors that outlive it, how long into the pass an older one of its size
-    lived. NONE if there was none."""
+    """For each tensor that outlives its pass, returns how far into that pass an earlier tensor of
+    the same size lived, or NONE if there was no such tensor."""
     rows, ends = step.tensors, step.ends
     is_earlier = (rows.start < own.start) & (ends > own.start) & (ends <= own.end)
     earlier = np.flatnonzero(is_earlier & ~step.labelled(Category.GRADIENT))

@@ -1,4 +1,4 @@
-"""Another batch size."""
+"""Scales the tensors that grow with the batch."""
 
 from dataclasses import replace
 
@@ -16,12 +16,13 @@ from memprof.trace.shapes import view_bytes
 
 _MAX_BYTES = 1 << 60
 _GUESSED_CAVEAT = (
-    "The batch could not be followed into up to {size} at a time, such as a kernel's scratch, "
-    "noise or a loop over the samples. That is scaled where its size is a multiple of the batch."
+    "The batch dimension could not be followed into up to {size} of tensors, such as kernel "
+    "scratch, noise or a loop over the samples. Assumes that these scale if their size is a "
+    "multiple of the batch size."
 )
 CONVOLUTION_CAVEAT = (
-    "Convolutions need up to {size} of scratch. For other sizes or strides they may pick another "
-    "kernel, which needs more or less."
+    "Convolutions use up to {size} of workspace. With other sizes or strides they may select "
+    "another algorithm, which needs a different amount."
 )
 
 
@@ -32,22 +33,28 @@ def scale_batch(step: Step, scale: float) -> Step:
         size = np.minimum(size, pick(_copied_slices(step.facts.table), step.copy_of, _MAX_BYTES))
     scaled = np.where(power > 0, np.ceil(np.round(size * scale**power, 3)), rows.bytes)
     if scaled.sum() > _MAX_BYTES:
-        raise InputError(f"batch_scale={scale:g} gives more bytes than can be counted. Try less.")
+        raise InputError(f"batch_scale={scale:g} overflows the byte counts. Use a smaller one.")
     shape = np.where(power > 0, pick(batch.shapes(scale), step.copy_of), rows.shape)
     step = replace(step, tensors=rows.replace(bytes=scaled, shape=shape))
-    step = step.with_note(f"The batch is {batch.size}: axis {batch.axis} of {list(batch.shape)}.")
+    step = step.with_note(
+        f"Batch size {batch.size} is dimension {batch.axis} of {list(batch.shape)}."
+    )
     if batch.other_shapes:
         step = step.with_note(
-            f"A pass that does not train, on {list(batch.other_shapes[0])}, has another batch "
-            "size, and is left as it is."
+            "A pass that does not train has another batch size, and is not scaled. Its input is "
+            f"{list(batch.other_shapes[0])}."
         )
     step = step.with_caveat(step.facts.is_convolution_scratch, CONVOLUTION_CAVEAT)
     return step.with_caveat(batch.is_guessed & ~step.facts.is_convolution_scratch, _GUESSED_CAVEAT)
 
 
 def _copied_slices(table: AllocationTable) -> Ints:
-    """A batch of one lets `matmul` fold batch and heads without a copy, so a slice of a fused
-    projection keeps the whole of it alive. Any larger batch saves a copy of just the slice."""
+    """Returns each row's bytes as they would be per sample in a batch larger than one.
+
+    With a batch of one, `matmul` folds the batch and head axes without a copy, so a slice of a
+    fused projection keeps the whole projection alive. A larger batch saves a copy of only the
+    slice.
+    """
     rows, uses = table.rows, table.trace.uses
     in_backward = table.run_index.phases.of_op[uses.op] == BACKWARD
     in_product = ops_named(table.trace, operators.BATCHED_PRODUCT)[uses.op]

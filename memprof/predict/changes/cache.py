@@ -1,4 +1,4 @@
-"""No key-value cache."""
+"""Turns the key-value cache of transformers off."""
 
 from dataclasses import replace
 
@@ -12,8 +12,9 @@ from memprof.trace.columns import mask_of
 
 
 def drop_cache(step: Step) -> Step:
-    """A new cache copies each key and value, and holds the copy. Without it, the copy stands for
-    its original, which variables and autograd hold. A cache from an earlier pass stays."""
+    """An empty cache copies each key and value, and holds the copy. Without the cache, the copy's
+    row stands in for the original, which only variables and autograd hold. A cache that an earlier
+    pass filled is left alone."""
     table, holds = step.facts.table, step.holds
     copied = step.copy_of[holds.tensor]
     original = pick(step.facts.cached_original, copied)
@@ -21,11 +22,11 @@ def drop_cache(step: Step) -> Step:
     is_cached = (original >= 0) & (holds.by == HeldBy.PROGRAM)
     holds = holds.replace(end=np.where(is_cached, np.minimum(holds.end, in_variable), holds.end))
 
-    # A slice of a fused projection holds the whole of it, unless a product has to copy it.
+    # A slice of a fused projection keeps the whole projection alive, unless a matmul copies it.
     node, size = table.run_index.autograd.node, step.facts.requested
     multiplies = mask_of(node[ops_named(table.trace, BATCHED_PRODUCT)], len(node))
     is_copied = mask_of(holds.tensor[pick(multiplies, holds.node, False)], len(step.tensors))
     is_slice = (original >= 0) & (size[original] > size[copied]) & ~is_copied[holds.tensor]
     holds = holds.replace(tensor=np.where(is_slice, original, holds.tensor))
-    skipped = np.unique(step.holds.tensor[is_slice])  # each keeps its row, for any label on it
+    skipped = np.unique(step.holds.tensor[is_slice])  # these keep their rows, for labels
     return replace(step, holds=holds).with_holds(skipped, HeldBy.USE, step.tensors.start[skipped])

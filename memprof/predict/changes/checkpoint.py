@@ -19,13 +19,13 @@ from memprof.semantics.autograd import RANDOM_STATE_BYTES
 from memprof.trace import BEFORE, NONE, Category, Ints, Phase, RecordScope, pick
 from memprof.trace.columns import scatter_max
 
-_NO_CACHE_NOTE = "Checkpointing these modules needs use_cache=False, which this assumes."
+_NO_CACHE_NOTE = "Assumes use_cache=False, which checkpointing these modules requires."
 BATCH_NORM_NOTE = (
-    "A checkpointed batch norm updates its running statistics twice in each step. To train the "
-    "same, give it a momentum of 1 - (1 - momentum) ** 0.5."
+    "A checkpointed batch norm updates its running statistics twice in each step. To compensate, "
+    "set its momentum to 1 - (1 - momentum) ** 0.5."
 )
 _STATEFUL_NOTE = (
-    "These modules change their own state, or a cache, as they run. Checkpointing runs them again, "
+    "These modules modify their own state or a cache in forward. Checkpointing runs forward again, "
     "which can fail or give wrong gradients."
 )
 
@@ -41,7 +41,7 @@ def checkpoint(step: Step, patterns: Sequence[str]) -> Step:
         )
     regions = CheckpointRegions(step, chosen)
     require_eager(table, regions.of_op >= 0)
-    if (facts.is_cache & (regions.made_in >= 0)).any():  # a second run would append to it again
+    if (facts.is_cache & (regions.made_in >= 0)).any():  # recomputation would append twice
         step = drop_cache(step).with_note(_NO_CACHE_NOTE)
     if (facts.updates_batch_norm_stats & (regions.of_op >= 0)).any():
         step = step.with_note(BATCH_NORM_NOTE)
@@ -60,8 +60,8 @@ def checkpoint(step: Step, patterns: Sequence[str]) -> Step:
 
 
 def _recompute(step: Step, regions: CheckpointRegions, shift: Ints) -> Step:
-    """What a region saves of its own lives until its node, and the rest as long as it did in the
-    first run, or until recomputation stops."""
+    """Adds the recomputed tensors. One that the region saves lives until its backward node has run.
+    Any other lives as long as it did in forward, or until recomputation stops."""
     table, recomputed = step.facts.table, regions.recomputed_rows
     rows, region, holds = step.tensors.take(recomputed), regions.made_in[recomputed], step.holds
     repeats = rows.replace(
@@ -75,7 +75,7 @@ def _recompute(step: Step, regions: CheckpointRegions, shift: Ints) -> Step:
     is_saved = (holds.by == HeldBy.AUTOGRAD) & (pick(regions.of_op, holds.forward) == region[at])
     stop = step.ops.end[regions.last_op[region[at]]] + 1
     unsaved_end = np.minimum(holds.end, stop) + shift[region[at]]
-    # It goes as soon as its node has computed, ahead of the engine's work on the results.
+    # A saved tensor is freed once its node has computed, before the engine handles the results.
     ops = table.trace.ops
     is_node = ops.record_scope == RecordScope.BACKWARD_FUNCTION
     computed = scatter_max(ops.parent[is_node], step.ops.end[is_node], len(ops))
@@ -92,7 +92,7 @@ def _recompute(step: Step, regions: CheckpointRegions, shift: Ints) -> Step:
 
 
 def _save_only_inputs(step: Step, regions: CheckpointRegions, needed_until: Ints) -> Step:
-    """And the state of the random numbers, which is on the CPU."""
+    """Makes each region save only its inputs, and the RNG state on the CPU."""
     table, uses = step.facts.table, step.facts.table.trace.uses
     read_in = regions.of_op[uses.op]
     is_input = (read_in >= 0) & (regions.made_in[uses.allocation] != read_in)
@@ -103,7 +103,7 @@ def _save_only_inputs(step: Step, regions: CheckpointRegions, needed_until: Ints
         uses.allocation[is_input], HeldBy.AUTOGRAD, needed_until[read_in[is_input]]
     )
 
-    if not step.facts.has_outlines:  # older files keep the predictions that they were saved with
+    if not step.facts.has_outlines:  # recordings without source outlines omit the RNG state
         return step
     calls, code = np.flatnonzero(needed_until > BEFORE), table.strings.code
     start = table.trace.calls.start[calls]
@@ -118,7 +118,7 @@ def _save_only_inputs(step: Step, regions: CheckpointRegions, needed_until: Ints
         step=table.run_index.steps.at(start),
         last_use=needed_until[calls],
     )
-    step, ids = step.with_tensors(states, "the state of the random numbers, kept for recomputation")
+    step, ids = step.with_tensors(states, "RNG state, kept for recomputation")
     return step.with_holds(ids, HeldBy.AUTOGRAD, needed_until[calls])
 
 

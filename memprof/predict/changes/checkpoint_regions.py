@@ -1,4 +1,4 @@
-"""The calls that are checkpointed: what autograd saved in each, and when each runs again."""
+"""The checkpointed module calls: what autograd saved in each, and when each is recomputed."""
 
 import numpy as np
 
@@ -10,7 +10,10 @@ from memprof.trace.nesting import outermost
 
 
 class CheckpointRegions:
-    """Columns over the module calls. A region is a chosen call with no chosen call around it."""
+    """A region is a chosen module call that is not inside another chosen call.
+
+    `first_node` and `last_op` are columns over the module calls.
+    """
 
     def __init__(self, step: Step, chosen: Mask) -> None:
         table, saves, count = step.facts.table, step.facts.saves, len(chosen)
@@ -18,10 +21,10 @@ class CheckpointRegions:
         in_forward = table.run_index.phases.of_op == FORWARD
         around = outermost(trace.calls.parent, chosen)
         self.of_op = np.where(in_forward, pick(around, trace.ops.call), NONE)
-        self.made_in = pick(self.of_op, rows.maker)  # for each recorded row
+        self.made_in = pick(self.of_op, rows.maker)  # the region that created each recorded row
         region, has_run = pick(self.of_op, saves.forward), saves.node >= 0
         self.first_node = scatter_min(region[has_run], saves.node[has_run], count)
-        # Recomputation stops at the last operator that saves, as soon as that has saved.
+        # Recomputation stops early, as soon as the last saved tensor has been saved again.
         self.last_op = np.where(
             self.first_node >= 0, scatter_max(region, saves.forward, count), NONE
         )
@@ -32,8 +35,12 @@ class CheckpointRegions:
         self.recomputed_rows = np.flatnonzero(is_made & (last >= 0))
 
     def needed_until(self, step: Step) -> Ints:
-        """A region keeps its inputs until its last node. An unrun branch dies when most of what it
-        made and saved does, or failing that, of what it was given."""
+        """Returns the time until which each region keeps its inputs: the end of its last backward
+        node.
+
+        A branch that backward never executes is assumed to be freed at the median end of the
+        tensors that it created and saved. If it has none, the saved inputs are used instead.
+        """
         holds, count = step.holds.take(step.holds.forward >= 0), len(self.last_op)
         region, has_run = pick(self.of_op, holds.forward), holds.node >= 0
         is_own = ~has_run & (pick(self.made_in, step.copy_of[holds.tensor]) == region)

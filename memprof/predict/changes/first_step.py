@@ -1,4 +1,4 @@
-"""A first step, as the ones after it run."""
+"""Handles a recording of the first step, in which the optimizer state does not exist yet."""
 
 from dataclasses import replace
 
@@ -9,7 +9,8 @@ from memprof.trace import BEFORE, NEVER, Category, Mask, Phase
 
 
 def late_optimizer_state(step: Step) -> Mask:
-    """Optimizer state that no recorded pass has beside it, as every later one will."""
+    """Returns a mask of the optimizer state that was created after the last recorded backward pass.
+    Later steps have that state during their passes too."""
     rows, phases = step.tensors, step.phases
     backward = phases.start[phases.name == step.facts.table.strings.find(Phase.BACKWARD)]
     is_late = rows.start > backward.max(initial=BEFORE) if len(backward) else False
@@ -18,6 +19,7 @@ def late_optimizer_state(step: Step) -> Mask:
 
 
 def as_later_step(step: Step) -> Step:
+    """Returns the step with that state alive from the start."""
     rows = step.tensors
     return replace(
         step, tensors=rows.replace(start=np.where(late_optimizer_state(step), BEFORE, rows.start))

@@ -1,4 +1,4 @@
-"""The modules that FSDP would shard apart, and when each of their calls runs forward and back."""
+"""The modules that FSDP would shard separately, and when each runs forward and backward."""
 
 import numpy as np
 
@@ -12,8 +12,8 @@ from memprof.trace.nesting import latest, nearest
 
 
 class FsdpUnits:
-    """A unit is a repeated layer, or an outermost module, which has the weights that are in no
-    layer. Columns are over their calls in forward passes, in order."""
+    """A unit is a repeated layer, or a root module, which owns the weights outside all layers.
+    Columns are over the units' forward calls, in order."""
 
     def __init__(self, step: Step) -> None:
         table, modules = step.facts.table, step.facts.modules
@@ -53,8 +53,8 @@ class FsdpUnits:
             step.clock(trace.calls.start[self.calls]),
             step.clock(trace.calls.end[self.calls]),
         )
-        # A call enters, leaves, is returned to by backward, and finishes. Of those at one moment,
-        # the model enters and is returned to first, and finishes last.
+        # `times` has four rows: the start and end of each call's forward, and of its backward.
+        # Where times are equal, the root starts before its layers, and ends after them.
         backward_start = np.where(first >= 0, pick(step.ops.start, first) - self.is_root, end)
         backward_end = np.where(self.is_root, pass_end, pick(step.ops.end, last) - 1)
         self.times = np.stack([start, end, backward_start, np.where(first >= 0, backward_end, end)])
@@ -68,13 +68,13 @@ class FsdpUnits:
         self.previous_in_backward[back[1:][is_same_pass]] = back[:-1][is_same_pass]
 
     def next_to_finish(self, unit: Ints, time: Ints) -> Ints:
-        """The call of each unit that is next to finish its backward pass."""
+        """Returns the call of each `unit` whose backward is the next to end after `time`."""
         own = np.flatnonzero(self.backward_pass >= 0)
         return pick(own, latest(self.unit[own], -self.times[-1][own], unit, -time))
 
 
 def _enclosing_unit(module: str, units: dict[str, int]) -> int:
-    """The innermost unit that a module is, or is in."""
+    """Returns the innermost unit that is or contains the module."""
     while module and module not in units:
         module = module.rpartition(".")[0]
     return units.get(module, NONE)

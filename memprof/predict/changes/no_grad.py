@@ -1,4 +1,4 @@
-"""No graph for the passes that are never run backward."""
+"""`torch.no_grad()` around the forward passes that backward never runs through."""
 
 from memprof.graph.matching import ops_named, under
 from memprof.predict.compiled import require_eager
@@ -10,17 +10,19 @@ from memprof.trace import NONE, Category, pick
 from memprof.trace.columns import mask_of
 from memprof.units import format_size
 
-_NO_EFFECT_NOTE = "No pass builds a graph that it never runs backward, so no_grad changes nothing."
+_NO_EFFECT_NOTE = (
+    "no_grad changes nothing: no forward pass builds a graph that backward does not use."
+)
 _KERNELS_CAVEAT = (
-    "Without gradients, torch may pick other kernels for recurrent and built-in attention layers, "
-    "which make up to {size} here."
+    "Under no_grad, PyTorch may select other kernels for recurrent and built-in attention layers, "
+    "which allocate up to {size} here."
 )
 _HOOKS_CAVEAT = (
-    "Modules with hooks return up to {size}. The hooks are taken to keep that, as they may."
+    "Modules with hooks return up to {size}. Assumes that forward hooks keep these outputs."
 )
 _COLLECTED_NOTE = (
-    "A list may gather up to {} of results, if an option such as output_hidden_states is on. That "
-    "cannot be seen, and is taken to be off."
+    "A list may collect up to {} of outputs if an option such as output_hidden_states is on. The "
+    "recording does not show that, so this assumes that it is off."
 )
 _NO_SOURCE_NOTE = (
     "This recording does not show what variables hold, so without a graph the peak may be higher. "

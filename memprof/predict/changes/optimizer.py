@@ -1,4 +1,4 @@
-"""A fused step, or another optimizer."""
+"""Fuses the optimizer's step, or replaces the optimizer."""
 
 from collections.abc import Iterator
 from math import prod
@@ -20,9 +20,9 @@ from memprof.trace.shapes import item_size, parse_shape
 
 
 class _ParamGroup(NamedTuple):
-    """Weights that one call of an optimizer's update is given."""
+    """The weights that one call of an optimizer's update function receives."""
 
-    op: int  # the first that writes one
+    op: int  # the first operator that writes one of the weights
     weights: Ints
 
 
@@ -78,7 +78,8 @@ def swap_optimizer(step: Step, name: str, is_fused: bool) -> Step:
 
 
 def _groups(table: AllocationTable) -> Iterator[_ParamGroup]:
-    """A list of weights shows a parameter group. A loop shows none, so it counts as one."""
+    """Yields the parameter groups. A foreach operator's list of weights shows a group. The for-loop
+    implementation shows no groups, so all its weights count as one."""
     run, uses, ops = table.run_index, table.trace.uses, table.trace.ops
     updates = (run.phases.of_op == OPTIMIZER) & ~ops_named(table.trace, COLLECTIVES)
     is_weight = table.labelled(Category.PARAMETER)[uses.allocation]
@@ -93,7 +94,8 @@ def _groups(table: AllocationTable) -> Iterator[_ParamGroup]:
 
 
 def _shapes(step: Step, weights: Ints) -> list[tuple[int, ...]]:
-    """Flat, where one storage holds several."""
+    """Returns the weights' shapes. A storage that holds several weights counts as one flat
+    weight."""
     strings, rows = step.facts.table.strings, step.tensors.take(weights)
     elements = (rows.bytes // strings.map(rows.dtype, item_size, 1).clip(1)).tolist()
     shapes = (parse_shape(text or "[]") for text in strings.decode(rows.shape))

@@ -1,4 +1,5 @@
-"""The scratch of a bias's gradient on CUDA, which is far from linear in the batch."""
+"""Rescales the scratch of the CUDA sum that computes a bias's gradient. That scratch is far from
+linear in the batch size."""
 
 from dataclasses import replace
 
@@ -17,7 +18,7 @@ from memprof.trace.shapes import BLOCK_SLACK, BLOCK_UNIT, element_counts, parse_
 
 
 def rescale_reduction_scratch(step: Step, scale: float) -> Step:
-    """Only where the kernel's rule gives what was recorded."""
+    """Changes only the sums for which the kernel's formula reproduces the recorded scratch."""
     table, strings = step.facts.table, step.facts.table.strings
     rows, trace, count = table.rows, table.trace, len(table.trace.ops)
     is_sum = ops_named(trace, SUMS) & (table.run_index.phases.of_op == BACKWARD)
@@ -54,5 +55,5 @@ def rescale_reduction_scratch(step: Step, scale: float) -> Step:
         name=NONE,
         last_use=step.ops.end[op[is_new]],
     )
-    step, ids = step.with_tensors(new, "partial sums, which a larger batch needs")
+    step, ids = step.with_tensors(new, "scratch of a sum over the larger batch")
     return step.with_holds(ids, HeldBy.USE, np.maximum(new.last_use, new.start + 1))

@@ -1,4 +1,4 @@
-"""A finding's fix, where that only changes how long tensors live."""
+"""Applies a finding's fix, for fixes that only change how long tensors live."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ from memprof.trace.nesting import latest, nearest
 
 
 def release(step: Step, fix: Release) -> Step:
-    """Its times are the recorded ones, so it comes before any other change."""
+    """The fix is given in recorded times, so it must be applied before any other change."""
     own, recorded_end = step.tensors.take(fix.rows), step.facts.table.rows.end[fix.rows]
     limit = np.full(len(step.tensors), NEVER)
     limit[fix.rows] = np.where(fix.end > own.start, fix.end, BEFORE)
@@ -30,13 +30,17 @@ def release(step: Step, fix: Release) -> Step:
 
 
 def with_variables(step: Step, fix: Release, iteration: Ints) -> Release:
-    """Out of its container, a tensor is still in the loop's variable. That may lead to the rest of
-    what its turn made, through a graph."""
+    """Returns the fix with each release delayed until the loop's variables drop the tensor.
+
+    A tensor that is no longer added to a container is still held by a variable. Through its graph,
+    that variable may keep alive everything else from the same iteration.
+    """
     table = step.facts.table
     group, first = group_ids(iteration)
     variables = VariableTracker(table.run_index, last_readers(table), include_containers=False)
     held_until = variables.until[fix.rows]
-    # Where the script's source could not be read, a variable is taken to have it until the next.
+    # Without the script's source, assume that a variable holds each tensor until the same line
+    # creates the next.
     own, frames = table.rows.take(fix.rows), table.trace.frames
     caller = pick(nearest(frames.parent, table.run_index.places.is_own), own.frame)
     successor = pick(own.start, latest(own.frame, -own.start, own.frame, -own.start - 1), NEVER - 1)

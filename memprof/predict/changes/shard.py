@@ -1,9 +1,10 @@
 """FSDP2: `fully_shard` on each layer and then on the model, with its default settings.
 
-A unit gathers its weights into one buffer and copies them out. In forward that buffer lasts until
-the next unit's is there, and in backward the next unit's is fetched ahead. A layer frees its whole
-weights after each use, and the model keeps its own until its backward pass is over. Then a unit
-copies its gradients into one buffer, which lasts until the next unit's, and keeps a share.
+A unit all-gathers its weights into one buffer and copies them out. In forward, that buffer lives
+until the next unit's has been allocated. In backward, the next unit's buffer is prefetched. A layer
+frees its unsharded weights after each use, and the root keeps its own until the backward pass ends.
+A unit then copies its gradients into a reduce-scatter buffer, which lives until the next unit's,
+and keeps one shard of them.
 """
 
 from dataclasses import replace
@@ -24,7 +25,7 @@ from memprof.trace.columns import join, scatter_add, scatter_max
 from memprof.trace.shapes import LARGEST_NUMBER, parse_shape
 
 _TICKS = 6
-_ALL_GATHER_STREAM, _REDUCE_SCATTER_STREAM = 1, 2  # streams
+_ALL_GATHER_STREAM, _REDUCE_SCATTER_STREAM = 1, 2  # any two that differ from the default, 0
 
 
 def shard(step: Step, ranks: int) -> Step:
@@ -37,7 +38,7 @@ def shard(step: Step, ranks: int) -> Step:
     require_eager(table)
     units = FsdpUnits(step)
     step = step.with_note(
-        f"Each of these is sharded apart, and then the model: {units.layer_names}."
+        f"Assumes fully_shard on the model, after these layers: {units.layer_names}."
     )
     step = step.with_caveat(step.facts.is_convolution_scratch, CONVOLUTION_CAVEAT)
     step = step.without_tensors(step.labelled(Category.COMMUNICATION))  # DDP's buckets
@@ -54,7 +55,7 @@ def shard(step: Step, ranks: int) -> Step:
 
 
 def _shards(step: Step, ranks: int) -> Rows:
-    """Each tensor as one rank has it: a part of its first axis, rounded up."""
+    """Returns each tensor as one rank's shard, with its first axis divided and rounded up."""
     rows, strings = step.tensors, step.facts.table.strings
     whole = strings.map(rows.shape, lambda text: max(parse_shape(text)[:1] or [0]), 0)
     unit = np.where((whole > 0) & (rows.bytes % whole.clip(1) == 0), rows.bytes // whole.clip(1), 1)
@@ -98,7 +99,7 @@ def _all_gather(step: Step, units: FsdpUnits, padded: Ints) -> Step:
     whole = _rows(step, units, call[at], padded[weight], start[at])
     own = step.tensors.take(weight)
     whole = whole.replace(shape=own.shape, dtype=own.dtype, module=own.module, device=own.device)
-    step, ids = step.with_tensors(whole, "a weight that FSDP has gathered")
+    step, ids = step.with_tensors(whole, "a weight that FSDP has all-gathered")
     return step.with_holds(ids, HeldBy.USE, end[at])
 
 
@@ -125,7 +126,11 @@ def _reduce_scatter(step: Step, units: FsdpUnits, shards: Rows, ranks: int) -> S
     own = own.replace(start=np.where(made_in >= 0, pick(backward_end, made_in) + 4, own.start))
     step = step.without_holds(step.holds.by == HeldBy.GRAD)
     step, ids = step.with_tensors(
-        own, "one rank's share", holds.tensor, _REDUCE_SCATTER_STREAM, owner[holds.tensor]
+        own,
+        "one rank's shard of a gradient",
+        holds.tensor,
+        _REDUCE_SCATTER_STREAM,
+        owner[holds.tensor],
     )
     is_made = own.start > BEFORE
     return step.with_holds(ids, HeldBy.GRAD, holds.end).with_holds(
@@ -137,7 +142,7 @@ def _with_buffers(
     step: Step, units: FsdpUnits, calls: Ints, size: Ints, start: Ints, end: Ints, stream: int = 0
 ) -> Step:
     step, ids = step.with_tensors(
-        _rows(step, units, calls, size, start), "FSDP's buffer", NONE, stream
+        _rows(step, units, calls, size, start), "FSDP's communication buffer", NONE, stream
     )
     return step.with_holds(ids[size > 0], HeldBy.USE, end[size > 0])
 

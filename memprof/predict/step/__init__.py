@@ -1,4 +1,4 @@
-"""A recording as a step that can be replayed."""
+"""`Step`: a recording in a form that can be changed and replayed."""
 
 from memprof.predict.step.building import build_step
 from memprof.predict.step.model import HeldBy, Holds, Step, caveats

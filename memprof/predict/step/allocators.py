@@ -1,4 +1,4 @@
-"""Replaying a step's requests through the caching allocator, for its blocks and reserved total."""
+"""Replays a step's requests through the caching allocator, for block sizes and reserved memory."""
 
 from typing import NamedTuple
 
@@ -12,12 +12,13 @@ from memprof.trace.shapes import BLOCK_UNIT
 
 
 class ReplayResult(NamedTuple):
-    rows: Rows  # those that exist, with the bytes of their blocks
+    rows: Rows  # the tensors that exist, with the sizes of their blocks
     totals: Totals
 
 
 class AllocatorReplay:
-    """One for each device that has a cache, of the kind that explains the recording best."""
+    """Replays each device that has a caching allocator, with the allocator class that best matches
+    the recording."""
 
     def __init__(self, recorded: Step) -> None:
         self._recorded, totals = recorded, recorded.facts.table.totals
@@ -25,7 +26,7 @@ class AllocatorReplay:
         self._classes: dict[int, type[Allocator]] = {}
 
     def run(self, step: Step) -> ReplayResult:
-        """A device that no change touches keeps its recorded blocks and totals."""
+        """Replays a changed step. An unchanged device keeps its recorded blocks and totals."""
         table, rows = step.facts.table, step.rows()
         is_same = (rows.id == step.copy_of) & (
             rows.bytes == pick(step.facts.requested, step.copy_of)
@@ -53,8 +54,9 @@ class AllocatorReplay:
         return ReplayResult(rows.replace(bytes=size).take(step.exists), in_order)
 
     def _freed_padding(self, step: Step, device: int, is_changed: Mask) -> Ints:
-        """Blocks from before the recording may be larger than their tensors. That is `untraced`,
-        and goes with them."""
+        """Returns the bytes to subtract from each row. A preexisting block may be larger than its
+        tensor. That padding is counted in an `untraced` row, and must shrink when the tensor is
+        changed or removed."""
         rows, gone = self._recorded.rows(), np.zeros(len(step.tensors), np.int64)
         own = (rows.device == device) & (rows.bytes > 0)
         stays = own & (rows.start == BEFORE) & (rows.end == NEVER)
@@ -66,7 +68,9 @@ class AllocatorReplay:
         return gone
 
     def _allocator_class(self, device: int) -> type[Allocator]:
-        """Only the default one ever hands out more than the next 512 bytes."""
+        """Returns the class that matches the recording. Padding of 512 bytes or more proves the
+        default allocator, since expandable segments never give that much. Otherwise the class with
+        the closer reserved total is chosen."""
         if device not in self._classes:
             step, table = self._recorded, self._recorded.facts.table
             rows, kinds = step.rows(), [Allocator, ExpandableAllocator]
@@ -106,7 +110,8 @@ def _replay(step: Step, rows: Rows, own: Mask, allocator: Allocator) -> tuple[In
 
 
 def _events(rows: Rows, is_allocated: Mask, is_freed: Mask) -> tuple[Ints, Ints]:
-    """Each row occurs once for its request, and again for its release."""
+    """Returns the times and rows of the events. A row occurs once for its allocation, and again for
+    its free."""
     row = np.append(np.flatnonzero(is_freed), np.flatnonzero(is_allocated))
     time = np.append(np.maximum(rows.end, rows.start + 1)[is_freed], rows.start[is_allocated])
     order = np.argsort(time, kind="stable")
@@ -114,8 +119,12 @@ def _events(rows: Rows, is_allocated: Mask, is_freed: Mask) -> tuple[Ints, Ints]
 
 
 def _warm_up_events(step: Step, rows: Rows, own: Mask) -> Ints:
-    """The optimizer made its state in an earlier step, out of the cache that the passes had left.
-    That scatters it, so the first recorded step stands in for the one that did."""
+    """Returns events that bring the allocator to its state at the start of the recording.
+
+    The optimizer allocated its state in an earlier step, from the blocks that forward and backward
+    had left cached, which scatters it over the segments. The first recorded step stands in for that
+    step.
+    """
     is_preexisting = own & (rows.start == BEFORE)
     is_state = is_preexisting & step.labelled(Category.OPTIMIZER_STATE)
     updates = step.phases.take(step.phases.name == step.facts.table.strings.find(Phase.OPTIMIZER))

@@ -1,4 +1,4 @@
-"""From a ledger to a step. The holds account for every recorded lifetime, to the nanosecond."""
+"""Builds a `Step` from an allocation table. Its holds reproduce every recorded lifetime exactly."""
 
 import numpy as np
 
@@ -25,8 +25,9 @@ def build_step(table: AllocationTable) -> Step:
 
 
 def _holds(facts: RecordingFacts) -> Holds:
-    """Autograd hides when the program let go of what it saved, so that is estimated. Any other
-    tensor was held by the program for as long as it lived."""
+    """For a tensor that autograd saved, the trace does not show when the program dropped its own
+    reference, so that is estimated. Any other tensor was held by the program for as long as it
+    lived."""
     table, saves = facts.table, facts.saves
     rows, ops = table.rows, table.trace.ops
     saves = saves.take(~facts.is_workspace[saves.allocation])
@@ -51,7 +52,8 @@ def _holds(facts: RecordingFacts) -> Holds:
 
 
 def _until_accumulated(table: AllocationTable, is_gradient: Mask) -> Holds:
-    """A gradient is in use until its AccumulateGrad has run, whether or not that keeps it."""
+    """Returns holds that keep each gradient until its AccumulateGrad has run, whether or not that
+    node stores it in `.grad`."""
     rows, (_, tensor, node) = table.rows, table.run_index.arrivals
     arrived = scatter_min(tensor, table.trace.ops.end[node], len(rows))
     made = np.flatnonzero(is_gradient & (rows.maker != NONE))

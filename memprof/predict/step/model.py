@@ -1,4 +1,4 @@
-"""`Step`: operators in order, their tensors, and what holds each. A change makes another."""
+"""`Step`: operators in order, their tensors, and the holds that keep each tensor alive."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ from memprof.units import format_size, matters
 
 
 class HeldBy(IntEnum):
-    USE = 0  # operators have yet to read it
+    USE = 0  # a later operator reads the tensor
     AUTOGRAD = 1
     PROGRAM = 2  # a variable, a container or a library's cache
     GRAD = 3  # a weight's `.grad`
@@ -31,26 +31,29 @@ class Holds(Table):
     by: Ints
     end: Ints
     forward: Ints  # the operator that saved it for autograd
-    node: Ints  # which then released it, or NONE if backward never came
+    node: Ints  # the backward node that released it, or NONE if that never ran
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """A tensor lives until its last hold ends, and without any it is never made. So no row is
-    ever taken out, and each keeps its number."""
+    """An immutable run. Every method that changes it returns a new `Step`.
+
+    A tensor lives until its last hold ends, and a tensor without holds is never allocated. So rows
+    are never removed, and each keeps its id.
+    """
 
     facts: RecordingFacts
     ops: Spans  # of the recorded operators
     phases: Spans
-    tensors: Rows  # `bytes` are as requested of the allocator, and `end` is not kept up
-    copy_of: Ints  # the recorded row that each is or repeats, or NONE
+    tensors: Rows  # `bytes` are as requested of the allocator. `end` is stale: use `ends`
+    copy_of: Ints  # the recorded row that each tensor is or copies, or NONE
     stream: Ints
-    owner: Ints  # the weight of a gradient or of state that a change adds, or NONE
+    owner: Ints  # for gradients and state that a change adds, their weight; else NONE
     holds: Holds
-    clock: Warp = np.asarray  # from recorded times to this step's
+    clock: Warp = np.asarray  # maps recorded times to this step's
     recomputed_ns: int = 0  # in one step
     notes: tuple[str, ...] = ()
-    caveats: tuple[tuple[Ints, str], ...] = ()  # tensors, and a note with a place for their bytes
+    caveats: tuple[tuple[Ints, str], ...] = ()  # recorded rows, and a note with `{size}`
 
     @cached_property
     def ends(self) -> Ints:
@@ -61,7 +64,7 @@ class Step:
         return self.ends > BEFORE
 
     def rows(self) -> Rows:
-        """Every tensor, with its lifetime. One that is never made has no bytes."""
+        """Returns every tensor with its lifetime. A tensor that is never allocated has 0 bytes."""
         rows, holds = self.tensors, self.holds
         end = np.maximum(self.ends, rows.start)
         is_saved = scatter_max(holds.tensor, holds.by == HeldBy.AUTOGRAD, len(rows), 0) > 0
@@ -75,7 +78,7 @@ class Step:
         )
 
     def peak_bytes(self, chosen: Mask) -> int:
-        """The most of these tensors' requested bytes that is alive at once."""
+        """Returns the peak of the requested bytes of the chosen tensors."""
         at, rows = np.flatnonzero(chosen & self.exists), self.tensors
         own = Rows.of(bytes=rows.bytes[at], start=rows.start[at], end=self.ends[at])
         return int(totals(own, self.facts.table.start)[1].max())
@@ -84,13 +87,15 @@ class Step:
         return np.isin(self.tensors.category, self.facts.table.strings.codes(categories))
 
     def from_recorded(self, column: Mask) -> Mask:
-        """A mask over the recorded rows, for those and for their repeats."""
+        """Extends a mask over the recorded rows to this step's tensors, including copies."""
         return pick(column, self.copy_of, False)
 
     def with_note(self, note: str) -> Self:
         return replace(self, notes=(*self.notes, note))
 
     def with_caveat(self, recorded: Mask, note: str) -> Self:
+        """Adds a note on the masked recorded rows. It is shown only if their size matters, with
+        that size in place of `{size}`."""
         found = np.flatnonzero(recorded)
         return replace(self, caveats=(*self.caveats, (found, note))) if len(found) else self
 
@@ -111,7 +116,7 @@ class Step:
         stream: ArrayLike = 0,
         owner: ArrayLike = NONE,
     ) -> tuple[Self, Ints]:
-        """With more tensors, which nothing holds yet. Gives their numbers too."""
+        """Returns the step with more tensors, and their ids. The new tensors have no holds yet."""
         ids = len(self.tensors) + np.arange(len(rows))
         code = self.facts.table.strings.code(f"predicted: {reason}")
         origin = np.where(rows.origin == NONE, Origin.INFERRED, rows.origin)
@@ -129,7 +134,8 @@ class Step:
         return more, ids
 
     def with_time_inserted(self, at: Ints, length: ArrayLike) -> tuple[Self, Ints]:
-        """With empty time put in after each of these moments. Gives where each stretch starts."""
+        """Returns the step with `length` of empty time after each time in `at`, and the start of
+        each inserted interval."""
         order = np.argsort(at, kind="stable")
         moments, lengths = at[order], np.broadcast_to(length, len(at))[order]
         delay = np.append(0, np.cumsum(lengths, dtype=np.int64))
@@ -140,7 +146,7 @@ class Step:
 
         starts, clock = np.empty(len(at), np.int64), self.clock
         starts[order] = moments + delay[:-1] + 1
-        phases = self.phases  # one that ends at such a moment takes in what is put there
+        phases = self.phases  # a phase that ends at one of these times is extended
         later = replace(
             self,
             ops=retimed(self.ops, warp),
@@ -153,7 +159,8 @@ class Step:
 
 
 def caveats(steps: Iterable[Step], device: int) -> list[str]:
-    """A note for each doubt whose tensors could move a peak, with the most that they come to."""
+    """Returns the caveats whose tensors are large enough to change a peak, each with the largest
+    size that it has in any of the steps."""
     sizes: dict[str, int] = {}
     for step in steps:
         own = step.tensors.device == device

@@ -1,4 +1,4 @@
-"""How long each tensor would live if autograd had not saved it."""
+"""Estimates how long each tensor would live if autograd had not saved it."""
 
 import numpy as np
 
@@ -12,17 +12,18 @@ from memprof.trace.columns import scatter_max
 
 
 def last_readers(table: AllocationTable) -> Ints:
-    """For each row, the last operator outside backward that made it or was given it."""
+    """Returns for each row the last operator outside backward that created or read it."""
     rows, uses = table.rows, table.trace.uses
     uses = uses.take(table.run_index.autograd.node[uses.op] < 0)
     return np.maximum(scatter_max(uses.allocation, uses.op, len(rows)), rows.maker)
 
 
 def release_times(table: AllocationTable, variables: VariableTracker) -> tuple[Ints, Ints]:
-    """For each row: the end of its last use outside backward, and of the program's last hold."""
+    """Returns for each row the end of its last use outside backward, and the time when the program
+    dropped its last reference."""
     rows, reader, in_variable = table.rows, last_readers(table), variables.until.copy()
     used = np.maximum(pick(table.trace.ops.end, reader, BEFORE), rows.start) + 1
-    # A node that frees a tensor proves that no variable had it by then.
+    # If a backward node freed a tensor, no variable can have held it by then.
     in_variable[(rows.freeing_node >= 0) & (in_variable >= rows.end)] = BEFORE
     until = np.maximum.reduce([used, in_variable, _held_as_argument_until(table, reader)])
     casts, cached_until = _in_autocast_cache(table)
@@ -31,7 +32,8 @@ def release_times(table: AllocationTable, variables: VariableTracker) -> tuple[I
 
 
 def _held_as_argument_until(table: AllocationTable, reader: Ints) -> Ints:
-    """A module's call holds its arguments until it returns."""
+    """Returns for each row the end of the outermost module call that received it, since a call
+    holds its arguments until it returns."""
     calls, start = table.trace.calls, table.rows.start
     given_to, around = np.full(len(start), NONE), pick(table.trace.ops.call, reader)
     while (is_later := pick(calls.start, around, BEFORE) > start).any():
@@ -41,8 +43,9 @@ def _held_as_argument_until(table: AllocationTable, reader: Ints) -> Ints:
 
 
 def _in_autocast_cache(table: AllocationTable) -> tuple[Ints, Ints]:
-    """Autocast keeps its copies of the weights until it is left: with the forward pass, and before
-    the call that casts them again."""
+    """Returns autocast's cached casts of weights, and when the cache drops each. The autocast block
+    is assumed to end with the forward pass, and before the next model call that casts the same
+    weight."""
     rows, trace, phases = table.rows, table.trace, table.run_index.phases
     casts, weights = cached_casts(FindingContext(table, None))
     is_forward = phases.of_op[rows.maker[casts]] == FORWARD

@@ -1,6 +1,7 @@
-"""Which tensors of a graph that backward never visits are held by nothing but that graph.
+"""Finds the tensors that are held only by backward nodes that never execute.
 
-No node frees them, so nothing proves it. It is taken to hold unless there is a sign of a variable.
+No node frees such a tensor, so the trace cannot prove that autograd was its only holder. That is
+assumed, unless there is evidence of a variable.
 """
 
 import numpy as np
@@ -30,7 +31,8 @@ def held_only_by_unexecuted_nodes(facts: RecordingFacts) -> Mask:
 
 
 def passed_to_hooks(table: AllocationTable) -> Mask:
-    """What a module with hooks returns. A hook that only keeps it runs no operator to show it."""
+    """Returns a mask of the outputs of modules that have hooks. A hook that only stores an output
+    runs no operator, so the trace does not show it."""
     rows, trace = table.rows, table.trace
     frame = pick(nearest(trace.frames.parent, is_in(trace, WITH_HOOKS)), trace.ops.frame)
     call = pick(calls_running(trace, frame), rows.maker)
@@ -38,7 +40,8 @@ def passed_to_hooks(table: AllocationTable) -> Mask:
 
 
 def _seen_in_a_variable(table: AllocationTable) -> Mask:
-    """By the last search that saw it, and once its model had returned."""
+    """Returns a mask of the tensors that the last holder search to see them found in a variable,
+    after their model had returned."""
     holds, calls, count = table.trace.holds, table.trace.calls, len(table.rows)
     made_in = table.trace.allocations.call[holds.allocation]
     returned = pick(calls.end, pick(calls.outermost(), made_in), BEFORE)
@@ -48,7 +51,8 @@ def _seen_in_a_variable(table: AllocationTable) -> Mask:
 
 
 def _outlives_its_graph(table: AllocationTable, candidates: Mask) -> Mask:
-    """A graph dies at once, with most of what the modules of one parent saved."""
+    """Returns a mask of the tensors that were freed later than their graph. A graph is freed all at
+    once, at the median end of the tensors saved under one parent module."""
     rows, trace = table.rows, table.trace
     call, above = pick(trace.ops.call, rows.maker), trace.calls.parent
     outermost = pick(trace.calls.outermost(), call)
@@ -58,8 +62,8 @@ def _outlives_its_graph(table: AllocationTable, candidates: Mask) -> Mask:
 
 
 def _unread_results(table: AllocationTable) -> Mask:
-    """A result that no operator reads was made for a variable. Of all that its operator makes, it
-    is the last to go."""
+    """Returns a mask of the saved results that no operator reads, which must have been computed for
+    a variable. The result is the last of its operator's allocations to be freed."""
     rows, count = table.rows, len(table.trace.ops)
     passes_on = mask_of(rows.maker[rows.last_user >= 0], count)
     goes_last = rows.end == pick(scatter_max(rows.maker, rows.end, count, BEFORE), rows.maker)
@@ -69,7 +73,8 @@ def _unread_results(table: AllocationTable) -> Mask:
 
 
 def _held_in_other_layers(table: AllocationTable, is_executed: Mask) -> Mask:
-    """A variable holds what outlives its backward node, and so the same tensor of other layers."""
+    """Returns a mask of the tensors whose counterparts in other layers outlived their backward
+    nodes. A variable held those, and so presumably these."""
     rows, strings = table.rows, table.strings
     layer = strings.map(rows.module, lambda name: strings.code(folded(name)))
     in_call, _ = group_ids(pick(table.trace.ops.call, rows.maker), rows.op, rows.bytes)

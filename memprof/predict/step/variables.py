@@ -1,7 +1,7 @@
-"""When the program let go of a tensor that autograd went on holding.
+"""Estimates when the program dropped its references to a tensor that autograd still held.
 
-No event shows that. But each operator has a stack, and each function an outline of what its
-statements bind, so the local variables can be followed from one operator to the next.
+No event shows that. But each operator has a stack, and each function has an outline of the names
+that its statements bind, so local variables can be followed from one operator to the next.
 """
 
 from bisect import bisect_right
@@ -28,28 +28,29 @@ from memprof.trace.outlines import (
 
 class Item(NamedTuple):
     rows: frozenset[int]
-    name: str = ""  # as a field
+    name: str = ""  # the field's name, if it has one
 
 
-Value = list[Item]  # several for a tuple or an instance of a class
-_Location = tuple[int, int, int]  # a frame's outline, its line, and the modules called around it
+Value = list[Item]  # a tuple or an instance of a class has several items
+_Location = tuple[int, int, int]  # a frame's outline, its line, and its depth in module calls
 
 
 @dataclass
 class _ActiveCall:
-    """One call of a function."""
+    """One function call on the stack."""
 
     outline: int
     statements: list[Statement]
     module_call: int
     line: int = 0
-    callee: int = NONE  # the module call that its statement is in
+    callee: int = NONE  # the module call that the current statement is making
     result: Value = field(default_factory=list)  # of the last operator or call in that statement
-    made: list[int] = field(default_factory=list)  # by that statement
+    made: list[int] = field(default_factory=list)  # the rows that the statement created
     variables: dict[str, Value] = field(default_factory=dict)
 
     def read(self, source: str) -> Value:
-        """A variable, or a field or an item of it. The whole stands in for an unknown part."""
+        """Returns the value of a variable, or of one field or item. If that part is unknown,
+        returns the whole value."""
         name, _, part = source.partition(".")
         value = self.variables.get(name, [])
         if part.isdigit() and (filled := [each for each in value if each.rows or not each.name]):
@@ -64,8 +65,8 @@ class _ActiveCall:
 
 
 class VariableTracker:
-    """`until` is when the last variable that was seen to hold each row let go of it.
-    Without `include_containers`, only plain variables count."""
+    """`until` has for each row the time when the last variable that was seen to hold it dropped it.
+    Without `include_containers`, appending to a container does not count as holding."""
 
     def __init__(self, run: RunIndex, last_reader: Ints, include_containers: bool = True) -> None:
         self._run, trace, self._counts_containers = run, run.trace, include_containers
@@ -89,7 +90,7 @@ class VariableTracker:
         self.until: Ints = np.array(self._until, np.int64)
 
     def _locations(self) -> list[tuple[_Location, ...]]:
-        """For each frame, those of its stack that have an outline."""
+        """Returns for each frame the locations in its stack that have an outline."""
         frames, found, entered = self._run.trace.frames, list[tuple[_Location, ...]](), list[int]()
         enters = is_in(self._run.trace, MODULE_CODE).tolist()
         columns = (each.tolist() for each in (frames.parent, frames.outline, frames.line))
@@ -100,14 +101,16 @@ class VariableTracker:
         return found
 
     def _chains(self) -> list[tuple[int, ...]]:
-        """For each module call and then for none: NONE, and the calls that lead to it."""
+        """Returns for each module call NONE and then the calls from the outermost down to it. An
+        extra last entry is for operators outside all modules."""
         found: list[tuple[int, ...]] = []
         for call, parent in enumerate(self._run.trace.calls.parent.tolist()):
             found.append((*(found[parent] if parent >= 0 else (NONE,)), call))
         return [*found, (NONE,)]
 
     def _results(self) -> list[frozenset[int]]:
-        """What each operator made for others, or else the operand that it wrote or viewed."""
+        """Returns for each operator the rows that it returned: its new tensors, or else the operand
+        that it wrote or viewed."""
         run, trace = self._run, self._run.trace
         count, maker = len(trace.ops), trace.allocations.op
         first = scatter_min(trace.uses.op, np.arange(len(trace.uses)), count)
@@ -124,7 +127,8 @@ class VariableTracker:
         return [frozenset(each) - {NONE} for each in found]
 
     def _move_to(self, locations: tuple[_Location, ...], chain: tuple[int, ...]) -> None:
-        """Returns from the functions that the next operator is not in, and enters its own."""
+        """Returns from the functions that the next operator is not in, and enters those that it is
+        in."""
         stack, kept = self._stack, 0
         calls = (*chain, *[NONE] * (1 + (locations[-1][2] if locations else 0)))
         same_statement = True
@@ -151,8 +155,8 @@ class VariableTracker:
             active.line, active.callee = line, calls[depth + 1]
 
     def _finish(self, active: _ActiveCall, following: int) -> Value | None:
-        """Ends a statement, and runs those without operators up to the line `following`. Gives
-        the value of a return among them."""
+        """Ends the current statement, and executes the operator-free statements before the line
+        `following`. Returns the value of a `return` among them, or None."""
         line, own = active.line, active.statement_at(active.line)
         returned = self._execute(active, own) if own else None
         active.result, active.made = [], []
@@ -194,7 +198,8 @@ class VariableTracker:
         )
         if len(items) == 1 and len(items[0]) == 1 and not statement.fields:
             return list(known.get(items[0][0]) or active.read(items[0][0]))
-        # Of several things that one statement computes, only the last is its result.
+        # If a statement computes several values, `result` has only the last. Any other that is read
+        # later is part of the value too.
         awaited = frozenset(row for row in active.made if self._last_reader[row] > self._op)
         known[COMPUTED] = [*active.result, Item(awaited)]
         sources = (
@@ -226,7 +231,8 @@ def _rows_in(value: Iterable[Item]) -> frozenset[int]:
 def _statements_between(
     statements: list[Statement], line: int, following: int, ended: Statement | None
 ) -> list[Statement]:
-    """Those that surely ran. Going back is a loop's next turn: its rest, and then its head."""
+    """Returns the statements that must have run between two lines. A jump backward is a loop's next
+    iteration: the rest of its body runs, and then the start."""
 
     def is_in(each: Statement, *lines: int) -> list[bool]:
         return [each.branch[0] <= at <= each.branch[1] for at in lines]
