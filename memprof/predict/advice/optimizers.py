@@ -53,7 +53,7 @@ def propose_replacements(evaluator: Evaluator) -> Proposal:
                 *new.replacement.code,
                 imports=("import torch",),
             )
-            title = f"use {new.name} for {next(iter(recorded))}"
+            title = f"use {new.name} instead of {next(iter(recorded))}"
             options.append(Option(title, Cost.TRAINING, code, Change(optimizer=name)))
     return Proposal(options)
 
