@@ -1,6 +1,6 @@
-"""The table of suggestions: any plan, then what is free, what costs time, what changes training."""
+"""Builds the table of suggestions: the plan for a budget, and then single options by cost."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,95 +11,98 @@ from memprof.analyses.evidence import require_flow
 from memprof.analyses.findings import find_all
 from memprof.errors import EvidenceError
 from memprof.inference import AllocationTable
-from memprof.predict.advice import updates
-from memprof.predict.advice.batches import Batches
+from memprof.predict.advice.evaluator import Evaluator
 from memprof.predict.advice.fixes import fixes
-from memprof.predict.advice.layers import Layers
 from memprof.predict.advice.notes import notes
-from memprof.predict.advice.option import Option, together
-from memprof.predict.advice.plan import largest_batch, plan
-from memprof.predict.advice.trials import Trials
-from memprof.predict.advice.unguessed import unguessed
-
-_COLUMNS: dict[str, Any] = {
-    "change": TEXT,
-    "peak_bytes": "int64",
-    "saved_bytes": "int64",
-    "cost_ns": "int64",
-    "fits": "bool",
-    "code": TEXT,
-    "checkpoint": "object",
-    "batch_scale": "float64",
-    "fused_optimizer": "bool",
-    "accumulate": "int64",
-    "optimizer": "object",
-    "no_grad": "bool",
-    "cost": TEXT,
-    "reserved_bytes": "Int64",
-}
+from memprof.predict.advice.option import Option, Proposal, combine_options
+from memprof.predict.advice.plan import plan
+from memprof.predict.advice.unpredicted import unpredicted_notes
+from memprof.predict.change import ARGUMENTS, Advice
 
 
 def suggest(table: AllocationTable, budget: int | None, device: object = None) -> pd.DataFrame:
-    """What no row says is in its `attrs["notes"]`."""
+    """Returns a row for each suggestion. Notes on the whole table are in `attrs["notes"]`."""
     require_flow(table, "A suggestion")
     simulation = table.trace.simulation
     if budget is None and simulation and not simulation.fits and str(device) != "cpu":
         budget = simulation.memory
-    trials, findings = Trials(table, device, budget), find_all(table, device)
-    free = list(
-        _predictable(trials, [*fixes(trials.step, trials.names, findings), updates.fused(table)])
-    )
-    swap = next(_predictable(trials, [updates.smaller_state(table)]), None)
-    layers, batches = Layers(trials), Batches(trials.step)
+    evaluator, findings = Evaluator(table, device, budget), find_all(table, device)
+    free = [*fixes(evaluator.step, evaluator.names, findings)]
+    free = [each for each in free if _can_predict(evaluator, [each])]
+    proposals = list(_proposals(evaluator))
 
-    singles = [*free, *batches.smaller()[:1], *filter(None, [swap])]
-    singles += [layers.first(len(layers.names))] if layers.names else []
-    shown = sorted(filter(trials.helps, singles), key=lambda o: (o.cost, trials.result(o).peak))
+    def rank(option: Option) -> tuple[int, int, int]:
+        result = evaluator.result(option)
+        return option.cost, result.peak, result.recomputed_ns
+
+    singles = [*free, *(option for each in proposals for option in each.listed)]
+    shown = sorted(filter(evaluator.helps, singles), key=rank)
     if budget is not None and not table.has_failed:
-        largest = largest_batch(trials, batches)
-        shown += [largest] if largest and largest.change.batch_scale != 1 else []
-        if not trials.fits(together([])):
-            best = plan(trials, free, layers, batches, swap)
+        shown += filter(None, (each.for_budget() for each in proposals if each.for_budget))
+        if not evaluator.fits(combine_options([])):
+            best = plan(evaluator, free, proposals)
             shown = [best] * bool(best.code.blocks) + shown
     distinct = {each.effect: each for each in reversed(shown)}
-    dataframe = _table(trials, [each for each in shown if distinct[each.effect] is each])
-    dataframe.attrs["notes"] = [*notes(trials, shown), *unguessed(trials, findings)]
+    dataframe = _table(evaluator, [each for each in shown if distinct[each.effect] is each])
+    dataframe.attrs["notes"] = [*notes(evaluator, shown), *unpredicted_notes(evaluator, findings)]
     return dataframe
 
 
-def _predictable(trials: Trials, options: list[Option | None]) -> Iterator[Option]:
-    for each in filter(None, options):
-        with suppress(EvidenceError):  # each is offered only where the trace supports it
-            trials.result(each)
-            yield each
+def _advice() -> dict[str, Advice]:
+    return {name: each.advice for name, each in ARGUMENTS.items() if each.advice}
 
 
-def _table(trials: Trials, options: list[Option]) -> pd.DataFrame:
-    rows = [_row(trials, each) for each in options]
+def _proposals(evaluator: Evaluator) -> Iterator[Proposal]:
+    """Yields the proposals that this trace has the evidence for, in `plan_order`."""
+    for advice in sorted(_advice().values(), key=lambda each: each.plan_order):
+        with suppress(EvidenceError):
+            proposal = advice.propose(evaluator) if advice.propose else Proposal()
+            if _can_predict(evaluator, proposal.listed):
+                yield proposal
+
+
+def _can_predict(evaluator: Evaluator, options: Sequence[Option]) -> bool:
+    try:
+        for each in options:
+            evaluator.result(each)
+    except EvidenceError:
+        return False
+    return True
+
+
+def _table(evaluator: Evaluator, options: list[Option]) -> pd.DataFrame:
+    dtypes: dict[str, Any] = {
+        "change": TEXT,
+        "peak_bytes": "int64",
+        "saved_bytes": "int64",
+        "cost_ns": "int64",
+        "fits": "bool",
+        "code": TEXT,
+        **{name: advice.dtype for name, advice in _advice().items()},
+        "cost": TEXT,
+        "reserved_bytes": "Int64",
+    }
+    rows = [_row(evaluator, each) for each in options]
     dataframe = pd.DataFrame(
-        {
-            name: pd.Series([row[name] for row in rows], dtype=kind)
-            for name, kind in _COLUMNS.items()
-        }
+        {name: pd.Series([row[name] for row in rows], dtype=kind) for name, kind in dtypes.items()}
     )
-    if trials.budget is None:
+    if evaluator.budget is None:
         dataframe = dataframe.drop(columns="fits")
-    elif trials.table.has_failed:
+    elif evaluator.table.has_failed:
         dataframe["fits"] = dataframe["fits"].astype("boolean").mask(dataframe["fits"])
-    return dataframe.assign(cost_ns=None) if trials.table.is_simulated else dataframe
+    return dataframe.assign(cost_ns=None) if evaluator.table.is_simulated else dataframe
 
 
-def _row(trials: Trials, option: Option) -> dict[str, Any]:
-    result = trials.result(option)
+def _row(evaluator: Evaluator, option: Option) -> dict[str, Any]:
+    result = evaluator.result(option)
     return {
-        **vars(option.change),
-        "checkpoint": list(option.change.checkpoint) or None,
+        **{name: advice.to_cell(option.change[name]) for name, advice in _advice().items()},
         "change": option.title,
         "peak_bytes": result.peak,
-        "saved_bytes": trials.unchanged.peak - result.peak,
+        "saved_bytes": evaluator.unchanged.peak - result.peak,
         "reserved_bytes": result.reserved,
         "cost": option.cost.name.lower(),
         "cost_ns": result.recomputed_ns,
-        "fits": trials.fits(option),
-        "code": str(trials.names.introducing(option.code)),
+        "fits": evaluator.fits(option),
+        "code": str(evaluator.names.with_model_comment(option.code)),
     }

@@ -1,5 +1,5 @@
-"""The batch as an axis, followed through the graph from the model's inputs."""
+"""Finds the batch axis of the model's inputs, and follows it through the operators."""
 
-from memprof.predict.axes.batch import Batch
+from memprof.predict.axes.batch import BatchScaling
 
-__all__ = ["Batch"]
+__all__ = ["BatchScaling"]

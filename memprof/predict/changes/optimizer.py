@@ -1,4 +1,4 @@
-"""A fused step, or another optimizer."""
+"""Fuses the optimizer's step, or replaces the optimizer."""
 
 from collections.abc import Iterator
 from math import prod
@@ -10,39 +10,43 @@ from memprof.errors import EvidenceError
 from memprof.graph.matching import ops_named, scopes_named
 from memprof.graph.phases import OPTIMIZER
 from memprof.inference import AllocationTable, Rows
-from memprof.predict.step import By, Step
+from memprof.predict.step import HeldBy, Step
 from memprof.semantics import optimizers
 from memprof.semantics.distributed import COLLECTIVES
-from memprof.semantics.updates import OPTIMIZERS, TICKS, Optimizer
+from memprof.semantics.optimizers import TICKS_PER_WEIGHT, Optimizer
 from memprof.trace import BEFORE, NEVER, NONE, Category, Ints, Mask, Phase
 from memprof.trace.columns import group_ids, scatter_add, scatter_min
 from memprof.trace.shapes import item_size, parse_shape
 
 
-class _Group(NamedTuple):
-    """Weights that one call of an optimizer's update is given."""
+class _ParamGroup(NamedTuple):
+    """The weights that one call of an optimizer's update function receives."""
 
-    op: int  # the first that writes one
+    op: int  # the first operator that writes one of the weights
     weights: Ints
 
 
-def recorded_names(table: AllocationTable) -> list[str]:
+def recorded_optimizers(table: AllocationTable) -> dict[str, Optimizer | None]:
+    """Returns the class names of the optimizers that stepped, with their records if known."""
     steps = scopes_named(table.trace, optimizers.STEP)
-    return list(map(optimizers.name_in, table.strings.decode(np.unique(steps.name))))
+    names = map(optimizers.name_in, table.strings.decode(np.unique(steps.name)))
+    return {name: optimizers.find_optimizer(name) for name in names}
 
 
 def fuse(step: Step) -> Step:
-    if not (names := recorded_names(step.facts.table)):
+    if not (recorded := recorded_optimizers(step.facts.table)):
         raise EvidenceError(
             "fused_optimizer needs the step of a torch.optim optimizer, and this trace has none. "
             "Record a whole training step."
         )
-    if others := [name for name in names if name not in (*optimizers.FUSABLE, optimizers.SHARDING)]:
-        raise EvidenceError(
-            f"{others[0]} has no fused form to predict. "
-            "torch.optim fuses Adam, AdamW, SGD and Adagrad; record a step with one of those."
-        )
-    return step.dropping(is_scratch(step))
+    for name, record in recorded.items():
+        if record is None or not (record.can_fuse or record.is_wrapper):
+            *most, last = (each.name for each in optimizers.OPTIMIZERS if each.can_fuse)
+            raise EvidenceError(
+                f"{name} has no fused implementation. "
+                f"torch.optim fuses {', '.join(most)} and {last}; record a step with one of those."
+            )
+    return step.without_tensors(is_scratch(step))
 
 
 def is_scratch(step: Step) -> Mask:
@@ -51,28 +55,31 @@ def is_scratch(step: Step) -> Mask:
 
 
 def swap_optimizer(step: Step, name: str, is_fused: bool) -> Step:
-    table, optimizer = step.facts.table, OPTIMIZERS[name]
+    table, optimizer = step.facts.table, optimizers.predictable_optimizers()[name]
     if not (groups := list(_groups(table))):
         raise EvidenceError(
             "optimizer= needs a step that updates the weights, and this trace has none. Record a "
             "whole training step; if that runs out of memory, record it with SGD."
         )
     is_state = step.labelled(Category.OPTIMIZER_STATE)
-    is_warm = not is_state.any() or (step.tensors.start[is_state] == BEFORE).any()
-    step = step.dropping(is_state | is_scratch(step))
-    ticks = [TICKS * len(group.weights) + 1 for group in groups]
-    step, pause = step.paused(step.ops.start[[group.op for group in groups]], ticks)
+    has_preexisting_state = not is_state.any() or (step.tensors.start[is_state] == BEFORE).any()
+    step = step.without_tensors(is_state | is_scratch(step))
+    ticks = [TICKS_PER_WEIGHT * len(group.weights) + 1 for group in groups]
+    step, pause = step.with_time_inserted(step.ops.start[[group.op for group in groups]], ticks)
 
     weights = np.concatenate([group.weights for group in groups])
     updated_at = np.repeat(pause, [len(group.weights) for group in groups])
     first = scatter_min(weights, updated_at, len(step.tensors))
     own = np.unique(weights)
-    step = _with_state(step, optimizer, own, np.where(is_warm, BEFORE, first[own]), is_fused)
+    step = _with_state(
+        step, optimizer, own, np.where(has_preexisting_state, BEFORE, first[own]), is_fused
+    )
     return step if is_fused else _with_scratch(step, optimizer, groups, pause + 1)
 
 
-def _groups(table: AllocationTable) -> Iterator[_Group]:
-    """A list of weights shows a parameter group. A loop shows none, so it counts as one."""
+def _groups(table: AllocationTable) -> Iterator[_ParamGroup]:
+    """Yields the parameter groups. A foreach operator's list of weights shows a group. The for-loop
+    implementation shows no groups, so all its weights count as one."""
     run, uses, ops = table.run_index, table.trace.uses, table.trace.ops
     updates = (run.phases.of_op == OPTIMIZER) & ~ops_named(table.trace, COLLECTIVES)
     is_weight = table.labelled(Category.PARAMETER)[uses.allocation]
@@ -83,11 +90,12 @@ def _groups(table: AllocationTable) -> Iterator[_Group]:
     is_list = scatter_add(op, 1, len(ops))[op] > 1
     group, leaders = group_ids(span, np.where(is_list, op, NONE), table.rows.device[weight])
     for number, leader in enumerate(leaders.tolist()):
-        yield _Group(int(op[leader]), weight[group == number])
+        yield _ParamGroup(int(op[leader]), weight[group == number])
 
 
 def _shapes(step: Step, weights: Ints) -> list[tuple[int, ...]]:
-    """Flat, where one storage holds several."""
+    """Returns the weights' shapes. A storage that holds several weights counts as one flat
+    weight."""
     strings, rows = step.facts.table.strings, step.tensors.take(weights)
     elements = (rows.bytes // strings.map(rows.dtype, item_size, 1).clip(1)).tolist()
     shapes = (parse_shape(text or "[]") for text in strings.decode(rows.shape))
@@ -125,17 +133,18 @@ def _with_state(
         bytes=np.array([prod(shape) for _, shape in kept], np.int64) * width,
         shape=strings.codes(str(list(shape)) for _, shape in kept),
     )
-    if optimizer.counts_steps:
+    if optimizer.has_step_count:
         counts = _for_weights(step, weights, Category.OPTIMIZER_STATE, start)
         device = counts.device if is_fused else strings.code("cpu")
         number = {"shape": strings.code("[]"), "dtype": strings.code("float32")}
         state = state.concat(counts.replace(bytes=4, device=device, **number))
         at = np.append(at, np.arange(len(weights)))
-    step, ids = step.adding(state, "the state that this optimizer keeps", owner=weights[at])
-    return step.holding(ids, By.PROGRAM, NEVER)
+    step, ids = step.with_tensors(state, "the state that this optimizer keeps", owner=weights[at])
+    return step.with_holds(ids, HeldBy.PROGRAM, NEVER)
 
 
-def _with_scratch(step: Step, optimizer: Optimizer, groups: list[_Group], pause: Ints) -> Step:
+def _with_scratch(step: Step, optimizer: Optimizer, groups: list[_ParamGroup], pause: Ints) -> Step:
+    assert optimizer.scratch
     on_cpu = step.tensors.device == step.facts.table.strings.find("cpu")
     needed = [
         (group.weights[each.weight], start + each.start, start + each.end)
@@ -144,5 +153,5 @@ def _with_scratch(step: Step, optimizer: Optimizer, groups: list[_Group], pause:
     ]
     weights, start, end = np.array(needed, np.int64).reshape(-1, 3).T
     scratch = _for_weights(step, weights, Category.TEMPORARY, start)
-    step, ids = step.adding(scratch, "scratch of this optimizer's step")
-    return step.holding(ids, By.USE, end)
+    step, ids = step.with_tensors(scratch, "scratch of this optimizer's step")
+    return step.with_holds(ids, HeldBy.USE, end)

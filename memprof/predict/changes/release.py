@@ -1,42 +1,46 @@
-"""A finding's fix, where that only changes how long tensors live."""
+"""Applies a finding's fix, for fixes that only change how long tensors live."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from memprof.analyses.findings.context import Release
-from memprof.predict.step import By, Step
-from memprof.predict.step.unsaved import last_readers
-from memprof.predict.step.variables import Variables
+from memprof.predict.step import HeldBy, Step
+from memprof.predict.step.release_times import last_readers
+from memprof.predict.step.variables import VariableTracker
 from memprof.trace import BEFORE, NEVER, NONE, Ints, pick
 from memprof.trace.columns import group_ids, scatter_max
 from memprof.trace.nesting import latest, nearest
 
 
 def release(step: Step, fix: Release) -> Step:
-    """Its times are the recorded ones, so it comes before any other change."""
+    """The fix is given in recorded times, so it must be applied before any other change."""
     own, recorded_end = step.tensors.take(fix.rows), step.facts.table.rows.end[fix.rows]
     limit = np.full(len(step.tensors), NEVER)
     limit[fix.rows] = np.where(fix.end > own.start, fix.end, BEFORE)
     holds = step.holds.replace(end=np.minimum(step.holds.end, limit[step.holds.tensor]))
     step = replace(step, holds=holds.take(holds.end > BEFORE))
     is_gradient = fix.end > recorded_end
-    step = step.holding(fix.rows[is_gradient], By.GRAD, fix.end[is_gradient])
+    step = step.with_holds(fix.rows[is_gradient], HeldBy.GRAD, fix.end[is_gradient])
 
     smaller = own.replace(bytes=fix.kept, start=np.maximum(own.start, fix.end - 1))
     is_kept = (smaller.bytes > 0) & (smaller.start < recorded_end)
-    step, ids = step.adding(smaller.take(is_kept), "a smaller copy", fix.rows[is_kept])
-    return step.holding(ids, By.PROGRAM, recorded_end[is_kept])
+    step, ids = step.with_tensors(smaller.take(is_kept), "a smaller copy", fix.rows[is_kept])
+    return step.with_holds(ids, HeldBy.PROGRAM, recorded_end[is_kept])
 
 
-def with_variables(step: Step, fix: Release, turn: Ints) -> Release:
-    """Out of its container, a tensor is still in the loop's variable. That may lead to the rest of
-    what its turn made, through a graph."""
+def with_variables(step: Step, fix: Release, iteration: Ints) -> Release:
+    """Returns the fix with each release delayed until the loop's variables drop the tensor.
+
+    A tensor that is no longer added to a container is still held by a variable. Through its graph,
+    that variable may keep alive everything else from the same iteration.
+    """
     table = step.facts.table
-    group, first = group_ids(turn)
-    variables = Variables(table.run_index, last_readers(table), counts_containers=False)
+    group, first = group_ids(iteration)
+    variables = VariableTracker(table.run_index, last_readers(table), include_containers=False)
     held_until = variables.until[fix.rows]
-    # Where the script's source could not be read, a variable is taken to have it until the next.
+    # Without the script's source, assume that a variable holds each tensor until the same line
+    # creates the next.
     own, frames = table.rows.take(fix.rows), table.trace.frames
     caller = pick(nearest(frames.parent, table.run_index.places.is_own), own.frame)
     successor = pick(own.start, latest(own.frame, -own.start, own.frame, -own.start - 1), NEVER - 1)

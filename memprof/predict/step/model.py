@@ -1,4 +1,4 @@
-"""`Step`: operators in order, their tensors, and what holds each. A change makes another."""
+"""`Step`: operators in order, their tensors, and the holds that keep each tensor alive."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -11,15 +11,15 @@ from numpy.typing import ArrayLike
 
 from memprof.analyses.timeline import totals
 from memprof.inference import Rows
-from memprof.predict.step.facts import Facts
+from memprof.predict.step.facts import RecordingFacts
 from memprof.trace import BEFORE, NEVER, NONE, Category, Ints, Mask, Origin, Spans, Table, pick
 from memprof.trace.clock import Warp, retimed
 from memprof.trace.columns import scatter_max
 from memprof.units import format_size, matters
 
 
-class By(IntEnum):
-    USE = 0  # operators have yet to read it
+class HeldBy(IntEnum):
+    USE = 0  # a later operator reads the tensor
     AUTOGRAD = 1
     PROGRAM = 2  # a variable, a container or a library's cache
     GRAD = 3  # a weight's `.grad`
@@ -31,26 +31,29 @@ class Holds(Table):
     by: Ints
     end: Ints
     forward: Ints  # the operator that saved it for autograd
-    node: Ints  # which then released it, or NONE if backward never came
+    node: Ints  # the backward node that released it, or NONE if that never ran
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """A tensor lives until its last hold ends, and without any it is never made. So no row is
-    ever taken out, and each keeps its number."""
+    """An immutable run. Every method that changes it returns a new `Step`.
 
-    facts: Facts
+    A tensor lives until its last hold ends, and a tensor without holds is never allocated. So rows
+    are never removed, and each keeps its id.
+    """
+
+    facts: RecordingFacts
     ops: Spans  # of the recorded operators
     phases: Spans
-    tensors: Rows  # `bytes` are as requested of the allocator, and `end` is not kept up
-    like: Ints  # the recorded row that each is or repeats, or NONE
+    tensors: Rows  # `bytes` are as requested of the allocator. `end` is stale: use `ends`
+    copy_of: Ints  # the recorded row that each tensor is or copies, or NONE
     stream: Ints
-    owner: Ints  # the weight of a gradient or of state that a change adds, or NONE
+    owner: Ints  # for gradients and state that a change adds, their weight; else NONE
     holds: Holds
-    clock: Warp = np.asarray  # from recorded times to this step's
+    clock: Warp = np.asarray  # maps recorded times to this step's
     recomputed_ns: int = 0  # in one step
     notes: tuple[str, ...] = ()
-    caveats: tuple[tuple[Ints, str], ...] = ()  # tensors, and a note with a place for their bytes
+    caveats: tuple[tuple[Ints, str], ...] = ()  # recorded rows, and a note with `{size}`
 
     @cached_property
     def ends(self) -> Ints:
@@ -61,12 +64,12 @@ class Step:
         return self.ends > BEFORE
 
     def rows(self) -> Rows:
-        """Every tensor, with its lifetime. One that is never made has no bytes."""
+        """Returns every tensor with its lifetime. A tensor that is never allocated has 0 bytes."""
         rows, holds = self.tensors, self.holds
         end = np.maximum(self.ends, rows.start)
-        is_saved = scatter_max(holds.tensor, holds.by == By.AUTOGRAD, len(rows), 0) > 0
+        is_saved = scatter_max(holds.tensor, holds.by == HeldBy.AUTOGRAD, len(rows), 0) > 0
         is_saved &= self.labelled(Category.ACTIVATION, Category.INPUT)
-        is_as_recorded = (rows.id == self.like) & (end == rows.end)
+        is_as_recorded = (rows.id == self.copy_of) & (end == rows.end)
         return rows.replace(
             bytes=rows.bytes * self.exists,
             end=end,
@@ -74,8 +77,8 @@ class Step:
             last_use=np.minimum(rows.last_use, end),
         )
 
-    def highest(self, chosen: Mask) -> int:
-        """The most of these tensors' requested bytes that is alive at once."""
+    def peak_bytes(self, chosen: Mask) -> int:
+        """Returns the peak of the requested bytes of the chosen tensors."""
         at, rows = np.flatnonzero(chosen & self.exists), self.tensors
         own = Rows.of(bytes=rows.bytes[at], start=rows.start[at], end=self.ends[at])
         return int(totals(own, self.facts.table.start)[1].max())
@@ -83,51 +86,56 @@ class Step:
     def labelled(self, *categories: Category) -> Mask:
         return np.isin(self.tensors.category, self.facts.table.strings.codes(categories))
 
-    def as_recorded(self, column: Mask) -> Mask:
-        """A mask over the recorded rows, for those and for their repeats."""
-        return pick(column, self.like, False)
+    def from_recorded(self, column: Mask) -> Mask:
+        """Extends a mask over the recorded rows to this step's tensors, including copies."""
+        return pick(column, self.copy_of, False)
 
-    def saying(self, note: str) -> Self:
+    def with_note(self, note: str) -> Self:
         return replace(self, notes=(*self.notes, note))
 
     def with_caveat(self, recorded: Mask, note: str) -> Self:
+        """Adds a note on the masked recorded rows. It is shown only if their size matters, with
+        that size in place of `{size}`."""
         found = np.flatnonzero(recorded)
         return replace(self, caveats=(*self.caveats, (found, note))) if len(found) else self
 
-    def holding(self, tensor: ArrayLike, by: ArrayLike, end: ArrayLike) -> Self:
+    def with_holds(self, tensor: ArrayLike, by: ArrayLike, end: ArrayLike) -> Self:
         return replace(self, holds=self.holds.concat(Holds.of(tensor=tensor, by=by, end=end)))
 
-    def releasing(self, holds: Mask) -> Self:
+    def without_holds(self, holds: Mask) -> Self:
         return replace(self, holds=self.holds.take(~holds))
 
-    def dropping(self, tensors: Mask) -> Self:
-        return self.releasing(tensors[self.holds.tensor])
+    def without_tensors(self, tensors: Mask) -> Self:
+        return self.without_holds(tensors[self.holds.tensor])
 
-    def adding(
+    def with_tensors(
         self,
         rows: Rows,
         reason: str,
-        like: ArrayLike = NONE,
+        copy_of: ArrayLike = NONE,
         stream: ArrayLike = 0,
         owner: ArrayLike = NONE,
     ) -> tuple[Self, Ints]:
-        """With more tensors, which nothing holds yet. Gives their numbers too."""
+        """Returns the step with more tensors, and their ids. The new tensors have no holds yet."""
         ids = len(self.tensors) + np.arange(len(rows))
         code = self.facts.table.strings.code(f"predicted: {reason}")
         origin = np.where(rows.origin == NONE, Origin.INFERRED, rows.origin)
         rows = rows.replace(id=ids, address=NONE, tensor=NONE, reason=code, origin=origin)
-        like, stream, owner = (np.broadcast_to(each, len(rows)) for each in (like, stream, owner))
+        copy_of, stream, owner = (
+            np.broadcast_to(each, len(rows)) for each in (copy_of, stream, owner)
+        )
         more = replace(
             self,
             tensors=self.tensors.concat(rows),
-            like=np.append(self.like, like),
+            copy_of=np.append(self.copy_of, copy_of),
             stream=np.append(self.stream, stream),
             owner=np.append(self.owner, owner),
         )
         return more, ids
 
-    def paused(self, at: Ints, length: ArrayLike) -> tuple[Self, Ints]:
-        """With empty time put in after each of these moments. Gives where each stretch starts."""
+    def with_time_inserted(self, at: Ints, length: ArrayLike) -> tuple[Self, Ints]:
+        """Returns the step with `length` of empty time after each time in `at`, and the start of
+        each inserted interval."""
         order = np.argsort(at, kind="stable")
         moments, lengths = at[order], np.broadcast_to(length, len(at))[order]
         delay = np.append(0, np.cumsum(lengths, dtype=np.int64))
@@ -138,7 +146,7 @@ class Step:
 
         starts, clock = np.empty(len(at), np.int64), self.clock
         starts[order] = moments + delay[:-1] + 1
-        phases = self.phases  # one that ends at such a moment takes in what is put there
+        phases = self.phases  # a phase that ends at one of these times is extended
         later = replace(
             self,
             ops=retimed(self.ops, warp),
@@ -151,12 +159,13 @@ class Step:
 
 
 def caveats(steps: Iterable[Step], device: int) -> list[str]:
-    """A note for each doubt whose tensors could move a peak, with the most that they come to."""
+    """Returns the caveats whose tensors are large enough to change a peak, each with the largest
+    size that it has in any of the steps."""
     sizes: dict[str, int] = {}
     for step in steps:
         own = step.tensors.device == device
         for tensors, note in step.caveats:
-            size = step.highest(own & np.isin(step.like, tensors))
-            if matters(size, step.highest(own)):
+            size = step.peak_bytes(own & np.isin(step.copy_of, tensors))
+            if matters(size, step.peak_bytes(own)):
                 sizes[note] = max(size, sizes.get(note, 0))
     return [note.replace("{size}", format_size(size)) for note, size in sizes.items()]

@@ -1,4 +1,4 @@
-"""Trying options on one device, and judging whether the result fits."""
+"""Predicts the result of options on one device, and whether each fits the budget."""
 
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -8,33 +8,33 @@ from memprof.analyses.peak import find_peak
 from memprof.analyses.timeline import totals
 from memprof.inference import AllocationTable
 from memprof.predict.advice.names import Names
-from memprof.predict.advice.option import Option, together
-from memprof.predict.changes.warm import warm_up
-from memprof.predict.step import replayable
-from memprof.predict.step.blocks import Allocators
+from memprof.predict.advice.option import Option, combine_options
+from memprof.predict.changes.first_step import as_later_step
+from memprof.predict.step import build_step
+from memprof.predict.step.allocators import AllocatorReplay
 from memprof.units import matters
 
 
 class Result(NamedTuple):
     peak: int
     reserved: int | None
-    needed: int  # of the device
+    needed: int  # device memory: the larger of the two above, plus the CUDA context
     recomputed_ns: int
 
 
-class Trials:
+class Evaluator:
     def __init__(self, table: AllocationTable, device: object, budget: int | None) -> None:
         self.table, self.budget, self.peak = table, budget, find_peak(table, device)
-        self.step, self.device = replayable(table), table.strings.find(self.peak.device)
+        self.step, self.device = build_step(table), table.strings.find(self.peak.device)
         self.context = _context(table, self.peak.device, budget)
         self.names = Names(table)
-        self._allocators = Allocators(self.step)
+        self._allocators = AllocatorReplay(self.step)
         self._results: dict[Hashable, Result] = {}
-        self.step = warm_up(self.step)
-        self.unchanged = self.result(together([]))
+        self.step = as_later_step(self.step)
+        self.unchanged = self.result(combine_options([]))
 
     def result(self, option: Option) -> Result:
-        """The peak is that of `what_if`."""
+        """Returns the cached prediction. Its peak equals what `what_if` would give."""
         if option.effect not in self._results:
             step = option.apply(self.step)
             rows, levels = self._allocators.run(step)
@@ -57,7 +57,8 @@ class Trials:
 
 
 def _context(table: AllocationTable, device: str, budget: int | None) -> int:
-    """What CUDA takes outside the allocator: as on the known card that is nearest in size."""
+    """Returns the bytes of the CUDA context, which are outside the allocator. Except in a
+    simulation, they are taken from the known GPU whose size is nearest to the budget."""
     trace = table.trace
     if not device.startswith("cuda") or budget is None:
         return 0
