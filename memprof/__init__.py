@@ -1,5 +1,22 @@
 """memprof explains PyTorch memory: what is in it, why it is still there, and what to change.
 
+Record a few steps, or open a file, to get a `MemoryProfile`:
+
+    with memprof.record() as recording:
+        train_step()
+    profile = memprof.categorize(recording)  # or memprof.load("run.memprof")
+    print(profile)
+
+Functions:
+    record: Returns a PyTorch profiler that is set up for memory profiling.
+    categorize: Turns a finished profiler into a `MemoryProfile`.
+    load: Opens a .memprof file, a Chrome trace, an allocator snapshot or a timeline export.
+    diff: Compares the peaks of two runs.
+    compare_ranks: Compares the peaks of the ranks of a distributed job.
+
+In a notebook, `%load_ext memprof` adds the `%%memprof` cell magic. `memprof.__version__` is the
+installed version. Each stage and its duration is logged at the INFO level to the logger "memprof".
+
 The names in `__all__` are public. Everything else is internal.
 """
 

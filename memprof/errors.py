@@ -2,7 +2,11 @@
 
 
 class MemprofError(Exception):
-    """The base of every error that memprof raises on purpose."""
+    """The base class of every error that memprof raises on purpose.
+
+    The message gives the cause and the remedy. The subclasses that docstrings name are `InputError`
+    (also a `ValueError`), `FileError` and `EvidenceError`; catch them as `MemprofError`.
+    """
 
 
 class InputError(MemprofError, ValueError):

@@ -9,9 +9,22 @@ from memprof.errors import InputError, MemprofError
 
 def register(shell: Any) -> None:
     def magic(line: str, cell: str) -> "memprof.MemoryProfile":
-        """Record this cell and return its profile. `%%memprof name` also stores it as `name`.
+        """Records the memory of this cell.
 
-        If the cell fails, as when memory runs out, the profile is shown ahead of the error.
+        Usage:
+            %%memprof [name]
+
+        Args:
+            line: Optionally, the name of a variable to store the profile in.
+            cell: The code to run, in the notebook's namespace.
+
+        Returns:
+            The cell's `MemoryProfile`, which the notebook displays. If the cell raises, as when
+            memory runs out, the profile is still stored, and is displayed before the error.
+
+        Raises:
+            InputError: If the text after `%%memprof` is not a variable name.
+            MemprofError: If PyTorch is not installed, or the cell allocates no tensor memory.
         """
         name = line.strip()
         if name and not name.isidentifier():

@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from memprof import inference
-from memprof.analyses import diff as comparing
 from memprof.analyses import ranks
+from memprof.analyses.diff import diff as diff_peaks
 from memprof.analyses.groups import Grouping
-from memprof.api import loading
+from memprof.api import loading, log
 from memprof.api.edits import from_saved, labelled_estimates
-from memprof.api.profile import By, Device, MemoryProfile
+from memprof.api.profile import By, Device, MemoryProfile, label_trace
 from memprof.errors import FileError, InputError, MemprofError
 from memprof.files import StrPath, readable
 from memprof.readers.streams import Progress
@@ -33,10 +32,29 @@ _LOST = "its task failed: "
 def categorize(
     result: Any, model: "torch.nn.Module | None" = None, strict: bool = True
 ) -> MemoryProfile:
-    """Labels the memory of a finished profiler, of its raw `kineto_results`, or of a file.
+    """Labels each allocation of a finished profiler with its category, module and source line.
 
-    `model` gives modules and parameters their real names. With `strict=False`, only
-    `profile_memory=True` is required, and `notes` says what is lost.
+    Args:
+        result: A finished `memprof.record()` or `torch.profiler.profile`, its raw
+            `kineto_results`, a legacy RPC profiler, or a path to pass to `load`.
+        model: The profiled module, which supplies the names of modules and parameters.
+            `record()` finds models by itself.
+        strict: Whether to require `record_shapes=True` and `with_stack=True` as well as
+            `profile_memory=True`. If False, the profile's `notes` say what is missing.
+
+    Returns:
+        The `MemoryProfile` of the run.
+
+    Raises:
+        InputError: If `result` is not a finished profiler, if a required profiler option was
+            off, or if `model` is given with a path or is not a module.
+        EvidenceError: If the profiler saw no memory.
+        FileError: If `result` is a path that cannot be read.
+
+    Example:
+        >>> with memprof.record() as recording:
+        ...     train_step()
+        >>> profile = memprof.categorize(recording)
     """
     if isinstance(result, str | os.PathLike):
         if model is not None:
@@ -51,12 +69,31 @@ def categorize(
     from memprof.readers.live import rpc
 
     with collector_paused():
-        trace = rpc.read(result) if rpc.is_legacy(result) else live.read(result, model, strict)
-        return MemoryProfile(inference.build(trace))
+        with log.stage("reading the profiler's events"):
+            trace = rpc.read(result) if rpc.is_legacy(result) else live.read(result, model, strict)
+        return MemoryProfile(label_trace(trace))
 
 
 def load(path: StrPath) -> MemoryProfile:
-    """Opens a .memprof file, a Chrome trace, an allocator snapshot or a timeline export."""
+    """Opens a recording, and labels its memory. This does not need PyTorch.
+
+    Args:
+        path: A .memprof file, a Chrome trace, an allocator snapshot or its HTML page, or an
+            `export_memory_timeline` file. The format is detected from the content, which may be
+            compressed with gzip, xz or bzip2.
+
+    Returns:
+        The `MemoryProfile` of the run, with any labels, window or prediction saved in the file.
+
+    Raises:
+        FileError: If the file is missing, damaged or in another format, or would take more
+            memory than the limit that the environment variable MEMPROF_READ_LIMIT overrides.
+        EvidenceError: If it is a trace or a snapshot without any allocations.
+        InputError: If `path` is not a path.
+
+    Warns:
+        MemprofWarning: If a Chrome trace is truncated. The events before the cut are loaded.
+    """
     with progress_bar(f"Reading {os.path.basename(str(path))}") as progress:
         return _load(path, progress)
 
@@ -64,7 +101,7 @@ def load(path: StrPath) -> MemoryProfile:
 def _load(path: StrPath, progress: Progress | None) -> MemoryProfile:
     with collector_paused():
         trace, edits = loading.read(path, progress)
-        whole = inference.build(trace, labelled_estimates(edits))
+        whole = label_trace(trace, labelled_estimates(edits))
         whole = replace(whole, name=readable(Path(path).name))
     try:
         return MemoryProfile(whole, from_saved(whole, edits))
@@ -73,7 +110,30 @@ def _load(path: StrPath, progress: Progress | None) -> MemoryProfile:
 
 
 def record(**profiler_options: Any) -> "torch.profiler.profile":
-    """A `torch.profiler.profile` with the needed flags on, which also lists the live tensors."""
+    """Returns a PyTorch profiler that is set up for memory profiling.
+
+    Unlike a plain profiler, it also records the tensors that already exist when it starts, and
+    which variables keep each tensor alive. Use it as a context manager, optionally call `step()`
+    after each training step, and then pass it to `categorize`.
+
+    Args:
+        **profiler_options: Arguments for `torch.profiler.profile`, such as `schedule`.
+            `record_shapes`, `profile_memory` and `with_stack` default to True.
+
+    Returns:
+        A `torch.profiler.profile` that has not started yet.
+
+    Raises:
+        InputError: If `profile_memory` is False.
+        MemprofError: If PyTorch is not installed.
+
+    Example:
+        >>> with memprof.record() as recording:
+        ...     for _ in range(3):
+        ...         train_step()
+        ...         recording.step()
+        >>> memprof.categorize(recording).leaks()
+    """
     try:
         from memprof.recording.recorder import Recording
     except ModuleNotFoundError as error:
@@ -90,21 +150,60 @@ def diff(
     depth: int | None = None,
     fold: bool = False,
 ) -> pd.DataFrame:
-    """Bytes for each group at each run's own peak, and the change."""
+    """Compares two runs, each at its own peak.
+
+    Args:
+        before: The baseline profile, or the path of its file.
+        after: The other profile, or the path of its file.
+        by: The column of `allocations` to group by, or a list of columns.
+        device: The device to compare. By default, each profile's own default device.
+        depth: When grouping by module, keep only this many parts of each dotted name.
+        fold: When grouping by module, merge repeated layers, as in `layers.*.mlp`.
+
+    Returns:
+        A DataFrame indexed by group, with the largest absolute change first. Its columns are in
+        bytes: `before`, `after` and `change` (after minus before).
+
+    Raises:
+        InputError: If `by` or `depth` is invalid, or either profile lacks the device.
+        FileError: If a file cannot be read.
+        EvidenceError: If the profile has no timeline, which is the case for RPC profiles.
+
+    Example:
+        >>> memprof.diff(profile, profile.what_if(batch_scale=2), by="module", fold=True)
+    """
     grouping = Grouping.of(by, depth, fold)
     old, new = (each if isinstance(each, MemoryProfile) else load(each) for each in (before, after))
-    return comparing.diff(old.peak(device), new.peak(device), grouping)
+    return diff_peaks(old.peak(device), new.peak(device), grouping)
 
 
 def compare_ranks(
     paths: StrPath | Iterable[StrPath], executor: Executor | None = None
 ) -> pd.DataFrame:
-    """A row for each rank's file, or for each file in a folder, naming where outliers differ.
+    """Compares the peak memory of the ranks of a distributed job.
 
-    Each file is read in a task of its own, by `executor` or else by local processes.
+    Args:
+        paths: A folder with a file for each rank, or a list of files and folders.
+        executor: Reads the files, one in each task. By default, a pool of local processes.
+
+    Returns:
+        A DataFrame with a row for each file, ordered by rank, and these columns:
+
+        - `rank`: From the trace, else from the file's name, else the lowest unused number.
+        - `peak_bytes`, `phase`, `device`: The peak on the rank's default device.
+        - `excess_bytes`: The peak minus the median peak.
+        - `outlier`: Whether the peak is more than 5% from the median.
+        - `category`, `module`: Where an outlier differs most from the median.
+        - `<category>_bytes`: The bytes of each category at the peak.
+        - `out_of_memory`: Whether the rank ran out of memory.
+        - `path`, `error`: The file, and why it could not be read. That does not raise.
+
+    Raises:
+        InputError: If there are no files.
     """
     files = _rank_files(paths)
-    summaries = _gather(files, executor) if executor else _gather_locally(files)
+    with log.stage(f"reading the files of {len(files):,} ranks"):
+        summaries = _gather(files, executor) if executor else _gather_locally(files)
     return ranks.compare(summaries)
 
 

@@ -7,6 +7,7 @@ import re
 import zlib
 from pathlib import Path
 
+from memprof.api import log
 from memprof.errors import FileError, InputError, MemprofError
 from memprof.files import StrPath, describe_backups
 from memprof.readers import chrome, snapshot, timeline
@@ -38,8 +39,8 @@ def read(path: StrPath, progress: Progress | None = None) -> tuple[Trace, tuple[
             f"load() takes a path, not {type(path).__name__}. For a profiler, use categorize()."
         ) from None
     try:
-        with open_plain(file, progress) as (stream, budget):
-            trace, edits = _read(stream, budget)
+        with log.stage(f"reading {path}"), open_plain(file, progress) as (stream, budget):
+            trace, edits = _read(stream, budget, path)
         charge_analysis(trace, budget)
         return without_home_folders(trace, edits)
     except MemprofError as error:
@@ -53,23 +54,33 @@ def read(path: StrPath, progress: Progress | None = None) -> tuple[Trace, tuple[
             raise FileError(f"{path}: the last run saved nothing. {earlier}") from error
         cause = getattr(error, "strerror", None) or error
         raise FileError(
-            f"{path}: cannot be read ({cause}). Check the path and the copy."
+            f"{path}: cannot be read ({cause}). Check the path, and that the file is complete."
         ) from error
 
 
-def _read(stream: io.BufferedReader, budget: MemoryBudget) -> tuple[Trace, tuple[Edit, ...]]:
+def _read(
+    stream: io.BufferedReader, budget: MemoryBudget, path: StrPath
+) -> tuple[Trace, tuple[Edit, ...]]:
+    def detected(kind: str) -> None:
+        log.logger().info("%s looks like %s", path, kind)
+
     head = stream.peek(1 << 16)
     if kind := next((name for name, mark in _ARCHIVES.items() if re.match(mark, head)), None):
         raise FileError(f"it is a {kind} archive. Unpack it first, and give the trace in it.")
     if head.startswith(b"PK"):
+        detected("a .memprof file")
         return archive.read(read_whole(stream), budget)
     if re.match(rb"\x80[\x02-\x05]", head):
+        detected("an allocator snapshot")
         return snapshot.read(read_whole(stream), budget), ()
     if re.match(rb"(?i)\s*<(!doctype html|!--|html)", head):
-        return snapshot.read(snapshot.snapshot_in(read_whole(stream)), budget), ()
+        detected("a web page with an allocator snapshot")
+        return snapshot.read(snapshot.extract_from_html(read_whole(stream)), budget), ()
     if re.match(rb"\s*\[\s*\[", head):
+        detected("an export_memory_timeline file")
         return timeline.read(read_whole(stream), budget), ()
     if re.match(rb"\s*(\{|\[\s*[{\]])", head):
+        detected("a Chrome trace")
         return chrome.read(stream, budget), ()
     if not head.strip():
         raise FileError("it is empty. The job may have ended before writing it; record it again.")

@@ -1,4 +1,4 @@
-"""The analyses' results as users get them: they print well, in a terminal and in a notebook."""
+"""The result classes that users get. They add docs, text, HTML and plots to the analyses' own."""
 
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any, Self
@@ -14,10 +14,10 @@ from memprof.analyses.timeline import stack
 from memprof.errors import EvidenceError
 from memprof.inference import AllocationTable
 from memprof.views.allocator import fragmentation_parts, out_of_memory
+from memprof.views.common import note_parts
 from memprof.views.document import Part, as_html, as_text
 from memprof.views.explanation import NO_PATH, explanation_parts, path_parts
 from memprof.views.peak import peak_parts
-from memprof.views.phrases import note_parts
 from memprof.views.suggestions import suggestion_parts
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 
 def chart_tag(table: AllocationTable, device: object) -> str:
+    """Returns the timeline by category as an HTML `img` tag."""
     from memprof.views import chart, figures
 
     figure = figures.new_figure()
@@ -43,6 +44,8 @@ def axes_or_new(ax: "Axes | None", height: float = 4.4, width: float = 10) -> "A
 
 
 class _Shown:
+    """Gives a result a text and an HTML representation, both built from `_parts`."""
+
     @classmethod
     def _of(cls, result: Any) -> Self:
         return cls(**{each.name: getattr(result, each.name) for each in fields(result)})
@@ -58,7 +61,40 @@ class _Shown:
 
 
 class Peak(_Shown, peak.Peak):
-    """The moment of greatest memory on one device."""
+    """The first moment at which the most memory was in use on one device.
+
+    Attributes:
+        bytes: The memory in use.
+        time_ns: The moment, on the clock of `MemoryProfile.timeline`.
+        phase: "forward", "backward", "optimizer" or "other", or None if unknown.
+        step: The number of the step, or None if the run has no steps.
+        device: A name such as "cuda:0".
+        allocations: The rows of `MemoryProfile.allocations` that were alive, largest first.
+        is_predicted: Whether the profile came from `what_if`.
+        is_simulated: Whether the profile came from `memprof simulate`.
+        part: For a profile from `window`, a description of the window. Otherwise None.
+        partial_categories: The categories whose sizes are lower bounds, because some of their
+            memory may be counted as untraced.
+    """
+
+    def by(self, *columns: str, depth: int | None = None, fold: bool = False) -> "pd.Series[int]":
+        """Breaks the peak down by group.
+
+        Args:
+            *columns: The columns of `allocations` to group by. By default "category".
+            depth: When grouping by module, keep only this many parts of each dotted name.
+            fold: When grouping by module, merge repeated layers, as in `layers.*.mlp`.
+
+        Returns:
+            A Series of bytes, indexed by group, largest first. It adds up to `bytes`.
+
+        Raises:
+            InputError: If a column or `depth` is invalid.
+
+        Example:
+            >>> profile.peak().by("category", "module", fold=True)
+        """
+        return super().by(*columns, depth=depth, fold=fold)
 
     def _parts(self) -> list[Part]:
         classes = module_classes(self._table)
@@ -69,7 +105,29 @@ class Peak(_Shown, peak.Peak):
 
 
 class OutOfMemory(_Shown, oom.OutOfMemory):
-    """The last request that failed, and why."""
+    """The last allocation that failed, and why. A value is None where the trace does not give it.
+
+    Attributes:
+        requested_bytes: The size of the request.
+        cause: "too_large" if the request alone exceeds the device, "full" if live tensors leave
+            no room, "fragmented" if the free memory is cached in unusable pieces, "outside" if
+            memory outside PyTorch's allocator took the room, or "unknown".
+        verdict: The cause in words, with the numbers behind it.
+        device: A name such as "cuda:0".
+        time_ns: When the request failed.
+        phase: "forward", "backward", "optimizer" or "other".
+        op: The operator that made the request.
+        module: The module that the operator ran in.
+        source: The `file:line` of the request.
+        allocated_bytes: The memory in use at that moment.
+        reserved_bytes: The memory that the caching allocator had reserved.
+        free_bytes: The free memory of the device, according to the driver.
+        capacity_bytes: The size of the device.
+        alive: A Series of the bytes in use, by category.
+        count: The number of requests that failed.
+        partial_categories: The categories in `alive` whose sizes are lower bounds, because some
+            of their memory may be counted as untraced.
+    """
 
     def _parts(self) -> list[Part]:
         return [*out_of_memory(self), *note_parts(self._table.notes)]
@@ -79,10 +137,29 @@ class OutOfMemory(_Shown, oom.OutOfMemory):
 
 
 class Path(_Shown, tuple[Step, ...]):
-    """The chain in the data-flow graph that justifies a category."""
+    """The chain in the data-flow graph that justifies a category, as a tuple of steps.
+
+    It is empty if the trace has no data flow, and for estimated or recomputed allocations. Each
+    step is a tensor, an operator or a backward node, with these fields:
+
+    - `link`: How the previous step leads to this one, in words. None for the first.
+    - `name`: Its name, or for an unnamed tensor "#" and the allocation id.
+    - `key`, `version`, `category`: For a tensor. The category ignores `relabel`.
+    - `module`, `source`: For an operator or a backward node.
+    """
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draws the chain from top to bottom, with its tensors coloured by category."""
+        """Draws the chain from top to bottom, with its tensors coloured by category.
+
+        Args:
+            ax: The matplotlib axes to draw on. By default a new figure, without pyplot.
+
+        Returns:
+            The axes.
+
+        Raises:
+            EvidenceError: If the path is empty.
+        """
         from memprof.views import flow_chart
 
         if not self:
@@ -96,7 +173,33 @@ class Path(_Shown, tuple[Step, ...]):
 
 
 class Explanation(_Shown, explain.Explanation):
-    """What made one allocation, and what kept it alive."""
+    """What made one allocation, why it has its category, and what kept it alive.
+
+    A value is None where it does not apply, or the trace does not record it.
+
+    Attributes:
+        allocation_id: Its index in `MemoryProfile.allocations`.
+        bytes: Its size.
+        device: A name such as "cuda:0".
+        shape: The shape of the tensor as it was first seen.
+        dtype: The element type, such as "float32".
+        category: Its `Category`, or your own label.
+        reason: The rule that assigned the category.
+        path: The `Path` through the data-flow graph that justifies the category.
+        op: The top-level operator that allocated it.
+        module: The module that it belongs to.
+        source: The innermost `file:line` outside torch.
+        caller: The innermost `file:line` outside installed packages.
+        stack: The call stack, outermost first, as a tuple of "file:line in function".
+        start_ns: When it was allocated, or None if that was outside the recording.
+        end_ns: When it was freed, or None if it was still alive at the end.
+        last_use_op: The last operator that used it.
+        last_use_source: The `file:line` of that operator.
+        last_use_ns: The time of the last use.
+        waits_for: The backward node that it is saved for.
+        held_ns: The time from its last use until it was freed, or until the recording ended.
+        holder: The variable or attribute that kept it alive.
+    """
 
     path: Path
 
@@ -105,7 +208,17 @@ class Explanation(_Shown, explain.Explanation):
         return super()._of(replace(result, path=Path(result.path)))
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draws the data-flow graph around the allocation, coloured by category."""
+        """Draws the operators that made and used the allocation, with their tensors.
+
+        Args:
+            ax: The matplotlib axes to draw on. By default a new figure, without pyplot.
+
+        Returns:
+            The axes.
+
+        Raises:
+            EvidenceError: If the trace has no data flow, as in a Chrome trace or a snapshot.
+        """
         from memprof.views import flow_chart
 
         require_flow(self._table, "Drawing the graph")
@@ -120,17 +233,31 @@ class Explanation(_Shown, explain.Explanation):
 
 
 class Fragmentation(_Shown, fragmentation.Fragmentation):
-    """Reserved against allocated memory."""
+    """The memory that the caching allocator reserved, compared with what tensors used.
+
+    Attributes:
+        device: A name such as "cuda:0".
+        timeline: A DataFrame of `allocated` and `reserved` bytes, indexed by `time_ns`.
+        largest_free_block: The bytes of the largest cached block at the end. None unless the
+            profile is from an allocator snapshot, and includes its end.
+        pinned: A DataFrame of the allocations that keep a mostly empty segment reserved, indexed
+            by id, with `bytes`, `segment_bytes`, `segment_free_bytes`, `category` and `source`.
+            None whenever `largest_free_block` is.
+    """
 
     def _parts(self) -> list[Part]:
         return fragmentation_parts(self)
 
 
 class Suggestions(pd.DataFrame):
-    """It shows whole code and readable sizes, while it has the columns that it came with."""
+    """The DataFrame that `MemoryProfile.suggest` returns, which documents its columns.
+
+    It prints as a list with complete code and readable sizes. Once its columns are changed, it
+    prints like any other DataFrame.
+    """
 
     @classmethod
-    def of(cls, dataframe: pd.DataFrame) -> Self:
+    def _of(cls, dataframe: pd.DataFrame) -> Self:
         shown = cls(dataframe)
         shown.attrs = {
             **dataframe.attrs,

@@ -20,11 +20,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     import memprof
-    from memprof.api.checks import check_run, require_comparable, require_whole_baseline, run_peak
+    from memprof.api.summary import (
+        check_run,
+        require_comparable,
+        require_complete_baseline,
+        run_peak,
+    )
     from memprof.units import parse_size
     from memprof.views import plain
     from memprof.views.checks import check_parts
-    from memprof.views.phrases import frame, note_parts
+    from memprof.views.common import frame, note_parts
 
     if options.max_peak is None and options.baseline is None:
         raise InputError("there is nothing to check. Give --max-peak, or --baseline.")
@@ -41,9 +46,9 @@ def execute(options: argparse.Namespace) -> int:
     checks = check_run(profile, options.file, limits, options.device)
     passed = all(each.passed for each in checks)
     if options.baseline is not None and not passed and all(each.passed for each in checks[:-1]):
-        require_whole_baseline(baseline, options.baseline, options.device)
+        require_complete_baseline(baseline, options.baseline, options.device)
     if not passed:
-        common.say_if_bytes("--max-peak", options.max_peak)
+        common.note_if_unitless("--max-peak", options.max_peak)
     parts = [
         *check_parts(checks),
         *([] if passed else changes),

@@ -2,12 +2,15 @@
 
 import argparse
 import json
+import logging
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TextIO
 
+from memprof.api import log
 from memprof.errors import FileError, InputError
 from memprof.files import resolved
 
@@ -15,17 +18,19 @@ if TYPE_CHECKING:
     from memprof.views.document import Part
 
 FAILED, ERROR = 1, 2
+FILE_HELP = "a .memprof file, a Chrome trace, an allocator snapshot or a timeline export"
 _PIPE_WIDTH = 200
 
 
 def add_file(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE")
+    parser.add_argument("file", metavar="FILE", help=FILE_HELP)
     add_device(parser)
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--device", help="such as cuda:1, 1 or cpu; by default the fullest accelerator"
+        "--device",
+        help="such as cuda:1, 1 or cpu; by default the accelerator with the highest peak",
     )
 
 
@@ -45,7 +50,7 @@ def add_grouping(parser: argparse.ArgumentParser, default: str | None = "categor
     parser.add_argument("--fold", action="store_true", help="merge repeated layers")
 
 
-def say_if_simulated(*profiles: Any) -> None:
+def note_if_simulated(*profiles: Any) -> None:
     """For an answer that has no notes of its own."""
     from memprof.api.summary import is_simulated
 
@@ -58,7 +63,7 @@ def lacks_unit(size: str | None) -> bool:
     return bool(re.fullmatch(r"\s*(\d{1,6}|\d*\.\d*)\s*", size or ""))
 
 
-def say_if_bytes(flag: str, size: str | None) -> None:
+def note_if_unitless(flag: str, size: str | None) -> None:
     if lacks_unit(size):
         complain(f"note: {flag} {size} has no unit, so it is bytes. Did you mean {size}GiB?")
 
@@ -78,7 +83,7 @@ def show(options: argparse.Namespace, parts: "Sequence[Part]", data: Any) -> Non
     from memprof.views import document, plain
 
     if sys.stdout is None:
-        raise FileError("stdout is closed, so the answer cannot be written.")
+        raise FileError("stdout is closed, so the output cannot be written.")
     if options.json:
         print(json.dumps(plain.plain(data), indent=2))
         return
@@ -91,7 +96,37 @@ def show(options: argparse.Namespace, parts: "Sequence[Part]", data: Any) -> Non
 
 
 def complain(message: str, stream: TextIO | None = None) -> None:
-    """One line on stderr. File names in it may hold control codes."""
-    line = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in message)
+    """Prints `message` as one line on stderr, or on `stream`."""
     if stream := stream or sys.stderr:
-        stream.write(f"memprof: {line}\n")
+        stream.write(f"memprof: {escape_unprintable(message)}\n")
+
+
+def escape_unprintable(text: str) -> str:
+    """Escapes the control codes that file names and traces can contain."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+class LogHandler(logging.Handler):
+    """Prints log records like the command's other messages, on stderr or on `stream`."""
+
+    def __init__(self, stream: TextIO | None = None) -> None:
+        super().__init__()
+        self._stream = stream
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # a full or closed stderr must not cost the result
+            complain(record.getMessage(), self._stream)
+
+
+@contextmanager
+def logging_to_stderr() -> Iterator[None]:
+    """Prints memprof's log during the block, and then restores the logger's settings."""
+    logger, handler = log.logger(), LogHandler()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

@@ -23,4 +23,4 @@ def execute(options: argparse.Namespace) -> None:
     common.require_other_file(options.output, options.file)
     profile = windows.load(options)
     profile.save(options.output, device=options.device)
-    common.say_if_simulated(profile)
+    common.note_if_simulated(profile)

@@ -7,8 +7,8 @@ from memprof.cli import common
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("before", metavar="A")
-    parser.add_argument("after", metavar="B")
+    parser.add_argument("before", metavar="A", help="the earlier run's file")
+    parser.add_argument("after", metavar="B", help="the later run's file")
     parser.add_argument("-o", "--output", help="also draw both timelines: .png, .svg or .pdf")
     common.add_device(parser)
     common.add_grouping(parser)
@@ -17,18 +17,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     import memprof
-    from memprof.api.charts import save_comparison
+    from memprof.api.summary import save_comparison
     from memprof.files import readable
     from memprof.units import format_size
     from memprof.views import formats
+    from memprof.views.common import frame
     from memprof.views.document import Paragraph
-    from memprof.views.phrases import frame
 
     if options.output:
         formats.suffix_of(options.output, formats.PICTURES)  # fail before a long load
         common.require_other_file(options.output, options.before, options.after)
     before, after = memprof.load(options.before), memprof.load(options.after)
-    common.say_if_simulated(before, after)
+    common.note_if_simulated(before, after)
     device, depth, fold = options.device, options.depth, options.fold
     table = memprof.diff(before, after, options.by, device=device, depth=depth, fold=fold)
     if options.output:

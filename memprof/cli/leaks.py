@@ -12,11 +12,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     import memprof
+    from memprof.views.common import frame, note_parts
     from memprof.views.document import Paragraph
-    from memprof.views.phrases import frame, note_parts
 
     profile = memprof.load(options.file)
-    common.say_if_simulated(profile)
+    common.note_if_simulated(profile)
     table = profile.leaks(device=options.device)
     notes = table.attrs["notes"]
     nothing = Paragraph("No leaks:", "no line gains memory from step to step.")

@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    from memprof.api.charts import save_chart
+    from memprof.api.summary import save_chart
     from memprof.errors import InputError
     from memprof.views import formats
 

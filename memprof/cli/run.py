@@ -1,15 +1,18 @@
 """run an unmodified script, and record a few steps and each new kind of pass"""
 
 import argparse
+import logging
 import os
+import sys
+import time
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
+from memprof.api import log
 from memprof.api.script import Job, Order, find_program
 from memprof.cli import common, scripts
-from memprof.cli.streams import RealStream
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,8 +24,8 @@ def execute(options: argparse.Namespace) -> Callable[[], None]:
     command, path = scripts.command(options), _for_this_rank(scripts.output_path(options.output))
     program = find_program(command, options.is_module)
     order = Order(program, path, options.skip, options.steps, options.seconds)
-    stdout: Any = RealStream("stdout")
-    stderr: Any = RealStream("stderr")
+    stdout: Any = _OriginalStream("stdout")
+    stderr: Any = _OriginalStream("stderr")
 
     def show(found: Any) -> None:
         from memprof.views import plain
@@ -31,10 +34,51 @@ def execute(options: argparse.Namespace) -> Callable[[], None]:
         with redirect_stdout(stdout):
             common.show(options, summary(found), plain.summary(found))
 
-    return Job(order, show, lambda message: common.complain(message, stderr))
+    job = Job(order, show, lambda message: common.complain(message, stderr))
+
+    def run_script() -> None:
+        log.isolate()
+        if options.verbose:
+            log.logger().setLevel(logging.INFO)
+            log.logger().addHandler(common.LogHandler(stderr))
+        log.logger().info("running %s", scripts.describe(options, command))
+        start = time.perf_counter()
+        try:
+            job()
+        finally:  # unlike `log.stage`, this also covers `sys.exit`
+            log.logger().info("the script took %.2f s", time.perf_counter() - start)
+
+    return run_script
 
 
 def _for_this_rank(path: Path) -> Path:
     rank = os.environ.get("RANK", "")
     is_rank = rank.isdecimal() and "WORLD_SIZE" in os.environ
     return path.with_suffix(f".rank{rank}.memprof") if is_rank else path
+
+
+class _OriginalStream:
+    def __init__(self, name: str) -> None:
+        self._name, stream = name, getattr(sys, name)
+        self.encoding = stream.encoding if stream else "ascii"
+        self._copy = os.dup(stream.fileno()) if stream else os.open(os.devnull, os.O_WRONLY)
+        self._identity = os.fstat(self._copy)
+
+    def isatty(self) -> bool:
+        return os.isatty(self._copy)
+
+    def write(self, text: str) -> int:
+        """After what the script has written. A reader that has gone is no fault of the script's."""
+        own: list[Any] = [getattr(sys, self._name), getattr(sys, f"__{self._name}__")]
+        for stream in own:
+            with suppress(AttributeError, OSError, ValueError):
+                stream.flush()
+        with suppress(OSError):
+            # A script that closes every descriptor may since have opened a file under this one.
+            if os.path.samestat(os.fstat(self._copy), self._identity):
+                with open(self._copy, "wb", closefd=False) as real:
+                    real.write(text.encode(self.encoding, "backslashreplace"))
+        return len(text)
+
+    def flush(self) -> None:
+        """Nothing is held back."""

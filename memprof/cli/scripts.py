@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from memprof.files import readable
 
 
 def add_options(parser: argparse.ArgumentParser, output: str, skip: int) -> None:
-    parser.add_argument("-o", "--output", default=output, help="(default: %(default)s)")
+    parser.add_argument(
+        "-o", "--output", default=output, help="the .memprof file to write (default: %(default)s)"
+    )
     parser.add_argument(
         "--skip", type=int, default=skip, metavar="N", help="warm-up steps (default: %(default)s)"
     )
@@ -26,7 +29,12 @@ def add_options(parser: argparse.ArgumentParser, output: str, skip: int) -> None
     )
     common.add_json(parser)
     parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module")
-    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]")
+    parser.add_argument(
+        "command",
+        nargs=argparse.REMAINDER,
+        metavar="SCRIPT [ARGS]",
+        help="the script and its own arguments; memprof's options go before it",
+    )
 
 
 def command(options: argparse.Namespace) -> list[str]:
@@ -46,6 +54,11 @@ def command(options: argparse.Namespace) -> list[str]:
         raise InputError("the profiler cannot read this path in this locale. Set PYTHONUTF8=1.")
     common.require_other_file(options.output, found[0])
     return found
+
+
+def describe(options: argparse.Namespace, command: list[str]) -> str:
+    """Returns the script's command line, for the log."""
+    return shlex.join(["-m"] * options.is_module + command)
 
 
 def output_path(output: str) -> Path:

@@ -20,6 +20,6 @@ def execute(options: argparse.Namespace) -> None:
 
     profile = memprof.load(options.file)
     table = profile.suggest(options.budget, device=options.device)
-    common.say_if_bytes("--budget", options.budget)
+    common.note_if_unitless("--budget", options.budget)
     parts = [headline(profile.peak(options.device)), *suggestion_parts(table)]
     common.show(options, parts, table)

@@ -22,9 +22,9 @@ def execute(options: argparse.Namespace) -> None:
     from memprof.api.summary import summary_of
     from memprof.views import plain
     from memprof.views.allocator import fragmentation_parts, out_of_memory
+    from memprof.views.common import frame, note_parts
     from memprof.views.document import Paragraph
     from memprof.views.explanation import explanation_parts
-    from memprof.views.phrases import frame, note_parts
     from memprof.views.summary import summary
 
     if common.lacks_unit(size := options.capacity):
@@ -33,7 +33,7 @@ def execute(options: argparse.Namespace) -> None:
     is_grouped = options.by or options.depth is not None or options.fold
     is_about_failure = options.oom or options.capacity
     if options.explain is not None or is_about_failure or options.fragmentation or is_grouped:
-        common.say_if_simulated(profile)
+        common.note_if_simulated(profile)
     if options.explain is not None:
         found = profile.explain(options.explain)
         common.show(options, explanation_parts(found), found)

@@ -17,14 +17,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def load(options: argparse.Namespace) -> Any:
     import memprof
-    from memprof.api.summary import is_simulated, start_of
+    from memprof.api.summary import is_simulated, start_time
 
     profile = memprof.load(options.file)
     if (options.step, options.scope, options.time) == (None, None, None):
         return profile
     if options.time is not None and is_simulated(profile):
         raise InputError("a simulation has no real times. Narrow it with --step or --scope.")
-    time = None if options.time is None else _time(options.time, start_of(profile))
+    time = None if options.time is None else _time(options.time, start_time(profile))
     return profile.window(options.step, options.scope, time)
 
 

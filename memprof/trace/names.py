@@ -10,7 +10,21 @@ from memprof.trace.columns import NONE, Ints
 
 
 class Category(StrEnum):
-    """What an allocation is for, in the order in which charts stack them."""
+    """What an allocation is used for. The members are strings, in the order that charts stack them.
+
+    Attributes:
+        UNTRACED: Counted by the allocator, but not described by any event.
+        PARAMETER: A weight, trained or frozen.
+        BUFFER: Other persistent state of the model, such as running statistics.
+        OPTIMIZER_STATE: Kept by the optimizer from one step to the next.
+        GRADIENT: The `.grad` of a weight.
+        COMMUNICATION: DDP's buckets, and the weights that FSDP gathers.
+        INPUT: The batch, and the data that it is taken from.
+        ACTIVATION: A result of a forward pass, often saved for backward.
+        AUTOGRAD_DETAIL: Other memory of the backward pass, such as intermediate gradients.
+        TEMPORARY: Scratch memory of one operator or one update, and library workspaces.
+        UNKNOWN: No rule applies.
+    """
 
     UNTRACED = "untraced"
     PARAMETER = "parameter"
@@ -39,10 +53,13 @@ class Phase(StrEnum):
 
 
 class TensorKey(NamedTuple):
-    """One lifetime of one tensor's storage.
+    """Identifies one lifetime of one tensor's storage.
 
-    `tensor_id` stays the same when a storage is resized. `storage` is the address, which the
-    allocator reuses. `allocation_id` is unique, and is the row's index in `allocations`.
+    Attributes:
+        tensor_id: Stays the same when a storage is resized. None if the trace has no tensor ids.
+        storage: The address, which the allocator reuses. None if the trace does not give it.
+        allocation_id: Unique in a profile. It is the row's index in `MemoryProfile.allocations`.
+        device: A name such as "cuda:0".
     """
 
     tensor_id: int | None

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from memprof.units import format_size
+from memprof.views.common import frame, in_words, note_parts, shares
 from memprof.views.document import Paragraph, Part
-from memprof.views.phrases import frame, in_words, note_parts, shares
 
 if TYPE_CHECKING:
     from memprof.analyses.fragmentation import Fragmentation

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from memprof.trace.names import TOTAL
 from memprof.units import format_size, matters
+from memprof.views.common import shares
 from memprof.views.document import Paragraph, Part
 from memprof.views.peak import categories
-from memprof.views.phrases import shares
 
 if TYPE_CHECKING:
     from memprof.analyses.budget import Check

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from memprof.units import format_duration, format_size
+from memprof.views.common import in_words
 from memprof.views.document import Paragraph, Part, Table
-from memprof.views.phrases import in_words
 
 if TYPE_CHECKING:
     from memprof.analyses.explain import Explanation

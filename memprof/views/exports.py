@@ -59,6 +59,6 @@ def write_csv(stream: BinaryIO, table: pd.DataFrame) -> None:
     table.to_csv(stream, encoding="utf-8", lineterminator="\r\n")
 
 
-def write_json(stream: BinaryIO, value: Any, packed: bool) -> None:
+def write_json(stream: BinaryIO, value: Any, compressed: bool) -> None:
     text = json.dumps(value).encode()
-    stream.write(gzip.compress(text, 6, mtime=0) if packed else text)
+    stream.write(gzip.compress(text, 6, mtime=0) if compressed else text)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from memprof.trace.names import MISSING
 from memprof.units import format_size
+from memprof.views.common import NAME_WIDTH, shares
 from memprof.views.document import Beside, Paragraph, Part, Table, shortened
-from memprof.views.phrases import NAME_WIDTH, shares
 from memprof.views.verdict import qualified
 
 if TYPE_CHECKING:

@@ -2,8 +2,8 @@
 
 import pandas as pd
 
+from memprof.views.common import frame, note_parts
 from memprof.views.document import Paragraph, Part
-from memprof.views.phrases import frame, note_parts
 
 _SHOWN = ["rank", "peak_bytes", "excess_bytes", "phase", "category", "module"]
 _TITLES = {"category": "differs in", "module": "of module"}

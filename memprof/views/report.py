@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from memprof.trace.names import MISSING, ROOT_MODULE
-from memprof.views import meanings, palette
+from memprof.trace import Category, Phase
+from memprof.trace.names import MISSING, OTHERS, ROOT_MODULE
+from memprof.views import palette
+from memprof.views.common import note_parts
 from memprof.views.document import Paragraph, Part, as_html, printable, shortened
 from memprof.views.peak import headline
-from memprof.views.phrases import note_parts
 from memprof.views.suggestions import suggestion_parts
 from memprof.views.summary import opening, verdicts
 from memprof.views.verdict import NOT_TIME
@@ -29,6 +30,40 @@ if TYPE_CHECKING:
 GROUPINGS = ("category", "module", "holder", "phase")
 _SCRIPTS = ("data.js", "dom.js", "marks.js", "chart.js", "table.js", "trees.js", "main.js")
 _LONGEST_TEXT = 200
+
+
+# What each group of the chart means, for a reader without the docs.
+_REST = {OTHERS: "the smaller groups together"}
+_DESCRIPTIONS: dict[str, dict[str, str]] = {
+    "category": {
+        Category.UNTRACED: "counted by the allocator, but no event describes it",
+        Category.PARAMETER: "a weight, trained or frozen",
+        Category.BUFFER: "other lasting state of the model, such as running statistics",
+        Category.OPTIMIZER_STATE: "kept by the optimizer from one step to the next",
+        Category.GRADIENT: "the .grad of a weight",
+        Category.COMMUNICATION: "DDP's buckets, and the weights that FSDP gathers",
+        Category.INPUT: "the batch, and the data that it is cut from",
+        Category.ACTIVATION: "a result of a forward pass, often saved for backward",
+        Category.AUTOGRAD_DETAIL: "other memory of backward, such as gradients in flight",
+        Category.TEMPORARY: "scratch of one operator or one update, and libraries' workspaces",
+        Category.UNKNOWN: "no rule applies",
+    },
+    "module": {
+        MISSING: "made outside any module, or before the recording",
+        ROOT_MODULE: "of the model itself, and of none of its layers",
+        **_REST,
+    },
+    "holder": {MISSING: "no search met it: it was short-lived, or held inside torch", **_REST},
+    "phase": {
+        MISSING: "made before the recording",
+        Phase.OTHER: "made between the passes and the update",
+    },
+}
+_NO_HOLDERS = {MISSING: "this recording has no holders; memprof.record() and memprof run find them"}
+_NO_MODULES = (
+    "This has no modules: snapshots and timeline files never do, nor a trace without "
+    "with_stack=True, nor a run that calls none. memprof.record() and `memprof run` record them."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +104,7 @@ def as_page(page: Page) -> str:
         "notTime": NOT_TIME,
         "devices": [_device(each, page.has_modules) for each in page.devices],
         "scopes": [(_text(name), *rest) for name, *rest in page.scopes],
-        "meanings": meanings.GROUPS | ({} if page.has_holders else {"holder": meanings.NO_HOLDERS}),
+        "meanings": _DESCRIPTIONS | ({} if page.has_holders else {"holder": _NO_HOLDERS}),
         "colours": {
             "category": palette.CATEGORY_COLOURS,
             "phase": palette.PHASE_COLOURS,
@@ -103,7 +138,7 @@ def _text(text: str) -> str:
 def _device(device: DevicePage, has_modules: bool) -> dict[str, Any]:
     found, summary, table = device.digest, device.summary, device.suggestions
     lead = [headline(summary.peak, summary.other_peaks)] if summary.peak else []
-    notes = [*summary.notes, *[meanings.NO_MODULES] * (not has_modules), *_merged(found)]
+    notes = [*summary.notes, *[_NO_MODULES] * (not has_modules), *_merged(found)]
     fixes: list[Part] = (
         [Paragraph("No predictions.", table)] if isinstance(table, str) else suggestion_parts(table)
     )

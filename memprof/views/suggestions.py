@@ -3,8 +3,8 @@
 import pandas as pd
 
 from memprof.units import format_duration, format_size
+from memprof.views.common import note_parts
 from memprof.views.document import Listing, Paragraph, Part
-from memprof.views.phrases import note_parts
 
 _COSTS = {"free": "Free", "time": "Costs time", "training": "Changes training"}
 

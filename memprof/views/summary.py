@@ -8,9 +8,9 @@ import pandas as pd
 
 from memprof.units import format_size
 from memprof.views.allocator import out_of_memory
+from memprof.views.common import frame, note_parts
 from memprof.views.document import Paragraph, Part
 from memprof.views.peak import peak_parts
-from memprof.views.phrases import frame, note_parts
 from memprof.views.verdict import verdict
 
 if TYPE_CHECKING:

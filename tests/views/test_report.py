@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import memprof
-from memprof.api import page as gathering
+from memprof.api import report_data as gathering
 from tests.support import MIB, ROOT, made
 from tests.support.findings import recorded
 

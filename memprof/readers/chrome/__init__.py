@@ -1,5 +1,5 @@
 """Chrome traces from `export_chrome_trace`, the TensorBoard handler and the edge profiler."""
 
-from memprof.readers.chrome.assembly import read
+from memprof.readers.chrome.reader import read
 
 __all__ = ["read"]

@@ -1,6 +1,5 @@
 """Allocator snapshots from `torch.cuda.memory._dump_snapshot`."""
 
-from memprof.readers.snapshot.history import read
-from memprof.readers.snapshot.page import snapshot_in
+from memprof.readers.snapshot.reader import extract_from_html, read
 
-__all__ = ["read", "snapshot_in"]
+__all__ = ["extract_from_html", "read"]

@@ -1,14 +1,23 @@
 """Loading a pickle of plain data. Without globals, a pickle has nothing that it can call."""
 
 import io
+import mmap
 import pickle
-from contextlib import suppress
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, NoReturn
 
 from memprof.errors import FileError
 from memprof.readers.limits import MemoryBudget
-from memprof.readers.snapshot.memory_cap import memory_cap
 from memprof.readers.snapshot.opcodes import check_pickle
+
+if sys.platform == "linux":
+    import resource
+
+_STATM, _DATA_PAGES = Path("/proc/self/statm"), 5
 
 _USUAL_EXPANSION = 16  # the objects of real snapshots take 2 to 12 times the pickle's bytes
 _USUAL_PACKING = 100
@@ -49,8 +58,35 @@ def _load(content: bytes, budget: MemoryBudget) -> Any:
     pickle that needs more memory than usual is checked."""
     usual = _SPARE_BYTES + _USUAL_EXPANSION * len(content)
     if budget.has_room(usual) and len(content) <= _USUAL_PACKING * budget.file_size:
-        with memory_cap(usual) as is_capped, suppress(MemoryError):
+        with _memory_cap(usual) as is_capped, suppress(MemoryError):
             if is_capped:
                 return _PlainData(_InOnePiece(content)).load()
     check_pickle(content, budget)
     return _PlainData(_InOnePiece(content)).load()
+
+
+@contextmanager
+def _memory_cap(size: int) -> Iterator[bool]:
+    """Gives whether allocating over `size` more bytes in the block raises `MemoryError`.
+
+    The cap holds for the whole process, so it is not set if Python has other threads.
+    """
+    if sys.platform != "linux" or threading.active_count() > 1 or not _STATM.exists():
+        yield False
+        return
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    cap = int(_STATM.read_text().split()[_DATA_PAGES]) * mmap.PAGESIZE + size
+    if soft == resource.RLIM_INFINITY or cap < soft:
+        resource.setrlimit(resource.RLIMIT_DATA, (cap, hard))
+    try:
+        yield _can_map(size // 2) and not _can_map(2 * size)  # some sandboxes ignore the limit
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+
+
+def _can_map(size: int) -> bool:
+    try:
+        mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE).close()
+    except OSError:
+        return False
+    return True

@@ -2,9 +2,10 @@
 
 import json
 import os
+import re
 import warnings
 from collections.abc import Callable
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,6 @@ from memprof.errors import EvidenceError, MemprofWarning
 from memprof.readers.chrome.chunks import EventStream
 from memprof.readers.chrome.columns import Columns, Kind, Operators, Requests, Timed
 from memprof.readers.chrome.devices import device_name
-from memprof.readers.chrome.header import read_header
 from memprof.readers.chrome.stacks import PythonStacks, script_frame, script_module
 from memprof.readers.events import MAX_TIME, MemoryEvents, pair
 from memprof.readers.frames import FrameTree
@@ -37,6 +37,11 @@ from memprof.trace.columns import group_ids, mask_of
 from memprof.trace.nesting import innermost, outermost, parents
 from memprof.trace.shapes import parse_list
 
+_BASE_TIME = re.compile(rb'"baseTimeNanoseconds"\s*:\s*"?(\d{1,19})\b')
+_RANK = re.compile(rb'"distributedInfo"\s*:\s*\{.*?"rank"\s*:\s*(\d{1,9})', re.DOTALL)
+_DEVICE = re.compile(rb'\{[^{}]*"totalGlobalMem"\s*:\s*(\d{1,18})[^{}]*\}')
+_DEVICE_ID = re.compile(rb'"id"\s*:\s*(\d{1,9})')
+
 _CUT_SHORT = (
     "This trace was cut short, perhaps by a killed job. Only the events before the cut are "
     "here, so the real peak may be higher and some labels may be missing."
@@ -58,7 +63,7 @@ def read(stream: BinaryIO, budget: MemoryBudget | None = None) -> Trace:
         budget.charge(len(chunk.events) * EVENT_BYTES, "its events")
         columns.add(chunk)
     budget.charge(sum(map(_decoded_size, columns.values.items_seen)), "its shapes and stacks")
-    header = read_header(events.outside)
+    header = _read_header(events.outside)
     if header.base_time > MAX_TIME // 2:
         raise OverflowError("its times are beyond any real clock")
 
@@ -217,3 +222,19 @@ def _devices(requests: Requests, strings: Strings) -> Ints:
     group, first = group_ids(requests.device_type, requests.device_index)
     kinds, indices = requests.device_type[first].tolist(), requests.device_index[first].tolist()
     return strings.codes(map(device_name, kinds, indices))[group]
+
+
+class _Header(NamedTuple):
+    base_time: int
+    rank: int | None
+    capacity: dict[str, int]
+
+
+def _read_header(text: bytes) -> _Header:
+    base, rank = _BASE_TIME.search(text), _RANK.search(text)
+    capacity = {
+        f"cuda:{int(index[1])}": int(device[1])
+        for device in _DEVICE.finditer(text)
+        if (index := _DEVICE_ID.search(device[0]))
+    }
+    return _Header(int(base[1]) if base else 0, int(rank[1]) if rank else None, capacity)

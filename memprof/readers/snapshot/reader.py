@@ -1,5 +1,8 @@
 """A snapshot's history and final segments, as a `Trace`."""
 
+import base64
+import binascii
+import re
 from collections import defaultdict
 from typing import Any
 
@@ -42,6 +45,8 @@ from memprof.trace import (
 )
 from memprof.trace.columns import group_ids, strictly_rising
 from memprof.trace.nesting import latest
+
+_SNAPSHOT = re.compile(rb'"base64":\s*"([^"]*)"')
 
 _REQUESTED = "Sizes are requested bytes. The allocator's blocks are rounded up and can be larger."
 _NO_CLOCK = "This snapshot has no timestamps: times count its entries."
@@ -245,3 +250,19 @@ def _scopes(annotations: Any, start: int, end: int, strings: Strings, has_clock:
     spans = Spans.from_rows(rows)
     spans = spans.take((spans.end >= np.maximum(start, spans.start)) & (spans.start <= end))
     return spans.replace(start=spans.start.clip(start), end=spans.end.clip(max=end))
+
+
+def extract_from_html(page: bytes) -> bytes:
+    found = _SNAPSHOT.search(page)
+    if found is None:
+        raise FileError(
+            "it is a web page with no whole allocator snapshot in it. Of pages, memprof opens "
+            "those of torch.cuda._memory_viz. Otherwise give it the trace that the page was made "
+            "from, or download the raw file and not the page that shows it."
+        )
+    try:
+        return base64.b64decode(found[1])
+    except binascii.Error as error:
+        raise FileError(
+            f"the snapshot in this page is damaged ({error}). Copy it again."
+        ) from error
