@@ -44,14 +44,14 @@ __all__ = [
     "record",
 ]
 
-_HOMES = {"Category": "trace", "TensorKey": "trace", "MemoryProfile": "api.profile"}
+_MODULES = {"Category": "trace", "TensorKey": "trace", "MemoryProfile": "api.profile"}
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that `memprof --help` and pytest do not wait for pandas.
     if name not in __all__:
         raise AttributeError(f"module 'memprof' has no attribute {name!r}")
-    return getattr(import_module(f"memprof.{_HOMES.get(name, 'api.functions')}"), name)
+    return getattr(import_module(f"memprof.{_MODULES.get(name, 'api.functions')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -10,7 +10,7 @@ class MemprofError(Exception):
 
 
 class InputError(MemprofError, ValueError):
-    """An argument, or the profiler's options, cannot be used."""
+    """An argument or a profiler option is invalid."""
 
 
 class FileError(MemprofError):
@@ -18,7 +18,7 @@ class FileError(MemprofError):
 
 
 class EvidenceError(MemprofError):
-    """The trace does not hold what the question needs."""
+    """The trace did not record what the requested analysis needs."""
 
 
 class MemprofWarning(UserWarning):

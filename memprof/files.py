@@ -1,4 +1,4 @@
-"""Writing files without losing any: each whole or not at all, and by one run at a time."""
+"""Writing files safely: atomically, with backups, and by one run at a time."""
 
 import errno
 import os
@@ -23,70 +23,78 @@ StrPath = str | os.PathLike[str]
 _BACKUP_SUFFIXES = ("old", "old2", "old3", "old4", "old5")
 
 
-def resolved(path: StrPath) -> Path:
-    """The file that memprof reads or writes for this spelling."""
+def resolve_path(path: StrPath) -> Path:
+    """Returns the absolute path with `~` expanded and symbolic links followed."""
     if "\0" in os.fspath(path):
-        raise FileError(f"{os.fspath(path)!r} is no path: it holds a null character.")
+        raise FileError(f"{os.fspath(path)!r} is not a valid path: it contains a null character.")
     return Path(os.path.realpath(os.path.expanduser(path)))
 
 
 def readable(text: str) -> str:
-    """A text with file names in it. Those that the locale cannot spell are taken for UTF-8."""
+    """Decodes as UTF-8 the bytes of file names in `text` that the locale could not decode."""
     return text.encode(errors="surrogateescape").decode(errors="replace")
 
 
 @contextmanager
 def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
-    """A binary stream that replaces `path` only if the block ends without an error. It keeps
-    the mode of the earlier file, which may have become a backup."""
-    target = resolved(path)
-    draft = target.parent / f".memprof-{secrets.token_hex(6)}.tmp"
+    """Yields a binary stream that replaces `path` only if the block ends without an error.
+
+    The new file gets the mode of the file that it replaces, or else of the latest backup.
+    """
+    target = resolve_path(path)
+    temporary = target.parent / f".memprof-{secrets.token_hex(6)}.tmp"
     try:
-        with draft.open("xb") as stream:
-            with suppress(FileNotFoundError):  # first, so that what was private never shows
-                shutil.copymode(target if target.exists() else [target, *backups(path)][-1], draft)
+        with temporary.open("xb") as stream:
+            with suppress(FileNotFoundError):  # before writing, so private data never shows
+                shutil.copymode(
+                    target if target.exists() else [target, *backups(path)][-1], temporary
+                )
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
-        draft.replace(target)
+        temporary.replace(target)
     except OSError as error:
         raise _unwritable(path, error) from error
     finally:
         with suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
 
 
 def backups(path: StrPath) -> list[Path]:
-    """The earlier files that runs have moved away from `path` and not replaced, oldest first."""
-    return [each for each in _backup_names(resolved(path)) if os.path.isfile(each)]
+    """Returns the existing backups of `path`, oldest first."""
+    return [each for each in _backup_names(resolve_path(path)) if os.path.isfile(each)]
 
 
 def describe_backups(path: StrPath) -> str:
-    """Sentences that say which backup of `path` to go back to, or "" if there is none.
+    """Returns sentences that say which backup of `path` to use, or "" if there is none.
 
-    A whole run removes every backup, so the first is what that run saved, and any others are from
-    the runs that have ended early since.
+    A complete run removes every backup. So the oldest backup is the last complete recording, and
+    any others are from later runs that ended early.
     """
     if not (found := backups(path)):
         return ""
-    said, later = f"The earlier recording is kept as {found[0]}.", [each.name for each in found[1:]]
-    return said + f" Later runs left only partial ones: {', '.join(later)}." * bool(later)
+    sentence, later = (
+        f"The earlier recording is kept as {found[0]}.",
+        [each.name for each in found[1:]],
+    )
+    return sentence + f" Later runs left only partial ones: {', '.join(later)}." * bool(later)
 
 
 class OutputClaim:
     """One run's exclusive use of an output path, until `release` or the end of a `with` block.
 
-    A file that is already there becomes a hidden backup, so that it cannot be taken for this
-    run's, and stays until `discard_backups`. If another run is using the path, this one gets an
-    unused name such as `run.2.memprof`, and `warn` is told. `path` is the name in use. A run that
-    saves only a whole result can pass `backs_up=False`, which leaves the file until then.
+    An existing file is renamed to a hidden backup, so that it cannot be mistaken for this run's
+    output, and stays until `discard_backups`. If another run is using the path, this run gets an
+    unused name such as `run.2.memprof`, and `warn` is called. The attribute `path` is the name in
+    use. A run that saves only a complete result can pass `backs_up=False`, which leaves the
+    existing file in place until then.
 
     Raises `FileError` if the path cannot be written.
     """
 
     def __init__(self, path: StrPath, warn: Callable[[str], None], backs_up: bool = True) -> None:
-        self.path = self._wanted = Path(os.path.expanduser(path)).absolute()
-        self._warn, self._target = warn, resolved(path)
+        self.path = self._requested = Path(os.path.expanduser(path)).absolute()
+        self._warn, self._target = warn, resolve_path(path)
         self._checksum: int | None = None  # of what this run last saved
         self._lock = _FileLock(self._target)
         try:
@@ -122,13 +130,13 @@ class OutputClaim:
         try:
             if _checksum(self._target) not in (None, self._checksum):
                 self._take_numbered_name()
-            write(self.path if resolved(self.path) == self._target else self._target)
+            write(self.path if resolve_path(self.path) == self._target else self._target)
             self._checksum = _checksum(self._target)
         except OSError as error:
             raise _unwritable(self.path, error) from error
 
     def discard_backups(self) -> bool:
-        """Call this once what was saved is a whole result. Returns whether there were any."""
+        """Removes the backups, once a complete result is saved. Returns whether there were any."""
         found = self.backups if self._checksum is not None else []
         for each in found:
             with suppress(OSError):  # a backup that stays does no harm
@@ -139,7 +147,8 @@ class OutputClaim:
         self._lock.release()
 
     def _back_up(self) -> None:
-        """When all names are taken the last is reused, since the first holds the last whole run."""
+        """Renames the file to the first free backup name. If none is free, the last name is reused,
+        since the first holds the last complete run."""
         if not os.path.lexists(self._target):
             return
         if not self._target.is_file():
@@ -148,11 +157,12 @@ class OutputClaim:
         self._target.replace(next((each for each in names if not os.path.lexists(each)), names[-1]))
 
     def _is_numbered_name_in_use(self) -> bool:
-        """Then a sweep is going on, and the file at the plain name is one of its results."""
-        stem, suffix = map(re.escape, (self._wanted.stem, self._wanted.suffix))
-        for file in self._wanted.parent.glob(".*.lock"):
+        """Returns whether a run holds a name such as `run.2.memprof`. If so, several runs are
+        writing here at once, and the file with the plain name is the result of one of them."""
+        stem, suffix = map(re.escape, (self._requested.stem, self._requested.suffix))
+        for file in self._requested.parent.glob(".*.lock"):
             if found := re.fullmatch(rf"\.({stem}\.\d+{suffix})\.lock", file.name):
-                lock = _FileLock(resolved(file.with_name(found[1])))
+                lock = _FileLock(resolve_path(file.with_name(found[1])))
                 if not lock.acquire():
                     return True
                 lock.release()
@@ -160,14 +170,14 @@ class OutputClaim:
 
     def _take_numbered_name(self) -> None:
         for number in count(2):
-            path = self._wanted.with_suffix(f".{number}{self._wanted.suffix}")
-            lock = _FileLock(resolved(path.parent) / path.name)
+            path = self._requested.with_suffix(f".{number}{self._requested.suffix}")
+            lock = _FileLock(resolve_path(path.parent) / path.name)
             if lock.acquire() and not os.path.lexists(path) and not backups(path):
                 break
             lock.release()
         self.release()
-        self.path, self._target, self._lock, self._checksum = path, resolved(path), lock, None
-        self._warn(f"another run is using {self._wanted}, so this one writes {path}.")
+        self.path, self._target, self._lock, self._checksum = path, resolve_path(path), lock, None
+        self._warn(f"another run is using {self._requested}, so this one writes {path}.")
 
 
 class _FileLock:
@@ -179,7 +189,7 @@ class _FileLock:
         self._descriptor: int | None = None
 
     def acquire(self) -> bool:
-        """Returns False at once if another run holds it."""
+        """Takes the lock, or returns False without waiting if another run holds it."""
         while self._descriptor is None:
             try:
                 descriptor = os.open(self._file, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
@@ -187,14 +197,14 @@ class _FileLock:
             except FileExistsError:
                 try:
                     descriptor, is_new = os.open(self._file, os.O_RDWR), False
-                except OSError:  # it is another user's, or has just been released
+                except OSError:  # another user owns the file, or it has just been removed
                     return False
             if not _try_lock(descriptor, if_unsupported=is_new):
                 os.close(descriptor)
                 return False
             if self._is_open_as(descriptor):
                 self._descriptor = descriptor
-            else:  # its holder removed it between the opening and the locking
+            else:  # the previous holder removed the file between our open and our lock
                 os.close(descriptor)
         if sys.platform != "win32":  # a data loader's workers can outlive a run that is killed
             os.register_at_fork(after_in_child=self._close)
@@ -204,7 +214,7 @@ class _FileLock:
         if self._descriptor is None:
             return
         is_own = self._is_open_as(self._descriptor)
-        if sys.platform == "win32":  # which cannot remove an open file
+        if sys.platform == "win32":  # Windows cannot remove an open file
             self._close()
         if is_own:
             with suppress(OSError):

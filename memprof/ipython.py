@@ -40,9 +40,9 @@ def register(shell: Any) -> None:
             from IPython.display import display
 
             with suppress(MemprofError):  # the cell's own error matters more
-                display(_keep(shell, name, recording))
+                display(_store_profile(shell, name, recording))
             raise
-        return _keep(shell, name, recording)
+        return _store_profile(shell, name, recording)
 
     shell.register_magic_function(magic, "cell", "memprof")
 
@@ -51,7 +51,7 @@ def _cell_number(shell: Any) -> int:
     return max(len(shell.history_manager.input_hist_raw) - 1, 1)
 
 
-def _keep(shell: Any, name: str, recording: Any) -> "memprof.MemoryProfile":
+def _store_profile(shell: Any, name: str, recording: Any) -> "memprof.MemoryProfile":
     profile = memprof.categorize(recording)
     if name:
         shell.user_ns[name] = profile

@@ -14,8 +14,8 @@ _DURATION = re.compile(rf"\s*({_NUMBER})\s*({'|'.join(_TIME_UNITS)})\s*", re.IGN
 
 
 def parse_size(size: int | float | str) -> int:
-    """Bytes in `size`: a whole number, or text such as "24GiB" and "24Gi" (binary), "1.5 GB" and
-    "24G" (decimal), or "2e9"."""
+    """Returns the bytes in `size`: a whole number, or text such as "24GiB" and "24Gi" (binary),
+    "1.5 GB" and "24G" (decimal), or "2e9"."""
     size = int(size) if isinstance(size, float) and size.is_integer() else size
     if isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 0:
         return int(size)
@@ -31,18 +31,19 @@ def parse_size(size: int | float | str) -> int:
 
 
 def parse_duration(text: str) -> int | None:
-    """Nanoseconds in a text such as "1.5s" or "250 ms", or None."""
+    """Returns the nanoseconds in a text such as "1.5s" or "250 ms", or None if it is invalid."""
     match = _DURATION.fullmatch(text)
     return int(Fraction(match[1]) * _TIME_UNITS[match[2].lower()]) if match else None
 
 
 def matters(size: int, peak: int) -> bool:
-    """Less than a hundredth of the peak is worth no finding, no advice and no warning."""
+    """Returns whether `size` is at least 1% of the peak. Less gets no finding, advice or
+    warning."""
     return size > 0 and 100 * size >= peak
 
 
 def fitting_unit(size: int) -> tuple[str, int]:
-    """The largest binary unit that `size` fills, with its bytes."""
+    """Returns the name and the bytes of the largest binary unit that is not above `size`."""
     power = min(max(abs(int(size)).bit_length() - 1, 0) // 10, len(_BINARY) - 1)
     return _BINARY[power], 1024**power
 

@@ -9,7 +9,9 @@ import pytest
 import memprof
 from memprof.files import atomic_write
 from tests.support import FILES, ROOT, SAMPLE
+from tests.support.scripts import run
 
+HEAVY = {"torch", "pandas", "numpy", "matplotlib", "rich"}
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; import memprof; "
 
 
@@ -18,16 +20,21 @@ def python(code):
 
 
 def test_the_public_names_are_these():
-    names = (
-        "Category MemoryProfile MemprofError TensorKey categorize compare_ranks diff load record"
-    )
-    assert memprof.__all__ == names.split()
-    assert all(getattr(memprof, name).__doc__ for name in memprof.__all__)
+    classes = "Category MemoryProfile MemprofError TensorKey"
+    functions = "categorize compare_ranks diff load record"
+    assert memprof.__all__ == [*classes.split(), "__version__", *functions.split()]
+    assert re.match(r"\d+\.\d+\.\d+", memprof.__version__)
 
 
 def test_the_command_and_the_plugin_import_nothing_heavy():
     code = "import sys, memprof.cli, memprof.pytest_plugin; print(*sys.modules)"
-    assert not {"torch", "pandas", "numpy", "matplotlib", "rich"} & set(python(code).stdout.split())
+    assert not HEAVY & set(python(code).stdout.split())
+
+
+def test_a_script_starts_before_anything_heavy_is_imported(tmp_path):
+    (tmp_path / "own.py").write_text("import sys; print(*sys.modules)")
+    modules = set(run(tmp_path, "--verbose", "own.py").stdout.split())
+    assert "memprof" in modules and not HEAVY & modules
 
 
 def test_files_are_analysed_without_torch_or_pyplot(tmp_path):

@@ -15,7 +15,7 @@ class State(Enum):
 
 @dataclass(eq=False, slots=True, repr=False)
 class Block:
-    """`before` and `after` are its neighbours in the segment."""
+    """A piece of a segment. `before` and `after` are its neighbours in the segment."""
 
     pool: "Pool"
     address: int
@@ -25,7 +25,7 @@ class Block:
     after: "Block | None" = None
 
     def split(self, size: int) -> "Block":
-        """Keeps the first `size` bytes, and gives the rest."""
+        """Keeps the first `size` bytes, and returns the remainder as a new block."""
         rest = Block(self.pool, self.address + size, self.size - size, self.state, self, self.after)
         if self.after:
             self.after.before = rest
@@ -39,7 +39,7 @@ class Block:
 
 
 class Pool:
-    """The unused blocks of one stream that serve small requests, or large ones."""
+    """One stream's unused blocks, for either small or large requests."""
 
     def __init__(self, is_small: bool) -> None:
         self.is_small = is_small
@@ -49,7 +49,7 @@ class Pool:
         }
 
     def blocks(self, state: State, at_least: int = 0) -> Iterator[Block]:
-        """The smallest first, and among equals the lowest."""
+        """Yields the blocks in this state by size, and then by address."""
         listed = self._listed[state]
         return (each[2] for each in islice(listed, bisect_left(listed, (at_least,)), None))
 
@@ -58,7 +58,8 @@ class Pool:
         del listed[bisect_left(listed, (block.size, block.address))]
 
     def add(self, block: Block, state: State) -> Block:
-        """Joins it with its neighbours in that state, and gives the whole."""
+        """Adds `block` in this state, merged with neighbours in the same state. Returns the
+        result."""
         block.state = state
         if (after := block.after) and after.state is state:
             self.remove(after)

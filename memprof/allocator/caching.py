@@ -11,33 +11,36 @@ _LARGEST_SMALL, _SMALLEST_UNSHARED = MIB, 10 * MIB
 _TOP = 1 << 55  # no process has these addresses, so nothing can be read or written there
 
 
-def rounded(size: int, unit: int) -> int:
+def round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
 def segment_for(requested: int) -> int:
-    """What the driver is asked for, when no cached block fits."""
-    size = rounded(requested, SMALLEST_BLOCK)
+    """Returns the size that the allocator requests from the driver when no cached block fits."""
+    size = round_up(requested, SMALLEST_BLOCK)
     if size < _SMALLEST_UNSHARED:
         return SMALL_SEGMENT if size <= _LARGEST_SMALL else SHARED_SEGMENT
-    return rounded(size, SMALL_SEGMENT)
+    return round_up(size, SMALL_SEGMENT)
 
 
 class Allocator:
-    """`limit` is the most that it can reserve. `place` gives a new segment's address from its
-    size; by default each lies below the last, as the driver's do."""
+    """A model of the caching allocator that can reserve at most `limit` bytes.
+
+    `place` returns a new segment's address from its size. By default each segment lies below the
+    previous segment, as with the CUDA driver.
+    """
 
     def __init__(self, limit: int | None = None, place: Callable[[int], int] | None = None) -> None:
         self.limit = limit
         self.allocated = self.reserved = 0
-        self.retries = 0  # times that it gave its cache back to make room
-        self._place = place or self._below_the_last
+        self.retries = 0  # how often the cache was emptied to make room
+        self._place = place or self._next_address
         self._lowest = _TOP
         self._pools: dict[tuple[Hashable, bool], Pool] = {}
 
     def allocate(self, requested: int, stream: Hashable = 0) -> Block | None:
-        """None if the device is full, even after the cache has been given back."""
-        size = rounded(requested, SMALLEST_BLOCK)
+        """Returns a block, or None if the device is full even after the cache has been emptied."""
+        size = round_up(requested, SMALLEST_BLOCK)
         pool = self.pool(stream, is_small=size <= _LARGEST_SMALL)
         block = self._best_fit(pool, size) or self._reserve(pool, size)
         if block is None:
@@ -47,7 +50,7 @@ class Allocator:
                 return None
         pool.remove(block)
         block.state = State.USED
-        if self._is_worth_keeping(pool, block.size - size):
+        if self._should_split(pool, block.size - size):
             pool.add(block.split(size), State.FREE)
         self.allocated += block.size
         return block
@@ -63,22 +66,23 @@ class Allocator:
     def empty_cache(self) -> None:
         for pool in self._pools.values():
             for block in list(pool.blocks(State.FREE)):
-                self._give_back(block)
+                self._release(block)
 
     def _best_fit(self, pool: Pool, size: int) -> Block | None:
         return next(pool.blocks(State.FREE, size), None)
 
-    def _is_worth_keeping(self, pool: Pool, rest: int) -> bool:
-        return rest >= SMALLEST_BLOCK if pool.is_small else rest > _LARGEST_SMALL
+    def _should_split(self, pool: Pool, remainder: int) -> bool:
+        return remainder >= SMALLEST_BLOCK if pool.is_small else remainder > _LARGEST_SMALL
 
     def _reserve(self, pool: Pool, size: int) -> Block | None:
-        """A free block of at least `size`, from the device."""
+        """Reserves a free block of at least `size` from the device, or returns None if it is
+        full."""
         size = segment_for(size)
         if not self._take_from_device(size):
             return None
         return pool.add(Block(pool, self._place(size), size, State.FREE), State.FREE)
 
-    def _give_back(self, block: Block) -> None:
+    def _release(self, block: Block) -> None:
         if block.before is None and block.after is None:
             block.pool.remove(block)
             self.reserved -= block.size
@@ -89,6 +93,6 @@ class Allocator:
         self.reserved += size
         return True
 
-    def _below_the_last(self, size: int) -> int:
+    def _next_address(self, size: int) -> int:
         self._lowest -= size
         return self._lowest

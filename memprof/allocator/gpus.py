@@ -1,4 +1,4 @@
-"""The cards that can be named."""
+"""The GPUs that can be simulated by name."""
 
 import re
 from contextlib import suppress
@@ -19,13 +19,17 @@ class Gpu(NamedTuple):
 
     @property
     def threads(self) -> int:
-        """How many it runs at once, which decides how a reduction is split."""
+        """The number of threads that the GPU runs at once, which decides how a reduction is
+        split."""
         each = {(7, 5): 1024, (8, 6): 1536, (8, 9): 1536}.get(self.capability, 2048)
         return self.multiprocessors * each
 
     def context(self, ranks: int) -> int:
-        """What is taken outside PyTorch's allocator. CUDA's own part grows with the threads, each
-        of which has a stack, and this is a little above the reports for each card."""
+        """Returns the bytes used outside PyTorch's allocator, by the CUDA context and NCCL.
+
+        The context grows with the number of threads, since each has a stack. This estimate is a
+        little above the reported figures for each card.
+        """
         return (192 + self.threads * 2560 // MIB) * MIB + _NCCL * (ranks > 1)
 
 
@@ -47,7 +51,7 @@ CARDS = (
 
 
 def find_gpu(text: str) -> Gpu:
-    """A card by its name, or an A100 with that much memory."""
+    """Returns the card with this name or, if `text` is a size, an A100 with that much memory."""
     for card in CARDS:
         size = -(-card.memory // (1 << 30))
         if _key(text) in (_key(card.name), f"{_key(card.name)}{size}"):
@@ -62,7 +66,7 @@ def find_gpu(text: str) -> Gpu:
 
 
 def nearest_card(memory: int) -> Gpu:
-    """For a real device, of which a recording gives only the size."""
+    """Returns the card that is closest in size, since a recording gives only the device's size."""
     return min(CARDS, key=lambda card: abs(card.memory - memory))
 
 

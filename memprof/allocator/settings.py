@@ -10,11 +10,12 @@ _SETTING = re.compile(r"(\w+)\s*:\s*(\[.*?\]|[\w.]+)")
 
 class Settings(NamedTuple):
     is_expandable: bool
-    others: list[str]  # the names of the rest that bear on a device's memory
+    others: list[str]  # the names of the other settings that affect device memory
 
     @classmethod
     def of(cls, environment: Mapping[str, str], set_since: str) -> "Settings":
-        """torch reads the first of its variables that is set, and no other."""
+        """Parses the first of torch's environment variables that is set, as torch does, followed by
+        `set_since`: the settings made at run time."""
         text = next(filter(None, map(environment.get, _VARIABLES)), "")
         given = dict(_SETTING.findall(f"{text},{set_since}"))
         is_expandable = given.pop("expandable_segments", None) == "True"

@@ -26,7 +26,7 @@ from memprof.views.progress import progress_bar
 if TYPE_CHECKING:
     import torch
 
-_LOST = "its task failed: "
+_TASK_FAILED = "its task failed: "
 
 
 def categorize(
@@ -58,7 +58,7 @@ def categorize(
     """
     if isinstance(result, str | os.PathLike):
         if model is not None:
-            raise InputError("model= needs a live profiler: a file cannot be matched to objects.")
+            raise InputError("model= works only with a live profiler. Leave it out for a file.")
         return load(result)
     if not any(hasattr(result, name) for name in ("profile_memory", "experimental_event_tree")):
         raise InputError(
@@ -235,8 +235,8 @@ def _gather(files: list[str], executor: Executor) -> list[ranks.RankSummary]:
     for file, task in zip(files, tasks, strict=True):
         try:
             summaries.append(task.result())
-        except Exception as error:  # a lost worker must cost no more than its own row
-            summaries.append(ranks.RankSummary(file, error=f"{_LOST}{error!r}"))
+        except Exception as error:  # a crashed worker must affect only its own row
+            summaries.append(ranks.RankSummary(file, error=f"{_TASK_FAILED}{error!r}"))
     return summaries
 
 
@@ -248,5 +248,7 @@ def _gather_locally(files: list[str]) -> list[ranks.RankSummary]:
         with ProcessPoolExecutor(min(len(batch), os.cpu_count() or 1, 8), context) as pool:
             return _gather(batch, pool)
 
-    # A worker that is killed takes its pool's other tasks with it, so those get a pool each.
-    return [run([each.path])[0] if _LOST in (each.error or "") else each for each in run(files)]
+    # A killed worker fails every task of its pool, so each failed task is retried in its own pool.
+    return [
+        run([each.path])[0] if _TASK_FAILED in (each.error or "") else each for each in run(files)
+    ]

@@ -1,4 +1,4 @@
-"""Opening any supported file, by what it holds and not by its name."""
+"""Reading any supported file. The format is detected from the content, not from the name."""
 
 import io
 import lzma
@@ -13,7 +13,7 @@ from memprof.files import StrPath, describe_backups
 from memprof.readers import chrome, snapshot, timeline
 from memprof.readers.limits import MemoryBudget, charge_analysis
 from memprof.readers.private_paths import without_home_folders
-from memprof.readers.streams import UNPACKERS, Progress, open_plain, read_whole
+from memprof.readers.streams import DECOMPRESSORS, Progress, open_plain, read_whole
 from memprof.storage import archive
 from memprof.trace import Edit, Trace
 
@@ -27,7 +27,7 @@ _ARCHIVES = {
     "7z": rb"7z\xbc\xaf",
     "rar": rb"Rar!",
     "lz4": rb"\x04\x22\x4d\x18",
-    "nested": b"|".join(map(re.escape, UNPACKERS)),
+    "nested": b"|".join(map(re.escape, DECOMPRESSORS)),
 }
 
 
@@ -65,7 +65,9 @@ def _read(
         log.logger().info("%s looks like %s", path, kind)
 
     head = stream.peek(1 << 16)
-    if kind := next((name for name, mark in _ARCHIVES.items() if re.match(mark, head)), None):
+    if kind := next(
+        (name for name, signature in _ARCHIVES.items() if re.match(signature, head)), None
+    ):
         raise FileError(f"it is a {kind} archive. Unpack it first, and give the trace in it.")
     if head.startswith(b"PK"):
         detected("a .memprof file")

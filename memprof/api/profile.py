@@ -459,7 +459,7 @@ class MemoryProfile:
         change = Change.of(
             checkpoint, batch_scale, fused_optimizer, accumulate, optimizer, no_grad, shard
         )
-        # The ids of predicted rows differ between predictions, so labels move by description.
+        # Predicted rows get new ids in each prediction, so labels go through their saved form.
         edits = [*to_saved(self._table, self._edits), ("what_if", change.arguments())]
         return MemoryProfile(self._whole, from_saved(self._whole, edits))
 

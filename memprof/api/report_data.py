@@ -1,4 +1,4 @@
-"""Gathering what the interactive report shows."""
+"""Computing the data that the interactive report shows."""
 
 from contextlib import suppress
 from typing import Any
@@ -21,8 +21,8 @@ from memprof.trace import Evidence, Gaps, Spans
 from memprof.trace.nesting import depths, parents
 from memprof.views.report import GROUPINGS, DevicePage, Page
 
-_MOST_ROWS, _MOST_KINDS = 120_000, 40_000  # over all devices; they keep the page under 10 MB
-_MOST_SPANS = 5_000
+_MAX_ROWS, _MAX_KINDS = 120_000, 40_000  # over all devices; they keep the page under 10 MB
+_MAX_SPANS = 5_000
 
 
 def page_of(table: AllocationTable, device: object, by: str) -> Page:
@@ -31,8 +31,8 @@ def page_of(table: AllocationTable, device: object, by: str) -> Page:
         raise InputError(f"The report groups by one of: {', '.join(GROUPINGS)}; not by {by!r}.")
     names, drawn = devices(table), squeezed(table)
     phases, steps = drawn.phases, drawn.steps
-    has_steps = table.has_steps and len(steps) <= _MOST_SPANS
-    has_phases = len(phases) <= _MOST_SPANS
+    has_steps = table.has_steps and len(steps) <= _MAX_SPANS
+    has_phases = len(phases) <= _MAX_SPANS
     return Page(
         name=table.name,
         first=names.index(choose(table, device)),
@@ -58,21 +58,23 @@ def _spans(
 
 
 def _scopes(table: AllocationTable) -> list[tuple[str, int, int, int]]:
-    """The user's own, the longest if there are many, each with its depth."""
+    """Returns the user's `record_function` scopes with their depths; of too many, the longest."""
     scopes = table.scopes.take(~table.strings.where(table.scopes.name, LIBRARY_SCOPES.match))
-    longest = np.argsort(scopes.start - scopes.end, kind="stable")[:_MOST_SPANS]
+    longest = np.argsort(scopes.start - scopes.end, kind="stable")[:_MAX_SPANS]
     scopes = scopes.take(np.sort(longest))
     depth = depths(parents(scopes.start, scopes.end, np.zeros(len(scopes), np.int64)))
     spans = _spans(table, table.strings.decode(scopes.name), scopes)
     return [(*span, own) for span, own in zip(spans, depth.tolist(), strict=True)]
 
 
-def _device(table: AllocationTable, drawn: AllocationTable, device: str, among: int) -> DevicePage:
-    found = digest(drawn, device, _MOST_ROWS // among, _MOST_KINDS // among)
+def _device(
+    table: AllocationTable, drawn: AllocationTable, device: str, device_count: int
+) -> DevicePage:
+    found = digest(drawn, device, _MAX_ROWS // device_count, _MAX_KINDS // device_count)
     codes, kinds = np.unique(found.kinds, return_inverse=True)
     kinds = kinds.reshape(found.kinds.shape)
     reserved: list[tuple[int, int]] = []
-    with suppress(EvidenceError):  # only a caching allocator has one
+    with suppress(EvidenceError):  # only a caching allocator has a reserved total
         time, level = reserved_line(table, device)
         reserved = list(zip((time - table.start).tolist(), level.tolist(), strict=True))
     decode, frames = table.strings.decode, found.frames
@@ -82,7 +84,7 @@ def _device(table: AllocationTable, drawn: AllocationTable, device: str, among: 
         summary=summarize(table, device),
         suggestions=_suggestions(table, device),
         gaps=np.diff(found.time, prepend=table.start).tolist(),
-        failures=(failures_on(drawn, device).time[-_MOST_SPANS:] - table.start).tolist(),
+        failures=(failures_on(drawn, device).time[-_MAX_SPANS:] - table.start).tolist(),
         reserved=reserved,
         texts=decode(codes),
         kinds={name: kinds[:, at].tolist() for at, name in enumerate(KIND_COLUMNS)},
@@ -91,7 +93,7 @@ def _device(table: AllocationTable, drawn: AllocationTable, device: str, among: 
 
 
 def _suggestions(table: AllocationTable, device: str) -> pd.DataFrame | str:
-    """Or why there are none."""
+    """Returns the suggestions, or the reason that there are none."""
     if table.is_edited:
         return (
             "This page shows a part of a run, a prediction or labels of your own. Make it from the "

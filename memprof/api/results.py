@@ -13,7 +13,7 @@ from memprof.analyses.path import Step
 from memprof.analyses.timeline import stack
 from memprof.errors import EvidenceError
 from memprof.inference import AllocationTable
-from memprof.views.allocator import fragmentation_parts, out_of_memory
+from memprof.views.allocator import fragmentation_parts, out_of_memory_parts
 from memprof.views.common import note_parts
 from memprof.views.document import Part, as_html, as_text
 from memprof.views.explanation import NO_PATH, explanation_parts, path_parts
@@ -43,7 +43,7 @@ def axes_or_new(ax: "Axes | None", height: float = 4.4, width: float = 10) -> "A
     return figure.subplots()
 
 
-class _Shown:
+class _Displayable:
     """Gives a result a text and an HTML representation, both built from `_parts`."""
 
     @classmethod
@@ -60,7 +60,7 @@ class _Shown:
         return as_html(self._parts())
 
 
-class Peak(_Shown, peak.Peak):
+class Peak(_Displayable, peak.Peak):
     """The first moment at which the most memory was in use on one device.
 
     Attributes:
@@ -104,7 +104,7 @@ class Peak(_Shown, peak.Peak):
         return chart_tag(self._table, self.device) + super()._repr_html_()
 
 
-class OutOfMemory(_Shown, oom.OutOfMemory):
+class OutOfMemory(_Displayable, oom.OutOfMemory):
     """The last allocation that failed, and why. A value is None where the trace does not give it.
 
     Attributes:
@@ -130,13 +130,13 @@ class OutOfMemory(_Shown, oom.OutOfMemory):
     """
 
     def _parts(self) -> list[Part]:
-        return [*out_of_memory(self), *note_parts(self._table.notes)]
+        return [*out_of_memory_parts(self), *note_parts(self._table.notes)]
 
     def _repr_html_(self) -> str:
         return chart_tag(self._table, self.device) + super()._repr_html_()
 
 
-class Path(_Shown, tuple[Step, ...]):
+class Path(_Displayable, tuple[Step, ...]):
     """The chain in the data-flow graph that justifies a category, as a tuple of steps.
 
     It is empty if the trace has no data flow, and for estimated or recomputed allocations. Each
@@ -164,7 +164,7 @@ class Path(_Shown, tuple[Step, ...]):
 
         if not self:
             raise EvidenceError(NO_PATH)
-        ax = axes_or_new(ax, height=0.3 + 0.62 * min(len(self), flow_chart.MOST_STEPS), width=7)
+        ax = axes_or_new(ax, height=0.3 + 0.62 * min(len(self), flow_chart.MAX_STEPS), width=7)
         flow_chart.draw_path(self, ax)
         return ax
 
@@ -172,7 +172,7 @@ class Path(_Shown, tuple[Step, ...]):
         return path_parts(self)
 
 
-class Explanation(_Shown, explain.Explanation):
+class Explanation(_Displayable, explain.Explanation):
     """What made one allocation, why it has its category, and what kept it alive.
 
     A value is None where it does not apply, or the trace does not record it.
@@ -232,7 +232,7 @@ class Explanation(_Shown, explain.Explanation):
         return explanation_parts(self)
 
 
-class Fragmentation(_Shown, fragmentation.Fragmentation):
+class Fragmentation(_Displayable, fragmentation.Fragmentation):
     """The memory that the caching allocator reserved, compared with what tensors used.
 
     Attributes:
@@ -270,15 +270,15 @@ class Suggestions(pd.DataFrame):
     def _constructor(self) -> type[Self]:
         return type(self)
 
-    def _is_whole(self) -> bool:
+    def _is_unmodified(self) -> bool:
         has_columns = list(self.columns) == self.attrs.get("columns")
         was_emptied = self.empty and self.attrs.get("rows")
         return has_columns and self["peak_bytes"].dtype == "int64" and not was_emptied
 
     def __repr__(self) -> str:
-        return as_text(suggestion_parts(self)) if self._is_whole() else super().__repr__()
+        return as_text(suggestion_parts(self)) if self._is_unmodified() else super().__repr__()
 
     def _repr_html_(self) -> str | None:
-        if self._is_whole():
+        if self._is_unmodified():
             return as_html(suggestion_parts(self))
         return super()._repr_html_()  # type: ignore[misc,no-any-return]

@@ -1,4 +1,4 @@
-"""A writer for each suffix but .memprof, which holds the trace and is no view of it."""
+"""A writer for each output suffix except .memprof, which `storage` writes."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -62,7 +62,7 @@ def _raw(stream: BinaryIO, request: WriteRequest, compressed: bool) -> None:
 
 
 def _table(request: WriteRequest) -> pd.DataFrame:
-    """Without the keys, which would come back as text or as dictionaries."""
+    """Returns `allocations` without `key`, which would be read back as text or as dictionaries."""
     table, device = request.table, request.device
     rows = table.rows if device is None else rows_on(table, choose(table, device))
     return dataframes.allocations(rows, table.strings).drop(columns="key")

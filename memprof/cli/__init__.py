@@ -63,7 +63,7 @@ def _run_command(options: argparse.Namespace) -> int:
         with (
             warnings.catch_warnings(),
             logging_to_stderr() if options.verbose else nullcontext(),
-            log.stage(f"the {options.name} command"),
+            log.stage(f"running memprof {options.name}"),
         ):
             warnings.simplefilter("always", MemprofWarning)
             warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")

@@ -1,4 +1,4 @@
-"""hold a file to a limit; exits with 0 if it is within, 1 if it is over, and 2 on an error"""
+"""check a file against a limit; exit status 0 if within it, 1 if over, and 2 on an error"""
 
 import argparse
 import re
@@ -10,10 +10,12 @@ from memprof.errors import InputError
 
 def configure(parser: argparse.ArgumentParser) -> None:
     common.add_file(parser)
-    parser.add_argument("--max-peak", metavar="SIZE", help="such as 2GiB")
+    parser.add_argument("--max-peak", metavar="SIZE", help="the highest peak allowed, such as 2GiB")
     parser.add_argument("--baseline", metavar="OLD", help="an earlier run to compare with")
     parser.add_argument(
-        "--max-growth", metavar="GROWTH", help="over the baseline: 5%% or 100MiB (default: 0)"
+        "--max-growth",
+        metavar="GROWTH",
+        help="allowed over the baseline, such as 5%% or 100MiB (default: 0)",
     )
     common.add_json(parser)
 
@@ -29,7 +31,7 @@ def execute(options: argparse.Namespace) -> int:
     from memprof.units import parse_size
     from memprof.views import plain
     from memprof.views.checks import check_parts
-    from memprof.views.common import frame, note_parts
+    from memprof.views.common import dataframe_table, note_parts
 
     if options.max_peak is None and options.baseline is None:
         raise InputError("there is nothing to check. Give --max-peak, or --baseline.")
@@ -42,7 +44,9 @@ def execute(options: argparse.Namespace) -> int:
         require_comparable(baseline, profile)
         old = run_peak(baseline, options.device)
         limits.append(old + _growth(options.max_growth or "0%", old))
-        changes = [frame(memprof.diff(baseline, profile, device=options.device).reset_index())]
+        changes = [
+            dataframe_table(memprof.diff(baseline, profile, device=options.device).reset_index())
+        ]
     checks = check_run(profile, options.file, limits, options.device)
     passed = all(each.passed for each in checks)
     if options.baseline is not None and not passed and all(each.passed for each in checks[:-1]):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from memprof.api import log
 from memprof.errors import FileError, InputError
-from memprof.files import resolved
+from memprof.files import resolve_path
 
 if TYPE_CHECKING:
     from memprof.views.document import Part
@@ -51,7 +51,7 @@ def add_grouping(parser: argparse.ArgumentParser, default: str | None = "categor
 
 
 def note_if_simulated(*profiles: Any) -> None:
-    """For an answer that has no notes of its own."""
+    """Prints a note if any profile is simulated, for output that has no notes of its own."""
     from memprof.api.summary import is_simulated
 
     if any(map(is_simulated, profiles)):
@@ -59,7 +59,7 @@ def note_if_simulated(*profiles: Any) -> None:
 
 
 def lacks_unit(size: str | None) -> bool:
-    """No one means so few bytes."""
+    """Returns whether `size` is a bare number that is too small to be meant as bytes."""
     return bool(re.fullmatch(r"\s*(\d{1,6}|\d*\.\d*)\s*", size or ""))
 
 
@@ -69,9 +69,10 @@ def note_if_unitless(flag: str, size: str | None) -> None:
 
 
 def require_other_file(output: str, *inputs: str) -> None:
-    target = resolved(output)
+    """Raises `InputError` if writing `output` would overwrite one of the inputs."""
+    target = resolve_path(output)
     if os.path.exists(target) and any(
-        os.path.exists(each) and target.samefile(each) for each in map(resolved, inputs)
+        os.path.exists(each) and target.samefile(each) for each in map(resolve_path, inputs)
     ):
         raise InputError(f"{output} is the input, and would be lost. Choose another name for -o.")
 
@@ -85,7 +86,7 @@ def show(options: argparse.Namespace, parts: "Sequence[Part]", data: Any) -> Non
     if sys.stdout is None:
         raise FileError("stdout is closed, so the output cannot be written.")
     if options.json:
-        print(json.dumps(plain.plain(data), indent=2))
+        print(json.dumps(plain.to_builtins(data), indent=2))
         return
     if hasattr(sys.stdout, "reconfigure"):  # a name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,4 +1,4 @@
-"""what grew at the peak from one run to another"""
+"""show what grew at the peak from one run to another"""
 
 import argparse
 from os.path import basename
@@ -21,7 +21,7 @@ def execute(options: argparse.Namespace) -> None:
     from memprof.files import readable
     from memprof.units import format_size
     from memprof.views import formats
-    from memprof.views.common import frame
+    from memprof.views.common import dataframe_table
     from memprof.views.document import Paragraph
 
     if options.output:
@@ -32,12 +32,12 @@ def execute(options: argparse.Namespace) -> None:
     device, depth, fold = options.device, options.depth, options.fold
     table = memprof.diff(before, after, options.by, device=device, depth=depth, fold=fold)
     if options.output:
-        titled = {
+        by_title = {
             f"Before: {readable(basename(options.before))}": before,
             f"After: {readable(basename(options.after))}": after,
         }
-        save_comparison(titled, options.output, device, (options.by, depth, fold))
+        save_comparison(by_title, options.output, device, (options.by, depth, fold))
     old, new = before.peak(device), after.peak(device)
     sizes = f"{format_size(old.bytes)} on {old.device} to {format_size(new.bytes)} on {new.device}"
     change = Paragraph(f"Peak {format_size(new.bytes - old.bytes, signed=True)}:", f"from {sizes}")
-    common.show(options, [change, frame(table.reset_index())], table)
+    common.show(options, [change, dataframe_table(table.reset_index())], table)

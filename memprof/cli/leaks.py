@@ -1,4 +1,4 @@
-"""bytes gained in each step, by source line"""
+"""show the bytes gained in each step, by source line"""
 
 import argparse
 
@@ -12,7 +12,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     import memprof
-    from memprof.views.common import frame, note_parts
+    from memprof.views.common import dataframe_table, note_parts
     from memprof.views.document import Paragraph
 
     profile = memprof.load(options.file)
@@ -22,6 +22,8 @@ def execute(options: argparse.Namespace) -> None:
     nothing = Paragraph("No leaks:", "no line gains memory from step to step.")
     if notes:
         nothing = Paragraph("No leaks found,", "within the limits that the notes give.")
-    common.show(options, [frame(table) if len(table) else nothing, *note_parts(notes)], table)
+    common.show(
+        options, [dataframe_table(table) if len(table) else nothing, *note_parts(notes)], table
+    )
     for note in notes if options.json else ():  # the JSON is a list of rows
         common.complain(f"note: {note}")

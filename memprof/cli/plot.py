@@ -16,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     windows.add_options(parser)
     common.add_grouping(parser)
     parser.add_argument(
-        "--reserved", action="store_true", help="in a picture, add the reserved total"
+        "--reserved", action="store_true", help="add a line for the reserved memory (pictures only)"
     )
 
 
@@ -30,7 +30,7 @@ def execute(options: argparse.Namespace) -> None:
     if suffix == ".html" and (options.depth or len(options.by) > 1):
         raise InputError("--depth and several columns need a picture, such as .png.")
     profile = windows.load(options)
-    style = options.by, options.depth, options.fold
-    save_chart(profile, options.output, options.device, style, options.reserved)
+    grouping = options.by, options.depth, options.fold
+    save_chart(profile, options.output, options.device, grouping, options.reserved)
     for note in profile.notes:
         common.complain(f"note: {note}")

@@ -10,8 +10,12 @@ from memprof.errors import FileError, InputError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("paths", metavar="DIR", nargs="+", help="a folder, or the files")
-    parser.add_argument("--scheduler", metavar="ADDRESS", help="read them on this Dask cluster")
+    parser.add_argument(
+        "paths", metavar="DIR", nargs="+", help="a folder with each rank's file, or the files"
+    )
+    parser.add_argument(
+        "--scheduler", metavar="ADDRESS", help="read the files on this Dask cluster"
+    )
     common.add_json(parser)
 
 

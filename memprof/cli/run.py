@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> Callable[[], None]:
-    """Gives the script, ready to run."""
+    """Checks the options and claims the output file. Returns a function that runs the script."""
     command, path = scripts.command(options), _for_this_rank(scripts.output_path(options.output))
     program = find_program(command, options.is_module)
     order = Order(program, path, options.skip, options.steps, options.seconds)
@@ -58,6 +58,8 @@ def _for_this_rank(path: Path) -> Path:
 
 
 class _OriginalStream:
+    """The command's original stdout or stderr, even if the script redirects or closes its own."""
+
     def __init__(self, name: str) -> None:
         self._name, stream = name, getattr(sys, name)
         self.encoding = stream.encoding if stream else "ascii"
@@ -68,7 +70,8 @@ class _OriginalStream:
         return os.isatty(self._copy)
 
     def write(self, text: str) -> int:
-        """After what the script has written. A reader that has gone is no fault of the script's."""
+        """Writes after flushing the script's output. Errors such as a broken pipe are ignored, so
+        that they do not fail the script."""
         own: list[Any] = [getattr(sys, self._name), getattr(sys, f"__{self._name}__")]
         for stream in own:
             with suppress(AttributeError, OSError, ValueError):
@@ -81,4 +84,4 @@ class _OriginalStream:
         return len(text)
 
     def flush(self) -> None:
-        """Nothing is held back."""
+        """Does nothing, since `write` does not buffer."""

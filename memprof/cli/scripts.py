@@ -38,7 +38,7 @@ def add_options(parser: argparse.ArgumentParser, output: str, skip: int) -> None
 
 
 def command(options: argparse.Namespace) -> list[str]:
-    """The script and its arguments, once the options are known to be usable."""
+    """Validates the options, and returns the script with its arguments."""
     found: list[str] = options.command[options.command[:1] == ["--"] :]
     if not found:
         raise InputError("there is nothing to run. Give a script, or -m and a module.")
@@ -62,7 +62,7 @@ def describe(options: argparse.Namespace, command: list[str]) -> str:
 
 
 def output_path(output: str) -> Path:
-    """Checked before the run, and absolute since the script may change directory."""
+    """Validates the output path, and makes it absolute since the script may change directory."""
     path = Path(os.path.expanduser(output)).absolute()
     if path.suffix != ".memprof":
         raise InputError(f"{output}: this writes a .memprof file. Convert or plot it afterwards.")

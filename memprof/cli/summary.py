@@ -1,4 +1,4 @@
-"""the peak, what to change, and what makes it up"""
+"""show the peak, what makes it up, and what to change"""
 
 import argparse
 
@@ -12,8 +12,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     common.add_grouping(parser, default=None)
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument("--explain", type=int, metavar="ID", help="explain one allocation")
-    instead.add_argument("--oom", action="store_true", help="why memory ran out, in full")
-    instead.add_argument("--fragmentation", action="store_true", help="reserved against allocated")
+    instead.add_argument("--oom", action="store_true", help="explain why memory ran out")
+    instead.add_argument(
+        "--fragmentation", action="store_true", help="compare reserved with allocated memory"
+    )
     parser.add_argument("--capacity", metavar="SIZE", help="for --oom: the device's size")
     common.add_json(parser)
 
@@ -21,8 +23,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> None:
     from memprof.api.summary import summary_of
     from memprof.views import plain
-    from memprof.views.allocator import fragmentation_parts, out_of_memory
-    from memprof.views.common import frame, note_parts
+    from memprof.views.allocator import fragmentation_parts, out_of_memory_parts
+    from memprof.views.common import dataframe_table, note_parts
     from memprof.views.document import Paragraph
     from memprof.views.explanation import explanation_parts
     from memprof.views.summary import summary
@@ -40,7 +42,7 @@ def execute(options: argparse.Namespace) -> None:
     elif is_about_failure:
         found = profile.oom(capacity=options.capacity, device=options.device)
         nothing = [Paragraph("", f"Memory did not run out on {options.device or 'any device'}.")]
-        parts = out_of_memory(found) if found else nothing
+        parts = out_of_memory_parts(found) if found else nothing
         common.show(options, [*parts, *note_parts(profile.notes)], found)
     elif options.fragmentation:
         found = profile.fragmentation(device=options.device)
@@ -48,7 +50,7 @@ def execute(options: argparse.Namespace) -> None:
     elif is_grouped:
         by = options.by or "module"
         table = profile.usage(by, device=options.device, depth=options.depth, fold=options.fold)
-        common.show(options, [frame(table.reset_index())], table)
+        common.show(options, [dataframe_table(table.reset_index())], table)
     else:
         found = summary_of(profile, options.device)
         common.show(options, summary(found), plain.summary(found))

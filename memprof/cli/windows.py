@@ -11,7 +11,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--step", type=int, metavar="N", help="only this step")
     parser.add_argument("--scope", metavar="NAME", help="only this record_function scope")
     parser.add_argument(
-        "--time", metavar="FROM:TO", help="only this time from the start, such as 1.5s:2s or :300ms"
+        "--time",
+        metavar="FROM:TO",
+        help="only this time range from the start, such as 1.5s:2s or :300ms",
     )
 
 
@@ -29,7 +31,7 @@ def load(options: argparse.Namespace) -> Any:
 
 
 def _time(text: str, start: int) -> tuple[int | None, int | None]:
-    """With a unit, a time counts from `start`, as on a chart. Without, it is a `time_ns`."""
+    """Parses `--time`. A time with a unit counts from `start`; a bare number is a `time_ns`."""
     from memprof.units import parse_duration
 
     def moment(part: str) -> int | None:

@@ -1,1 +1,1 @@
-"""One reader for each source. Each gives a `Trace`."""
+"""One reader for each source. Each returns a `Trace`."""

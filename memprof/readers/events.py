@@ -33,10 +33,10 @@ class MemoryEvents(Table):
     call: Ints
 
     def in_order(self) -> "MemoryEvents":
-        """By time, keeping the given order within a tie.
+        """Returns the events sorted by time, keeping the given order within a tie.
 
-        Tied events are moved a nanosecond apart, so that times alone order every event and a
-        peak between two of them is not lost.
+        Tied events are moved a nanosecond apart, so that times alone order every event and a peak
+        between two of them is not lost.
         """
         check_range(self.time, self.bytes)
         events = self.take(np.argsort(self.time, kind="stable"))
@@ -48,60 +48,61 @@ class MemoryEvents(Table):
 
 
 def pair(events: MemoryEvents, kind: Ints | None = None) -> tuple[Allocations, Ints]:
-    """Allocations from events in order, and for each the event that first tells of it.
+    """Pairs time-ordered events. Returns the allocations, and the first event of each.
 
-    A free that follows no allocation ends an allocation from before the window. Events without an
-    address pair up by size and `kind`.
+    A free without an earlier allocation ends a preexisting allocation. Events without an address
+    are paired by size and `kind`.
     """
-    closer = np.full(len(events), NONE)
+    end_event = np.full(len(events), NONE)
     addressed = events.address != NONE
     sized = events.bytes != 0
-    first_there = _pair_by_address(events, np.flatnonzero(addressed & sized), closer)
+    first_at_address = _pair_by_address(events, np.flatnonzero(addressed & sized), end_event)
     kind = np.zeros(len(events), np.int64) if kind is None else kind
-    _pair_by_size(events, np.flatnonzero(~addressed & sized), kind, closer)
+    _pair_by_size(events, np.flatnonzero(~addressed & sized), kind, end_event)
 
-    # Only an address's first event can end an allocation from before the window. A later free that
-    # follows none is of memory from an unseen thread, whose start is unknown.
-    is_orphan = (events.bytes < 0) & (~addressed | mask_of(first_there, len(events)))
-    is_orphan[closer[closer >= 0]] = False
-    orphans, births = np.flatnonzero(is_orphan), np.flatnonzero(events.bytes > 0)
-    first, last = np.append(orphans, births), np.append(orphans, closer[births])
-    born = np.append(np.full(len(orphans), NONE), births)
+    # Only the first event at an address can end a preexisting allocation. A later unmatched free
+    # is of memory from an unprofiled thread, whose start is unknown.
+    is_orphan = (events.bytes < 0) & (~addressed | mask_of(first_at_address, len(events)))
+    is_orphan[end_event[end_event >= 0]] = False
+    orphans, allocs = np.flatnonzero(is_orphan), np.flatnonzero(events.bytes > 0)
+    first, last = np.append(orphans, allocs), np.append(orphans, end_event[allocs])
+    alloc_event = np.append(np.full(len(orphans), NONE), allocs)
     allocations = Allocations.of(
         device=events.device[first],
         bytes=np.abs(events.bytes[first]),
-        start=pick(events.time, born, BEFORE),
+        start=pick(events.time, alloc_event, BEFORE),
         end=pick(events.time, last, NEVER),
         address=events.address[first],
         tensor=events.tensor[first],
         origin=Origin.REPORTED,
-        thread=pick(events.thread, born),
-        op=pick(events.op, born),
+        thread=pick(events.thread, alloc_event),
+        op=pick(events.op, alloc_event),
         free_op=pick(events.op, last),
-        frame=pick(events.frame, born),
-        call=pick(events.call, born),
+        frame=pick(events.frame, alloc_event),
+        call=pick(events.call, alloc_event),
     )
     return allocations, first
 
 
-def _pair_by_address(events: MemoryEvents, rows: Ints, closer: Ints) -> Ints:
-    """The next event at an address ends its allocation, even if the free itself went unseen.
-    Gives the first event at each address."""
+def _pair_by_address(events: MemoryEvents, rows: Ints, end_event: Ints) -> Ints:
+    """Ends each allocation at the next event with its address, even if its free was not recorded.
+    Returns the first event at each address."""
     rows = rows[np.lexsort((events.address[rows], events.device[rows]))]
     is_first = run_starts(events.device[rows], events.address[rows])
     follows = ~is_first[1:] & (events.bytes[rows[:-1]] > 0)
-    closer[rows[:-1][follows]] = rows[1:][follows]
+    end_event[rows[:-1][follows]] = rows[1:][follows]
     return rows[is_first]
 
 
-def _pair_by_size(events: MemoryEvents, rows: Ints, kind: Ints, closer: Ints) -> None:
-    """Like brackets: backward frees saved tensors in the reverse of their making."""
+def _pair_by_size(events: MemoryEvents, rows: Ints, kind: Ints, end_event: Ints) -> None:
+    """Pairs last-in, first-out, since backward frees saved tensors in reverse order of
+    allocation."""
     group, _ = group_ids(events.device[rows], np.abs(events.bytes[rows]), kind[rows])
     order = np.argsort(group, kind="stable")
     rows, group = rows[order], group[order]
-    opens = events.bytes[rows] > 0
-    depth = np.cumsum(np.where(opens, 1, -1)) + ~opens
+    is_alloc = events.bytes[rows] > 0
+    depth = np.cumsum(np.where(is_alloc, 1, -1)) + ~is_alloc
     order = np.lexsort((depth, group))
     rows = rows[order]
-    follows = ~run_starts(group[order], depth[order])[1:] & opens[order][:-1]
-    closer[rows[:-1][follows]] = rows[1:][follows]
+    follows = ~run_starts(group[order], depth[order])[1:] & is_alloc[order][:-1]
+    end_event[rows[:-1][follows]] = rows[1:][follows]

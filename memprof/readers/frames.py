@@ -20,7 +20,7 @@ class FrameTree:
         is_installed: Callable[[str], bool] | None = None,
         outline: Callable[[str, str, int], str | None] = lambda *_: None,
     ) -> Frames:
-        """`file_names` gives the names to show in place of some files' own."""
+        """Returns the frames. `file_names` maps some files to the names to show for them."""
         code, shown = self._strings.code, file_names or {}
         files = {file: code(shown.get(file) or short_path(file)) for file in self.files()}
         installed = {

@@ -1,4 +1,4 @@
-"""Taking home folders out of all the text of a trace that was read from a file."""
+"""Removing home folders from every string of a trace that was read from a file."""
 
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
@@ -11,12 +11,14 @@ from memprof.trace import NONE, Edit, Strings, Trace
 
 
 def without_home_folders(trace: Trace, edits: tuple[Edit, ...]) -> tuple[Trace, tuple[Edit, ...]]:
-    """Texts keep their codes. Edits change with the scopes and modules that they name."""
+    """Shortens paths without changing any string's code, in the trace and in the edits, which name
+    scopes and modules."""
     old, frames = trace.strings, trace.frames
     files = old.decode(np.unique(frames.file[frames.file >= 0]))
     shortener = PathShortener(files, old.texts)
     new = Strings(map(shortener.text, old.texts))
-    # Where the source does not say whether a file is installed, its folder was the evidence.
+    # If the source does not say whether a file is installed, that is guessed from its folder. So
+    # record the guess wherever shortening the path would change it.
     seemed, seems = (each.where(frames.file, seems_installed) for each in (old, new))
     installed = np.where((frames.installed == NONE) & (seemed != seems), seemed, frames.installed)
     texts = {name: getattr(trace, name) for name in ("notes", "caveat", "simulation")}

@@ -1,4 +1,4 @@
-"""Opening a file as plain bytes: unpacked, without a byte-order mark, and within limits."""
+"""Opening a file as plain bytes: decompressed, without a byte-order mark, and within limits."""
 
 import bz2
 import codecs
@@ -17,17 +17,17 @@ from memprof.readers.limits import MemoryBudget
 Progress = Callable[[int, int], None]  # bytes of the file read so far, and its size
 
 MAX_WHOLE_BYTES = 8 << 30  # for the formats that cannot be streamed
-MAX_PACKING_RATIO = 500  # real traces unpack to between 10 and 100 times their size
-_ALWAYS_UNPACKED = 64 << 20
+MAX_COMPRESSION_RATIO = 500  # real traces decompress to between 10 and 100 times their size
+_ALWAYS_DECOMPRESSED = 64 << 20
 _CHUNK = 1 << 20
-UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
+DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\xfd7zXZ\0": lzma.open,
     b"BZh": bz2.open,
 }
 
 
-class _Counted:
+class _CountingReader:
     """Counts the bytes read from a file, since a pipe cannot tell its position."""
 
     def __init__(self, file: io.BufferedReader) -> None:
@@ -42,15 +42,17 @@ class _Counted:
     read1 = read
 
 
-class _Plain(io.RawIOBase):
+class _DecodedStream(io.RawIOBase):
     def __init__(self, file: io.BufferedReader, progress: Progress | None) -> None:
-        self._file, self._progress = _Counted(file), progress
+        self._file, self._progress = _CountingReader(file), progress
         self._size = os.fstat(file.fileno()).st_size
         self.budget = MemoryBudget(self._size)
         head = file.peek(8)
-        unpack = next((each for mark, each in UNPACKERS.items() if head.startswith(mark)), None)
-        self._source: Any = unpack(self._file) if unpack else self._file
-        self._unpacked = 0
+        decompress = next(
+            (each for signature, each in DECOMPRESSORS.items() if head.startswith(signature)), None
+        )
+        self._source: Any = decompress(self._file) if decompress else self._file
+        self._decompressed = 0
         self._utf16: codecs.IncrementalDecoder | None = None
         first = self._next()
         if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell writes it
@@ -71,14 +73,14 @@ class _Plain(io.RawIOBase):
     def _next(self) -> bytes:
         try:
             chunk: bytes = self._source.read1(_CHUNK)
-        except EOFError:  # the packer was killed; the reader will find its input cut short
+        except EOFError:  # the archive is truncated, which the format's reader will report
             return b""
-        self._unpacked += len(chunk)
+        self._decompressed += len(chunk)
         position = self._file.position
         self.budget.file_size = max(self._size, position)
-        if self._unpacked > max(_ALWAYS_UNPACKED, MAX_PACKING_RATIO * position):
+        if self._decompressed > max(_ALWAYS_DECOMPRESSED, MAX_COMPRESSION_RATIO * position):
             raise FileError(
-                f"it unpacks to over {MAX_PACKING_RATIO} times its size, which no real trace "
+                f"it unpacks to over {MAX_COMPRESSION_RATIO} times its size, which no real trace "
                 "does. If you trust it, unpack it first."
             )
         if self._progress:
@@ -88,8 +90,11 @@ class _Plain(io.RawIOBase):
 
 @contextmanager
 def open_plain(path: Path, progress: Progress | None = None) -> Iterator[tuple[Any, MemoryBudget]]:
-    """The file's plain bytes, and the memory that its content may take."""
-    with path.open("rb") as file, io.BufferedReader(_Plain(file, progress), 1 << 16) as stream:
+    """Yields a stream of the file's decompressed bytes, and the memory budget for its content."""
+    with (
+        path.open("rb") as file,
+        io.BufferedReader(_DecodedStream(file, progress), 1 << 16) as stream,
+    ):
         yield stream, stream.raw.budget
 
 

@@ -27,7 +27,7 @@ _NOTE = (
     "This export_memory_timeline file has no device name, operators, modules or source lines, "
     "and its categories are the ones it was written with, not memprof's."
 )
-_COALESCED = "It holds totals only: each row of `allocations` is one level of one category."
+_TOTALS_ONLY = "It holds totals only: each row of `allocations` is one level of one category."
 
 
 def read(content: bytes, budget: MemoryBudget) -> Trace:
@@ -39,8 +39,8 @@ def read(content: bytes, budget: MemoryBudget) -> Trace:
         return _raw(msgspec.convert(document, list[tuple[int, int, int, int]]))
     except (msgspec.MsgspecError, RecursionError, TypeError, ValueError) as error:
         raise FileError(
-            f"it starts like an export_memory_timeline file, but is damaged or foreign ({error}). "
-            "Export it again."
+            f"it starts like an export_memory_timeline file, but is damaged or in another format "
+            f"({error}). Export it again."
         ) from error
 
 
@@ -50,14 +50,14 @@ def _raw(rows: list[tuple[int, int, int, int]]) -> Trace:
         np.isin(action, range(PREEXISTING, DESTROY + 1)).all() and np.isin(category, range(8)).all()
     ):
         raise ValueError("an action or a category is unknown")
-    # A new version is written as a release and a claim. Most leave the category as it was.
+    # A new version is written as a free and an allocation. Most do not change the category.
     same = (action[:-1] == NEW_VERSION) & (action[1:] == NEW_VERSION) & (size[:-1] < 0)
     same &= (size[:-1] == -size[1:]) & (category[:-1] == category[1:])
     kept = ~(np.append(same, False) | np.append(False, same))
-    old = (action == PREEXISTING) | (time < 0)
-    start = int(time[~old].min()) - 1 if not old.all() else 0
+    is_preexisting = (action == PREEXISTING) | (time < 0)
+    start = int(time[~is_preexisting].min()) - 1 if not is_preexisting.all() else 0
     # The tensor column carries the category through the sort.
-    time = np.where(old, start - len(time), time)
+    time = np.where(is_preexisting, start - len(time), time)
     events = MemoryEvents.of(time=time, bytes=size, device=0, tensor=category).take(kept).in_order()
     allocations, _ = pair(events, events.tensor)
     allocations = allocations.replace(
@@ -95,7 +95,7 @@ def _coalesced(times: list[int], rows: list[list[int]]) -> Trace:
         )
     allocations = Allocations.of().concat(*parts)
     allocations = allocations.take((allocations.bytes > 0) & (allocations.end > allocations.start))
-    return _trace(allocations, int(time[0]), int(time[-1]) + 1, (_NOTE, _COALESCED))
+    return _trace(allocations, int(time[0]), int(time[-1]) + 1, (_NOTE, _TOTALS_ONLY))
 
 
 def _trace(allocations: Allocations, start: int, end: int, notes: tuple[str, ...]) -> Trace:

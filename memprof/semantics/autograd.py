@@ -12,7 +12,7 @@ ACCUMULATE_GRAD = "torch::autograd::AccumulateGrad"
 
 CPP_ENGINE = Code("", "torch::autograd::Engine::")
 PYTHON_ENGINE = Code(r"torch/autograd/__init__\.py$", "(backward|grad)$")
-SEEDING = Code("torch/autograd/", "_make_grads$")  # makes the ones that backward starts from
+SEEDING = Code("torch/autograd/", "_make_grads$")  # makes backward's initial gradients
 HOOK_FILES = re.compile("torch/(autograd|utils/check)")  # where the engine calls back into Python
 
 RANDOM_STATE_BYTES = 5056  # of the CPU's generator, which a checkpoint keeps
@@ -41,5 +41,5 @@ SCALES = aten("mul_? div_?")
 
 
 def short_name(op: str) -> str:
-    """`AccumulateGrad` or `MulBackward0`, for a node or the engine's event around it."""
+    """Returns a name such as `MulBackward0`, for a node or for the engine's event around it."""
     return op.removeprefix(ENGINE).removeprefix("torch::autograd::")

@@ -1,4 +1,4 @@
-"""Where torch traces code, which a profiler must not be switched inside."""
+"""The files in which torch traces code. A profiler must not be started or stopped inside them."""
 
 # Code under these is being traced, or runs inside an operator that the profiler has yet to close.
 TRACING_FILES = (

@@ -1,4 +1,4 @@
-"""The marks that collectives, DDP and FSDP leave in a trace."""
+"""The operators, scopes and functions by which collectives, DDP and FSDP are recognised."""
 
 import re
 

@@ -29,29 +29,32 @@ _NATIVE = re.compile(r"^(\?\?)?$|\.(c|cc|cpp|cu|cuh|h|hpp|hip|S|so|dll|pyd|tcc|i
 
 
 class Code(NamedTuple):
-    """Functions that a stack may pass through, as two regular expressions."""
+    """A pattern for stack frames, as two regular expressions."""
 
     file: str  # found anywhere in the path
     function: str  # matched from the start
 
 
 def short_path(file: str) -> str:
-    """`file` with forward slashes, and from its package's name on if it is installed."""
+    """Returns `file` with forward slashes, and relative to site-packages if it is installed."""
     return _PACKAGE_ROOT.sub("", file.replace("\\", "/"))
 
 
 def library_parts(path: str) -> list[str]:
-    """The ends of `path` that start at a folder which the rules know by name, shortest first."""
+    """Returns the suffixes of `path` that start at a known library's folder, shortest first."""
     starts = [found.end() for found in _LIBRARY_FOLDER.finditer(path)]
     return [path[start:] for start in starts[::-1][:8]]
 
 
 def is_native(file: str) -> bool:
-    return bool(_NATIVE.search(file[-8:]))  # only its end tells, however long it is
+    return bool(_NATIVE.search(file[-8:]))  # only the suffix matters, however long the name
 
 
 def is_users(file: str) -> bool:
-    """Libraries other than torch count: the line in `transformers` is the useful one."""
+    """Returns whether `file` is Python code outside torch, memprof and Python's own machinery.
+
+    Other libraries count as user code, since the line in `transformers` is the useful one.
+    """
     return not is_native(file) and not _MACHINERY.search(short_path(file))
 
 
@@ -60,7 +63,7 @@ def is_in_package_folder(path: str) -> bool:
 
 
 def seems_installed(file: str) -> bool:
-    """For a source that has cut the folder from the name, and does not say what it was."""
+    """Guesses whether `file` is installed, for a source that strips `sys.path` from file names."""
     package, slash, _ = file.partition("/")
     is_standard = bool(slash) and package in sys.stdlib_module_names - {"code", "test"}
     return is_standard or bool(_COMMON_LIBRARIES.match(file) or _STANDARD_FOLDER.search(file))

@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterable
 
 from memprof.semantics.frames import is_users, library_parts
 
-CUT = ".../"  # stands for folders that were left out
-_MOST_FOLDERS = 32
+ELLIPSIS = ".../"  # stands for folders that were left out
+_MAX_FOLDERS = 32
 
 _ROOT = re.compile(r"/|~[\w.-]*/|[A-Za-z]:/|\.\./|file:/")
 _HOME = re.compile(r"(?i)(?:^|.*?/)(?:(?:home\w*|users?)/)+[^/]+|(?:/var)?/root(?![^/])")
 _HOME_ANYWHERE = re.compile(r"(?:^|/)(?:home|Users)/[^/]+/")
-_CACHE_OF_A_USER = re.compile(r"torchinductor_[^/\\\s]+(?=[/\\])")
+_INDUCTOR_CACHE = re.compile(r"torchinductor_[^/\\\s]+(?=[/\\])")
 
 # In other text, a path has no quotes around it. Only the name of a home may have spaces.
 _NAME = r"""[^\s/\\'"`<>|:;,()\[\]{}=]++"""
@@ -29,8 +29,8 @@ _IN_TEXT = re.compile(
     r"|(?<![\w.~/\\*)\]-])(?!(?<=:)//)|(?<!\.\.\.)(?=/(?:home|Users)/))"
     rf"(?:[/\\]++(?:{_HOME_NAME}|{_NAME}))++"
 )
-# What tells a path from a scope such as /encoder/layer1/attention, if it has no home in it.
-_ON_A_DISK = re.compile(
+# Distinguishes a path without a home folder from a scope such as /encoder/layer1/attention.
+_LOOKS_LIKE_A_PATH = re.compile(
     r"(?i)[a-z]:/|~|/.+/[^/]+\.[a-z]\w{0,11}$"
     r"|/(?:mnt|media|net|[a-z]*fs[\w-]*|lustre|scratch|data|work|storage|export|cluster|global"
     r"|projects?|volumes|private|srv|opt|var|usr|tmp|u|n)(?:space|sets)?[\d_-]*/"
@@ -41,7 +41,7 @@ class PathShortener:
     """Shortens the source files of one trace, and the paths in its other text."""
 
     def __init__(self, files: Iterable[str], taken: Iterable[str]) -> None:
-        """`taken` are texts that no other may turn into, so that what differed still does."""
+        """`taken` are existing strings that no result may equal, so that names stay distinct."""
         self._own_home = _normal(os.path.expanduser("~"))
         self._taken = set(taken)
         self._repeats: Counter[str] = Counter()
@@ -52,7 +52,7 @@ class PathShortener:
         self._texts = {file: names[path] for file, path in paths.items()}
 
     def text(self, text: str) -> str:
-        """`text` with only the last part of each path in it, and `~` for a home itself."""
+        """Returns `text` with each path cut to its last part, and a bare home folder as `~`."""
         if "/" not in text and "\\" not in text:
             return text
         if text not in self._texts:
@@ -63,7 +63,7 @@ class PathShortener:
         return self._texts[text]
 
     def _without_own_home(self, text: str) -> str:
-        """This one is known, so it may have any name and stand anywhere."""
+        """Replaces the current user's home, which is known whatever its name or location."""
         if self._own_home.count("/") < 2:
             return text
         spelled = r"[/\\]+".join(map(re.escape, self._own_home.split("/")))
@@ -75,22 +75,23 @@ class PathShortener:
         if path == home:
             return "~"
         if path.count("/") > 1 and path in self._folders:  # any of them may be a home
-            return CUT.rstrip("/")
+            return ELLIPSIS.rstrip("/")
         is_beside_code = "/".join(path.split("/")[:3]) in self._folders and path.count("/") > 2
-        is_on_a_disk = _ON_A_DISK.match(path) or match[0].startswith("\\\\")
-        if not (home or is_beside_code or is_on_a_disk):
+        looks_like_a_path = _LOOKS_LIKE_A_PATH.match(path) or match[0].startswith("\\\\")
+        if not (home or is_beside_code or looks_like_a_path):
             return match[0]
         is_shallow = path.count("/") < 3 and "." not in path and not home  # as /scratch/name is
-        return CUT.rstrip("/") if is_shallow else CUT + posixpath.basename(path)
+        return ELLIPSIS.rstrip("/") if is_shallow else ELLIPSIS + posixpath.basename(path)
 
     def _home_of(self, path: str) -> str:
-        """The start of `path` that is known to lie in a home, or an empty text."""
+        """Returns the prefix of `path` that is known to be a home folder, or "" if there is
+        none."""
         found = _HOME.match(path)
         is_own = f"{path}/".startswith(f"{self._own_home}/")
         return max(found[0] if found else "", self._own_home if is_own else "", key=len)
 
     def _roots(self, paths: list[str]) -> set[str]:
-        """Folders whose subfolders belong to a project, and so are not homes."""
+        """Returns the folders whose subfolders belong to a project, and so are not home folders."""
         roots = {posixpath.dirname(path) for path in paths}
         projects = defaultdict(list)
         for path in paths:
@@ -105,12 +106,12 @@ class PathShortener:
         inside = (each for each in _parents(path) if each in roots and len(each) >= len(home))
         root = min(inside, key=len, default=posixpath.dirname(path))
         own = path[len(root) :].lstrip("/")
-        parts = [CUT + part for part in library_parts(path[len(home) :])]
+        parts = [ELLIPSIS + part for part in library_parts(path[len(home) :])]
         # A user's typing.py must not turn into Python's, nor a file of torch into the user's.
-        choices = [*parts, own, CUT + own, CUT + posixpath.basename(path)]
+        choices = [*parts, own, ELLIPSIS + own, ELLIPSIS + posixpath.basename(path)]
         name = next((each for each in choices if is_users(each) == is_users(path)), own)
-        name = _CACHE_OF_A_USER.sub("torchinductor_user", name)
-        return self._unused(name, lambda number: f"folder-{number}/{name.removeprefix(CUT)}")
+        name = _INDUCTOR_CACHE.sub("torchinductor_user", name)
+        return self._unused(name, lambda number: f"folder-{number}/{name.removeprefix(ELLIPSIS)}")
 
     def _unused(self, wanted: str, numbered: Callable[[int], str]) -> str:
         name = wanted
@@ -126,12 +127,13 @@ def _normal(path: str) -> str:
 
 
 def _is_outside(path: str) -> bool:
-    """Whether a path starts outside its project. The profiler may have cut its first slash off."""
+    """Returns whether a path starts outside its project, even if its first slash was stripped."""
     is_described = path.startswith("<")  # as in `<eval_with_key>.0 from /a/b.py:7 in forward`
     return bool(_ROOT.match(path) or _HOME_ANYWHERE.search(path)) and not is_described
 
 
 def _parents(path: str) -> list[str]:
-    """No real path has so many folders that its first ones do not tell."""
-    parts = path.split("/")[:-1][:_MOST_FOLDERS]
+    """Returns the parent folders of `path`, outermost first, up to a depth that no real path
+    needs."""
+    parts = path.split("/")[:-1][:_MAX_FOLDERS]
     return ["/".join(parts[: at + 1]) for at in range(len(parts))]

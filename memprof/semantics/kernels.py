@@ -5,12 +5,12 @@ import re
 from memprof.semantics.distributed import COLLECTIVES
 from memprof.semantics.operators import ATEN
 
-# These have a kernel of their own on CUDA, though a build without it composes them of others.
+# These have a kernel of their own on CUDA, but are composed of other operators in a CPU-only build.
 FUSED_ON_CUDA = re.compile(
     r"aten::(convolution(_backward)?$|_fused_rms_norm$|_grouped_mm$|_chunk_cat"
     r"|split_with_sizes_copy\.out|_foreach_\w+(\.(?!\w*out$)\w+)?$|native_(layer|group)_norm$)"
 )
-# These only describe memory anew, in the same way on every device.
+# These only change a tensor's metadata, in the same way on every device.
 VIEWS = (
     "as_strided",
     "view",
@@ -25,7 +25,7 @@ VIEWS = (
 )
 # These write their first argument without reading it.
 OVERWRITING = {"fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_", "exponential_"}
-# These give positions along an axis of their input: the result that does, and the axis's argument.
+# These return indices into an axis of their input: which result has them, and the axis's argument.
 CHOOSING = {
     "argmax": (0, "dim"),
     "argmin": (0, "dim"),
@@ -42,7 +42,7 @@ USING_CUDNN = {"convolution", "convolution_backward"}
 # cuDNN runs a whole recurrent layer, where other backends call these for each step.
 RECURRENT_CELLS = {"_thnn_fused_lstm_cell", "_thnn_fused_gru_cell"}
 
-# On the host, these fill a tensor at random, and these carry weights on, as a copy does.
+# On the host, the first group fills a tensor at random, and the second makes weights from weights.
 RANDOM_FILLS = ("normal_", "uniform_")
 CARRYING_WEIGHTS = (
     "cat",
@@ -56,7 +56,7 @@ CARRYING_WEIGHTS = (
 )
 
 
-# These collectives have a first argument that they fill from their second.
+# These collectives fill their first argument from their second.
 EXCHANGING = re.compile(r"gather|scatter|alltoall")
 
 

@@ -1,4 +1,4 @@
-"""The marks of the profiler itself, of modules, of data loaders and of math libraries."""
+"""Patterns for the events and stack frames of the profiler, modules, data loaders and libraries."""
 
 import re
 
@@ -7,9 +7,10 @@ from memprof.semantics.frames import Code
 MEMORY_EVENT, FAILURE_EVENT = "[memory]", "[OutOfMemory]"
 PROFILER_STEP = re.compile(r"ProfilerStep#(\d{1,15})$")
 DATA_LOADER = re.compile(r"enumerate\(DataLoader\)#")
-# Old Chrome traces file torch's own scopes among the operators.
+# Old Chrome traces list torch's own scopes among the operators.
 TORCH_SCOPES = re.compile(rf"ProfilerStep#|Optimizer\.\w+#|{DATA_LOADER.pattern}")
-TORCHS_OWN = re.compile("::|^(Torch|detach|triton_)")  # there, any other name is a user's scope
+# There, any other name is a user's scope.
+TORCH_OPERATORS = re.compile("::|^(Torch|detach|triton_)")
 LIBRARY_SCOPES = re.compile(
     rf"{TORCH_SCOPES.pattern}|FSDP::|(FullySharded|Distributed)?DataParallel\.|(nccl|gloo|rccl):"
     r"|record_param_comms|Torch-Compiled|TorchDynamo|## Call CompiledFxGraph|(cu|cuda|hip)Graph"
@@ -17,14 +18,14 @@ LIBRARY_SCOPES = re.compile(
 
 MODULE_CALL = "nn.Module: "  # and then the class and the instance's number
 MODULE_CODE = Code(r"torch/nn/modules/module\.py$", "_call_impl$")
-WITH_HOOKS = Code(MODULE_CODE.file, "inner$")  # a module that has none skips it
+WITH_HOOKS = Code(MODULE_CODE.file, "inner$")  # a module without hooks skips this function
 CONVOLUTION_LAYER = Code(r"torch/nn/modules/conv\.py$", "(_conv_)?forward$")
 BUILDING = Code("", "(__init__|_apply)$")
 BUILDING_A_LAYER = Code("torch/nn/modules/", BUILDING.function)
 MATERIALIZING = Code(r"torch/nn/parameter\.py$", "materialize$")  # a lazy module's tensors
 LOADING_WEIGHTS = Code("", "(from_pretrained|load_state_dict)$")
-# What is made in these and kept is a weight: by the names that loaders give their functions, and
-# on the threads that transformers loads with.
+# Memory that is allocated in these functions and stays alive is a weight. They match the usual
+# names of loaders' functions, and the threads on which transformers loads weights.
 MAKING_WEIGHTS = (
     Code("", r"\w*(init|load|create)_\w*(weights?|params|parameters|model)(_|$)"),
     Code(r"transformers/core_model_loading\.py$", ""),
@@ -40,15 +41,15 @@ HAS_FAST_PATH = Code(
 )
 TRAINER = Code(r"transformers/trainer\.py$", "")
 LIGHTNING = Code(r"lightning(/pytorch)?/loops/", "")
-# In transformers: a layer that `gradient_checkpointing_enable` switches, in two versions of its
-# code, and a class that has that method.
+# In transformers: the frames of a layer that `gradient_checkpointing_enable` affects, in two
+# versions of the library; a model's forward; and the names of classes that have that method.
 AROUND_A_SWITCHED_LAYER = Code(r"transformers/modeling_layers\.py$", "__call__$")
 IN_A_SWITCHED_LAYER = Code(AROUND_A_SWITCHED_LAYER.file, "forward_with_checkpointing$")
 LIBRARY_MODEL = Code(r"transformers/models/", "forward$")
 HAS_THE_SWITCH = re.compile(r"\w+(Model\w*|For[A-Z]\w+)$")
 TRAINER_EVALUATION = Code(r"transformers/trainer\.py$", "evaluation_loop$")
-# A plain profiler keeps what is inside the wrappers of `torch.func`, and inside compressed sparse
-# tensors. These operators and backward nodes make the latter.
+# A plain profiler keeps alive the tensors inside `torch.func`'s wrappers and inside compressed
+# sparse tensors. These patterns match the code that creates each.
 TRANSFORMED = Code(r"torch/_functorch/(eager_transforms|vmap)\.py$|torch/_vmap_internals\.py$", "")
 MAKES_COMPRESSED_SPARSE = re.compile(
     r"aten::_?(to_)?sparse_([cb]s[rc]|compressed|sampled)|.*\bSparse\w*(mm|Mm)\w*Backward"
@@ -61,9 +62,11 @@ GRAPH_CODE = Code(r"torch/cuda/graphs\.py$|torch/_inductor/cudagraph_trees\.py$"
 
 WORKSPACE = Code("", "at::cuda::")
 # The only C++ frames that say what memory is for.
-TELLING_CPP = re.compile(r"torch::autograd::Engine::|at::cuda::\w*(Blas(Lt)?Handle|Workspace)")
+INFORMATIVE_CPP_FRAMES = re.compile(
+    r"torch::autograd::Engine::|at::cuda::\w*(Blas(Lt)?Handle|Workspace)"
+)
 
 
 def class_in(label: str) -> str:
-    """`Linear` from `Linear_3`, which is how the profiler labels a module's call."""
+    """Returns the class in a module call's label: `Linear` for the profiler's `Linear_3`."""
     return label.rpartition("_")[0]

@@ -13,7 +13,8 @@ WRAP_FOREIGN_MEMORY = "aten::lift_fresh"  # where `torch.from_numpy` shows
 
 
 def aten(names: str) -> re.Pattern[str]:
-    """Matches the whole name of any of these operators, given as patterns between spaces."""
+    """Returns a regex for the full name of any of these operators, given as space-separated
+    patterns."""
     return re.compile(rf"{ATEN}({'|'.join(names.split())})$")
 
 
@@ -63,7 +64,7 @@ TARGET_ARGUMENTS = re.compile("targets?$")
 STATISTICS_ARGUMENTS = re.compile(".*running_")
 # Batch norm updates these in training, although its schema does not say so.
 UNDECLARED_WRITES = ("running_mean", "running_var")
-# The `weight` of these is a factor, and no weight of the model.
+# The `weight` of these is a scaling factor, not a weight of the model.
 WEIGHTED = re.compile(".*(loss|entropy|lerp|bincount|histogram)")
 
 # Where a source has no names of arguments: which positions of a layer's operator are weights.
@@ -84,12 +85,13 @@ def weight_positions(name: str | None) -> tuple[int, ...]:
     return next((at for pattern, at in _WEIGHT_POSITIONS if pattern.match(name or "")), ())
 
 
-def called_by(cpp_function: str) -> str | None:
-    """The operator that a frame of a C++ stack dispatches."""
+def operator_in_cpp_frame(cpp_function: str) -> str | None:
+    """Returns the operator that a C++ stack frame dispatches, or None."""
     return ATEN + match[1] if (match := _CPP_CALL.match(cpp_function)) else None
 
 
 def symbol_of(name: str) -> str:
-    """What Python's `a += b` and `a[i]` are called, given an operator that they run."""
+    """Returns a common name for the operators that one Python expression can run: "add" for `a +=
+    b`, or "index" for `a[i]`."""
     bare = name.removeprefix(ATEN).removeprefix("__i").strip("_")
     return "index" if bare in _INDEXING else bare

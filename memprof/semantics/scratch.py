@@ -1,4 +1,4 @@
-"""The memory that CUDA's kernels take for themselves while they run.
+"""The temporary memory that CUDA kernels allocate internally while they run.
 
 Each rule follows the kernel's source. Most were also seen in recordings from an H200.
 """
@@ -11,31 +11,32 @@ from typing import Any, NamedTuple
 
 BIAS_WORKSPACE = 1 << 20  # cuBLASLt's, which adds a bias as it multiplies
 USUAL_WORKSPACE = 8_519_680  # cuBLAS's, on cards before the H100
-BLAS_WORKSPACES = (USUAL_WORKSPACE, 32 << 20, 128 << 20)  # and on the H100, and the MI300
+BLAS_WORKSPACES = (USUAL_WORKSPACE, 32 << 20, 128 << 20)  # the last two on the H100 and the MI300
 MOST_WORKSPACES = 3  # of a kind: for forward's thread, backward's, and one more stream
 _FLOAT, _INDEX = 4, 8  # bytes
-_MOST_UNSORTED_INDICES = 3072
+_MAX_UNSORTED_INDICES = 3072
 
 
 class Call(NamedTuple):
-    """Tensors are anything with a torch tensor's methods for its size and strides."""
+    """One call of a kernel. A tensor is any object with torch's methods for size and strides."""
 
     arguments: Mapping[str, Any]  # by their names in the schema
     results: Sequence[Any]
-    threads: int  # that the device runs at once
+    threads: int  # the number that the device runs at once
 
 
 class Scratch(NamedTuple):
-    """In bytes. The first two are given back as the kernel ends."""
+    """A kernel's temporary allocations, in bytes. `before` and `after` are freed when it ends."""
 
-    before: Sequence[int] = ()  # its results are allocated
+    before: Sequence[int] = ()  # allocated before the kernel's results
     after: Sequence[int] = ()
-    within: int = 0  # its result's block, and so for as long as that lives
+    within: int = 0  # the size of the result's block, which is held as long as the result
 
 
 @cache
 def blas_workspace(capability: tuple[int, int], setting: str) -> int:
-    """`setting` lists pairs of KiB and a count, as in `:4096:8`."""
+    """Returns cuBLAS's workspace size. `setting` lists pairs of KiB and a count, as in
+    `:4096:8`."""
     pairs = re.findall(
         r":(\d+):(\d+)", setting or (":4096:8" if capability[0] >= 9 else ":4096:2:16:8")
     )
@@ -47,7 +48,7 @@ def scratch(name: str, call: Call) -> Scratch:
     return rule(call) if rule else Scratch()
 
 
-def _up(size: int, unit: int) -> int:
+def _round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
@@ -69,7 +70,7 @@ def _softmax_backward(call: Call) -> Scratch:
 
 
 def _product(call: Call) -> Scratch:
-    """cuBLAS takes a matrix by rows or by columns, and any other is copied."""
+    """cuBLAS needs row-major or column-major matrices, so any other operand is copied."""
 
     def is_usable(matrix: Any) -> bool:
         (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride()[-2:]
@@ -82,7 +83,7 @@ def _product(call: Call) -> Scratch:
 
 
 def _convolution(call: Call) -> Scratch:
-    """Copies in the result's order of axes. What cuDNN asks for itself cannot be told."""
+    """Inputs are copied into the result's memory format. cuDNN's own workspace is unknown."""
     given = [call.arguments.get(name) for name in ("input", "grad_output")]
     is_channels_last = any(each.dim() > 3 and each.stride(1) == 1 for each in call.results)
     return Scratch(before=[] if is_channels_last else _copies(*given))
@@ -101,7 +102,7 @@ def _sum(call: Call) -> Scratch:
 
 
 def _column_sums(call: Call, source: Any, result: Any) -> list[int]:
-    """Sums along rows need next to nothing."""
+    """Returns the buffers for a sum over outer axes. A sum over the innermost needs almost none."""
     axes = [axis % max(source.dim(), 1) for axis in call.arguments.get("dim") or ()]
     moving = [axis for axis in range(source.dim()) if source.shape[axis] > 1]
     if not axes or not source.numel() or min(moving, key=source.stride, default=axes[0]) in axes:
@@ -112,21 +113,25 @@ def _column_sums(call: Call, source: Any, result: Any) -> list[int]:
 
 @lru_cache(maxsize=1024)
 def partial_sums(rows: int, columns: int, threads: int, item: int = _FLOAT) -> list[int]:
-    """Long columns, as in a bias's gradient, are split among blocks of threads. Each block gets
-    room for a partial sum from each of its threads."""
+    """Returns the buffers for summing long columns, as in a bias's gradient.
+
+    The columns are split among thread blocks, and each thread of each block gets a partial sum.
+    """
     if not rows or not columns:
         return []
-    together = next(n for n in (4, 2, 1) if columns % n == 0)
-    most = 512 // together
-    across, down = (min(1 << n.bit_length() - 1, most) for n in (columns // together, rows))
-    height = min(down, most // min(across, 32))
-    width = min(across, most // height)
-    each, blocks = -(-rows // height), -(-columns // (together * width))
+    vector_size = next(n for n in (4, 2, 1) if columns % n == 0)
+    max_threads = 512 // vector_size
+    across, down = (
+        min(1 << n.bit_length() - 1, max_threads) for n in (columns // vector_size, rows)
+    )
+    height = min(down, max_threads // min(across, 32))
+    width = min(across, max_threads // height)
+    each, blocks = -(-rows // height), -(-columns // (vector_size * width))
     wanted = threads // (width * height)
     if each < 256 or blocks > wanted:
         return []
     splits = max(min(-(-wanted // blocks), -(-each // 16)), -(-each // 256))
-    sums = columns * splits * width * together * max(item, _FLOAT)
+    sums = columns * splits * width * vector_size * max(item, _FLOAT)
     return [sums, blocks * 4] if splits > 1 else []
 
 
@@ -134,7 +139,7 @@ def _embedding_backward(call: Call) -> Scratch:
     """Many indices are sorted, and their gradients summed in float32, ten at a time."""
     gradient, count = call.arguments["grad_output"], call.arguments["indices"].numel()
     before = _copies(gradient)
-    if count <= _MOST_UNSORTED_INDICES:
+    if count <= _MAX_UNSORTED_INDICES:
         return Scratch(before)
     parts = count // 10 + min(count, call.arguments["num_weights"])
     after = [count * _INDEX, parts * _INDEX, parts * gradient.shape[-1] * _FLOAT]
@@ -142,13 +147,14 @@ def _embedding_backward(call: Call) -> Scratch:
 
 
 def _flash_backward(call: Call) -> Scratch:
-    """The query's gradient is summed in float32, and shared heads' before they are added up."""
+    """The query's gradient is accumulated in float32. With grouped-query attention, the key's and
+    value's gradients are held for every head before they are summed."""
     query, key = call.arguments["query"], call.arguments["key"]
     batch, heads, length, width = query.shape
-    rows = batch * heads * _up(length, 128)
+    rows = batch * heads * _round_up(length, 128)
     expanded = [_bytes(key) * heads // key.shape[1]] * 2 if key.shape[1] != heads else []
     copies = _copies(call.arguments["grad_out"].transpose(1, 2))
-    return Scratch(copies, [rows * _FLOAT, rows * _up(width, 32) * _FLOAT, *expanded])
+    return Scratch(copies, [rows * _FLOAT, rows * _round_up(width, 32) * _FLOAT, *expanded])
 
 
 def _cudnn_attention_backward(call: Call) -> Scratch:
@@ -157,13 +163,14 @@ def _cudnn_attention_backward(call: Call) -> Scratch:
 
 def _efficient_backward(call: Call) -> Scratch:
     batch, heads, length, width = call.arguments["query"].shape
-    tiles = batch * heads * _up(length, 64) // 64 * _up(width, 64) // 64
+    tiles = batch * heads * _round_up(length, 64) // 64 * _round_up(width, 64) // 64
     copies = _copies(call.arguments["grad_out_"].transpose(1, 2))
     return Scratch(copies, [batch * heads * length * _FLOAT, tiles * (64 * 64 + 4) * _FLOAT])
 
 
 def _sort(call: Call) -> Scratch:
-    """Beyond what one block of threads can sort, keys and positions are held twice more."""
+    """A sort that is too long for one thread block needs two more copies of its keys and
+    indices."""
     source = call.arguments["self"]
     if not source.dim() or source.shape[call.arguments["dim"]] <= 4096:
         return Scratch()
@@ -176,13 +183,13 @@ def _scan(call: Call) -> Scratch:
 
 
 def _reduced_in_place(call: Call) -> Scratch:
-    """The result is first made for every element, and then shrunk to one."""
+    """The loss is first computed for every element, and that tensor is then resized to a scalar."""
     elements = _bytes(call.arguments["self"])
     return Scratch(after=[elements] * (not call.results[0].dim()), within=elements)
 
 
 def _accumulating_put(call: Call) -> Scratch:
-    """Its positions are made into one index, which is sorted."""
+    """The indices are combined into one linear index, which is then sorted."""
     indices = [each for each in call.arguments["indices"] if each is not None]
     if not call.arguments["accumulate"] or not indices:
         return Scratch()

@@ -1,4 +1,4 @@
-"""Taking time out of a recording."""
+"""Removing time spans from a recording's clock."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,23 +15,24 @@ _TIMES = ("start", "end", "time", "last_use")
 
 
 def cutting(start: Ints, end: Ints) -> Warp:
-    """Gives the times that there would be without these sorted, separate stretches."""
+    """Returns a function that maps times to a clock without these sorted, disjoint spans."""
     length = end - start
     earlier = np.cumsum(length) - length
 
-    def warp(time: Ints) -> Ints:
+    def time_map(time: Ints) -> Ints:
         at = np.searchsorted(start, time, "right") - 1
-        lost = pick(earlier, at, 0) + (time - pick(start, at)).clip(0, pick(length, at, 0))
-        return np.where((time == BEFORE) | (time == NEVER), time, time - lost)
+        removed = pick(earlier, at, 0) + (time - pick(start, at)).clip(0, pick(length, at, 0))
+        return np.where((time == BEFORE) | (time == NEVER), time, time - removed)
 
-    return warp
-
-
-def retimed(table: _Table, warp: Warp) -> _Table:
-    return table.replace(**{n: warp(c) for n, c in table.columns().items() if n in _TIMES})
+    return time_map
 
 
-def retimed_trace(trace: Trace, warp: Warp) -> Trace:
-    start, end = warp(np.array([trace.start, trace.end])).tolist()
-    tables = {name: retimed(getattr(trace, name), warp) for name in Trace.table_types()}
+def retimed(table: _Table, time_map: Warp) -> _Table:
+    """Returns the table with `time_map` applied to each of its time columns."""
+    return table.replace(**{n: time_map(c) for n, c in table.columns().items() if n in _TIMES})
+
+
+def retimed_trace(trace: Trace, time_map: Warp) -> Trace:
+    start, end = time_map(np.array([trace.start, trace.end])).tolist()
+    tables = {name: retimed(getattr(trace, name), time_map) for name in Trace.table_types()}
     return replace(trace, start=start, end=end, **tables)

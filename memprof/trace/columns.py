@@ -13,26 +13,26 @@ Mask = NDArray[np.bool_]
 _Value = TypeVar("_Value", np.int64, np.bool_)
 
 NONE = -1  # a missing row number, text code or count
-BEFORE = -(1 << 62)  # the start of what was alive when the window opened
-NEVER = 1 << 62  # the end of what was alive when it closed
+BEFORE = -(1 << 62)  # the start time of an allocation that predates the recording
+NEVER = 1 << 62  # the end time of an allocation that is never freed in the recording
 
 
 def pick(values: NDArray[_Value], rows: Ints, missing: int = NONE) -> NDArray[_Value]:
-    """`values[rows]`, with `missing` where the row is NONE."""
+    """Returns `values[rows]`, with `missing` where the row is NONE."""
     if len(rows) < len(values):
         return np.where(rows < 0, values.dtype.type(missing), values[rows])
     return np.append(values, values.dtype.type(missing))[rows]
 
 
 def mask_of(rows: Ints, size: int) -> Mask:
-    """A mask of `size` that is true at `rows`. NONE marks nothing."""
+    """Returns a mask of length `size` that is true at `rows`, ignoring NONE."""
     mask = np.zeros(size + 1, bool)
     mask[rows] = True
     return mask[:size]
 
 
 def scatter_max(groups: Ints, values: ArrayLike, size: int, empty: int = NONE) -> Ints:
-    """The greatest of `values` in each group numbered below `size`, and at least `empty`."""
+    """Returns the maximum of `values` in each of `size` groups, and at least `empty`."""
     found = np.full(size + 1, empty, np.int64)
     np.maximum.at(found, groups, values)
     return found[:size]
@@ -45,7 +45,7 @@ def scatter_min(groups: Ints, values: ArrayLike, size: int, empty: int = NONE) -
 
 
 def scatter_add(groups: Ints, values: ArrayLike, size: int) -> Ints:
-    """Sums by group. `np.bincount` would pass them through floats."""
+    """Returns the sum of `values` in each group. `np.bincount` would round them to floats."""
     sums = np.zeros(size + 1, np.int64)
     np.add.at(sums, groups, values)
     return sums[:size]
@@ -58,7 +58,8 @@ def lower_medians(groups: Ints, values: Ints, size: int, empty: int = NONE) -> I
 
 
 def run_starts(*keys: NDArray[Any]) -> Mask:
-    """True at the first row, and where any key differs from the row before."""
+    """Returns a mask of the first row, and of each row where any key differs from the previous
+    row."""
     starts = np.zeros(len(keys[0]), bool)
     starts[:1] = True
     for key in keys:
@@ -67,12 +68,14 @@ def run_starts(*keys: NDArray[Any]) -> Mask:
 
 
 def strictly_rising(time: Ints) -> Ints:
+    """Returns the times, each raised just enough to be later than the previous time."""
     offset = np.arange(len(time))
     return np.maximum.accumulate(time - offset) + offset
 
 
 def group_ids(*keys: NDArray[Any]) -> tuple[Ints, Ints]:
-    """Number the distinct rows of `keys` in sorted order: each row's id, each id's first row."""
+    """Numbers the distinct rows of `keys` in sorted order. Returns each row's group id, and each
+    group's first row."""
     order = np.lexsort(keys[::-1])
     starts = run_starts(*(key[order] for key in keys))
     ids = np.empty(len(order), np.int64)
@@ -81,7 +84,7 @@ def group_ids(*keys: NDArray[Any]) -> tuple[Ints, Ints]:
 
 
 def rank_in_group(groups: Ints) -> Ints:
-    """How many earlier rows share each row's group."""
+    """Returns, for each row, the number of earlier rows in the same group."""
     order = np.argsort(groups, kind="stable")
     position = np.arange(len(order))
     ranks = np.empty(len(order), np.int64)
@@ -90,19 +93,19 @@ def rank_in_group(groups: Ints) -> Ints:
 
 
 def within_quota(groups: Ints, rows: Ints, quota: Ints) -> Mask:
-    """The first of `rows` in each group, up to that group's quota."""
+    """Returns a mask of the first `quota[group]` of `rows` in each group."""
     return mask_of(rows[rank_in_group(groups[rows]) < quota[groups[rows]]], len(groups))
 
 
 def expand(first: Ints, stop: Ints) -> tuple[Ints, Ints]:
-    """Every pair (i, j) with `first[i] <= j < stop[i]`."""
+    """Returns every pair (i, j) with `first[i] <= j < stop[i]`, as two columns."""
     counts = np.maximum(stop - first, 0)
     owners = np.repeat(np.arange(len(first)), counts)
     return owners, np.arange(len(owners)) + (first - (np.cumsum(counts) - counts))[owners]
 
 
 def join(left: Ints, right: Ints) -> tuple[Ints, Ints]:
-    """Every pair (i, j) with `left[i] == right[j]`."""
+    """Returns every pair (i, j) with `left[i] == right[j]`, as two columns."""
     order = np.argsort(right, kind="stable")
     ordered = right[order]
     owners, at = expand(np.searchsorted(ordered, left), np.searchsorted(ordered, left, "right"))
@@ -110,7 +113,8 @@ def join(left: Ints, right: Ints) -> tuple[Ints, Ints]:
 
 
 class Strings:
-    """Gives each distinct text a code. Codes never change, so tables may share a pool."""
+    """A pool with an integer code for each distinct string. Codes never change, so tables may share
+    a pool."""
 
     def __init__(self, texts: Iterable[str] = ()) -> None:
         self.texts = list(texts)
@@ -134,7 +138,8 @@ class Strings:
         return np.fromiter(map(distinct.__getitem__, listed), np.int64, len(listed))
 
     def find(self, text: str) -> int:
-        """The code of `text`, or a value that no column holds."""
+        """Returns the code of `text`, or if it is absent a value that matches nothing, not even
+        NONE."""
         return self._codes.get(text, NONE - 1)
 
     def text(self, code: int) -> str | None:
@@ -144,7 +149,7 @@ class Strings:
         return [self.texts[code] if code >= 0 else None for code in codes.tolist()]
 
     def map(self, codes: Ints, function: Callable[[str], int], missing: int = NONE) -> Ints:
-        """`function` of each code's text, called once for each distinct text."""
+        """Returns `function` of each code's text, calling it once for each distinct text."""
         results = np.full(len(self.texts) + 1, missing, np.int64)
         present = np.flatnonzero(mask_of(codes, len(self.texts)))
         results[present] = [function(self.texts[code]) for code in present.tolist()]
@@ -168,7 +173,8 @@ class Table:
 
     @classmethod
     def of(cls, **given: ArrayLike) -> Self:
-        """A table from some columns. Scalars repeat, and the columns left out hold NONE."""
+        """Builds a table from some columns. Scalars are broadcast, and omitted columns hold
+        NONE."""
         arrays = {name: np.asarray(values, np.int64) for name, values in given.items()}
         size = next((len(array) for array in arrays.values() if array.ndim), 0)
         columns = dict.fromkeys(cls.names(), np.asarray(NONE, np.int64)) | arrays
@@ -180,7 +186,8 @@ class Table:
 
     @classmethod
     def packer(cls) -> Callable[..., bytes]:
-        """Packs a row for `from_packed`, which is quicker and smaller than keeping a tuple."""
+        """Returns a function that packs a row for `from_packed`: faster and smaller than a
+        tuple."""
         return Struct(f"{len(cls.names())}q").pack
 
     @classmethod

@@ -56,7 +56,7 @@ _Row = TypeVar("_Row", EstimatedRow, PredictedRow)
 
 
 def with_occurrences(kind: type[_Row], fields: Mapping[int, tuple[Any, ...]]) -> dict[int, _Row]:
-    """Completes each id's fields to a row, by counting the equal ones before it."""
+    """Turns each id's fields into a row, whose `occurrence` counts the equal rows before it."""
     seen: defaultdict[tuple[Any, ...], Iterator[int]] = defaultdict(count)
     whole = [(*own, next(seen[own])) for own in fields.values()]
     return dict(zip(fields, map(kind._make, whole), strict=True))
@@ -87,7 +87,8 @@ def match_rows(present: Mapping[int, _Row], wanted: Collection[_Row]) -> dict[_R
         groups[row[:-1]].append(row)
     found: dict[_Row, int] = {}
     for fields, rows in groups.items():
-        if rows[-1].occurrence < len(own := ids[fields]):
+        own = ids[fields]
+        if rows[-1].occurrence < len(own):
             own = [own[row.occurrence] for row in rows]
         found.update(zip(rows, own, strict=False))
     return found

@@ -12,15 +12,15 @@ from memprof.trace.schema import Allocations, Gaps, Origin
 
 
 class Part(NamedTuple):
-    """A recording, and who its allocations are. A serial number stands for one storage."""
+    """One recording window. A serial number identifies the same storage in different windows."""
 
     trace: Trace
-    opening: Ints  # for each allocation, its number if it was alive at the start
+    opening: Ints  # for each allocation, its serial number if it was alive at the start
     closing: Ints  # the same, at the end
 
 
 def joined(parts: Sequence[Part]) -> Trace:
-    """The parts are in time order. A storage that lives through a gap stays one allocation."""
+    """Joins windows that are in time order. A storage that survives a gap stays one allocation."""
     whole, _, closing = parts[0]
     for part in parts[1:]:
         whole, closing = _extended(whole, closing, part)
@@ -30,18 +30,20 @@ def joined(parts: Sequence[Part]) -> Trace:
 def _extended(whole: Trace, closing: Ints, part: Part) -> tuple[Trace, Ints]:
     later, strings = part.trace, Strings(whole.strings.texts)
     known = np.flatnonzero(closing >= 0)
-    twin, survivor = join(part.opening, closing[known])
-    survivor = known[survivor]
+    later_row, earlier_row = join(part.opening, closing[known])
+    earlier_row = known[earlier_row]
     is_new = np.ones(len(later.allocations), bool)
-    is_new[twin] = False
+    is_new[later_row] = False
     row = len(whole.allocations) + np.cumsum(is_new) - 1
-    row[twin] = survivor
+    row[later_row] = earlier_row
 
-    moves = {
+    renumbering = {
         name: len(getattr(whole, name)) + np.arange(len(getattr(later, name)))
         for name in Trace.table_types()
     } | {"strings": strings.codes(later.strings.texts), "allocations": row}
-    moved: dict[str, Any] = {n: _moved(getattr(later, n), moves) for n in Trace.table_types()}
+    moved: dict[str, Any] = {
+        n: _renumbered(getattr(later, n), renumbering) for n in Trace.table_types()
+    }
     allocations, roles = moved["allocations"], moved["roles"]
     tensor = allocations.tensor + whole.allocations.tensor.max(initial=NONE) + 1
     moved["allocations"] = allocations.replace(
@@ -51,7 +53,7 @@ def _extended(whole: Trace, closing: Ints, part: Part) -> tuple[Trace, Ints]:
     moved["roles"] = roles.replace(time=roles.time.clip(later.start))
     moved["gaps"] = Gaps.of(start=[whole.end], end=later.start)
 
-    whole = replace(whole, allocations=_ended(whole, survivor, allocations.take(twin)))
+    whole = replace(whole, allocations=_with_ends(whole, earlier_row, allocations.take(later_row)))
     tables = {name: getattr(whole, name).concat(table) for name, table in moved.items()}
     closing = np.full(len(tables["allocations"]), NONE)
     closing[row] = part.closing
@@ -68,25 +70,32 @@ def _extended(whole: Trace, closing: Ints, part: Part) -> tuple[Trace, Ints]:
     ), closing
 
 
-def _ended(whole: Trace, survivor: Ints, twins: Allocations) -> Allocations:
-    """What was alive at the end of `whole` goes then, unless it has a twin to tell the rest."""
+def _with_ends(whole: Trace, earlier_row: Ints, continued: Allocations) -> Allocations:
+    """Returns the allocations of `whole`, with an end for those that were still alive.
+
+    An allocation that continues in the next window takes its end from there, and also its size if
+    that was only estimated. Any other ends where `whole` does.
+    """
     allocations = whole.allocations
     end, free_op = (
         np.where(allocations.end == NEVER, whole.end, allocations.end),
         allocations.free_op.copy(),
     )
-    end[survivor], free_op[survivor] = twins.end, twins.free_op
+    end[earlier_row], free_op[earlier_row] = continued.end, continued.free_op
     size, origin = allocations.bytes.copy(), allocations.origin.copy()
-    is_guess = origin[survivor] != Origin.REPORTED
-    size[survivor[is_guess]], origin[survivor[is_guess]] = twins.bytes[is_guess], Origin.COUNTED
+    is_guess = origin[earlier_row] != Origin.REPORTED
+    size[earlier_row[is_guess]], origin[earlier_row[is_guess]] = (
+        continued.bytes[is_guess],
+        Origin.COUNTED,
+    )
     return allocations.replace(end=end, free_op=free_op, bytes=size, origin=origin)
 
 
-def _moved(table: Table, moves: dict[str, Ints]) -> Table:
-    """With each reference to a row or a text turned into its new number."""
+def _renumbered(table: Table, renumbering: dict[str, Ints]) -> Table:
+    """Returns the table with each reference to a row or a string changed to its new number."""
     return table.replace(
         **{
-            column.name: pick(moves[target], getattr(table, column.name))
+            column.name: pick(renumbering[target], getattr(table, column.name))
             for column in fields(table)
             for target in getattr(column.type, "__metadata__", ())
         }

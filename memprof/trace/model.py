@@ -1,4 +1,4 @@
-"""`Trace`: what every reader gives, whatever the source."""
+"""`Trace`: what every reader returns, whatever the source."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -29,26 +29,26 @@ class Evidence(StrEnum):
 
     TIMES = "times"  # allocations have lifetimes
     ADDRESSES = "addresses"  # allocations are the allocator's own, and not a summary of them
-    ALLOCATOR_HISTORY = "allocator_history"  # its blocks and segments, and each request's stack
-    LIVE_PROCESS = "live_process"  # read in the process that ran, where tensors can be seen
+    ALLOCATOR_HISTORY = "allocator_history"  # blocks, segments, and the stack of each request
+    LIVE_PROCESS = "live_process"  # read in the profiled process, with access to its tensors
     OPERATORS = "operators"  # operators have durations; a snapshot has only instants
     TENSORS = "tensors"  # operators name the storages they were given
     KERNELS = "kernels"  # work ran on an accelerator, whether or not its memory is here
     LIVE_SCAN = "live_scan"  # live tensors were listed when the window opened and closed
-    END_ONLY = "end_only"  # things came and went, but only what was left at the end is known
+    END_ONLY = "end_only"  # memory changed over time, but only its final state is known
     HOLDERS = "holders"  # Python's objects were searched for what holds each tensor
 
 
 @dataclass(frozen=True)
 class Shortfall:
-    """The first request that a real device would have refused."""
+    """The first allocation that would have failed on a real device."""
 
     requested: int
     allocated: int  # at that moment
     operator: str
     place: str
-    step: int | None  # None before the first
-    growth: int = 0  # bytes a step, if it comes in a skipped step and is projected from them
+    step: int | None  # None before the first step
+    growth: int = 0  # bytes per step, if the failure is extrapolated into a skipped step
     may_be_earlier: bool = False  # steps before it were skipped
 
 
@@ -73,7 +73,7 @@ class Simulation:
     reserved: int
     shortfall: Shortfall | None
     extent: str | None = None  # what the verdict covers
-    is_lower_bound: bool = False  # it may have ended before its largest step
+    is_lower_bound: bool = False  # the run may have ended before its largest step
     not_reached: tuple[str, ...] | None = None  # None in older files, which did not look further
     file_changes: FileChanges | None = None  # None if the script was not isolated
 
@@ -90,11 +90,12 @@ class Simulation:
 
     @property
     def usable(self) -> int:
-        """By PyTorch's allocator."""
+        """The bytes that are available to PyTorch's allocator."""
         return self.memory - self.context
 
     @property
     def room(self) -> int:
+        """The usable bytes that were never reserved. Negative if the run does not fit."""
         return self.usable - self.reserved
 
 
@@ -124,11 +125,11 @@ class Trace:
     iterations: Iterations = field(default_factory=Iterations.of)
     readings: Readings = field(default_factory=Readings.of)
     capacity: Mapping[str, int] = field(default_factory=dict)  # bytes, by device
-    is_expandable: bool | None = None  # the caching allocator's segments, if the source can say
+    is_expandable: bool | None = None  # whether expandable_segments was on, if the source says
     rank: int | None = None
-    simulation: Simulation | None = None  # then its times give only the order of events
+    simulation: Simulation | None = None  # if set, times give only the order of events
     notes: tuple[str, ...] = ()
-    caveat: str | None = None  # why a low peak here would prove nothing
+    caveat: str | None = None  # why the real peak may be higher than the recorded peak
 
     def has(self, evidence: Evidence) -> bool:
         return evidence in self.evidence

@@ -39,10 +39,10 @@ class Category(StrEnum):
     UNKNOWN = "unknown"
 
 
-# What stands in a table where there is no name.
+# Placeholder names in tables and charts.
 MISSING, ROOT_MODULE, OTHERS = "(none)", "(model)", "(others)"
-ANY_ITEM = "[*]"  # in a holder's name
-TOTAL = "peak"  # a limit on all categories together
+ANY_ITEM = "[*]"  # in a holder's name, stands for any index or key
+TOTAL = "peak"  # the name of a limit on all categories together
 
 
 class Phase(StrEnum):
@@ -87,5 +87,5 @@ TIMELINE_FILE_CATEGORIES = (
     Category.AUTOGRAD_DETAIL,
     Category.UNKNOWN,
 )
-# And the actions in their raw form.
+# The actions in the raw form of those files.
 PREEXISTING, CREATE, NEW_VERSION, DESTROY = range(1, 5)

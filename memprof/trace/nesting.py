@@ -1,4 +1,4 @@
-"""Trees and nested intervals, worked out a column at a time and without recursion."""
+"""Vectorised, non-recursive algorithms on trees and nested intervals."""
 
 import numpy as np
 
@@ -6,13 +6,13 @@ from memprof.trace.columns import NEVER, NONE, Ints, Mask, group_ids, pick
 
 
 def parents(start: Ints, end: Ints, thread: Ints) -> Ints:
-    """For each interval, the innermost one on its thread that contains it."""
+    """Returns, for each interval, the innermost interval on its thread that contains it."""
     order = np.lexsort((-end, start, thread))
     ends, threads = np.append(end[order], NEVER), thread[order]
     above = np.arange(len(order)) - 1
     above[1:][threads[1:] != threads[:-1]] = NONE
     pending = np.flatnonzero(ends[above] < ends[:-1])
-    while len(pending):  # whatever a too-short candidate skipped is too short as well
+    while len(pending):  # intervals that a too-short candidate skipped are too short as well
         above[pending] = above[above[pending]]
         pending = pending[ends[above[pending]] < ends[pending]]
     found = np.empty(len(order), np.int64)
@@ -21,13 +21,13 @@ def parents(start: Ints, end: Ints, thread: Ints) -> Ints:
 
 
 def innermost(start: Ints, end: Ints, thread: Ints, time: Ints, time_thread: Ints) -> Ints:
-    """For each instant, the innermost interval on its thread that holds it."""
+    """Returns, for each instant, the innermost interval on its thread that contains it."""
     found = np.full(len(time), NONE)
     above = parents(start, end, thread)
     order = np.lexsort((-end, start, thread))
     for own in np.split(order, np.flatnonzero(np.diff(thread[order])) + 1) if len(order) else ():
-        asked = np.flatnonzero(time_thread == thread[own[0]])
-        found[asked] = pick(own, np.searchsorted(start[own], time[asked], "right") - 1)
+        queries = np.flatnonzero(time_thread == thread[own[0]])
+        found[queries] = pick(own, np.searchsorted(start[own], time[queries], "right") - 1)
     ends = np.append(end, NEVER)
     pending = np.flatnonzero(ends[found] < time)
     while len(pending):
@@ -37,7 +37,7 @@ def innermost(start: Ints, end: Ints, thread: Ints, time: Ints, time_thread: Int
 
 
 def nearest(parent: Ints, wanted: Mask) -> Ints:
-    """Each node if it is wanted, or else its nearest wanted ancestor."""
+    """Returns, for each node, the node itself if wanted, or else its nearest wanted ancestor."""
     found = np.append(np.where(wanted, np.arange(len(parent)), parent), NONE)
     settled = np.append(wanted, True)
     pending = np.flatnonzero(~settled[found])
@@ -48,7 +48,7 @@ def nearest(parent: Ints, wanted: Mask) -> Ints:
 
 
 def outermost(parent: Ints, wanted: Mask) -> Ints:
-    """The wanted node closest to the root, among each node and its ancestors."""
+    """Returns, for each node, the wanted node closest to the root among it and its ancestors."""
     return nearest(parent, wanted & (pick(nearest(parent, wanted), parent) == NONE))
 
 
@@ -60,7 +60,7 @@ def depths(parent: Ints) -> Ints:
 
 
 def levels(parent: Ints) -> list[Ints]:
-    """The nodes of a forest by depth, roots first."""
+    """Returns the nodes of a forest, grouped by depth, roots first."""
     depth = depths(parent)
     order = np.argsort(depth, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(depth[order])) + 1)
@@ -74,12 +74,12 @@ def with_ancestors(parent: Ints, wanted: Mask) -> Mask:
 
 
 def covered(start: Ints, end: Ints, time: Ints) -> Mask:
-    """Whether each instant lies in any interval."""
+    """Returns whether each instant lies in any interval."""
     return np.searchsorted(np.sort(start), time, "right") > np.searchsorted(np.sort(end), time)
 
 
 def union(start: Ints, end: Ints) -> tuple[Ints, Ints]:
-    """The same stretches of time, as sorted intervals that do not overlap."""
+    """Merges intervals into sorted intervals that do not overlap."""
     if not len(start):
         return start, end
     order = np.argsort(start, kind="stable")
@@ -88,9 +88,9 @@ def union(start: Ints, end: Ints) -> tuple[Ints, Ints]:
     return start[np.append(True, gap)], reach[np.append(gap, True)]
 
 
-def latest(key: Ints, time: Ints, asked_key: Ints, asked_time: Ints) -> Ints:
-    """For each question, the last row with its key whose time is not after its own."""
-    ranks, _ = group_ids(np.append(key, asked_key), np.append(time, asked_time))
+def latest(key: Ints, time: Ints, query_key: Ints, query_time: Ints) -> Ints:
+    """Returns, for each query, the last row with the same key and a time not after the query's."""
+    ranks, _ = group_ids(np.append(key, query_key), np.append(time, query_time))
     order = np.argsort(ranks[: len(key)], kind="stable")
     found = pick(order, np.searchsorted(ranks[order], ranks[len(key) :], "right") - 1)
-    return np.where(pick(key, found) == asked_key, found, NONE)
+    return np.where(pick(key, found) == query_key, found, NONE)

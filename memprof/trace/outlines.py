@@ -1,4 +1,4 @@
-"""What a function's statements do to its variables. It holds names, and none of the code."""
+"""A function's outline: how its statements bind variables. It has names, but no source code."""
 
 from enum import IntEnum
 from functools import lru_cache
@@ -6,31 +6,33 @@ from typing import NamedTuple
 
 import msgspec
 
-# These stand in a value for what the statement computes, and for the first item of that.
+# Placeholders in `Statement.values` for the statement's result, and for that result's first item.
 COMPUTED, FIRST_COMPUTED = "#", "#0"
 
 
 class Effect(IntEnum):
-    BINDS = 0  # `del` binds nothing to its names
+    BINDS = 0  # assignment, and also `del`, which binds its names to nothing
     ADDS = 1  # to a container
     RETURNS = 2
 
 
 class Statement(NamedTuple):
-    first: int  # lines
+    first: int  # line numbers
     last: int
     branch: tuple[int, int]  # the lines of the innermost branch that it is in
     effect: Effect
     targets: list[list[str]]  # the names for each item that is unpacked
-    values: list[list[str]]  # and the names that go into each item of the value, or `name.field`
-    fields: list[str]  # which name those items, if the value is an instance of a class
-    repeats: bool  # it is in a loop and makes one call, so that each call is a turn
+    values: list[list[str]]  # for each item of the value, the names or `name.field`s that it uses
+    fields: list[str]  # the names of those items, if the value is an instance of a class
+    repeats: bool  # it is in a loop and makes one call, so that each call is an iteration
 
 
 @lru_cache(maxsize=1024)
 def gathered_on_a_condition(text: str) -> frozenset[str]:
-    """The names that a lone statement under an `if` adds to a container. No operator shows whether
-    it ran."""
+    """Returns the names that are added to a container by the only statement of an `if` branch.
+
+    No operator in the trace shows whether such a statement ran.
+    """
     alone = (each for each in parse_outline(text) if each.branch == (each.first, each.last))
     return frozenset(
         source.partition(".")[0]
@@ -46,7 +48,7 @@ def spell(statements: list[Statement]) -> str:
 
 @lru_cache(maxsize=1024)
 def parse_outline(text: str) -> list[Statement]:
-    """Empty if it is not one."""
+    """Returns the statements in `text`, or an empty list if it is not a valid outline."""
     try:
         return msgspec.json.decode(text, type=list[Statement])
     except msgspec.MsgspecError:

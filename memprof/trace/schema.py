@@ -1,5 +1,5 @@
-"""The tables of a `Trace`. They are also the tables of a `.memprof` file, so a column or a
-value keeps its meaning for good."""
+"""The tables of a `Trace`. They are also the tables of a `.memprof` file, so the meaning of a
+column or a value must never change."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -27,10 +27,10 @@ class RecordScope(IntEnum):
 
 
 class Origin(IntEnum):
-    """How an allocation is known."""
+    """How memprof learned of an allocation."""
 
-    REPORTED = 0  # the allocator reported it, or its release
-    SEEN = 1  # only mentioned, so its size is the extent of its views
+    REPORTED = 0  # the allocator reported its allocation or its free
+    SEEN = 1  # only seen as a tensor, so its size is the extent of its views
     COUNTED = 2  # read from a live object, so its size is exact
     FOREIGN = 3  # wrapped during the window around memory such as NumPy's
     NET = 4  # an operator's net bytes, with no address and no lifetime
@@ -38,7 +38,7 @@ class Origin(IntEnum):
 
 
 class Witness(IntEnum):
-    """Who stated a role."""
+    """The source of a row in `Roles`."""
 
     MODULE = 0  # the Python tracer, at a module's first call
     OPTIMIZER = 1  # the Python tracer, after an optimizer's first step
@@ -51,16 +51,16 @@ class Grip(IntEnum):
 
     TENSOR = 0
     TENSOR_WITH_GRAPH = 1  # and that tensor holds an autograd graph
-    GRAPH = 2  # it is in the graph behind what the holder has
-    CYCLE = 3  # nothing else is left, and the garbage collector has not come yet
+    GRAPH = 2  # it is saved in the autograd graph of a tensor that the holder references
+    CYCLE = 3  # only a reference cycle holds it, which has not been collected yet
 
 
 class Via(IntEnum):
-    """What a holder's path passes through, where that bears on the advice."""
+    """What the reference path from a holder passes through, where that changes the advice."""
 
-    DATASET = 0  # which worker processes may read
+    DATASET = 0  # which DataLoader workers may read
     BOUNDED_QUEUE = 1
-    ARRAY = 2  # NumPy's
+    ARRAY = 2  # a NumPy array
     HOOK = 3
 
 
@@ -86,7 +86,7 @@ class Ops(Table):
 
 @dataclass(frozen=True, eq=False)
 class Allocations(Table):
-    """Stretches of memory in use. Each is alive from `start` up to, but not at, `end`."""
+    """Each row is memory that is in use from `start` up to, but not including, `end`."""
 
     device: Text
     bytes: Ints
@@ -117,7 +117,7 @@ class Uses(Table):
 
 @dataclass(frozen=True, eq=False)
 class Roles(Table):
-    """What an allocation was said to be."""
+    """The roles, such as parameter or gradient, that the source itself states for allocations."""
 
     allocation: AllocationRow
     role: Text  # a category, "saved", or NONE for a tensor that was merely alive
@@ -132,25 +132,26 @@ class Roles(Table):
 
 @dataclass(frozen=True, eq=False)
 class Holds(Table):
-    """What a search of Python's objects found to keep each allocation alive. Of the rows of one
-    allocation and one search, the shortest path is first."""
+    """The Python references that a scan found to keep each allocation alive. For one allocation and
+    one scan, the shortest reference path comes first."""
 
     allocation: AllocationRow
-    time: Ints  # of the search
+    time: Ints  # of the scan
     grip: Ints
     via: Ints  # or NONE
     name: Text  # the whole path, in words
-    expression: Text  # as much of it as the script could spell: `saved['model'][*]`
-    variable: Text  # that the path starts from
-    function: Text  # whose local that is
+    expression: Text  # the part of the path that is valid Python: `saved['model'][*]`
+    variable: Text  # where the path starts
+    function: Text  # the function that has `variable` as a local
     is_users: Ints  # whether it is a variable of the user's own code
     detail: Text  # `self.outputs of Net`, or the references that form a cycle
     shape: Text  # of the tensor that is held, which may be a view
     dtype: Text
-    viewed: Ints  # the bytes that all the tensors which were found show of the allocation
+    viewed: Ints  # the bytes of the allocation that the tensors found in the scan cover
 
     def in_users_hands(self) -> Mask:
-        """Whether each is of a tensor that the user's own code can let go of."""
+        """Returns whether each row is a direct reference to a tensor from the user's own
+        variable."""
         return np.isin(self.grip, (Grip.TENSOR, Grip.TENSOR_WITH_GRAPH)) & (self.is_users > 0)
 
 
@@ -166,7 +167,7 @@ class Calls(Table):
     training: Ints  # the module's mode when it was last seen; NONE if it never was
 
     def outermost(self) -> Ints:
-        """For each call, the one around it that has no parent."""
+        """Returns, for each call, the top-level call that contains it."""
         return nearest(self.parent, self.parent == NONE)
 
 
@@ -184,7 +185,7 @@ class Frames(Table):
 
 @dataclass(frozen=True, eq=False)
 class Spans(Table):
-    """Named stretches of time, such as `record_function` scopes."""
+    """Named time spans, such as `record_function` scopes."""
 
     name: Text
     start: Ints
@@ -228,23 +229,23 @@ class Blocks(Table):
 
 @dataclass(frozen=True, eq=False)
 class Gaps(Table):
-    """Stretches of a script's run that were not recorded. What came or went in one is shown to
-    do so at its `end` or its `start`."""
+    """The unrecorded time spans of a script's run. An allocation made in a gap starts at the gap's
+    `end`, and an allocation freed in a gap ends at the gap's `start`."""
 
     start: Ints
     end: Ints
-    steps: Ints  # how many whole steps lie in it
+    steps: Ints  # the number of complete steps in the gap
 
     def hides_start(self, start: Ints) -> Mask:
-        """Whether each allocation came before the recording, or in a gap."""
+        """Returns whether each allocation was made before the recording, or in a gap."""
         return np.isin(start, np.append(self.end, BEFORE))
 
     def hides_end(self, end: Ints) -> Mask:
-        """Whether each allocation went after the recording, or in a gap."""
+        """Returns whether each allocation was freed after the recording, or in a gap."""
         return np.isin(end, np.append(self.start, NEVER))
 
     def part_at(self, time: Ints) -> Ints:
-        """The number of the recorded stretch that each time is in."""
+        """Returns the index of the recorded window that contains each time."""
         return np.searchsorted(self.end, time, "right")
 
 
@@ -258,12 +259,12 @@ class RunSteps(Table):
 
 @dataclass(frozen=True, eq=False)
 class Iterations(Table):
-    """The same point in successive turns of a script's loops."""
+    """The same point in successive iterations of a script's loops."""
 
-    loop: Ints  # 0 is the loop whose turns are steps
+    loop: Ints  # 0 is the loop whose iterations are steps
     time: Ints
-    step: Ints  # the script's number for it
-    missed: Ints  # how many turns of this loop ran later, unrecorded
+    step: Ints  # its number in the whole script
+    missed: Ints  # how many iterations of this loop ran later, unrecorded
 
 
 @dataclass(frozen=True, eq=False)
@@ -271,6 +272,6 @@ class Readings(Table):
     """Each device's counters at the ends of a script's steps, whether recorded or not."""
 
     device: Text
-    step: Ints  # the script's number for it, or NONE for what came before the first
+    step: Ints  # its number in the whole script, or NONE before the first step
     allocated: Ints  # NONE at the end of the script
-    highest: Ints  # since the script last reset it
+    highest: Ints  # the peak since the script last reset the peak statistics

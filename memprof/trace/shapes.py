@@ -1,4 +1,4 @@
-"""Shapes and element types, as traces spell them."""
+"""Shapes and dtypes, as traces write them."""
 
 import json
 import re
@@ -42,7 +42,7 @@ def dtype_name(spelling: str) -> str:
 
 @lru_cache(maxsize=256)
 def item_size(dtype: str) -> int:
-    """Bytes per element, or 0 for what is not a tensor's type."""
+    """Returns the bytes per element, or 0 if `dtype` is not a tensor's dtype."""
     bits = _BITS.match(dtype_name(dtype))
     return max(int(bits[1]) // 8, 1) if bits else int(dtype == "bool")
 
@@ -52,7 +52,7 @@ def is_floating(dtype: str) -> bool:
 
 
 def parse_list(text: str | None) -> list[Any]:
-    """The list that `text` spells, or an empty one."""
+    """Parses a JSON list. Returns an empty list if `text` is anything else."""
     try:
         value = json.loads(text or "[]")
     except (ValueError, RecursionError):
@@ -66,7 +66,7 @@ def parse_shape(text: str) -> tuple[int, ...]:
 
 
 def holds_one_of(blocks: Ints, sizes: Ints) -> Mask:
-    """Whether each block is what an allocator might give for one of `sizes`."""
+    """Returns whether each block size could be one of `sizes` after the allocator's rounding."""
     sizes = np.sort(sizes)
     request = pick(sizes, np.searchsorted(sizes, blocks, "right") - 1, 0)
     slack = np.where(request + BLOCK_UNIT > BLOCK_SLACK, BLOCK_SLACK, BLOCK_UNIT)
@@ -75,10 +75,10 @@ def holds_one_of(blocks: Ints, sizes: Ints) -> Mask:
 
 
 def element_counts(strings: Strings, shape: Ints) -> Ints:
-    """0 where the shape is unknown."""
+    """Returns the number of elements of each shape, or 0 where the shape is unknown."""
     return strings.map(shape, lambda text: prod(parse_shape(text)), 0)
 
 
 def view_bytes(strings: Strings, shape: Ints, dtype: Ints) -> Ints:
-    """The bytes of tensors with these shapes and dtypes, or 0 where either is unknown."""
+    """Returns the bytes of tensors with these shapes and dtypes, or 0 where either is unknown."""
     return element_counts(strings, shape) * strings.map(dtype, item_size, 0)

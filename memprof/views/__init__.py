@@ -1,1 +1,1 @@
-"""Charts, text, pages and exports. They draw what the analyses computed."""
+"""Charts, text, pages and exports. They present the results of analyses, and compute nothing."""

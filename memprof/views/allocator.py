@@ -1,11 +1,11 @@
-"""A request that failed, and the allocator's cache."""
+"""The text for an out-of-memory error, and for fragmentation."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
 from memprof.units import format_size
-from memprof.views.common import frame, in_words, note_parts, shares
+from memprof.views.common import dataframe_table, describe_location, note_parts, shares
 from memprof.views.document import Paragraph, Part
 
 if TYPE_CHECKING:
@@ -13,26 +13,29 @@ if TYPE_CHECKING:
     from memprof.analyses.oom import OutOfMemory
 
 
-def out_of_memory(found: OutOfMemory) -> list[Part]:
+def out_of_memory_parts(found: OutOfMemory) -> list[Part]:
     size = (
         "an unknown amount" if found.requested_bytes is None else format_size(found.requested_bytes)
     )
-    place = in_words(found.op or "the program", found.module, found.source)
+    place = describe_location(found.op or "the program", found.module, found.source)
     times = f" (the last of {found.count} failures)" if found.count > 1 else ""
     return [
         Paragraph(f"Out of memory on {found.device}:", f"{place} asked for {size}{times}."),
         Paragraph("", found.verdict),
-        shares("alive then", found.alive, found.allocated_bytes, found.partial_categories),
+        shares(
+            "alive at the failure", found.alive, found.allocated_bytes, found.partial_categories
+        ),
     ]
 
 
 def fragmentation_parts(found: Fragmentation) -> list[Part]:
-    fullest = found.timeline.iloc[int(found.timeline["allocated"].to_numpy().argmax())]
-    most = format_size(int(found.timeline["reserved"].max()))
-    sizes = f"{format_size(fullest['allocated'])} allocated of {format_size(fullest['reserved'])}"
+    at_peak = found.timeline.iloc[int(found.timeline["allocated"].to_numpy().argmax())]
+    max_reserved = format_size(int(found.timeline["reserved"].max()))
+    sizes = f"{format_size(at_peak['allocated'])} allocated of {format_size(at_peak['reserved'])}"
     parts: list[Part] = [
         Paragraph(
-            f"At the peak on {found.device}:", f"{sizes} reserved. The most reserved is {most}."
+            f"At the peak on {found.device}:",
+            f"{sizes} reserved. The most reserved is {max_reserved}.",
         )
     ]
     if found.largest_free_block is None or found.pinned is None:
@@ -43,5 +46,5 @@ def fragmentation_parts(found: Fragmentation) -> list[Part]:
     parts.append(Paragraph("Largest free block at the end:", format_size(found.largest_free_block)))
     if len(found.pinned):
         parts.append(Paragraph("", f"{len(found.pinned)} small allocation(s) pin large segments."))
-        parts.append(frame(found.pinned.head(8).reset_index()))
+        parts.append(dataframe_table(found.pinned.head(8).reset_index()))
     return parts

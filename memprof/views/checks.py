@@ -1,4 +1,4 @@
-"""Whether a run kept to its limits."""
+"""The text for whether a run stayed within its limits."""
 
 from __future__ import annotations
 

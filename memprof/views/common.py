@@ -20,6 +20,7 @@ def note_parts(sentences: Sequence[str]) -> list[Part]:
 
 
 def shares(title: str, sizes: pd.Series[int], whole: int, partial: Sequence[str] = ()) -> Table:
+    """Returns a table of sizes and their percentages of `whole`. `partial` names lower bounds."""
     rows = [
         (
             shortened(str(name).replace("_*", ""), NAME_WIDTH),
@@ -31,7 +32,7 @@ def shares(title: str, sizes: pd.Series[int], whole: int, partial: Sequence[str]
     return Table((title, "size", "share"), rows, "lrr")
 
 
-def frame(table: pd.DataFrame) -> Table:
+def dataframe_table(table: pd.DataFrame) -> Table:
     names = [str(name) for name in table.columns]
     is_size = [name in _SIZE_COLUMNS or name.endswith("_bytes") for name in names]
 
@@ -45,5 +46,5 @@ def frame(table: pd.DataFrame) -> Table:
     return Table(header, rows, "".join("r" if sized else "l" for sized in is_size))
 
 
-def in_words(op: str | None, module: str | None, source: str | None) -> str:
+def describe_location(op: str | None, module: str | None, source: str | None) -> str:
     return " ".join(filter(None, [op, module and f"in {module}", source and f"at {source}"]))

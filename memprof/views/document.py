@@ -1,4 +1,7 @@
-"""A few kinds of part, written as terminal text or as HTML. Users' names stay text in both."""
+"""Paragraphs, listings and tables, rendered as terminal text or as HTML.
+
+Names from a trace are escaped in both, so that they cannot act as markup or control codes.
+"""
 
 import html
 import io
@@ -30,7 +33,7 @@ class Listing:
     """Code, which is neither wrapped nor indented, so that it can be copied."""
 
     text: str
-    is_folded: bool = False  # a page opens it on a click, and a terminal leaves it out
+    is_folded: bool = False  # collapsed in HTML, and omitted in a terminal
 
 
 @dataclass(frozen=True)
@@ -41,14 +44,14 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Beside:
-    """Tables with others to their right, if there is room."""
+class SideBySide:
+    """A table with other tables to its right, or below it if the terminal is too narrow."""
 
     left: Table
     right: Sequence[Table]
 
 
-Part = Paragraph | Listing | Table | Beside
+Part = Paragraph | Listing | Table | SideBySide
 
 
 def printable(text: str) -> str:
@@ -56,15 +59,15 @@ def printable(text: str) -> str:
 
 
 def shortened(text: str, width: int) -> str:
-    """Names differ at their ends, so the front goes."""
+    """Cuts `text` to `width` from the front, since similar names differ at their ends."""
     return text if len(text) <= width else "…" + text[1 - width :]
 
 
 def write(parts: Sequence[Part], console: Console) -> None:
     previous = None
     for part in (each for each in parts if not (isinstance(each, Listing) and each.is_folded)):
-        is_titled = isinstance(part, Beside) or (isinstance(part, Table) and any(part.header))
-        if isinstance(previous, Listing | Table | Beside) or (previous and is_titled):
+        is_titled = isinstance(part, SideBySide) or (isinstance(part, Table) and any(part.header))
+        if isinstance(previous, Listing | Table | SideBySide) or (previous and is_titled):
             console.print()
         if isinstance(part, Paragraph):
             gap = " " if part.lead and part.text else ""
@@ -75,11 +78,11 @@ def write(parts: Sequence[Part], console: Console) -> None:
         elif isinstance(part, Table):
             console.print(_rich_table(part))
         else:
-            _write_beside(part, console)
+            _write_side_by_side(part, console)
         previous = part
 
 
-def _write_beside(part: Beside, console: Console) -> None:
+def _write_side_by_side(part: SideBySide, console: Console) -> None:
     grid = RichTable.grid(padding=(0, _GUTTER))
     grid.add_row(_rich_table(part.left), Group(*map(_rich_table, part.right)))
     unlimited = console.options.update(max_width=2 * console.width)
@@ -96,7 +99,9 @@ def as_text(parts: Sequence[Part]) -> str:
 
 
 def as_html(parts: Sequence[Part]) -> str:
-    flat = [each for p in parts for each in ([p.left, *p.right] if isinstance(p, Beside) else [p])]
+    flat = [
+        each for p in parts for each in ([p.left, *p.right] if isinstance(p, SideBySide) else [p])
+    ]
     tags = [_html_table(p) if isinstance(p, Table) else _html_paragraph(p) for p in flat]
     # These classes keep MathJax away from dollar signs in names.
     return f'<div class="memprof tex2jax_ignore mathjax_ignore">{"".join(tags)}</div>'
@@ -115,7 +120,7 @@ def _rich_table(table: Table) -> RichTable:
 
 
 def _escaped(text: str) -> str:
-    # JupyterLab looks for maths in text nodes, and a pair of dollars must not share one.
+    # JupyterLab looks for maths in text nodes, so each dollar sign gets its own node.
     return html.escape(printable(text)).replace("$", "<span>$</span>")
 
 

@@ -1,4 +1,4 @@
-"""One allocation, and the path that justifies its category."""
+"""The text for one allocation, and for the path that justifies its category."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from memprof.units import format_duration, format_size
-from memprof.views.common import in_words
+from memprof.views.common import describe_location
 from memprof.views.document import Paragraph, Part, Table
 
 if TYPE_CHECKING:
@@ -21,17 +21,17 @@ NO_PATH = (
 
 def explanation_parts(found: Explanation) -> list[Part]:
     tensor = f", {found.dtype} {list(found.shape)}" if found.shape is not None else ""
-    made = in_words(found.op, found.module, found.source)
+    made = describe_location(found.op, found.module, found.source)
     if found.start_ns is None:
         made = " ".join(filter(None, ["before the window", made]))
-    used = in_words(found.last_use_op, None, found.last_use_source)
+    used = describe_location(found.last_use_op, None, found.last_use_source)
     freed = "freed" if found.end_ns is not None else "still alive at the end,"
     lines = {
         "category": f"{found.category}: {found.reason}",
-        "made": made if found.op is None else f"by {made}" if found.start_ns else made,
+        "allocated": made if found.op is None else f"by {made}" if found.start_ns else made,
         "called from": found.caller != found.source and found.caller,
         "last use": used or ("none" if found.last_use_ns else "not in this trace"),
-        "waits for": found.waits_for,
+        "saved for": found.waits_for,
         "holder": found.holder,
         "held": found.held_ns is not None
         and f"{freed} {format_duration(found.held_ns)} after its last use",
@@ -47,11 +47,11 @@ def explanation_parts(found: Explanation) -> list[Part]:
 def path_parts(steps: Sequence[Step]) -> list[Part]:
     if not steps:
         return [Paragraph("", NO_PATH)]
-    rows = [(step.link or "path", step.name, about(step)) for step in steps]
+    rows = [(step.link or "path", step.name, describe_step(step)) for step in steps]
     return [Table(("", "", ""), rows, "lll")]
 
 
-def about(step: Step) -> str:
+def describe_step(step: Step) -> str:
     if step.key is None:
-        return in_words(None, step.module, step.source)
+        return describe_location(None, step.module, step.source)
     return f"{step.category}, version {step.version}" if step.version else str(step.category)

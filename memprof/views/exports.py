@@ -50,7 +50,7 @@ def _perfetto_events(tracks: Tracks, base: int) -> Iterator[str]:
 
 
 def write_csv(stream: BinaryIO, table: pd.DataFrame) -> None:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe leads it."""
+    """Writes CSV, with an apostrophe before any text that a spreadsheet would run as a formula."""
     table = table.copy()
     for name in table.columns:
         if isinstance(table[name].dtype, pd.StringDtype):

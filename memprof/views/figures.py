@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 
 from memprof.views.progress import notebook_shell
 
-# Names come from users, and a dollar sign in one is not mathematics.
-LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
+# Names come from users, so matplotlib must not parse their dollar signs as maths.
+LITERAL_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 _DPI = 160
 
 

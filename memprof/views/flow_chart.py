@@ -12,15 +12,15 @@ from matplotlib.text import Text
 
 from memprof.units import format_size
 from memprof.views.document import printable, shortened
-from memprof.views.explanation import about
-from memprof.views.figures import LITERAL
+from memprof.views.explanation import describe_step
+from memprof.views.figures import LITERAL_TEXT
 from memprof.views.palette import colours
 
 if TYPE_CHECKING:
     from memprof.analyses.explain import Box
     from memprof.analyses.path import Step
 
-MOST_STEPS = 15
+MAX_STEPS = 15
 
 
 def draw(boxes: list[Box], arrows: list[tuple[Box, Box]], hidden: int, ax: Axes) -> None:
@@ -48,17 +48,22 @@ def draw(boxes: list[Box], arrows: list[tuple[Box, Box]], hidden: int, ax: Axes)
 
 
 def draw_path(steps: Sequence[Step], ax: Axes) -> None:
-    """Of a long one, only the two ends."""
-    hidden, half = len(steps) - MOST_STEPS + 1, MOST_STEPS // 2
+    """Draws a path from top to bottom, leaving out the middle if it has over `MAX_STEPS`."""
+    hidden, half = len(steps) - MAX_STEPS + 1, MAX_STEPS // 2
     shown: Sequence[Step | None] = [*steps[:half], None, *steps[-half:]] if hidden > 1 else steps
     fill, above = _fills(step.category for step in steps), None
-    aside: dict[str, Any] = {"va": "center", "fontsize": 8, "color": "#555555", **LITERAL}
+    annotation_style: dict[str, Any] = {
+        "va": "center",
+        "fontsize": 8,
+        "color": "#555555",
+        **LITERAL_TEXT,
+    }
     for row, step in enumerate(shown):
         name = printable(shortened(step.name, 60)) if step else f"{hidden} more steps"
         box = _box(ax, (0, -row), name, fill[step.category if step else None], is_bold=False)
         if step:
-            facts = printable(shortened(about(step), 52))
-            ax.annotate(facts, (1, 0.5), (10, 0), box, "offset points", **aside)
+            facts = printable(shortened(describe_step(step), 52))
+            ax.annotate(facts, (1, 0.5), (10, 0), box, "offset points", **annotation_style)
         if above:
             _arrow(ax, above, (0.5, 0), box, (0.5, 1))
             ax.annotate(
@@ -68,7 +73,7 @@ def draw_path(steps: Sequence[Step], ax: Axes) -> None:
                 "data",
                 "offset points",
                 ha="right",
-                **aside,
+                **annotation_style,
             )
         above = box
     ax.set(xlim=(-1, 2), ylim=(0.6 - len(shown), 0.4))
@@ -81,15 +86,23 @@ def _fills(categories: Iterable[str | None]) -> dict[str | None, str | None]:
 
 
 def _box(ax: Axes, place: tuple[float, float], text: str, fill: str | None, is_bold: bool) -> Text:
-    """An operator is square and white. A tensor is round, and has the colour of its category."""
+    """Draws an operator as a white rectangle, or a tensor as a rounded box in its category's
+    colour."""
     frame = {
         "boxstyle": "round,pad=0.5" if fill else "square,pad=0.5",
         "facecolor": fill or "white",
         "linewidth": 2.5 if is_bold else 0.7,
     }
-    ink = "white" if sum(to_rgb(fill or "white")) < 1.3 else "black"
+    text_colour = "white" if sum(to_rgb(fill or "white")) < 1.3 else "black"
     return ax.text(
-        *place, text, ha="center", va="center", fontsize=8, color=ink, bbox=frame, **LITERAL
+        *place,
+        text,
+        ha="center",
+        va="center",
+        fontsize=8,
+        color=text_colour,
+        bbox=frame,
+        **LITERAL_TEXT,
     )
 
 

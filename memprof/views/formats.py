@@ -1,4 +1,4 @@
-"""The formats that can be written, and the one that a file's name asks for."""
+"""The output formats, and choosing among them by a file's suffix."""
 
 from pathlib import Path
 

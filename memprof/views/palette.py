@@ -32,7 +32,7 @@ GROUP_COLOURS = (
 )
 OWN_LABEL_COLOURS = ("#B84000", "#99DDFF", "#666633", "#FFAABB", "#44BB99", "#BBCC33")
 GREYS = {MISSING: "#DDDDDD", OTHERS: "#999999"}
-# In a dark theme, for those that would vanish or glare.
+# Replacements for the colours that would be invisible or too bright in a dark theme.
 ON_DARK = {
     "#222222": "#F5F5F5",
     "#332288": "#7A68D8",

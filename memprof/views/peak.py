@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from memprof.trace.names import MISSING
 from memprof.units import format_size
 from memprof.views.common import NAME_WIDTH, shares
-from memprof.views.document import Beside, Paragraph, Part, Table, shortened
+from memprof.views.document import Paragraph, Part, SideBySide, Table, shortened
 from memprof.views.verdict import qualified
 
 if TYPE_CHECKING:
     from memprof.analyses.peak import Peak
 
-_MOST_ROWS, _MOST_TENSORS = 3, 10_000
+_MAX_ROWS, _MAX_TENSORS = 3, 10_000
 
 
 def headline(found: Peak, others: dict[str, int] | None = None) -> Paragraph:
@@ -32,11 +32,15 @@ def headline(found: Peak, others: dict[str, int] | None = None) -> Paragraph:
 def peak_parts(
     found: Peak, classes: dict[str, str] | None, others: dict[str, int] | None = None
 ) -> list[Part]:
-    """`classes` are for the modules whose names do not say what they are."""
+    """Returns the headline and the tables of a peak.
+
+    `classes` has the class of each module whose name is only a number, and `others` the peak of
+    each other device.
+    """
     modules = found.by("module", fold=True)
     if not all(name.strip("*.") for name in modules.index[:4]):  # a bare Sequential folds to `*`
         modules = found.by("module")
-    modules = modules.drop(MISSING, errors="ignore").head(_MOST_ROWS)
+    modules = modules.drop(MISSING, errors="ignore").head(_MAX_ROWS)
     modules = modules.rename({name: f"{name} ({each})" for name, each in (classes or {}).items()})
     beside = [
         each for each in (_largest(found), shares("top modules", modules, found.bytes)) if each.rows
@@ -44,7 +48,7 @@ def peak_parts(
     lines = _top_lines(found)
     return [
         headline(found, others),
-        Beside(categories(found), beside),
+        SideBySide(categories(found), beside),
         *([lines] if lines.rows else []),
     ]
 
@@ -54,21 +58,23 @@ def categories(found: Peak) -> Table:
 
 
 def _largest(found: Peak) -> Table:
-    """Tensors that differ only in their layer share a row."""
-    rows = found.allocations.head(_MOST_TENSORS).dropna(subset="shape")
-    alike = Counter(
+    """Returns a table of the largest tensors. Tensors that differ only in their layer share a
+    row."""
+    rows = found.allocations.head(_MAX_TENSORS).dropna(subset="shape")
+    counts = Counter(
         zip(*(rows[name] for name in ("bytes", "dtype", "shape", "category")), strict=True)
     )
     listed = [
         (f"{dtype} {list(shape)}", category, f"{count} x " * (count > 1) + format_size(size))
-        for (size, dtype, shape, category), count in islice(alike.items(), _MOST_ROWS)
+        for (size, dtype, shape, category), count in islice(counts.items(), _MAX_ROWS)
     ]
     return Table(("largest tensors", "", "size"), listed, "llr")
 
 
 def _top_lines(found: Peak) -> Table:
-    """Beside a library's line stands the user's own that led to most of its memory."""
-    lines = found.by("source").drop(MISSING, errors="ignore").head(_MOST_ROWS)
+    """Returns a table of the top source lines. A line in a library is shown with the line of user
+    code that led to most of its memory."""
+    lines = found.by("source").drop(MISSING, errors="ignore").head(_MAX_ROWS)
     table, pairs = shares("top lines", lines, found.bytes), found.by("source", "caller")
     callers = [next(iter(pairs[line].index)) for line in lines.index]
     beside = [

@@ -1,4 +1,4 @@
-"""The results of analyses as plain data, for `--json`. Sizes and times are exact integers."""
+"""The results of analyses as JSON data, for `--json`. Sizes and times are exact integers."""
 
 from __future__ import annotations
 
@@ -15,23 +15,26 @@ if TYPE_CHECKING:
     from memprof.trace.model import Simulation
 
 
-def plain(value: Any) -> Any:
+def to_builtins(value: Any) -> Any:
     if isinstance(value, pd.DataFrame):
         table = value if value.index.names == [None] else value.reset_index()
         names = list(table.columns)
         return [
-            dict(zip(names, map(plain, row), strict=True)) for row in table.itertuples(index=False)
+            dict(zip(names, map(to_builtins, row), strict=True))
+            for row in table.itertuples(index=False)
         ]
     if isinstance(value, pd.Series):
         is_flat = value.index.nlevels == 1
-        return {str(k): int(v) for k, v in value.items()} if is_flat else plain(value.to_frame())
+        return (
+            {str(k): int(v) for k, v in value.items()} if is_flat else to_builtins(value.to_frame())
+        )
     if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
+        return {key: to_builtins(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [to_builtins(item) for item in value]
     if hasattr(value, "__dataclass_fields__"):
         names = [each.name for each in fields(value) if not each.name.startswith("_")]
-        return {name: plain(getattr(value, name)) for name in names}
+        return {name: to_builtins(getattr(value, name)) for name in names}
     if isinstance(value, np.generic):
         value = value.item()
     return None if pd.isna(value) else value
@@ -44,24 +47,24 @@ def peak(found: Peak) -> dict[str, Any]:
         "time_ns": found.time_ns,
         "phase": found.phase,
         "step": found.step,
-        "categories": plain(found.by("category")),
+        "categories": to_builtins(found.by("category")),
         "at_least": found.partial_categories,
-        "modules": plain(found.by("module", fold=True)),
-        "sources": plain(found.by("source")),
+        "modules": to_builtins(found.by("module", fold=True)),
+        "sources": to_builtins(found.by("source")),
     }
 
 
 def summary(found: Summary) -> dict[str, Any]:
     if found.peak is None:
-        return {"usage": plain(found.usage), "findings": None, "notes": list(found.notes)}
+        return {"usage": to_builtins(found.usage), "findings": None, "notes": list(found.notes)}
     return {
         **peak(found.peak),
-        "findings": plain(found.findings),
+        "findings": to_builtins(found.findings),
         "run_peak_bytes": found.run_peak,
         "other_devices": found.other_peaks,
-        "never_used_again": plain(found.idle),
-        "leaks": plain(found.leaks),
-        "oom": plain(found.oom),
+        "never_used_again": to_builtins(found.idle),
+        "leaks": to_builtins(found.leaks),
+        "oom": to_builtins(found.oom),
         "notes": list(found.notes),
         **(_verdict(found.verdict) if found.verdict else {}),
     }

@@ -1,4 +1,4 @@
-"""Progress of long work: on a terminal and in a notebook, and never in a pipe."""
+"""Showing progress on a terminal and in a notebook, and never in a pipe."""
 
 import html
 import sys
@@ -16,7 +16,7 @@ QUIET_SECONDS = 0.5
 _REDRAW_SECONDS = 0.1
 _SECONDS_BETWEEN_LINES = 3
 
-Report = Callable[[int, int], None]
+ProgressCallback = Callable[[int, int], None]
 
 
 def notebook_shell() -> Any:
@@ -25,8 +25,8 @@ def notebook_shell() -> Any:
 
 
 @contextmanager
-def progress_bar(title: str) -> Iterator[Report | None]:
-    """Gives a function that takes the bytes done and the bytes in all."""
+def progress_bar(title: str) -> Iterator[ProgressCallback | None]:
+    """Yields a callback that takes the bytes done and the total, or None if no bar can be shown."""
     on_terminal = sys.stderr is not None and sys.stderr.isatty()
     bar = _notebook_bar if notebook_shell() else _terminal_bar if on_terminal else None
     if bar is None:
@@ -46,8 +46,10 @@ def progress_bar(title: str) -> Iterator[Report | None]:
 
 
 def progress_lines(title: str) -> Callable[[str], None]:
-    """Gives a function that prints a line now and then, if its text is new. A bar would be torn by
-    the output of a script that shares the terminal."""
+    """Returns a function that prints a status line every few seconds, if its text has changed.
+
+    A progress bar would be garbled by the output of a script that shares the terminal.
+    """
     began = shown_at = time.monotonic()
     shown = ""
 
@@ -62,7 +64,7 @@ def progress_lines(title: str) -> Callable[[str], None]:
 
 
 @contextmanager
-def _terminal_bar(title: str) -> Iterator[Report]:
+def _terminal_bar(title: str) -> Iterator[ProgressCallback]:
     columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(True)
     with Progress(
         *columns, console=Console(stderr=True), transient=True, auto_refresh=False
@@ -72,7 +74,7 @@ def _terminal_bar(title: str) -> Iterator[Report]:
 
 
 @contextmanager
-def _notebook_bar(title: str) -> Iterator[Report]:
+def _notebook_bar(title: str) -> Iterator[ProgressCallback]:
     from IPython.display import HTML, display
 
     handle = display(HTML(""), display_id=True)

@@ -20,7 +20,7 @@ from memprof.views.common import note_parts
 from memprof.views.document import Paragraph, Part, as_html, printable, shortened
 from memprof.views.peak import headline
 from memprof.views.suggestions import suggestion_parts
-from memprof.views.summary import opening, verdicts
+from memprof.views.summary import finding_parts, verdict_parts
 from memprof.views.verdict import NOT_TIME
 
 if TYPE_CHECKING:
@@ -29,40 +29,43 @@ if TYPE_CHECKING:
 
 GROUPINGS = ("category", "module", "holder", "phase")
 _SCRIPTS = ("data.js", "dom.js", "marks.js", "chart.js", "table.js", "trees.js", "main.js")
-_LONGEST_TEXT = 200
+_MAX_TEXT_LENGTH = 200
 
 
 # What each group of the chart means, for a reader without the docs.
-_REST = {OTHERS: "the smaller groups together"}
+_OTHERS_DESCRIPTION = {OTHERS: "the smaller groups together"}
 _DESCRIPTIONS: dict[str, dict[str, str]] = {
     "category": {
         Category.UNTRACED: "counted by the allocator, but no event describes it",
         Category.PARAMETER: "a weight, trained or frozen",
-        Category.BUFFER: "other lasting state of the model, such as running statistics",
+        Category.BUFFER: "other persistent state of the model, such as running statistics",
         Category.OPTIMIZER_STATE: "kept by the optimizer from one step to the next",
         Category.GRADIENT: "the .grad of a weight",
         Category.COMMUNICATION: "DDP's buckets, and the weights that FSDP gathers",
-        Category.INPUT: "the batch, and the data that it is cut from",
+        Category.INPUT: "the batch, and the data that it is taken from",
         Category.ACTIVATION: "a result of a forward pass, often saved for backward",
-        Category.AUTOGRAD_DETAIL: "other memory of backward, such as gradients in flight",
-        Category.TEMPORARY: "scratch of one operator or one update, and libraries' workspaces",
+        Category.AUTOGRAD_DETAIL: "other memory of backward, such as intermediate gradients",
+        Category.TEMPORARY: "scratch memory of one operator or update, and library workspaces",
         Category.UNKNOWN: "no rule applies",
     },
     "module": {
         MISSING: "made outside any module, or before the recording",
-        ROOT_MODULE: "of the model itself, and of none of its layers",
-        **_REST,
+        ROOT_MODULE: "belongs to the root module, and not to one of its layers",
+        **_OTHERS_DESCRIPTION,
     },
-    "holder": {MISSING: "no search met it: it was short-lived, or held inside torch", **_REST},
+    "holder": {
+        MISSING: "no holder was found: it was short-lived, or held inside torch",
+        **_OTHERS_DESCRIPTION,
+    },
     "phase": {
         MISSING: "made before the recording",
-        Phase.OTHER: "made between the passes and the update",
+        Phase.OTHER: "made outside forward, backward and the optimizer step",
     },
 }
 _NO_HOLDERS = {MISSING: "this recording has no holders; memprof.record() and memprof run find them"}
 _NO_MODULES = (
-    "This has no modules: snapshots and timeline files never do, nor a trace without "
-    "with_stack=True, nor a run that calls none. memprof.record() and `memprof run` record them."
+    "This trace has no module names. Snapshots, timeline files, traces without with_stack=True "
+    "and runs that call no module lack them. memprof.record() and `memprof run` record them."
 )
 
 
@@ -70,13 +73,13 @@ _NO_MODULES = (
 class DevicePage:
     digest: Digest
     summary: Summary
-    suggestions: pd.DataFrame | str  # or why there are none
-    gaps: list[int]  # from each moment to the next
+    suggestions: pd.DataFrame | str  # or the reason that there are none
+    gaps: list[int]  # the time from each moment to the next
     failures: list[int]
-    reserved: list[tuple[int, int]]  # a time, and the bytes from then on
+    reserved: list[tuple[int, int]]  # a time, and the reserved bytes from then on
     texts: list[str | None]
     kinds: dict[str, list[int]]  # for each column of the digest's kinds, positions in `texts`
-    frames: list[tuple[str, int, str]]  # the file, line and function of each of the digest's
+    frames: list[tuple[str, int, str]]  # the file, line and function of each stack frame
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,15 +87,15 @@ class Page:
     """Times count from the start. A span is a name, a start and an end."""
 
     name: str | None
-    first: int  # the device that it opens with
+    first: int  # the index of the device that the page opens on
     by: str
     devices: list[DevicePage]
     duration: int
     phases: list[tuple[str, int, int]]
     steps: list[tuple[int, int, int]]
     unrecorded: list[tuple[int, int, int]]
-    scopes: list[tuple[str, int, int, int]]  # and a depth
-    classes: dict[str, str]  # of the modules that are named by a number
+    scopes: list[tuple[str, int, int, int]]  # each span also has its nesting depth
+    classes: dict[str, str]  # the class of each module whose name is only a number
     is_simulated: bool
     has_modules: bool
     has_holders: bool
@@ -132,21 +135,21 @@ def _asset(name: str) -> str:
 
 
 def _text(text: str) -> str:
-    return printable(shortened(text, _LONGEST_TEXT))
+    return printable(shortened(text, _MAX_TEXT_LENGTH))
 
 
 def _device(device: DevicePage, has_modules: bool) -> dict[str, Any]:
     found, summary, table = device.digest, device.summary, device.suggestions
     lead = [headline(summary.peak, summary.other_peaks)] if summary.peak else []
-    notes = [*summary.notes, *[_NO_MODULES] * (not has_modules), *_merged(found)]
+    notes = [*summary.notes, *[_NO_MODULES] * (not has_modules), *_merge_notes(found)]
     fixes: list[Part] = (
         [Paragraph("No predictions.", table)] if isinstance(table, str) else suggestion_parts(table)
     )
     texts = (MISSING if text is None else text or ROOT_MODULE for text in device.texts)
     return {
         "name": found.device,
-        "headline": as_html([*opening(summary), *lead]),
-        "findings": as_html(verdicts(summary)),
+        "headline": as_html([*verdict_parts(summary), *lead]),
+        "findings": as_html(finding_parts(summary)),
         "notes": as_html(note_parts(notes)),
         "fixes": as_html(fixes),
         "atLeast": summary.peak.partial_categories if summary.peak else [],
@@ -168,16 +171,16 @@ def _device(device: DevicePage, has_modules: bool) -> dict[str, Any]:
     }
 
 
-def _merged(found: Digest) -> list[str]:
-    said = []
+def _merge_notes(found: Digest) -> list[str]:
+    notes = []
     if len(found.time) < found.all_moments:
-        said.append(
+        notes.append(
             f"This page keeps {len(found.time):,} of {found.all_moments:,} moments, with the exact "
             f"peak among them, and merges {found.all_allocations:,} allocations into "
             f"{len(found.kind):,} rows. What is listed at each kept moment adds up exactly."
         )
     if found.unnamed:
-        said.append(
+        notes.append(
             f"{found.unnamed:,} small allocations show only their category, phase and module."
         )
-    return said
+    return notes

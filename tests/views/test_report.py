@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import memprof
-from memprof.api import report_data as gathering
+from memprof.api import report_data
 from tests.support import MIB, ROOT, made
 from tests.support.findings import recorded
 
@@ -100,8 +100,8 @@ def test_devices_verdicts_and_names_as_text(browser, tmp_path):
 
 
 def test_a_merged_page_keeps_the_exact_peak_and_says_so(browser, sample, tmp_path, monkeypatch):
-    monkeypatch.setattr(gathering, "_MOST_ROWS", 300)
-    monkeypatch.setattr(gathering, "_MOST_KINDS", 20)
+    monkeypatch.setattr(report_data, "_MAX_ROWS", 300)
+    monkeypatch.setattr(report_data, "_MAX_KINDS", 20)
     with opened(browser, sample, tmp_path) as page:
         assert f"({sample.peak().bytes:,} bytes)" in page.inner_text("#moment")
         assert f"merges {len(sample.allocations):,} allocations" in page.inner_text("#notes")

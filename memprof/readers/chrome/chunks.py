@@ -1,7 +1,7 @@
 """Decoding the event list a megabyte at a time.
 
-A chunk is cut where one event seems to end and the next to begin. The guess needs no trust: a
-cut inside a string or a nested value leaves JSON that does not decode, and is tried earlier.
+A chunk is split where one event seems to end and the next to begin. A wrong guess is harmless: a
+split inside a string or a nested value leaves invalid JSON, and an earlier point is then tried.
 """
 
 import re
@@ -16,7 +16,7 @@ from memprof.errors import FileError
 from memprof.readers.chrome.repair import repair
 from memprof.readers.limits import EVENT_BYTES, MemoryBudget
 
-MAX_PIECE_BYTES = 32 << 20  # of one event, or of what stands before or after the events
+MAX_EVENT_BYTES = 32 << 20  # of one event, or of the text before or after the events
 _CHUNK = 1 << 20
 _TRIES = 6
 _OPENING = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')
@@ -64,35 +64,36 @@ class Chunk(msgspec.Struct):
     text: bytes
 
     def exact_times(self) -> list[int]:
-        """Nanoseconds, for the rare file whose fractional times are too long for a float."""
+        """Returns the times in nanoseconds, for a file whose times have more digits than a
+        float."""
         return [int(each.ts * 1000) for each in _EXACT_TIMES.decode(self.text)]
 
 
 class EventStream:
-    """Iterate for the chunks. Afterwards `outside` holds the text around the event list."""
+    """An iterable of chunks. After iteration, `outside` holds the text around the event list."""
 
     def __init__(self, stream: BinaryIO, budget: MemoryBudget) -> None:
         self._stream, self._budget = stream, budget
         self._failure = ""
         self.outside = b""
-        self.cut_short = False
+        self.is_truncated = False
 
     def __iter__(self) -> Iterator[Chunk]:
         buffer = self._skip_header()
         while more := self._stream.read(max(_CHUNK, len(buffer))):
             buffer += more
-            for end, resume in islice(_cuts(buffer), _TRIES):
+            for end, resume in islice(_split_points(buffer), _TRIES):
                 if decoded := self._decode(b"[%b]" % buffer[:end]):
                     chunk, rest = decoded
                     yield chunk
                     if rest is not None:  # the list ended before the cut
                         self.outside += rest[:-1] + buffer[end:]
-                        self.outside += self._stream.read(MAX_PIECE_BYTES)
+                        self.outside += self._stream.read(MAX_EVENT_BYTES)
                         return
                     buffer = buffer[resume:]
                     break
-            if len(buffer) > MAX_PIECE_BYTES:
-                limit = f"one event is over {MAX_PIECE_BYTES >> 20} MiB"
+            if len(buffer) > MAX_EVENT_BYTES:
+                limit = f"one event is over {MAX_EVENT_BYTES >> 20} MiB"
                 raise _damaged(self._failure or limit)
         yield from self._finish(buffer)
 
@@ -100,7 +101,7 @@ class EventStream:
         buffer = b""
         while not (opening := _OPENING.search(buffer)):
             more = self._stream.read(max(_CHUNK // 16, len(buffer)))
-            if not more or len(buffer) > MAX_PIECE_BYTES:
+            if not more or len(buffer) > MAX_EVENT_BYTES:
                 raise FileError(
                     'it is JSON without a "traceEvents" list, so not a Chrome trace. '
                     "Write one with prof.export_chrome_trace(path)."
@@ -114,12 +115,12 @@ class EventStream:
             self.outside += decoded[1] or b""
             yield decoded[0]
             return
-        self.cut_short = True
+        self.is_truncated = True
         whole = buffer.rstrip(b", \t\r\n\0")  # a crash can leave a file padded with zeros
         if decoded := self._decode(b"[%b]" % whole):
             yield decoded[0]
             return
-        for end, resume in [*islice(_cuts(whole), _TRIES), (0, 0)]:
+        for end, resume in [*islice(_split_points(whole), _TRIES), (0, 0)]:
             if decoded := self._decode(b"[%b]" % whole[:end]):
                 # What is left must be the start of an event, not a complete but broken ending.
                 if re.search(rb'\}\s*\]\s*(,\s*"\w+"\s*:|\}?\Z)', whole[resume:]):
@@ -129,11 +130,12 @@ class EventStream:
         raise _damaged(self._failure)
 
     def _decode(self, text: bytes) -> tuple[Chunk, bytes | None] | None:
-        """The events that `text` starts with, and whatever follows their list."""
+        """Returns the event list at the start of `text` and any text after it, or None if
+        invalid."""
         if len(text) > 4 * _CHUNK:  # as it is after a very long event or header
             self._budget.require(text.count(b"{") * EVENT_BYTES, "its events")
-        for mend in (bytes, repair, lambda raw: _LAST_COMMA.sub(b"", raw)):
-            text = mend(text)
+        for fix in (bytes, repair, lambda raw: _LAST_COMMA.sub(b"", raw)):
+            text = fix(text)
             try:
                 return Chunk(_EVENTS.decode(text), text), None
             except RecursionError:
@@ -148,8 +150,8 @@ class EventStream:
         return None
 
 
-def _cuts(buffer: bytes) -> Iterator[tuple[int, int]]:
-    """From the back: where an event seems to end, and where the next starts."""
+def _split_points(buffer: bytes) -> Iterator[tuple[int, int]]:
+    """Yields, last first, the positions where an event seems to end and the next to start."""
     at = len(buffer)
     while (at := buffer.rfind(b"}", 0, at)) >= 0:
         if between := _BETWEEN.match(buffer, at):

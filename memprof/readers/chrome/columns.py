@@ -1,4 +1,4 @@
-"""From decoded events to columns, keeping only what bears on memory."""
+"""Turning decoded events into columns, keeping only the events that are relevant to memory."""
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ _BY_CATEGORY = {
 
 
 class Pool(dict[Any, int]):
-    """Numbers values as they come. Looking up a known one never leaves C."""
+    """Numbers values in order of first appearance. Looking up a known value runs no Python code."""
 
     def __init__(self) -> None:
         self.items_seen: list[Any] = []
@@ -116,7 +116,8 @@ class Columns:
             self._parts[each].append(part)
 
     def take(self, kind: Kind, empty: Any) -> Any:
-        """All events of a kind, outer ones first. They are handed over, to keep memory low."""
+        """Removes and returns all events of a kind, by start time with enclosing events first.
+        Removing them keeps memory low."""
         table = empty.of().concat(*self._parts.pop(kind))
         return table.take(np.lexsort((-table.end, table.start)))
 
@@ -128,7 +129,7 @@ class Columns:
         ]
         kind = np.array(by_category, np.int64)[category]
         by_name = np.fromiter(map(self._name_kinds.__getitem__, name.tolist()), np.int64)
-        # Old traces file torch's own scopes under operators; the GPU's copies of them stay out.
+        # Old traces list torch's own scopes as operators. Their copies on GPU tracks are ignored.
         applies = (by_name >= 0) & ((by_name != Kind.SCOPE) | (kind == Kind.OPERATOR))
         kind = np.where(applies, by_name, kind)
         return np.where(kind == Kind.GRAPH_LAUNCH, Kind.SCOPE, kind)

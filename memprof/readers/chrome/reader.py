@@ -1,4 +1,4 @@
-"""A Chrome trace's columns, as a `Trace`."""
+"""Building a `Trace` from the columns and the header of a Chrome trace."""
 
 import json
 import os
@@ -18,7 +18,7 @@ from memprof.readers.events import MAX_TIME, MemoryEvents, pair
 from memprof.readers.frames import FrameTree
 from memprof.readers.limits import EVENT_BYTES, MemoryBudget, decoded_json_size
 from memprof.semantics.autograd import ACCUMULATE_GRAD
-from memprof.semantics.marks import TORCHS_OWN
+from memprof.semantics.marks import TORCH_OPERATORS
 from memprof.semantics.operators import ATEN
 from memprof.trace import (
     NONE,
@@ -42,7 +42,7 @@ _RANK = re.compile(rb'"distributedInfo"\s*:\s*\{.*?"rank"\s*:\s*(\d{1,9})', re.D
 _DEVICE = re.compile(rb'\{[^{}]*"totalGlobalMem"\s*:\s*(\d{1,18})[^{}]*\}')
 _DEVICE_ID = re.compile(rb'"id"\s*:\s*(\d{1,9})')
 
-_CUT_SHORT = (
+_TRUNCATED = (
     "This trace was cut short, perhaps by a killed job. Only the events before the cut are "
     "here, so the real peak may be higher and some labels may be missing."
 )
@@ -73,7 +73,7 @@ def read(stream: BinaryIO, budget: MemoryBudget | None = None) -> Trace:
 
     requests, failed = taken(Kind.MEMORY, Requests), taken(Kind.OUT_OF_MEMORY, Requests)
     if not requests.size.any() and not len(failed):
-        cause = "was cut short before its first memory event" if events.cut_short else "has none"
+        cause = "was cut short before its first memory event" if events.is_truncated else "has none"
         raise EvidenceError(
             f"memory events are needed, and this Chrome trace {cause}. "
             "Record it again with profile_memory=True."
@@ -96,7 +96,7 @@ def read(stream: BinaryIO, budget: MemoryBudget | None = None) -> Trace:
     ops = ops.replace(frame=np.where(ops.frame >= 0, ops.frame, frame[:count]), call=call[:count])
     device = _devices(instants, strings)
     on_cpu = device == strings.find("cpu")
-    every = MemoryEvents.of(
+    all_events = MemoryEvents.of(
         time=instants.start,
         bytes=instants.size,
         device=device,
@@ -109,18 +109,18 @@ def read(stream: BinaryIO, budget: MemoryBudget | None = None) -> Trace:
         frame=np.where(frame[count:] >= 0, frame[count:], pick(ops.frame, op)),
         call=call[count:],
     )
-    is_failure = np.arange(len(every)) >= len(requests)
-    memory, oom = every.take(~is_failure).in_order(), every.take(is_failure)
+    is_failure = np.arange(len(all_events)) >= len(requests)
+    memory, oom = all_events.take(~is_failure).in_order(), all_events.take(is_failure)
 
-    facts = {
-        _CUT_SHORT: events.cut_short,
+    applicable_notes = {
+        _TRUNCATED: events.is_truncated,
         _ONLY_CPU: columns.has_kernels and on_cpu.all(),
         _NO_ADDRESSES: (memory.address == NONE).any(),
         _MERGED: len(np.unique(requests.process)) > 1,
         _FIRST_LINES: (frame >= 0).any(),
     }
-    if events.cut_short:
-        warnings.warn(_CUT_SHORT, MemprofWarning, stacklevel=2)
+    if events.is_truncated:
+        warnings.warn(_TRUNCATED, MemprofWarning, stacklevel=2)
     evidence = {
         Evidence.TIMES: 1,
         Evidence.ADDRESSES: 1,
@@ -152,20 +152,20 @@ def read(stream: BinaryIO, budget: MemoryBudget | None = None) -> Trace:
         ),
         capacity=header.capacity,
         rank=header.rank,
-        caveat=_CUT_SHORT if events.cut_short else None,
-        notes=tuple(note for note, holds in facts.items() if holds),
+        caveat=_TRUNCATED if events.is_truncated else None,
+        notes=tuple(note for note, holds in applicable_notes.items() if holds),
     )
 
 
 def _decoded_size(value: bytes | tuple[str | None, ...]) -> int:
-    """Of a JSON list of shapes or dtypes, or of an operator's hierarchy, stack and backend."""
+    """Estimates the memory for a JSON list of shapes or dtypes, or for an operator's `origin`."""
     if isinstance(value, bytes):
         return decoded_json_size(value)
     return (value[1] or "").count('File "') * EVENT_BYTES
 
 
 def _convert(codes: Ints, values: list[Any], function: Callable[[Any], int]) -> Ints:
-    """`function` of the pooled value behind each code, called once for each."""
+    """Returns `function` of each code's pooled value, calling it once for each distinct code."""
     results = np.full(len(values), NONE)
     present = np.flatnonzero(mask_of(codes, len(values)))
     results[present] = [function(values[code]) for code in present.tolist()]
@@ -177,15 +177,15 @@ def _where(codes: Ints, values: list[Any], test: Callable[[Any], bool]) -> Mask:
 
 
 def _split_scopes(operators: Operators, scopes: Timed, columns: Columns) -> tuple[Operators, Timed]:
-    """Before 2022, the user's scopes were filed under operators as well."""
+    """Separates user scopes from operators, since traces from before 2022 list them together."""
     names, values = columns.names.items_seen, columns.values.items_seen
     if columns.has_annotations:
         return operators, scopes
-    plain = _where(operators.name, names, lambda name: not TORCHS_OWN.search(name))
-    plain &= (operators.sequence < 0) & ~_where(operators.origin, values, any)
-    moved = operators.take(plain)
+    is_scope = _where(operators.name, names, lambda name: not TORCH_OPERATORS.search(name))
+    is_scope &= (operators.sequence < 0) & ~_where(operators.origin, values, any)
+    moved = operators.take(is_scope)
     scopes = scopes.concat(Timed(*(getattr(moved, name) for name in Timed.names())))
-    return operators.take(~plain), scopes
+    return operators.take(~is_scope), scopes
 
 
 def _ops(operators: Operators, columns: Columns, tree: FrameTree, strings: Strings) -> Ops:
@@ -231,6 +231,7 @@ class _Header(NamedTuple):
 
 
 def _read_header(text: bytes) -> _Header:
+    """Searches the text around the event list for its keys, since it may be invalid JSON."""
     base, rank = _BASE_TIME.search(text), _RANK.search(text)
     capacity = {
         f"cuda:{int(index[1])}": int(device[1])

@@ -1,4 +1,4 @@
-"""Mending the invalid JSON that PyTorch writes: it does not escape the text it quotes."""
+"""Repairing the invalid JSON that PyTorch writes: it does not escape the text that it quotes."""
 
 import json
 import re
@@ -25,7 +25,7 @@ def repair(raw: bytes) -> bytes:
 
 
 def restore_backslashes(path: str) -> str:
-    """An unescaped `runs\\train.py` is valid JSON by accident, and decodes with a tab in it."""
+    """Restores a Windows path such as `runs\\train.py`, whose unescaped `\\t` decoded to a tab."""
     return path.translate(_ACCIDENTAL_ESCAPES)
 
 

@@ -35,7 +35,7 @@ class PythonStacks:
         )
 
     def at(self, time: Ints, thread: Ints) -> tuple[Ints, Ints]:
-        """The frame and the module call at each instant."""
+        """Returns the stack frame and the module call at each instant."""
         spans = self._spans
         span = innermost(spans.start, spans.end, spans.thread, time, thread)
         return pick(self._frames(mask_of(span, len(spans))), span), pick(self._call, span)
@@ -62,7 +62,8 @@ class PythonStacks:
 
 
 def script_module(hierarchy: str | None, stack: str | None) -> str | None:
-    """`A0.fc` from `top(C)::<unknown>.A0(A)::forward.fc(Linear)::forward.aten::linear.`"""
+    """Returns a TorchScript module path, such as `A0.fc` for the hierarchy
+    `top(C)::<unknown>.A0(A)::forward.fc(Linear)::forward.aten::linear.`"""
     if hierarchy is None and stack and stack.startswith("Module hierarchy:"):
         hierarchy = stack.removeprefix("Module hierarchy:").partition("Traceback")[0]
     if not hierarchy:

@@ -23,7 +23,7 @@ _ACTIONS = {
     "segment_unmap": RELEASE,
     "oom": OOM,
 }
-_BATCH = 2048  # entries; so few stay in the cache while each of their fields is read
+_BATCH = 2048  # entries; few enough to stay in the CPU cache while each field is read
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +58,7 @@ def read_history(history: list[dict[str, Any]], device: int, stacks: SnapshotSta
         batch = history[start : start + _BATCH]
         action = np.fromiter(map(actions.get, _field(batch, "action", ""), repeat(NONE)), np.int64)
         batch, action = list(compress(batch, (action >= 0).tolist())), action[action >= 0]
-        frames += _field(list(compress(batch, _asks(action).tolist())), "frames", ())
+        frames += _field(list(compress(batch, _is_request(action).tolist())), "frames", ())
         free = np.full(len(batch), NONE)
         for at in np.flatnonzero(action == OOM).tolist():
             free[at] = index(batch[at].get("device_free", NONE))
@@ -68,12 +68,12 @@ def read_history(history: list[dict[str, Any]], device: int, stacks: SnapshotSta
     if (size < 0).any() or (np.abs(microseconds) > NEVER // 1000).any():
         raise ValueError("a size or a time is impossible")
     frame, operator = np.full((2, len(action)), NONE)
-    frame[_asks(action)], operator[_asks(action)] = stacks.locate(frames)
-    time = np.maximum.accumulate(microseconds * 1000)  # the order is surer than the clock
+    frame[_is_request(action)], operator[_is_request(action)] = stacks.locate(frames)
+    time = np.maximum.accumulate(microseconds * 1000)  # the order is more reliable than the clock
     return Entries(action, np.full(len(action), device), time, size, address, frame, operator, free)
 
 
-def _asks(action: Ints) -> Mask:
+def _is_request(action: Ints) -> Mask:
     return np.isin(action, (ALLOC, OOM))
 
 
@@ -88,10 +88,10 @@ def read_segments(segments: Any, strings: Strings, stacks: SnapshotStacks) -> Fi
         device, address = strings.code(f"cuda:{int(segment.get('device', 0))}"), segment["address"]
         for block in segment["blocks"]:
             address = block.get("address", address)
-            made = (block.get("history") or [block])[0]  # torch 2.0 keeps the facts in a history
-            requested = block.get("requested_size") or made.get("real_size", block["size"])
+            details = (block.get("history") or [block])[0]  # torch 2.0 nests these in a history
+            requested = block.get("requested_size") or details.get("real_size", block["size"])
             is_live = block["state"] == "active_allocated"
-            frames.append(made.get("frames") if is_live else None)
+            frames.append(details.get("frames") if is_live else None)
             rows += (
                 device,
                 segment["address"],
@@ -110,6 +110,6 @@ def read_segments(segments: Any, strings: Strings, stacks: SnapshotStacks) -> Fi
 
 def _integers(values: list[Any]) -> Ints:
     try:
-        return np.frombuffer(array("q", values), np.int64)  # this refuses what is no integer
+        return np.frombuffer(array("q", values), np.int64)  # this rejects non-integers
     except OverflowError:  # some accelerators use the top bit of an address
         return np.array([index(value) % 2**64 for value in values], np.uint64).view(np.int64)

@@ -2,7 +2,7 @@
 
 The unpickler trusts a pickle's lengths and memo indices, and allocates by them. The bytes of those
 opcodes occur inside numbers and text as well, so only a walk over all opcodes can find them.
-A regular expression takes that walk, and stops at each opcode that needs a check.
+A regular expression does that walk, and stops at each opcode that needs a check.
 """
 
 import pickletools
@@ -16,7 +16,7 @@ from memprof.readers.limits import MemoryBudget
 _MEMO_ENTRY_BYTES = 16  # the memo is an array of pointers, twice as long as its highest index
 _LARGEST_MEMO = _MEMO_ENTRY_BYTES << 32  # unless an index is written as text
 _LONG_TEXT_INDEX = re.compile(rb"p[\s\d+_]{10}")
-_CHECKED = ("STOP", "LONG_BINPUT", "FRAME")  # beside those with a length or a line of text
+_CHECKED = ("STOP", "LONG_BINPUT", "FRAME")  # as well as opcodes with a length or a line of text
 _CHECKED_OPCODE_BYTES = 512  # this bounds their number, and so the time that the checks take
 _CHUNK = 1 << 18
 
@@ -26,7 +26,7 @@ _LENGTH_BYTES = {
     pickletools.TAKEN_FROM_ARGUMENT4U: 4,
     pickletools.TAKEN_FROM_ARGUMENT8U: 8,
 }
-# What the unpickler allocates for an opcode, by the first of these that its name contains.
+# What the unpickler allocates for an opcode, by the first key that occurs in the opcode's name.
 _OBJECT_BYTES = {
     "SETITEM": 0,
     "EMPTY_SET": 230,
@@ -55,9 +55,9 @@ _COSTS[list(_OPCODES)] = [
 
 
 def check_pickle(content: bytes, budget: MemoryBudget) -> None:
-    """Raises `FileError` if loading would exceed the budget, and `ValueError` for damage.
+    """Raises `FileError` if loading would exceed the budget, and `ValueError` for a damaged pickle.
 
-    Each check is left out where nothing that it could find would be over the limit.
+    A check is skipped if its worst case fits in the budget.
     """
     if not budget.has_room(len(content) * int(_COSTS.max())):
         _require_objects(content, budget)
@@ -95,7 +95,7 @@ def _harmless_opcodes() -> re.Pattern[bytes]:
 
 
 def _require_objects(content: bytes, budget: MemoryBudget) -> None:
-    """Every byte is counted as if it were an opcode."""
+    """Requires room for an upper bound on the objects, counting every byte as an opcode."""
     data = np.frombuffer(content, np.uint8)
     parts = (data[at : at + _CHUNK] for at in range(0, len(data), _CHUNK))
     size = sum(int(_COSTS @ np.bincount(part, minlength=256)) for part in parts)
@@ -103,7 +103,7 @@ def _require_objects(content: bytes, budget: MemoryBudget) -> None:
 
 
 def _checked_size(content: bytes, at: int, budget: MemoryBudget) -> int:
-    """The bytes of the opcode at this position, with its argument."""
+    """Checks the opcode at `at`, and returns its length in bytes including its argument."""
     opcode = _OPCODES.get(content[at])
     if opcode is None or opcode.name in ("STOP", "GLOBAL", "INST"):  # loading goes no further
         return len(content)
@@ -117,7 +117,7 @@ def _checked_size(content: bytes, at: int, budget: MemoryBudget) -> int:
     is_frame = opcode.name == "FRAME"
     width = 8 if is_frame else _LENGTH_BYTES.get(opcode.arg.n if opcode.arg else 0)
     if width is None:
-        raise ValueError(f"its opcode {opcode.name} is incomplete, or is in no snapshot")
+        raise ValueError(f"its opcode {opcode.name} is incomplete, or not used by snapshots")
     length = int.from_bytes(content[at + 1 : at + 1 + width], "little")
     if length > len(content) - at:
         budget.require(length, "a length that its pickle declares")
@@ -128,4 +128,4 @@ def _checked_size(content: bytes, at: int, budget: MemoryBudget) -> int:
 def _check_memo_index(index: int, content: bytes, budget: MemoryBudget) -> None:
     if index > len(content):
         budget.require(index * _MEMO_ENTRY_BYTES, f"the memo index {index:,} in its pickle")
-        raise ValueError("a memo index is higher than it has bytes")
+        raise ValueError("a memo index is higher than its size in bytes")

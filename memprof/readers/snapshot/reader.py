@@ -1,4 +1,4 @@
-"""A snapshot's history and final segments, as a `Trace`."""
+"""Building a `Trace` from a snapshot's history and final segments."""
 
 import base64
 import binascii
@@ -46,7 +46,7 @@ from memprof.trace import (
 from memprof.trace.columns import group_ids, strictly_rising
 from memprof.trace.nesting import latest
 
-_SNAPSHOT = re.compile(rb'"base64":\s*"([^"]*)"')
+_SNAPSHOT_IN_HTML = re.compile(rb'"base64":\s*"([^"]*)"')
 
 _REQUESTED = "Sizes are requested bytes. The allocator's blocks are rounded up and can be larger."
 _NO_CLOCK = "This snapshot has no timestamps: times count its entries."
@@ -56,7 +56,7 @@ _NO_HISTORY = (
 )
 _ONE_SIDED = (
     "This snapshot's history lacks either its allocations or its frees, so this shows only the "
-    "blocks alive when it was taken, and no peak. Leave both out of skip_actions."
+    "blocks alive when it was taken, and no peak. Remove both from skip_actions."
 )
 
 
@@ -79,7 +79,8 @@ def read(content: bytes, budget: MemoryBudget) -> Trace:
 
 
 def _charge_entries(data: dict[str, Any], size: int, budget: MemoryBudget) -> None:
-    """A pickle can repeat one entry, or one long list, many times for a few bytes each."""
+    """Charges for every entry, since a pickle can repeat an entry or a list for a few bytes
+    each."""
     lists = [*(data.get("device_traces") or ()), *(s["blocks"] for s in data.get("segments") or ())]
     entries = len(lists) + sum(map(len, lists)) + len(data.get("external_annotations") or ())
     budget.charge(entries * EVENT_BYTES, f"its {entries:,} entries")
@@ -108,7 +109,7 @@ def _tables(data: dict[str, Any], budget: MemoryBudget) -> Trace:
     if is_one_sided:
         changes = Entries.of()
     is_alloc = changes.action == ALLOC
-    born = changes.take(is_alloc)
+    allocs = changes.take(is_alloc)
     allocations, _ = pair(
         MemoryEvents.of(
             time=changes.time,
@@ -119,7 +120,7 @@ def _tables(data: dict[str, Any], budget: MemoryBudget) -> Trace:
             op=np.where(is_alloc, np.cumsum(is_alloc) - 1, NONE),
         )
     )
-    allocations, final_rows = _add_untouched(allocations, final)
+    allocations, final_rows = _add_preexisting(allocations, final)
     failed = entries.take(entries.action == OOM)
     if not len(allocations) and not len(failed):
         raise EvidenceError(
@@ -128,11 +129,11 @@ def _tables(data: dict[str, Any], budget: MemoryBudget) -> Trace:
         )
     totals = _reserved(entries, changes, final, start) if len(final) else Totals.of()
     at_failure = latest(totals.device, totals.time, failed.device, failed.time)
-    # Each request stands for the operator that made it; a snapshot knows no more of them.
-    asked = born.concat(failed)
-    order = np.argsort(asked.time, kind="stable")
-    row, asked = np.argsort(order), asked.take(order)
-    facts = {
+    # Each request stands for the operator that made it; a snapshot has no other operators.
+    requests = allocs.concat(failed)
+    order = np.argsort(requests.time, kind="stable")
+    row, requests = np.argsort(order), requests.take(order)
+    applicable_notes = {
         _REQUESTED: True,
         _NO_HISTORY: not len(changes) and not is_one_sided,
         _ONE_SIDED: is_one_sided,
@@ -153,11 +154,11 @@ def _tables(data: dict[str, Any], budget: MemoryBudget) -> Trace:
         strings=strings,
         allocations=allocations.replace(op=pick(row, allocations.op), free_op=NONE),
         ops=Ops.of(
-            name=asked.operator,
+            name=requests.operator,
             record_scope=RecordScope.FUNCTION,
-            start=asked.time,
-            end=asked.time,
-            frame=asked.frame,
+            start=requests.time,
+            end=requests.time,
+            frame=requests.frame,
         ),
         frames=stacks.tree.table(),
         scopes=_scopes(data.get("external_annotations") or (), start, end, strings, has_clock),
@@ -168,19 +169,22 @@ def _tables(data: dict[str, Any], budget: MemoryBudget) -> Trace:
             requested=failed.size,
             free=failed.free,
             reserved=pick(totals.reserved, at_failure),
-            op=row[len(born) :],
+            op=row[len(allocs) :],
             frame=failed.frame,
         ),
         blocks=Blocks(final.device, final.segment, final.size, final_rows, final.is_private),
         is_expandable=_is_expandable(data),
-        caveat=next((each for each in (_ONE_SIDED, _NO_HISTORY) if facts[each]), None),
-        notes=tuple(note for note, holds in facts.items() if holds),
+        caveat=next((each for each in (_ONE_SIDED, _NO_HISTORY) if applicable_notes[each]), None),
+        notes=tuple(note for note, holds in applicable_notes.items() if holds),
     )
 
 
 def _is_one_sided(changes: Entries, final: FinalBlocks) -> bool:
-    """With only one kind of entry, an address cannot come twice, and what was allocated is there
-    at the end."""
+    """Returns whether `skip_actions` left out all allocations or all frees.
+
+    A history with only one kind of entry can be complete, but then no address occurs twice, and
+    everything allocated is still live at the end.
+    """
     if len(np.unique(changes.action)) != 1:
         return False
     if len(group_ids(changes.device, changes.address)[1]) < len(changes):
@@ -190,22 +194,26 @@ def _is_one_sided(changes: Entries, final: FinalBlocks) -> bool:
 
 
 def _is_expandable(data: dict[str, Any]) -> bool | None:
-    said = [each.get("is_expandable") for each in data.get("segments") or ()]
-    said.append((data.get("allocator_settings") or {}).get("expandable_segments"))
-    return None if all(each is None for each in said) else any(said)
+    values = [each.get("is_expandable") for each in data.get("segments") or ()]
+    values.append((data.get("allocator_settings") or {}).get("expandable_segments"))
+    return None if all(each is None for each in values) else any(values)
 
 
-def _add_untouched(allocations: Allocations, final: FinalBlocks) -> tuple[Allocations, Ints]:
-    """Live blocks that the history never mentions predate it. Also gives each block's row."""
-    still = np.flatnonzero(allocations.end == NEVER)
+def _add_preexisting(allocations: Allocations, final: FinalBlocks) -> tuple[Allocations, Ints]:
+    """Adds the live blocks that the history never mentions, as preexisting allocations. Returns the
+    allocations, and each final block's row among them."""
+    never_freed = np.flatnonzero(allocations.end == NEVER)
     found = latest(
-        allocations.address[still], allocations.device[still], final.address, final.device
+        allocations.address[never_freed],
+        allocations.device[never_freed],
+        final.address,
+        final.device,
     )
-    row = pick(still, found)
+    row = pick(never_freed, found)
     row[(pick(allocations.device, row) != final.device) | (final.requested == 0)] = NONE
-    untouched = (row == NONE) & (final.requested > 0)
-    row[untouched] = len(allocations) + np.arange(untouched.sum())
-    old = final.take(untouched)
+    is_preexisting = (row == NONE) & (final.requested > 0)
+    row[is_preexisting] = len(allocations) + np.arange(is_preexisting.sum())
+    old = final.take(is_preexisting)
     earlier = Allocations.of(
         device=old.device,
         bytes=old.requested,
@@ -219,7 +227,7 @@ def _add_untouched(allocations: Allocations, final: FinalBlocks) -> tuple[Alloca
 
 
 def _reserved(entries: Entries, changes: Entries, final: FinalBlocks, start: int) -> Totals:
-    """Reserved bytes over time, counted back from the final segments."""
+    """Returns the reserved bytes over time, computed backwards from the final segments."""
     parts = []
     for device in np.unique(np.append(final.device, entries.device)).tolist():
         own = entries.take(np.isin(entries.action, (RESERVE, RELEASE)) & (entries.device == device))
@@ -238,11 +246,11 @@ def _reserved(entries: Entries, changes: Entries, final: FinalBlocks, start: int
 def _scopes(annotations: Any, start: int, end: int, strings: Strings, has_clock: bool) -> Spans:
     rows = []
     opened: defaultdict[int, list[int]] = defaultdict(list)
-    for mark in annotations if has_clock else ():
-        name, time = strings.code(as_text(mark["name"])), int(mark["time_us"]) * 1000
+    for annotation in annotations if has_clock else ():
+        name, time = strings.code(as_text(annotation["name"])), int(annotation["time_us"]) * 1000
         if abs(time) > NEVER:
             raise OverflowError("its times are beyond any real clock")
-        if mark["stage"] == "START":
+        if annotation["stage"] == "START":
             opened[name].append(time)
         else:
             rows.append((name, opened[name].pop() if opened[name] else start, time, NONE))
@@ -253,12 +261,13 @@ def _scopes(annotations: Any, start: int, end: int, strings: Strings, has_clock:
 
 
 def extract_from_html(page: bytes) -> bytes:
-    found = _SNAPSHOT.search(page)
+    """Returns the pickled snapshot that is embedded in a page from `torch.cuda._memory_viz`."""
+    found = _SNAPSHOT_IN_HTML.search(page)
     if found is None:
         raise FileError(
-            "it is a web page with no whole allocator snapshot in it. Of pages, memprof opens "
-            "those of torch.cuda._memory_viz. Otherwise give it the trace that the page was made "
-            "from, or download the raw file and not the page that shows it."
+            "it is a web page with no complete allocator snapshot in it. memprof opens only the "
+            "pages of torch.cuda._memory_viz. Give it the trace that the page was made from, or "
+            "download the raw file instead of the page that shows it."
         )
     try:
         return base64.b64decode(found[1])

@@ -1,4 +1,5 @@
-"""The stacks of a snapshot. Its frames are shared objects, so identity spares reading them."""
+"""The stacks of a snapshot. Equal frames are one shared object, so they are compared by
+identity."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -9,8 +10,8 @@ import numpy as np
 from memprof.readers.frames import FrameTree
 from memprof.readers.limits import EVENT_BYTES, MemoryBudget
 from memprof.semantics.frames import is_native
-from memprof.semantics.marks import TELLING_CPP
-from memprof.semantics.operators import called_by
+from memprof.semantics.marks import INFORMATIVE_CPP_FRAMES
+from memprof.semantics.operators import operator_in_cpp_frame
 from memprof.trace import NONE, Ints, Strings
 
 _BATCH = 4096
@@ -19,7 +20,8 @@ Frame = tuple[str, int, str]
 
 
 def as_text(value: object) -> str:
-    """Containers are refused, since the text of one that shares its parts can have any length."""
+    """Converts a scalar to text. Containers are rejected: with shared items, a small pickle can
+    hold one whose text has any length."""
     if not isinstance(value, str | int | float | None):
         raise TypeError(f"a name is a {type(value).__name__}")
     return str(value)
@@ -34,7 +36,7 @@ class SnapshotStacks:
         self._frames: dict[tuple[object, ...], tuple[Frame | None, int]] = {}
 
     def locate(self, stacks: list[Any]) -> tuple[Ints, Ints]:
-        """Each stack's innermost frame, and the outermost operator among its C++ frames."""
+        """Returns each stack's innermost frame, and the outermost operator among its C++ frames."""
         identity = np.fromiter(map(id, stacks), np.int64, len(stacks))
         _, first, which = np.unique(identity, return_index=True, return_inverse=True)
         distinct = [stacks[at] or () for at in first.tolist()]
@@ -74,6 +76,6 @@ class SnapshotStacks:
         self._budget.charge(len(file) + len(name), "the names in its stacks")
         if line > 0 and not is_native(file):
             return (file, line, name), NONE
-        if TELLING_CPP.match(name):
+        if INFORMATIVE_CPP_FRAMES.match(name):
             return ("??", 0, name.partition("(")[0]), NONE
-        return None, self._strings.code(called_by(name))
+        return None, self._strings.code(operator_in_cpp_frame(name))

@@ -20,11 +20,11 @@ if sys.platform == "linux":
 _STATM, _DATA_PAGES = Path("/proc/self/statm"), 5
 
 _USUAL_EXPANSION = 16  # the objects of real snapshots take 2 to 12 times the pickle's bytes
-_USUAL_PACKING = 100
+_USUAL_COMPRESSION = 100
 _SPARE_BYTES = 128 << 20
 
 
-class _PlainData(pickle.Unpickler):
+class _RestrictedUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> NoReturn:
         raise FileError(
             f"this pickle asks for the code {f'{module}.{name}'[:80]!r}, which no allocator "
@@ -33,9 +33,9 @@ class _PlainData(pickle.Unpickler):
         )
 
 
-class _InOnePiece(io.BytesIO):
-    """The unpickler works on what it can peek at. Given all of it, it copies nothing, and reads the
-    opcodes as they were checked even where one lies across the end of a frame."""
+class _FullyPeekable(io.BytesIO):
+    """Lets the unpickler peek at the whole pickle. It then copies nothing, and reads the same
+    opcodes that were checked, even where an opcode crosses the end of a pickle frame."""
 
     def peek(self, _size: int = 0) -> bytes:
         return self.getvalue()[self.tell() :]
@@ -54,22 +54,25 @@ def load_plain(content: bytes, budget: MemoryBudget) -> Any:
 
 
 def _load(content: bytes, budget: MemoryBudget) -> Any:
-    """Checking a pickle takes as long as loading it. Where the system can cap the loading, only a
-    pickle that needs more memory than usual is checked."""
+    """Loads the pickle, under a memory cap if possible and otherwise after `check_pickle`.
+
+    The check takes as long as loading. With a cap, it is needed only if the cap is exceeded.
+    """
     usual = _SPARE_BYTES + _USUAL_EXPANSION * len(content)
-    if budget.has_room(usual) and len(content) <= _USUAL_PACKING * budget.file_size:
+    if budget.has_room(usual) and len(content) <= _USUAL_COMPRESSION * budget.file_size:
         with _memory_cap(usual) as is_capped, suppress(MemoryError):
             if is_capped:
-                return _PlainData(_InOnePiece(content)).load()
+                return _RestrictedUnpickler(_FullyPeekable(content)).load()
     check_pickle(content, budget)
-    return _PlainData(_InOnePiece(content)).load()
+    return _RestrictedUnpickler(_FullyPeekable(content)).load()
 
 
 @contextmanager
 def _memory_cap(size: int) -> Iterator[bool]:
-    """Gives whether allocating over `size` more bytes in the block raises `MemoryError`.
+    """Makes allocating over `size` more bytes in the block raise `MemoryError`. Yields whether the
+    cap is in force.
 
-    The cap holds for the whole process, so it is not set if Python has other threads.
+    The cap applies to the whole process, so it is not set if Python has other threads.
     """
     if sys.platform != "linux" or threading.active_count() > 1 or not _STATM.exists():
         yield False

@@ -1,11 +1,11 @@
 // The stacked timeline.
 
 const CHART_HEIGHT = 380;
-const SNAP_PIXELS = 6; // a peak or a failure is narrower than a pixel, so a click near one means it
-const DRAG_PIXELS = 10; // a hand that moves less is clicking
+const SNAP_PIXELS = 6; // a peak or a failure is narrower than a pixel, so a nearby click snaps to it
+const DRAG_PIXELS = 10; // a shorter drag counts as a click
 const LANE_PIXELS = 17;
 const MOST_LANES = 3; // of nested scopes
-const KEY_STEPS = 200; // presses of an arrow across the width
+const KEY_STEPS = 200; // arrow-key presses to cross the chart
 
 class Chart {
   constructor(element, device, groups, { showsReserved, onHover, onPick }) {
@@ -105,7 +105,7 @@ class Chart {
     return Math.max(this.times.findLastIndex((time) => time <= ms), 0);
   }
 
-  // The moment whose memory holds there, and the time itself, which may be in a later phase.
+  // The last moment at or before that position, and the exact time, which may be in a later phase.
   pointedAt(plot, left) {
     const distance = (ms) => Math.abs(plot.valToPos(ms, "x") - left);
     const marks = [this.times[this.device.peak], ...this.device.failures.map((time) => time / 1e6)];

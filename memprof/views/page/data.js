@@ -75,7 +75,7 @@ function groupName(device, by, kind) {
   return kindOfLayer ? `${folded} (${kindOfLayer})` : folded;
 }
 
-// The start and the end of each path, with as many parts as tell it from the others.
+// The start and the end of each path, with enough parts to be distinct from the others.
 function shortNames(names) {
   const cut = (name, kept) => {
     const parts = name.split(".");
@@ -88,7 +88,7 @@ function shortNames(names) {
   });
 }
 
-// The innermost of the spans that hold a time.
+// The innermost of the spans that contain a time.
 function spanAt(spans, ms) {
   const around = spans.filter(([, start, end]) => start / 1e6 <= ms && ms <= end / 1e6);
   return around.sort((a, b) => a[1] - b[1] || b[2] - a[2]).at(-1)?.[0];

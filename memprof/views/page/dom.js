@@ -37,7 +37,7 @@ function addCopyButton(listing) {
       getSelection().selectAllChildren(listing);
       button.textContent = document.execCommand("copy") ? "Copied" : "Selected: copy it now";
     };
-    // A browser may keep the clipboard from a page that is not served over https.
+    // A browser may deny clipboard access to a page that is not served over https.
     if (navigator.clipboard) navigator.clipboard.writeText(listing.textContent).then(() => (button.textContent = "Copied"), selectIt);
     else selectIt();
   };

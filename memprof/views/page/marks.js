@@ -1,4 +1,4 @@
-// What is drawn over the chart's areas. Times are in milliseconds, and places in the canvas's pixels.
+// What is drawn over the chart's areas. Times are in milliseconds, and positions in canvas pixels.
 
 class Marks {
   constructor(plot, ink) {
@@ -14,7 +14,7 @@ class Marks {
     return this.plot.valToPos(value, "y", true);
   }
 
-  // The left edge and the width of what is in view of a span in nanoseconds.
+  // The left edge and the width of the visible part of a span, which is given in nanoseconds.
   extent(start, end) {
     const left = Math.max(this.x(start / 1e6), this.box.left);
     return [left, Math.min(this.x(end / 1e6), this.box.left + this.box.width) - left];

@@ -2,9 +2,9 @@
 
 const NARROWEST_FLAME = 0.003; // of the width
 const NARROWEST_STOP = 0.08; // for the Tab key; widening its parent reaches a narrower bar
-const MOST_BRANCHES = 24; // of one module; the rest open from a line of their own
+const MOST_BRANCHES = 24; // children of one module; the rest are behind a line that expands
 
-// Each node has its whole path as its key, the bytes under it, and those that are its own.
+// Each node has its whole path as its key, its total bytes, and the bytes that belong to no child.
 function treeOf(rows, pathOf) {
   const node = (name, key) => ({ name, key, bytes: 0, own: 0, children: new Map() });
   const root = node("all", "");
@@ -42,7 +42,7 @@ function functionFirst(frame) {
 class ModuleTree {
   constructor(container) {
     this.container = container;
-    this.chosen = new Map(); // whether each branch is open, once it has been shown so or pressed
+    this.chosen = new Map(); // whether each branch that has been shown or clicked is open
   }
 
   show(rows) {
