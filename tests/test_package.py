@@ -58,7 +58,8 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
 
 def test_torchs_names_stand_only_in_semantics():
     names = re.compile(
-        r"aten::|c10d::|autograd::|at::|Optimizer\\?\.|FSDP::|torch/|ProfilerStep|nn\.Module:"
+        r"aten::|c10d::|autograd::|at::|FSDP::|torch/|ProfilerStep|nn\.Module:"
+        r"|(?<!:)Optimizer\\?\."  # a scope, and not a function to patch as in `module:Class.method`
     )
     found = defaultdict(list)
     for file in (ROOT / "memprof").rglob("*.py"):

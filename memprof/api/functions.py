@@ -46,9 +46,9 @@ def categorize(
         The `MemoryProfile` of the run.
 
     Raises:
-        InputError: If `result` is not a finished profiler, if a required profiler option was
+        InputError: If `result` is not a profiler or a path, if a required profiler option was
             off, or if `model` is given with a path or is not a module.
-        EvidenceError: If the profiler saw no memory.
+        EvidenceError: If the profiler has not finished a recording, or saw no memory.
         FileError: If `result` is a path that cannot be read.
 
     Example:

@@ -479,7 +479,7 @@ class MemoryProfile:
             - `peak_bytes`, `saved_bytes`: The predicted peak, and how much lower that is.
             - `reserved_bytes`: The predicted reserved memory, on a GPU.
             - `cost`: "free", "time", or "training" if the change affects the results.
-            - `cost_ns`: The time spent on recomputation in each step.
+            - `cost_ns`: The time spent on recomputation in each step; None for a simulation.
             - `fits`: Only with a budget; missing where a failed run leaves it unknown.
             - `checkpoint`, `batch_scale`, `fused_optimizer`, `accumulate`, `optimizer`,
               `no_grad`: The arguments for `what_if`. They leave out fixes to your own code.

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import shlex
 import sys
 import time
 from collections.abc import Callable
@@ -41,7 +42,7 @@ def execute(options: argparse.Namespace) -> Callable[[], None]:
         if options.verbose:
             log.logger().setLevel(logging.INFO)
             log.logger().addHandler(common.LogHandler(stderr))
-        log.logger().info("running %s", scripts.describe(options, command))
+        log.logger().info("running %s", shlex.join(["-m"] * options.is_module + command))
         start = time.perf_counter()
         try:
             job()

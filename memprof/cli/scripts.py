@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import shlex
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -54,11 +53,6 @@ def command(options: argparse.Namespace) -> list[str]:
         raise InputError("the profiler cannot read this path in this locale. Set PYTHONUTF8=1.")
     common.require_other_file(options.output, found[0])
     return found
-
-
-def describe(options: argparse.Namespace, command: list[str]) -> str:
-    """Returns the script's command line, for the log."""
-    return shlex.join(["-m"] * options.is_module + command)
 
 
 def output_path(output: str) -> Path:

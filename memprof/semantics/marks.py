@@ -9,7 +9,7 @@ PROFILER_STEP = re.compile(r"ProfilerStep#(\d{1,15})$")
 DATA_LOADER = re.compile(r"enumerate\(DataLoader\)#")
 # Old Chrome traces list torch's own scopes among the operators.
 TORCH_SCOPES = re.compile(rf"ProfilerStep#|Optimizer\.\w+#|{DATA_LOADER.pattern}")
-# There, any other name is a user's scope.
+# Among those operators, a name that does not match this is a user's scope.
 TORCH_OPERATORS = re.compile("::|^(Torch|detach|triton_)")
 LIBRARY_SCOPES = re.compile(
     rf"{TORCH_SCOPES.pattern}|FSDP::|(FullySharded|Distributed)?DataParallel\.|(nccl|gloo|rccl):"

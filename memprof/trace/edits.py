@@ -58,7 +58,7 @@ _Row = TypeVar("_Row", EstimatedRow, PredictedRow)
 def with_occurrences(kind: type[_Row], fields: Mapping[int, tuple[Any, ...]]) -> dict[int, _Row]:
     """Turns each id's fields into a row, whose `occurrence` counts the equal rows before it."""
     seen: defaultdict[tuple[Any, ...], Iterator[int]] = defaultdict(count)
-    whole = [(*own, next(seen[own])) for own in fields.values()]
+    whole = [(*values, next(seen[values])) for values in fields.values()]
     return dict(zip(fields, map(kind._make, whole), strict=True))
 
 

@@ -135,7 +135,7 @@ def test_torchs_own_page_opens(tmp_path, plot):
 
     page = getattr(_memory_viz, plot)(pickle.loads(two_blocks_in_turn())).encode()
     assert made.load(tmp_path, page).peak().bytes == 3 * MIB + 512
-    with pytest.raises(memprof.MemprofError, match="web page with no whole allocator snapshot"):
+    with pytest.raises(memprof.MemprofError, match="web page with no complete allocator snapshot"):
         made.load(tmp_path, page[:-200])
 
 
