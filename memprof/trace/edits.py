@@ -5,7 +5,7 @@ preexisting memory or by predicting, do not. So a saved label describes those ro
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import count
 from typing import Annotated, Any, NamedTuple, TypeVar
 
@@ -57,9 +57,12 @@ _Row = TypeVar("_Row", EstimatedRow, PredictedRow)
 
 def with_occurrences(kind: type[_Row], fields: Mapping[int, tuple[Any, ...]]) -> dict[int, _Row]:
     """Turns each id's fields into a row, whose `occurrence` counts the equal rows before it."""
+    return dict(zip(fields, map(kind._make, _numbered(fields.values())), strict=True))
+
+
+def _numbered(rows: Iterable[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
     seen: defaultdict[tuple[Any, ...], Iterator[int]] = defaultdict(count)
-    whole = [(*values, next(seen[values])) for values in fields.values()]
-    return dict(zip(fields, map(kind._make, whole), strict=True))
+    return [(*row, next(seen[row])) for row in rows]
 
 
 def describe_label(
@@ -87,8 +90,7 @@ def match_rows(present: Mapping[int, _Row], wanted: Collection[_Row]) -> dict[_R
         groups[row[:-1]].append(row)
     found: dict[_Row, int] = {}
     for fields, rows in groups.items():
-        own = ids[fields]
-        if rows[-1].occurrence < len(own):
+        if rows[-1].occurrence < len(own := ids[fields]):
             own = [own[row.occurrence] for row in rows]
         found.update(zip(rows, own, strict=False))
     return found
