@@ -156,7 +156,7 @@ def test_a_merged_row_says_so_and_what_is_missing_is_explained(browser, tmp_path
         )
         assert re.search("No predictions.*memprof.record", page.inner_text("#fixes"))
         assert "at least three steps" in page.inner_text("#findings")
-        assert re.search("no modules.*with_stack", page.inner_text("#notes"))
+        assert re.search("no module names.*with_stack", page.inner_text("#notes"))
         assert "no event describes it" in page.inner_text("#meanings")
 
 
