@@ -2,11 +2,15 @@
 
 
 class MemprofError(Exception):
-    """The base of every error that memprof raises on purpose."""
+    """The base class of every error that memprof raises on purpose.
+
+    The message gives the cause and the remedy. The subclasses that docstrings name are `InputError`
+    (also a `ValueError`), `FileError` and `EvidenceError`; catch them as `MemprofError`.
+    """
 
 
 class InputError(MemprofError, ValueError):
-    """An argument, or the profiler's options, cannot be used."""
+    """An argument or a profiler option is invalid."""
 
 
 class FileError(MemprofError):
@@ -14,7 +18,7 @@ class FileError(MemprofError):
 
 
 class EvidenceError(MemprofError):
-    """The trace does not hold what the question needs."""
+    """The trace did not record what the requested analysis needs."""
 
 
 class MemprofWarning(UserWarning):

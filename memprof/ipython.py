@@ -9,9 +9,22 @@ from memprof.errors import InputError, MemprofError
 
 def register(shell: Any) -> None:
     def magic(line: str, cell: str) -> "memprof.MemoryProfile":
-        """Record this cell and return its profile. `%%memprof name` also stores it as `name`.
+        """Records the memory of this cell.
 
-        If the cell fails, as when memory runs out, the profile is shown ahead of the error.
+        Usage:
+            %%memprof [name]
+
+        Args:
+            line: Optionally, the name of a variable to store the profile in.
+            cell: The code to run, in the notebook's namespace.
+
+        Returns:
+            The cell's `MemoryProfile`, which the notebook displays. If the cell raises, as when
+            memory runs out, the profile is still stored, and is displayed before the error.
+
+        Raises:
+            InputError: If the text after `%%memprof` is not a variable name.
+            MemprofError: If PyTorch is not installed, or the cell allocates no tensor memory.
         """
         name = line.strip()
         if name and not name.isidentifier():
@@ -27,9 +40,9 @@ def register(shell: Any) -> None:
             from IPython.display import display
 
             with suppress(MemprofError):  # the cell's own error matters more
-                display(_keep(shell, name, recording))
+                display(_store_profile(shell, name, recording))
             raise
-        return _keep(shell, name, recording)
+        return _store_profile(shell, name, recording)
 
     shell.register_magic_function(magic, "cell", "memprof")
 
@@ -38,7 +51,7 @@ def _cell_number(shell: Any) -> int:
     return max(len(shell.history_manager.input_hist_raw) - 1, 1)
 
 
-def _keep(shell: Any, name: str, recording: Any) -> "memprof.MemoryProfile":
+def _store_profile(shell: Any, name: str, recording: Any) -> "memprof.MemoryProfile":
     profile = memprof.categorize(recording)
     if name:
         shell.user_ns[name] = profile

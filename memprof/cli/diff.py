@@ -1,4 +1,4 @@
-"""what grew at the peak from one run to another"""
+"""show what grew at the peak from one run to another"""
 
 import argparse
 from os.path import basename
@@ -7,8 +7,8 @@ from memprof.cli import common
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("before", metavar="A")
-    parser.add_argument("after", metavar="B")
+    parser.add_argument("before", metavar="A", help="the earlier run's file")
+    parser.add_argument("after", metavar="B", help="the later run's file")
     parser.add_argument("-o", "--output", help="also draw both timelines: .png, .svg or .pdf")
     common.add_device(parser)
     common.add_grouping(parser)
@@ -17,27 +17,27 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     import memprof
-    from memprof.api.charts import save_comparison
+    from memprof.api.summary import save_comparison
     from memprof.files import readable
     from memprof.units import format_size
     from memprof.views import formats
+    from memprof.views.common import dataframe_table
     from memprof.views.document import Paragraph
-    from memprof.views.phrases import frame
 
     if options.output:
         formats.suffix_of(options.output, formats.PICTURES)  # fail before a long load
         common.require_other_file(options.output, options.before, options.after)
     before, after = memprof.load(options.before), memprof.load(options.after)
-    common.say_if_simulated(before, after)
+    common.note_if_simulated(before, after)
     device, depth, fold = options.device, options.depth, options.fold
     table = memprof.diff(before, after, options.by, device=device, depth=depth, fold=fold)
     if options.output:
-        titled = {
+        by_title = {
             f"Before: {readable(basename(options.before))}": before,
             f"After: {readable(basename(options.after))}": after,
         }
-        save_comparison(titled, options.output, device, (options.by, depth, fold))
+        save_comparison(by_title, options.output, device, (options.by, depth, fold))
     old, new = before.peak(device), after.peak(device)
     sizes = f"{format_size(old.bytes)} on {old.device} to {format_size(new.bytes)} on {new.device}"
     change = Paragraph(f"Peak {format_size(new.bytes - old.bytes, signed=True)}:", f"from {sizes}")
-    common.show(options, [change, frame(table.reset_index())], table)
+    common.show(options, [change, dataframe_table(table.reset_index())], table)

@@ -11,7 +11,9 @@ from memprof.files import readable
 
 
 def add_options(parser: argparse.ArgumentParser, output: str, skip: int) -> None:
-    parser.add_argument("-o", "--output", default=output, help="(default: %(default)s)")
+    parser.add_argument(
+        "-o", "--output", default=output, help="the .memprof file to write (default: %(default)s)"
+    )
     parser.add_argument(
         "--skip", type=int, default=skip, metavar="N", help="warm-up steps (default: %(default)s)"
     )
@@ -26,11 +28,16 @@ def add_options(parser: argparse.ArgumentParser, output: str, skip: int) -> None
     )
     common.add_json(parser)
     parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module")
-    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]")
+    parser.add_argument(
+        "command",
+        nargs=argparse.REMAINDER,
+        metavar="SCRIPT [ARGS]",
+        help="the script and its own arguments; memprof's options go before it",
+    )
 
 
 def command(options: argparse.Namespace) -> list[str]:
-    """The script and its arguments, once the options are known to be usable."""
+    """Validates the options, and returns the script with its arguments."""
     found: list[str] = options.command[options.command[:1] == ["--"] :]
     if not found:
         raise InputError("there is nothing to run. Give a script, or -m and a module.")
@@ -49,7 +56,7 @@ def command(options: argparse.Namespace) -> list[str]:
 
 
 def output_path(output: str) -> Path:
-    """Checked before the run, and absolute since the script may change directory."""
+    """Validates the output path, and makes it absolute since the script may change directory."""
     path = Path(os.path.expanduser(output)).absolute()
     if path.suffix != ".memprof":
         raise InputError(f"{output}: this writes a .memprof file. Convert or plot it afterwards.")

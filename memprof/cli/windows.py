@@ -11,25 +11,27 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--step", type=int, metavar="N", help="only this step")
     parser.add_argument("--scope", metavar="NAME", help="only this record_function scope")
     parser.add_argument(
-        "--time", metavar="FROM:TO", help="only this time from the start, such as 1.5s:2s or :300ms"
+        "--time",
+        metavar="FROM:TO",
+        help="only this time range from the start, such as 1.5s:2s or :300ms",
     )
 
 
 def load(options: argparse.Namespace) -> Any:
     import memprof
-    from memprof.api.summary import is_simulated, start_of
+    from memprof.api.summary import is_simulated, start_time
 
     profile = memprof.load(options.file)
     if (options.step, options.scope, options.time) == (None, None, None):
         return profile
     if options.time is not None and is_simulated(profile):
         raise InputError("a simulation has no real times. Narrow it with --step or --scope.")
-    time = None if options.time is None else _time(options.time, start_of(profile))
+    time = None if options.time is None else _time(options.time, start_time(profile))
     return profile.window(options.step, options.scope, time)
 
 
 def _time(text: str, start: int) -> tuple[int | None, int | None]:
-    """With a unit, a time counts from `start`, as on a chart. Without, it is a `time_ns`."""
+    """Parses `--time`. A time with a unit counts from `start`; a bare number is a `time_ns`."""
     from memprof.units import parse_duration
 
     def moment(part: str) -> int | None:

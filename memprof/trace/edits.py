@@ -5,7 +5,7 @@ preexisting memory or by predicting, do not. So a saved label describes those ro
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import count
 from typing import Annotated, Any, NamedTuple, TypeVar
 
@@ -56,10 +56,13 @@ _Row = TypeVar("_Row", EstimatedRow, PredictedRow)
 
 
 def with_occurrences(kind: type[_Row], fields: Mapping[int, tuple[Any, ...]]) -> dict[int, _Row]:
-    """Completes each id's fields to a row, by counting the equal ones before it."""
+    """Turns each id's fields into a row, whose `occurrence` counts the equal rows before it."""
+    return dict(zip(fields, map(kind._make, _numbered(fields.values())), strict=True))
+
+
+def _numbered(rows: Iterable[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
     seen: defaultdict[tuple[Any, ...], Iterator[int]] = defaultdict(count)
-    whole = [(*own, next(seen[own])) for own in fields.values()]
-    return dict(zip(fields, map(kind._make, whole), strict=True))
+    return [(*row, next(seen[row])) for row in rows]
 
 
 def describe_label(

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import memprof
-from memprof.api import page as gathering
+from memprof.api import report_data
 from tests.support import MIB, ROOT, made
 from tests.support.findings import recorded
 
@@ -100,8 +100,8 @@ def test_devices_verdicts_and_names_as_text(browser, tmp_path):
 
 
 def test_a_merged_page_keeps_the_exact_peak_and_says_so(browser, sample, tmp_path, monkeypatch):
-    monkeypatch.setattr(gathering, "_MOST_ROWS", 300)
-    monkeypatch.setattr(gathering, "_MOST_KINDS", 20)
+    monkeypatch.setattr(report_data, "_MAX_ROWS", 300)
+    monkeypatch.setattr(report_data, "_MAX_KINDS", 20)
     with opened(browser, sample, tmp_path) as page:
         assert f"({sample.peak().bytes:,} bytes)" in page.inner_text("#moment")
         assert f"merges {len(sample.allocations):,} allocations" in page.inner_text("#notes")
@@ -155,8 +155,8 @@ def test_a_merged_row_says_so_and_what_is_missing_is_explained(browser, tmp_path
             r"1.00 MiB each: id .*\n6 more, 6.00 MiB", page.inner_text(".details >> nth=0")
         )
         assert re.search("No predictions.*memprof.record", page.inner_text("#fixes"))
-        assert "record three steps" in page.inner_text("#findings")
-        assert re.search("no modules.*with_stack", page.inner_text("#notes"))
+        assert "at least three steps" in page.inner_text("#findings")
+        assert re.search("no module names.*with_stack", page.inner_text("#notes"))
         assert "no event describes it" in page.inner_text("#meanings")
 
 

@@ -1,21 +1,30 @@
 """Loading a pickle of plain data. Without globals, a pickle has nothing that it can call."""
 
 import io
+import mmap
 import pickle
-from contextlib import suppress
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, NoReturn
 
 from memprof.errors import FileError
 from memprof.readers.limits import MemoryBudget
-from memprof.readers.snapshot.memory_cap import memory_cap
 from memprof.readers.snapshot.opcodes import check_pickle
 
+if sys.platform == "linux":
+    import resource
+
+_STATM, _DATA_PAGES = Path("/proc/self/statm"), 5
+
 _USUAL_EXPANSION = 16  # the objects of real snapshots take 2 to 12 times the pickle's bytes
-_USUAL_PACKING = 100
+_USUAL_COMPRESSION = 100
 _SPARE_BYTES = 128 << 20
 
 
-class _PlainData(pickle.Unpickler):
+class _RestrictedUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> NoReturn:
         raise FileError(
             f"this pickle asks for the code {f'{module}.{name}'[:80]!r}, which no allocator "
@@ -24,9 +33,9 @@ class _PlainData(pickle.Unpickler):
         )
 
 
-class _InOnePiece(io.BytesIO):
-    """The unpickler works on what it can peek at. Given all of it, it copies nothing, and reads the
-    opcodes as they were checked even where one lies across the end of a frame."""
+class _FullyPeekable(io.BytesIO):
+    """Lets the unpickler peek at the whole pickle. It then copies nothing, and reads the same
+    opcodes that were checked, even where an opcode crosses the end of a pickle frame."""
 
     def peek(self, _size: int = 0) -> bytes:
         return self.getvalue()[self.tell() :]
@@ -45,12 +54,42 @@ def load_plain(content: bytes, budget: MemoryBudget) -> Any:
 
 
 def _load(content: bytes, budget: MemoryBudget) -> Any:
-    """Checking a pickle takes as long as loading it. Where the system can cap the loading, only a
-    pickle that needs more memory than usual is checked."""
+    """Loads the pickle, under a memory cap if possible and otherwise after `check_pickle`.
+
+    The check takes as long as loading. With a cap, it is needed only if the cap is exceeded.
+    """
     usual = _SPARE_BYTES + _USUAL_EXPANSION * len(content)
-    if budget.has_room(usual) and len(content) <= _USUAL_PACKING * budget.file_size:
-        with memory_cap(usual) as is_capped, suppress(MemoryError):
+    if budget.has_room(usual) and len(content) <= _USUAL_COMPRESSION * budget.file_size:
+        with _memory_cap(usual) as is_capped, suppress(MemoryError):
             if is_capped:
-                return _PlainData(_InOnePiece(content)).load()
+                return _RestrictedUnpickler(_FullyPeekable(content)).load()
     check_pickle(content, budget)
-    return _PlainData(_InOnePiece(content)).load()
+    return _RestrictedUnpickler(_FullyPeekable(content)).load()
+
+
+@contextmanager
+def _memory_cap(size: int) -> Iterator[bool]:
+    """Makes allocating over `size` more bytes in the block raise `MemoryError`. Yields whether the
+    cap is in force.
+
+    The cap applies to the whole process, so it is not set if Python has other threads.
+    """
+    if sys.platform != "linux" or threading.active_count() > 1 or not _STATM.exists():
+        yield False
+        return
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    cap = int(_STATM.read_text().split()[_DATA_PAGES]) * mmap.PAGESIZE + size
+    if soft == resource.RLIM_INFINITY or cap < soft:
+        resource.setrlimit(resource.RLIMIT_DATA, (cap, hard))
+    try:
+        yield _can_map(size // 2) and not _can_map(2 * size)  # some sandboxes ignore the limit
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+
+
+def _can_map(size: int) -> bool:
+    try:
+        mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE).close()
+    except OSError:
+        return False
+    return True
