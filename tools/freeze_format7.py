@@ -11,6 +11,7 @@ import subprocess
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 RELEASE, PACKAGE = "3f9d64a", "memprof_format7"
 ROOT = Path(__file__).parents[1]
@@ -38,20 +39,26 @@ def added_rows(manifest, tables, texts):
     columns += map(decode, (rows.category, rows.module, rows.shape, rows.dtype))
     estimated = dict(zip(rows.id.tolist(), zip(*columns)))
     changes = [Change.of(**each) for kind, each in manifest["edits"] if kind == "what_if"]
-    if not changes:
+    labelled = (each["ids"] for kind, each in manifest["edits"] if kind == "relabel")
+    if not changes or all(max(ids, default=0) < len(ledger.rows) for ids in labelled):
         return estimated, {}
     step = Change.combine(changes).apply(replayable(ledger))
-    ids = np.flatnonzero(step.exists & (step.tensors.id >= len(ledger.rows)))
-    ids = ids[np.argsort(step.tensors.start[ids], kind="stable")]
-    columns = [np.where(each < recorded, each, -1) for each in (step.like, step.owner)]
-    columns = [each[ids].tolist() for each in (*columns, step.tensors.bytes)]
+    # Release 1 also showed recomputed weights and workspaces, which have ids here but no lifetime.
+    was_shown = step.exists | (ledger.trace.edition == 1)
+    ids = np.flatnonzero(was_shown & (step.tensors.id >= len(ledger.rows)))
+    ids = ids[np.lexsort((step.tensors.start[ids], ~step.exists[ids]))]
+    rows = step.tensors.take(ids)
+    columns = [np.where(c < recorded, c, -1)[ids].tolist() for c in (step.like, step.owner)]
+    columns += map(decode, (rows.phase, rows.category, rows.module))
+    columns += rows.step.tolist(), rows.bytes.tolist()
     return estimated, dict(zip(ids.tolist(), zip(*columns)))
 """
-# These change no number. The last is the release's own, on networkx's public API.
+# The cuts below change no row that the entry returns. After any change to them, compare with the
+# real releases on many files: the tests have only a few.
+# Whole modules. The graph builder is the release's own, on networkx's public API.
 REPLACED = {
     "memprof": ENTRY,
-    "memprof.ledger.notes": "def notes_on(*_): return ()",
-    "memprof.ledger.untraced": "def partial_categories(*_): return ()",
+    "memprof.analyses.peak": "from memprof.analyses.devices import choose as find_peak",
     "memprof.graph.bulk": """
 import networkx as nx
 
@@ -73,6 +80,89 @@ def each(items, rows):
     return [items[row] for row in rows.tolist()]
 """,
 }
+
+# Statements, by module and by how they start. Most of them serve only notes and findings.
+DROPPED = {
+    "analyses.devices": ("name = str(", "kind, _, index =", "for each in present", "raise "),
+    "analyses.findings.scene": ("self.done_at =", "self.at_peak =", "self.turn_ends ="),
+    "graph.places": ("seems_so =", "self.is_own =", "self.frame_caller =", "self.op_source ="),
+    "categories.sizes": ("reason =",),
+    "predict.axes.batch": ("self.other_shapes =", "guessed", "self.is_guessed"),
+    "predict.changes.no_grad": ("may_differ", "saved =", "if (size :="),
+    "predict.changes.accumulate": ("is_unsure =",),
+    "predict.step.model": ("recomputed_ns:", "notes:", "doubts:"),
+    "ledger.model": ("ooms:", "notes:", "partial:", "prediction:", "part:", "is_edited:"),
+}
+# Expressions, by module; None removes one. `_ends_backward` and three of the passes act only on
+# traces without operators, whose added rows depend on no label. `find_last_activations` turns
+# unknown rows into activations, and neither an estimate nor a lifetime reads those labels.
+SUBSTITUTED = {
+    "analyses.findings.scene": {"self.peak.device": "self.peak"},
+    "categories.inferred.gradients": {
+        "_ends_backward(run, labels.of(Category.TEMPORARY))": "False"
+    },
+    "categories.passes": {
+        "inferred.infer_accumulated": None,
+        "inferred.infer_layers": None,
+        "inferred.infer_by_stacks": None,
+        "failed.find_last_activations": None,
+    },
+    "ledger.building": {"is_worked_around(run)": "None"},
+    "predict.changes.checkpoint": {
+        "replace(step, recomputed_ns=step.recomputed_ns + _cost(step, regions))": "step"
+    },
+    "predict.modules": {"self._no_match(pattern)": "InputError"},
+}
+UNREAD_COLUMNS = {"reason", "scope", "caller", "holder", "input_shapes", "backend"}
+UNREAD_FIELDS = {"ooms", "notes", "partial"}  # of the ledger
+
+
+class Cuts(ast.NodeTransformer):
+    """Applies the tables above to one module, and removes notes, reasons and error messages."""
+
+    def __init__(self, module: str) -> None:
+        self.module = module.removeprefix("memprof.")
+        self.dropped = DROPPED.get(self.module, ())
+        self.substituted = SUBSTITUTED.get(self.module, {})
+
+    def visit(self, node: ast.AST) -> Any:
+        is_listed = isinstance(node, ast.stmt | ast.expr) and (self.dropped or self.substituted)
+        source = ast.unparse(node) if is_listed else ""
+        if isinstance(node, ast.stmt) and source.startswith(self.dropped):
+            return None
+        if source in self.substituted:
+            new = self.substituted[source]
+            return new and ast.parse(new, mode="eval").body
+        return super().visit(node)
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        name = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
+        if name in ("saying", "doubting"):
+            return node.func.value
+        if name.endswith("Error"):
+            node.args = []
+        if name in ("give", "adding"):
+            node.args[1] = ast.Constant("")
+        if self.module in ("ledger.building", "ledger.older"):
+            unread = UNREAD_COLUMNS | UNREAD_FIELDS
+            node.keywords = [each for each in node.keywords if each.arg not in unread]
+        return node
+
+    def visit_Dict(self, node: ast.Dict) -> ast.expr:
+        pairs = [
+            (key and self.visit(key), key, v) for key, v in zip(node.keys, node.values, strict=True)
+        ]
+        kept = [(new, self.visit(value)) for new, old, value in pairs if new or not old]
+        return ast.Dict([key for key, _ in kept], [value for _, value in kept])
+
+    def visit_Assign(self, node: ast.Assign) -> ast.stmt | None:
+        self.generic_visit(node)
+        return None if ast.unparse(node) == "step = step" else node
+
+    def visit_If(self, node: ast.If) -> ast.stmt | None:
+        self.generic_visit(node)
+        return node if node.body else None
 
 
 def _git(*arguments: str) -> str:
@@ -112,7 +202,7 @@ class Release:
     def tree(self, module: str) -> ast.Module:
         if module not in self.trees:
             source = REPLACED.get(module) or _git("show", f"{RELEASE}:{self.files[module]}")
-            self.trees[module] = ast.parse(source)
+            self.trees[module] = Cuts(module).visit(ast.parse(source))
             if "." in module:
                 self.tree(module.rpartition(".")[0])
         return self.trees[module]

@@ -15,16 +15,18 @@ from memprof.analyses.windows import window
 from memprof.inference import AllocationTable
 from memprof.inference.preexisting.saved_rows import estimated_rows
 from memprof.predict import Change, predict
-from memprof.trace import Edit
+from memprof.trace import NONE, Edit
 from memprof.trace.edits import (
     EstimatedRow,
     PredictedRow,
     SavedLabel,
     describe_label,
+    describe_predicted,
     match_rows,
-    with_occurrences,
 )
 from memprof.units import format_size
+
+_STEP_COUNT_BYTES = 4  # the scalar that an optimizer keeps beside a weight's other state
 
 
 def apply_edits(table: AllocationTable, edits: Sequence[Edit]) -> AllocationTable:
@@ -98,25 +100,31 @@ def _labels(saved: Sequence[Edit]) -> dict[int, SavedLabel]:
 
 
 def _predicted_rows(table: AllocationTable) -> dict[int, PredictedRow]:
-    ids, *columns = (column.tolist() for column in table.predicted_from.columns().values())
-    fields = zip(ids, zip(*columns, strict=True), strict=True)
-    return with_occurrences(PredictedRow, dict(fields))
+    rows = table.predicted_from
+    columns = [rows.copy_of.tolist(), rows.owner.tolist()]
+    columns += map(table.strings.decode, (rows.phase, rows.category, rows.module))
+    columns += rows.step.tolist(), rows.bytes.tolist()
+    return describe_predicted(dict(zip(rows.id.tolist(), zip(*columns, strict=True), strict=True)))
 
 
 def _match_predicted(
     present: dict[int, PredictedRow], wanted: list[PredictedRow]
 ) -> dict[PredictedRow, int]:
-    """A row keeps its label if its predicted size has changed, as long as that is unambiguous:
-    the rows with its `copy_of` and `owner` had one size, and have one now."""
-    now, before = (defaultdict[tuple[int, int], set[int]](set) for _ in range(2))
+    """Returns the id of each wanted row that is present. A row whose predicted size has changed
+    still matches, if the rows with the rest of its description had one size and have one now."""
+
+    def group(row: PredictedRow) -> tuple[Any, ...]:
+        is_step_count = row.owner != NONE and row.bytes <= _STEP_COUNT_BYTES
+        return *row[:-2], is_step_count
+
+    now, before = (defaultdict[tuple[Any, ...], set[int]](set) for _ in range(2))
     for sizes, rows in ((now, present.values()), (before, wanted)):
         for row in rows:
-            sizes[row.copy_of, row.owner].add(row.bytes)
+            sizes[group(row)].add(row.bytes)
 
     def resized(row: PredictedRow) -> PredictedRow:
-        key = row.copy_of, row.owner
-        is_clear = max(key) >= 0 and len(now[key]) == len(before[key]) == 1
-        return row._replace(bytes=min(now[key])) if is_clear else row
+        is_unambiguous = len(now[key := group(row)]) == len(before[key]) == 1
+        return row._replace(bytes=min(now[key])) if is_unambiguous else row
 
-    found = match_rows(present, [resized(row) for row in wanted])
-    return {row: found[resized(row)] for row in wanted if resized(row) in found}
+    ids = {row: number for number, row in present.items()}
+    return {row: ids[new] for row in wanted if (new := resized(row)) in ids}

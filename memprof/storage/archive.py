@@ -18,7 +18,7 @@ from memprof.readers.limits import ALWAYS_ALLOWED, MAX_EXPANSION, MemoryBudget, 
 from memprof.readers.streams import MAX_WHOLE_BYTES
 from memprof.storage import migrations, parquet
 from memprof.trace import NONE, Edit, Evidence, Strings, Table, Trace
-from memprof.trace.edits import SavedLabel
+from memprof.trace.edits import EstimatedRow, SavedLabel
 from memprof.trace.model import Simulation
 from memprof.version import __version__
 
@@ -147,7 +147,7 @@ def _read(archive: zipfile.ZipFile, budget: MemoryBudget) -> tuple[Trace, tuple[
     _check(tables, len(texts))
     given = migrations.upgrade_manifest(given, stamp.version, columns, texts)
     manifest = msgspec.convert(given, _Manifest)
-    _check_labels(manifest.edits)
+    _check_labels(manifest.edits, tables, texts)
     if manifest.end < manifest.start:
         raise ValueError("it ends before it starts")
     trace = Trace(
@@ -187,11 +187,24 @@ def _columns(archive: zipfile.ZipFile, version: int, budget: MemoryBudget) -> mi
     }
 
 
-def _check_labels(edits: list[Edit]) -> None:
+def _check_labels(edits: list[Edit], tables: dict[str, Any], texts: list[str]) -> None:
+    """Raises `ValueError` unless every labelled row could belong to a trace with these tables."""
     labels = [msgspec.convert(own, SavedLabel) for kind, own in edits if kind == "relabel"]
-    rows = {row for label in labels for row in label.estimated}
-    if sum(row.bytes for row in rows) > MAX_TOTAL_BYTES or any(row.end < row.start for row in rows):
-        raise ValueError("a labelled row is impossible")
+    ids = [each for label in labels for each in label.ids]
+    ids += [max(row.copy_of, row.owner) for label in labels for row in label.predicted]
+    if max(ids, default=NONE) >= len(tables["allocations"]):
+        raise ValueError("a label is on an allocation that the file does not have")
+    if not (rows := {row for label in labels for row in label.estimated}):
+        return
+    codes = np.union1d(tables["allocations"].device, tables["totals"].device)
+    if not {row.device for row in rows} <= {"cpu", *(texts[code] for code in codes[codes >= 0])}:
+        raise ValueError("a label is on a device that the file does not have")
+    if sum(row.bytes for row in rows) > MAX_TOTAL_BYTES or not all(map(_has_lifetime, rows)):
+        raise ValueError("a labelled row has an impossible size or lifetime")
+
+
+def _has_lifetime(row: EstimatedRow) -> bool:
+    return row.start <= row.end and row.start <= MAX_TIME and row.end >= -MAX_TIME
 
 
 def _member(archive: zipfile.ZipFile, name: str, budget: MemoryBudget) -> bytes:

@@ -16,9 +16,9 @@ from memprof.errors import MemprofError
 from memprof.trace import Edit, Ints
 from memprof.trace.edits import (
     EstimatedRow,
-    PredictedRow,
     SavedLabel,
     describe_label,
+    describe_predicted,
     with_occurrences,
 )
 
@@ -65,8 +65,8 @@ def upgrade_manifest(
 
 
 def _with_described_rows(manifest: dict[str, Any], tables: Tables, texts: list[str]) -> list[Edit]:
-    """Older formats name every labelled row by its id. For estimated and predicted rows, only the
-    code that numbered them can say which memory that is."""
+    """Returns the edits as format 8 saves them. Older formats name every labelled row by its id,
+    and only the code that numbered the estimated and predicted rows can describe them."""
     edits = msgspec.convert(manifest["edits"], list[Edit])
     labels = {
         at: msgspec.convert(arguments, SavedLabel)
@@ -79,9 +79,12 @@ def _with_described_rows(manifest: dict[str, Any], tables: Tables, texts: list[s
     with _importing:
         release = _format7_inference()
     tables = {_NAMES_BEFORE_8.get(name, name): columns for name, columns in tables.items()}
-    estimated, predicted = release.added_rows(manifest, tables, texts)
+    try:
+        estimated, predicted = release.added_rows(manifest, tables, texts)
+    except MemprofError as error:  # the frozen code has no messages
+        raise ValueError("its saved what_if does not fit its recording") from error
     estimated = with_occurrences(EstimatedRow, estimated)
-    predicted = with_occurrences(PredictedRow, predicted)
+    predicted = describe_predicted(predicted)
     for at, each in labels.items():
         ids = [n for n in each.ids if n < recorded or n in estimated or n in predicted]
         label = describe_label(ids, each.label, estimated, predicted)
