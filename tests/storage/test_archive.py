@@ -7,6 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import memprof
+from memprof.version import __version__
+from tests.storage.support import manifest_of, with_manifest
 from tests.support import FILES, made
 
 VERSION_1 = FILES / "version1.memprof"  # never record this file again
@@ -46,6 +48,15 @@ def test_a_newer_version_asks_for_an_upgrade(tmp_path):
     content = altered("manifest.json", lambda _: json.dumps({"format": "memprof", "version": 99}))
     with pytest.raises(memprof.MemprofError, match=r"version 99.*Upgrade"):
         made.load(tmp_path, content)
+
+
+def test_a_file_names_the_release_that_wrote_it(tmp_path):
+    memprof.load(VERSION_1).save(path := tmp_path / "new.memprof")
+    manifest = manifest_of(path)
+    assert (manifest["version"], manifest["written_by"]) == (8, __version__)
+    newer = with_manifest(path, manifest | {"version": 9, "written_by": "7.7"}, tmp_path)
+    with pytest.raises(memprof.MemprofError, match=r"version 9.*Upgrade memprof to 7\.7 "):
+        memprof.load(newer)
 
 
 def test_a_table_that_points_nowhere_is_damage(tmp_path):
