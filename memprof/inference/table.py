@@ -55,6 +55,10 @@ class PredictedFrom(Table):
     id: Ints
     copy_of: Ints
     owner: Ints
+    phase: Ints
+    category: Ints
+    module: Ints
+    step: Ints
     bytes: Ints  # as requested of the allocator
 
 

@@ -58,7 +58,10 @@ def _predicted_from(step: Step) -> PredictedFrom:
         np.where(each[ids] < len(table.trace.allocations), each[ids], NONE)
         for each in (step.copy_of, step.owner)
     )
-    return PredictedFrom(ids, copy_of, owner, step.tensors.bytes[ids])
+    own = step.tensors.take(ids)
+    return PredictedFrom(
+        ids, copy_of, owner, own.phase, own.category, own.module, own.step, own.bytes
+    )
 
 
 def _pairs(step: Step, rows: Rows) -> Pairs:

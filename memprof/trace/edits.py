@@ -12,6 +12,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import msgspec
 
 from memprof.trace.columns import BEFORE, NEVER, NONE
+from memprof.trace.names import Phase
 
 # "relabel", "window" or "what_if", with its arguments.
 Edit = tuple[str, dict[str, Any]]
@@ -39,6 +40,11 @@ class PredictedRow(NamedTuple):
 
     copy_of: _Id  # what it recomputes or repeats
     owner: _Id  # the weight whose gradient or optimizer state it is
+    in_backward: bool  # which tells a recomputed tensor from that of a later forward pass
+    # These three are set only if both ids are NONE.
+    category: str | None
+    module: str | None
+    step: _Id | None
     bytes: _Count
     occurrence: _Count
 
@@ -63,6 +69,16 @@ def with_occurrences(kind: type[_Row], fields: Mapping[int, tuple[Any, ...]]) ->
 def _numbered(rows: Iterable[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
     seen: defaultdict[tuple[Any, ...], Iterator[int]] = defaultdict(count)
     return [(*row, next(seen[row])) for row in rows]
+
+
+def describe_predicted(rows: Mapping[int, tuple[Any, ...]]) -> dict[int, PredictedRow]:
+    """Describes rows that are given, in order of time, as `copy_of`, `owner`, phase, category,
+    module, step and bytes. What inference decides is left out wherever an id says enough."""
+    fields = {}
+    for number, (copy_of, owner, phase, *inferred, size) in rows.items():
+        details = inferred if copy_of == owner == NONE else [None] * len(inferred)
+        fields[number] = copy_of, owner, phase == Phase.BACKWARD, *details, size
+    return with_occurrences(PredictedRow, fields)
 
 
 def describe_label(
