@@ -14,13 +14,13 @@ class RunPeak(NamedTuple):
 
 def counted_peak(table: AllocationTable, device: str) -> RunPeak | None:
     """The peak of the whole run, where the device has counters."""
-    own = readings_on(table, device)
+    own = counter_readings(table, device)
     if not len(own) or not table.is_whole:
         return None
     first = own.highest.argmax()
     return RunPeak(int(own.highest[first]), int(own.step[first]), own.allocated[first] == NONE)
 
 
-def readings_on(table: AllocationTable, device: str) -> Readings:
+def counter_readings(table: AllocationTable, device: str) -> Readings:
     readings = table.trace.readings
     return readings.take(readings.device == table.strings.find(device))

@@ -8,20 +8,20 @@ from memprof.errors import InputError
 from memprof.inference import AllocationTable, Rows, level_at
 from memprof.trace import Ooms
 
-_ranked: WeakKeyDictionary[AllocationTable, list[str]] = WeakKeyDictionary()
+_devices_by_table: WeakKeyDictionary[AllocationTable, list[str]] = WeakKeyDictionary()
 
 
 def devices(table: AllocationTable) -> list[str]:
     """Accelerators by falling peak, then the CPU. The first is the default."""
-    if table not in _ranked:
+    if table not in _devices_by_table:
         used = np.append(table.trace.allocations.device, table.trace.ooms.device)
         codes = np.unique(np.append(used, table.rows.device))
         names: list[str] = table.strings.decode(codes[codes >= 0]) or ["cpu"]
         accelerators = sorted(name for name in names if name != "cpu")
         if len(accelerators) > 1:
-            accelerators.sort(key=lambda name: -_highest(table, name))
-        _ranked[table] = accelerators + ["cpu"] * ("cpu" in names)
-    return list(_ranked[table])
+            accelerators.sort(key=lambda name: -_peak_bytes(table, name))
+        _devices_by_table[table] = accelerators + ["cpu"] * ("cpu" in names)
+    return list(_devices_by_table[table])
 
 
 def choose(table: AllocationTable, device: object) -> str:
@@ -54,6 +54,6 @@ def failures_on(table: AllocationTable, device: str) -> Ooms:
     return failures.take(named == find(device))
 
 
-def _highest(table: AllocationTable, device: str) -> int:
+def _peak_bytes(table: AllocationTable, device: str) -> int:
     rows = rows_on(table, device)
     return int(level_at(rows, rows.start).max(initial=0))

@@ -15,9 +15,9 @@ from memprof.trace.nesting import nearest, with_ancestors
 
 _ALWAYS_KEPT = ("category", "phase", "reason", "module")
 KIND_COLUMNS = (*_ALWAYS_KEPT, "op", "source", "shape", "dtype", "holder")
-_MOST_MOMENTS = 30_000
+_MAX_MOMENTS = 30_000
 _FIRST_BINS = 4_000
-_MOST_MEMBERS = 24  # that a merged row lists
+_MAX_MEMBERS = 24  # that a merged row lists
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +42,7 @@ class Digest:
     unnamed: int  # allocations of those
 
 
-def digest(table: AllocationTable, device: str, most_rows: int, most_kinds: int) -> Digest:
+def digest(table: AllocationTable, device: str, max_rows: int, max_kinds: int) -> Digest:
     rows = rows_on(table, device)
     time, level = totals(rows, table.start)
     frames = table.trace.frames
@@ -54,16 +54,16 @@ def digest(table: AllocationTable, device: str, most_rows: int, most_kinds: int)
         kind, rows.bytes * alive_at(rows, int(time[level.argmax()])), len(examples)
     )
     rank = np.argsort(np.lexsort((-scatter_add(kind, rows.bytes, len(examples)), -at_peak)))
-    unnamed = rank[kind] >= most_kinds
+    unnamed = rank[kind] >= max_kinds
     if unnamed.any():
         named = len(_ALWAYS_KEPT)
         columns[named:] = [np.where(unnamed, NONE, column) for column in columns[named:]]
         kind, examples = group_ids(*columns, unnamed)
 
-    kept, shown, group = _merged(rows, kind, time, level, most_rows)
-    leaders = shown[np.unique(group, return_index=True)[1]]
-    count = scatter_add(group, 1, len(leaders))
-    is_listed = (count[group] > 1) & (rank_in_group(group) < _MOST_MEMBERS)
+    kept, shown, group = _merged(rows, kind, time, level, max_rows)
+    representatives = shown[np.unique(group, return_index=True)[1]]
+    count = scatter_add(group, 1, len(representatives))
+    is_listed = (count[group] > 1) & (rank_in_group(group) < _MAX_MEMBERS)
     frames = frames.replace(parent=pick(shown_frame, frames.parent))
     stacks, frames = _only_stacks_of(columns[-1][examples], frames)
     return Digest(
@@ -74,34 +74,34 @@ def digest(table: AllocationTable, device: str, most_rows: int, most_kinds: int)
         is_brief=unnamed[examples],
         stacks=stacks,
         frames=frames,
-        kind=kind[leaders],
-        first=np.searchsorted(time[kept], rows.start[leaders]),
-        stop=np.searchsorted(time[kept], rows.end[leaders]),
-        bytes=scatter_add(group, rows.bytes[shown], len(leaders)),
+        kind=kind[representatives],
+        first=np.searchsorted(time[kept], rows.start[representatives]),
+        stop=np.searchsorted(time[kept], rows.end[representatives]),
+        bytes=scatter_add(group, rows.bytes[shown], len(representatives)),
         count=count,
-        id=rows.id[leaders],
-        members=np.stack([group, rows.id[shown], rows.bytes[shown]], 1)[is_listed][
-            : most_rows // 2
-        ],
+        id=rows.id[representatives],
+        members=np.stack([group, rows.id[shown], rows.bytes[shown]], 1)[is_listed][: max_rows // 2],
         all_moments=len(time),
         all_allocations=len(rows),
         unnamed=int(unnamed.sum()),
     )
 
 
-def _merged(rows: Rows, kind: Ints, time: Ints, level: Ints, most: int) -> tuple[Ints, Ints, Ints]:
+def _merged(
+    rows: Rows, kind: Ints, time: Ints, level: Ints, max_rows: int
+) -> tuple[Ints, Ints, Ints]:
     """The kept moments, the rows that are alive at any, largest first, and their groups. Tensors
     of unlike sizes share a group only where there is no room to tell them apart."""
     order = np.argsort(-rows.bytes, kind="stable")
-    bins = len(time) if len(time) <= _MOST_MOMENTS else _FIRST_BINS
+    bins = len(time) if len(time) <= _MAX_MOMENTS else _FIRST_BINS
     while True:
         kept = thin(time, level, bins)
         first, stop = np.searchsorted(time[kept], rows.start), np.searchsorted(time[kept], rows.end)
         shown = order[(first < stop)[order]]
-        group, leaders = group_ids(first[shown], stop[shown], kind[shown])
-        if len(leaders) <= most or bins == 1:
-            by_size, leaders = group_ids(group, rows.bytes[shown])
-            return kept, shown, by_size if len(leaders) <= most else group
+        group, representatives = group_ids(first[shown], stop[shown], kind[shown])
+        if len(representatives) <= max_rows or bins == 1:
+            by_size, representatives = group_ids(group, rows.bytes[shown])
+            return kept, shown, by_size if len(representatives) <= max_rows else group
         bins = min(bins, _FIRST_BINS) // 2
 
 

@@ -13,7 +13,7 @@ from memprof.semantics.autograd import short_name
 from memprof.trace import BEFORE, NEVER, NONE, Category, Evidence, Mask
 from memprof.trace.shapes import parse_shape
 
-_MOST_NEIGHBOURS = 5
+_MAX_NEIGHBOURS = 5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -125,10 +125,10 @@ def neighbourhood(explanation: Explanation) -> tuple[list[Box], list[tuple[Box, 
             ("op", row), Box(("op", row), column, name, short_name(text(place) or ""))
         )
 
-    def tensors(chosen: Mask, column: int, most: int) -> list[Box]:
+    def tensors(chosen: Mask, column: int, limit: int) -> list[Box]:
         at = np.flatnonzero(chosen)
         found = []
-        for row in at[np.argsort(-rows.bytes[at], kind="stable")][:most].tolist():
+        for row in at[np.argsort(-rows.bytes[at], kind="stable")][:limit].tolist():
             key, size = ("tensor", int(rows.id[row])), int(rows.bytes[row])
             box = Box(
                 key,
@@ -146,10 +146,10 @@ def neighbourhood(explanation: Explanation) -> tuple[list[Box], list[tuple[Box, 
     if maker >= 0:
         made_by = operator(maker, 1)
         given = np.isin(rows.id, uses.allocation[uses.op == maker]) & (rows.id != own)
-        arrows += [(box, made_by) for box in tensors(given, 0, _MOST_NEIGHBOURS)]
+        arrows += [(box, made_by) for box in tensors(given, 0, _MAX_NEIGHBOURS)]
         arrows.append((made_by, centre))
     users = [row for row in np.unique(uses.op[uses.allocation == own]).tolist() if row != maker]
-    shown = users if len(users) <= _MOST_NEIGHBOURS else [*users[: _MOST_NEIGHBOURS - 1], users[-1]]
+    shown = users if len(users) <= _MAX_NEIGHBOURS else [*users[: _MAX_NEIGHBOURS - 1], users[-1]]
     for row in shown:
         user = operator(row, 3)
         arrows.append((centre, user))

@@ -4,13 +4,13 @@ import numpy as np
 import pandas as pd
 
 from memprof.analyses.groups import Grouping
-from memprof.analyses.leaks import turn_ends
+from memprof.analyses.growth import iteration_ends
 from memprof.analyses.peak import Peak, breakdown
 from memprof.inference import AllocationTable, Rows, alive_at
 from memprof.trace import BEFORE, NONE, Category, Evidence, Grip, Mask, Phase, pick
 from memprof.trace.columns import mask_of, scatter_max
 
-_PASSING = (Category.ACTIVATION, Category.INPUT, Category.UNKNOWN)
+_TRANSIENT = (Category.ACTIVATION, Category.INPUT, Category.UNKNOWN)
 
 
 def is_idle(table: AllocationTable, rows: Rows, time: int) -> Mask:
@@ -22,19 +22,21 @@ def is_idle(table: AllocationTable, rows: Rows, time: int) -> Mask:
     is_result = rows.category == find(Category.ACTIVATION)
     # What outlives the recording may be used after it, unless its own pass is already over.
     backward = table.phases.start[table.phases.name == find(Phase.BACKWARD)]
-    closing = np.append(backward, turn_ends(table))
-    is_over = rows.start < closing.max(initial=BEFORE)
+    pass_boundaries = np.append(backward, iteration_ends(table))
+    is_over = rows.start < pass_boundaries.max(initial=BEFORE)
     forward = table.phases.start[table.phases.name == find(Phase.FORWARD)]
     is_freed = ~table.gaps.hides_end(rows.end)
     is_stale = is_freed & (rows.last_use < forward[forward <= time].max(initial=BEFORE))
-    is_spent = is_freed & np.isin(rows.category, table.strings.codes(_PASSING))
-    idle = (is_result & is_over) | is_spent | (is_gradient & is_stale)
-    idle &= ~pick(_in_a_graph(table, time), rows.id.clip(max=len(table.trace.allocations)), False)
+    is_freed_transient = is_freed & np.isin(rows.category, table.strings.codes(_TRANSIENT))
+    idle = (is_result & is_over) | is_freed_transient | (is_gradient & is_stale)
+    idle &= ~pick(
+        _kept_by_autograd(table, time), rows.id.clip(max=len(table.trace.allocations)), False
+    )
     found: Mask = idle & (rows.freeing_node < 0) & (rows.last_use < time) & alive_at(rows, time)
     return found
 
 
-def _in_a_graph(table: AllocationTable, time: int) -> Mask:
+def _kept_by_autograd(table: AllocationTable, time: int) -> Mask:
     """For each allocation and one more, whether a node that has not run by then keeps it."""
     saves, holds, count = table.run_index.saves, table.trace.holds, len(table.trace.allocations)
     # What a node that never ran has saved is inferred. A search may have seen that graph gone.
@@ -49,15 +51,19 @@ def _in_a_graph(table: AllocationTable, time: int) -> Mask:
 
 def is_unused(table: AllocationTable, rows: Rows) -> Mask:
     """Lasting, and no part of the work: it is never used, or not in the last two whole turns."""
-    ends, run = turn_ends(table), table.run_index
-    works = (table.trace.ops.call >= 0) | run.autograd.makes_node | ~run.phases.forward_or_other()
-    if not works.any():
+    ends, run = iteration_ends(table), table.run_index
+    is_model_op = (
+        (table.trace.ops.call >= 0) | run.autograd.makes_node | ~run.phases.forward_or_other()
+    )
+    if not is_model_op.any():
         return np.zeros(len(rows), bool)
-    is_left = np.searchsorted(ends, np.maximum(rows.last_use, rows.start)) <= len(ends) - 2
-    is_left &= ~run.usage.used_by(works)[rows.id]
-    is_untouched = (rows.last_user == NONE) & (rows.start < table.trace.ops.start[works].max())
+    is_abandoned = np.searchsorted(ends, np.maximum(rows.last_use, rows.start)) <= len(ends) - 2
+    is_abandoned &= ~run.usage.used_by(is_model_op)[rows.id]
+    is_untouched = (rows.last_user == NONE) & (
+        rows.start < table.trace.ops.start[is_model_op].max()
+    )
     found: Mask = run.lifetimes.is_never_freed[rows.id] & (
-        is_left | (is_untouched & run.lifetimes.is_given[rows.id])
+        is_abandoned | (is_untouched & run.lifetimes.is_given[rows.id])
     )
     return found
 

@@ -44,13 +44,13 @@ def raw_timeline(table: AllocationTable, device: object) -> Ints:
     category = table.strings.map(rows.category, _file_category)
     is_preexisting, ends = rows.start == BEFORE, rows.end < NEVER
     frees = [rows.end[ends], np.full(ends.sum(), DESTROY), -rows.bytes[ends], category[ends]]
-    claims = [
+    allocations = [
         np.where(is_preexisting, -1, rows.start),
         np.where(is_preexisting, PREEXISTING, CREATE),
         rows.bytes,
         category,
     ]
-    events = np.concatenate([frees, claims], axis=1)
+    events = np.concatenate([frees, allocations], axis=1)
     return events[:, np.argsort(events[0], kind="stable")].T
 
 

@@ -7,21 +7,21 @@ import pandas as pd
 
 from memprof.allocator.caching import segment_for
 from memprof.allocator.gpus import usual_context
-from memprof.analyses.causes import State, Verdict, judge
 from memprof.analyses.devices import choose, failures_on, rows_on
 from memprof.analyses.groups import Grouping
+from memprof.analyses.oom_causes import DeviceState, Verdict, diagnose
 from memprof.analyses.peak import breakdown, phase_at
 from memprof.inference import AllocationTable, alive_at
 from memprof.trace import Evidence, pick
 from memprof.units import format_size as size
 from memprof.units import matters
 
-_MOST_CONTEXT = 8  # an eighth of the device
-_ONLY_THE_END = (
+_CONTEXT_DIVISOR = 8  # an eighth of the device
+_END_ONLY = (
     "The trace cannot tell: it shows what was alive when the snapshot was taken, and not at the "
     "failure. Leave allocations and frees out of skip_actions."
 )
-_HIDDEN = (
+_SIZE_HIDDEN = (
     "The trace cannot tell: this version of torch hides the size of the request from a plain "
     "profiler. Record with memprof.record(), or load the Chrome export."
 )
@@ -78,11 +78,11 @@ def out_of_memory(
     simulation = table.trace.simulation
     known = simulation.usable if simulation else table.trace.capacity.get(device)
     capacity = known if capacity is None else capacity
-    cause, verdict = "unknown", _HIDDEN
+    cause, verdict = "unknown", _SIZE_HIDDEN
     if table.trace.has(Evidence.END_ONLY):
-        verdict = _ONLY_THE_END
+        verdict = _END_ONLY
     elif requested is not None:
-        state = State(requested, requested, allocated, reserved, free, capacity)
+        state = DeviceState(requested, requested, allocated, reserved, free, capacity)
         cause, verdict = _verdict(table, device, state)
     places = table.run_index.places
     source = (
@@ -110,11 +110,11 @@ def out_of_memory(
     )
 
 
-def _verdict(table: AllocationTable, device: str, state: State) -> Verdict:
+def _verdict(table: AllocationTable, device: str, state: DeviceState) -> Verdict:
     """Adds what is known of CUDA's allocator and of its context."""
     trace = table.trace
     if not device.startswith("cuda"):
-        return judge(state)
+        return diagnose(state)
     blocks = trace.blocks.take(trace.blocks.device == table.strings.find(device))
     state = replace(
         state,
@@ -124,9 +124,9 @@ def _verdict(table: AllocationTable, device: str, state: State) -> Verdict:
     )
     if state.capacity and not trace.simulation:  # whose capacity is without the context
         context = usual_context(state.capacity, trace.rank is not None)
-        state = replace(state, context=min(context, state.capacity // _MOST_CONTEXT))
-    cause, words = judge(state)
+        state = replace(state, context=min(context, state.capacity // _CONTEXT_DIVISOR))
+    cause, text = diagnose(state)
     if size(state.segment) != size(state.requested):
         unit, name = (1 << 30, "GiB") if state.segment > 1 << 30 else (1 << 20, "MiB")
-        words += f' CUDA\'s message says "Tried to allocate {state.segment / unit:.2f} {name}".'
-    return cause, words
+        text += f' CUDA\'s message says "Tried to allocate {state.segment / unit:.2f} {name}".'
+    return cause, text

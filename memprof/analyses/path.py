@@ -54,20 +54,20 @@ def path_to(table: AllocationTable, allocation: int) -> list[Step]:
     if not table.run_index.has_flow or allocation >= len(table.trace.allocations):
         return []
     table = replace(table, rows=table.recorded)
-    nodes = _Chains(table).of(allocation)
+    nodes = _PathFinder(table).of(allocation)
     links = [None, *(_link(table, *pair) for pair in pairwise(nodes))]
     return [_step(table, link, node) for link, node in zip(links, nodes, strict=True)]
 
 
-class _Chains:
+class _PathFinder:
     def __init__(self, table: AllocationTable) -> None:
         self._table, self._run, self._flow = table, table.run_index, table.run_index.flow
         self._weights = self._table.labelled(Category.PARAMETER)
 
     def of(self, allocation: int) -> list[Node]:
         by_category: dict[str | None, list[Callable[[int], list[Node]]]] = {
-            Category.GRADIENT: [self._through_autograd, self._through_update, self._as_stated],
-            Category.OPTIMIZER_STATE: [self._through_update, self._as_stated],
+            Category.GRADIENT: [self._through_autograd, self._through_update, self._from_live_scan],
+            Category.OPTIMIZER_STATE: [self._through_update, self._from_live_scan],
             Category.PARAMETER: [self._to_gradient],
             Category.ACTIVATION: [self._from_source],
             Category.INPUT: [self._to_model],
@@ -75,7 +75,7 @@ class _Chains:
         }
         category = self._table.strings.text(self._table.rows.category[allocation])
         chains = (find(allocation) for find in by_category.get(category, ()))
-        return next(filter(None, chains), None) or self._around(allocation)
+        return next(filter(None, chains), None) or self._maker_and_first_use(allocation)
 
     def _through_autograd(self, gradient: int) -> list[Node]:
         """From the weight, through the operator that used it, to where its gradient is stored."""
@@ -85,10 +85,10 @@ class _Chains:
             for owner in pairs.parameter[pairs.other == gradient].tolist():
                 for weight in self._flow.before(each.forward, READ) if each.forward >= 0 else ():
                     if id_of(weight) == owner:
-                        return [weight, each.forward, *self._to_storing(each)]
+                        return [weight, each.forward, *self._to_accumulate_grad(each)]
         return []
 
-    def _to_storing(self, stored: Accumulation) -> list[Node]:
+    def _to_accumulate_grad(self, stored: Accumulation) -> list[Node]:
         """The node that computed the gradient says more than a view's, which only passes it on."""
         flow = self._flow
         chain: list[Node] = [stored.feeder]
@@ -127,7 +127,7 @@ class _Chains:
         chain = _route(first, flow.search(first, onward), self._is_among(owners))
         return chain[1:] if chain and chain[1] in later else chain
 
-    def _as_stated(self, allocation: int) -> list[Node]:
+    def _from_live_scan(self, allocation: int) -> list[Node]:
         """Nothing in the recording joins the two, but a live object listed them together."""
         pairs, versions = self._table.pairs, self._flow.versions
         owners = pairs.parameter[pairs.other == allocation].tolist()
@@ -162,7 +162,7 @@ class _Chains:
         start = flow.versions(data)[0]
         return _route(start, flow.search(start, later), is_model)
 
-    def _around(self, allocation: int) -> list[Node]:
+    def _maker_and_first_use(self, allocation: int) -> list[Node]:
         """Where it came from, and its first use."""
         flow = self._flow
         chain: list[Node] = [flow.versions(allocation)[0]]
@@ -194,7 +194,7 @@ def _route(
 def _link(table: AllocationTable, before: Node, node: Node) -> str:
     graph = table.run_index.flow.graph
     if graph.has_edge(before, node):
-        return next(words for kind, words in _LINKS.items() if kind in graph.edges[before, node])
+        return next(label for kind, label in _LINKS.items() if kind in graph.edges[before, node])
     return "keeps" if graph.has_edge(node, before) else "owns"
 
 

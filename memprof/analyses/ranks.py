@@ -18,7 +18,7 @@ from memprof.inference import AllocationTable
 from memprof.trace.names import MISSING
 
 _OUTLIER_PERCENT = 5  # of the median peak
-_MOST_GROUPS = 5000
+_MAX_GROUPS = 5000
 _RANK_IN_NAME = re.compile(r"(?:rank|worker)[-_]?(\d{1,9})", re.IGNORECASE)
 
 
@@ -38,7 +38,7 @@ class RankSummary:
 
 def summarize(path: str, table: AllocationTable) -> RankSummary:
     peak = find_peak(table)
-    modules = peak.by("category", "module").head(_MOST_GROUPS)
+    modules = peak.by("category", "module").head(_MAX_GROUPS)
     return RankSummary(
         path=path,
         rank=table.trace.rank,
@@ -58,20 +58,24 @@ def compare(summaries: list[RankSummary]) -> pd.DataFrame:
         for each in summaries
     ]
     read = [each for each in summaries if each.peak is not None]
-    usual_peak = median_low([each.peak or 0 for each in read]) if read else 0
-    usual = _medians([each.categories for each in read])
-    usual_modules = _medians([each.modules for each in read])
+    median_peak = median_low([each.peak or 0 for each in read]) if read else 0
+    medians = _medians([each.categories for each in read])
+    module_medians = _medians([each.modules for each in read])
     rows = []
     for rank, each in zip(_ranks(summaries), summaries, strict=True):
-        excess = None if each.peak is None else each.peak - usual_peak
-        is_outlier = bool(excess and abs(excess) * 100 > _OUTLIER_PERCENT * usual_peak)
+        excess = None if each.peak is None else each.peak - median_peak
+        is_outlier = bool(excess and abs(excess) * 100 > _OUTLIER_PERCENT * median_peak)
         category = module = None
         if excess and is_outlier:
             sign = 1 if excess > 0 else -1
-            gaps = _gaps(each.categories, usual, sign)
-            category = max(gaps, key=gaps.__getitem__)
-            gaps = _gaps(each.modules, usual_modules, sign)
-            module = _narrowest((name, gap) for (of, name), gap in gaps.items() if of == category)
+            differences = _differences(each.categories, medians, sign)
+            category = max(differences, key=differences.__getitem__)
+            differences = _differences(each.modules, module_medians, sign)
+            module = _responsible_module(
+                (name, difference)
+                for (of, name), difference in differences.items()
+                if of == category
+            )
         rows.append(
             {
                 "rank": rank,
@@ -84,7 +88,7 @@ def compare(summaries: list[RankSummary]) -> pd.DataFrame:
                 "device": each.device,
                 **{
                     f"{name}_bytes": None if each.error else each.categories.get(name, 0)
-                    for name in sorted(usual, key=stacking_order)
+                    for name in sorted(medians, key=stacking_order)
                     if name not in ("peak", "excess")
                 },
                 "path": each.path,
@@ -112,23 +116,25 @@ def _ranks(summaries: list[RankSummary]) -> list[int]:
 
 
 def _medians(tables: list[dict[Any, int]]) -> dict[Any, int]:
-    keys = dict.fromkeys(key for dataframe in tables for key in dataframe)
-    return {key: median_low([dataframe.get(key, 0) for dataframe in tables]) for key in keys}
+    keys = dict.fromkeys(key for sizes in tables for key in sizes)
+    return {key: median_low([sizes.get(key, 0) for sizes in tables]) for key in keys}
 
 
-def _gaps(own: Mapping[Any, int], usual: Mapping[Any, int], sign: int) -> dict[Any, int]:
-    return {key: sign * (own.get(key, 0) - size) for key, size in usual.items()}
+def _differences(own: Mapping[Any, int], medians: Mapping[Any, int], sign: int) -> dict[Any, int]:
+    return {key: sign * (own.get(key, 0) - size) for key, size in medians.items()}
 
 
-def _narrowest(gaps: Iterable[tuple[str, int]]) -> str:
+def _responsible_module(differences: Iterable[tuple[str, int]]) -> str:
     """The deepest module that accounts for most of the difference, or else the one with most."""
     below: Counter[tuple[str, ...]] = Counter()
     leaves: Counter[str] = Counter({MISSING: 0})
-    for module, gap in gaps:
-        leaves[module] += gap
+    for module, difference in differences:
+        leaves[module] += difference
         parts = tuple(module.split("."))
         for depth in range(len(parts) + 1):
-            below[parts[:depth]] += gap
-    most = [path for path, gap in below.items() if path and gap * 3 >= below[()] * 2 > 0]
+            below[parts[:depth]] += difference
+    most = [
+        path for path, difference in below.items() if path and difference * 3 >= below[()] * 2 > 0
+    ]
     most.sort(key=len)
     return ".".join(most[-1]) if most else leaves.most_common(1)[0][0]

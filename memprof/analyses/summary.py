@@ -7,10 +7,10 @@ import pandas as pd
 from memprof.analyses import dataframes
 from memprof.analyses.counted import counted_peak
 from memprof.analyses.devices import choose, devices
-from memprof.analyses.findings import findings
+from memprof.analyses.findings import find_all, findings_table
 from memprof.analyses.groups import Grouping
 from memprof.analyses.idle import idle_at_peak
-from memprof.analyses.leaks import FEWEST_STEPS, leaks, turn_ends
+from memprof.analyses.leaks import leaks_table
 from memprof.analyses.modules import module_classes
 from memprof.analyses.oom import OutOfMemory, out_of_memory
 from memprof.analyses.peak import Peak, find_peak
@@ -42,14 +42,15 @@ def summarize(table: AllocationTable, device: object = None) -> Summary:
         usage = dataframes.usage(table, name, Grouping(("node", "op", "input_shapes")))
         return Summary(table.notes, usage=usage)
     peak, counted = find_peak(table, name), counted_peak(table, name)
+    found = find_all(table, name) if table.prediction is None else []
     return Summary(
         notes=table.notes,
         peak=peak,
         run_peak=counted.bytes if counted else None,
         other_peaks={each: find_peak(table, each).bytes for each in devices(table) if each != name},
         idle=idle_at_peak(peak),
-        leaks=leaks(table, name) if len(turn_ends(table)) >= FEWEST_STEPS else None,
-        findings=findings(table, name) if table.prediction is None else None,
+        leaks=leaks_table(table, name, found),
+        findings=findings_table(found) if table.prediction is None else None,
         classes=module_classes(table),
         oom=out_of_memory(table, device=device),
         verdict=table.trace.simulation if table.is_whole else None,

@@ -11,14 +11,14 @@ from memprof.analyses.counted import counted_peak
 from memprof.analyses.devices import choose, failures_on, rows_on
 from memprof.analyses.evidence import require_times
 from memprof.analyses.groups import Grouping, stacking_order
-from memprof.analyses.runs import Runs, RunsDtype
+from memprof.analyses.run_length import RunLengthArray, RunLengthDtype, RunLengthFrame
 from memprof.analyses.squeezing import squeezed
 from memprof.inference import AllocationTable, Rows, alive_at
 from memprof.trace import NEVER, Gaps, Ints, Spans
 from memprof.trace.columns import run_starts, scatter_add
 from memprof.trace.names import OTHERS
 
-_FEW_GROUPS, _FEW_CELLS = 32, 1 << 19  # up to either, a timeline is a plain table
+_MAX_PLAIN_GROUPS, _MAX_PLAIN_CELLS = 32, 1 << 19  # up to either, a timeline is a plain table
 
 
 def totals(rows: Rows, start: int) -> tuple[Ints, Ints]:
@@ -38,8 +38,8 @@ def levels(rows: Rows, group: Ints, count: int, time: Ints) -> Ints:
     changes = np.zeros(count * width, np.int64)
     np.add.at(changes, group * width + np.searchsorted(time, rows.start), rows.bytes)
     np.subtract.at(changes, group * width + np.searchsorted(time, rows.end), rows.bytes)
-    dataframe = changes.reshape(count, width)
-    return np.cumsum(dataframe, axis=1, out=dataframe)[:, :-1]
+    matrix = changes.reshape(count, width)
+    return np.cumsum(matrix, axis=1, out=matrix)[:, :-1]
 
 
 def timeline(table: AllocationTable, device: object, grouping: Grouping) -> pd.DataFrame:
@@ -48,23 +48,25 @@ def timeline(table: AllocationTable, device: object, grouping: Grouping) -> pd.D
     time, _ = totals(rows, table.start)
     group, labels = grouping.split(rows, table.strings)
     index = pd.Index(time, name="time_ns")
-    if len(labels) <= _FEW_GROUPS or len(labels) * len(time) <= _FEW_CELLS:
+    if len(labels) <= _MAX_PLAIN_GROUPS or len(labels) * len(time) <= _MAX_PLAIN_CELLS:
         return pd.DataFrame(levels(rows, group, len(labels), time).T, index, labels, copy=False)
-    dataframe = pd.DataFrame(
-        dict(enumerate(_runs(rows, group, len(labels), time))), index, copy=False
+    dataframe = RunLengthFrame(
+        dict(enumerate(_run_length_columns(rows, group, len(labels), time))), index, copy=False
     )
     dataframe.columns = labels
     return dataframe
 
 
-def _runs(rows: Rows, group: Ints, count: int, time: Ints) -> Iterator[Runs]:
+def _run_length_columns(
+    rows: Rows, group: Ints, count: int, time: Ints
+) -> Iterator[RunLengthArray]:
     order = np.argsort(group, kind="stable")
     edges = np.searchsorted(group[order], np.arange(count + 1))
-    for column, (first, stop) in enumerate(pairwise(edges.tolist())):
+    for first, stop in pairwise(edges.tolist()):
         own = order[first:stop]
         lifetimes = Rows.of(bytes=rows.bytes[own], start=rows.start[own], end=rows.end[own])
         changes, level = totals(lifetimes, int(time[0]))
-        yield Runs(np.searchsorted(time, changes), level, len(time), RunsDtype(column))
+        yield RunLengthArray(np.searchsorted(time, changes), level, len(time), RunLengthDtype())
 
 
 def thin(time: Ints, level: Ints, bins: int) -> Ints:
@@ -103,16 +105,16 @@ class Stack:
     def over(self, labels: list[str]) -> "Stack":
         """With these groups, which include its own, so that two charts colour them alike."""
         ordered = sorted(labels, key=stacking_order) if self.by == ("category",) else labels
-        dataframe = np.zeros((len(ordered), len(self.time)), np.int64)
-        dataframe[[ordered.index(label) for label in self.labels]] = self.levels
-        return replace(self, labels=ordered, levels=dataframe)
+        matrix = np.zeros((len(ordered), len(self.time)), np.int64)
+        matrix[[ordered.index(label) for label in self.labels]] = self.levels
+        return replace(self, labels=ordered, levels=matrix)
 
 
 def stack(
     table: AllocationTable,
     device: object,
     grouping: Grouping,
-    most_groups: int = 10,
+    max_groups: int = 10,
     bins: int = 1000,
 ) -> Stack:
     require_times(table)
@@ -125,7 +127,9 @@ def stack(
     group, index = grouping.split(rows, table.strings)
     labels = [", ".join(map(str, each)) if type(each) is tuple else str(each) for each in index]
     if grouping.columns != ("category",):
-        group, labels = _largest(rows, group, labels, int(time[kept[peak]]), table, most_groups)
+        group, labels = _largest_groups(
+            rows, group, labels, int(time[kept[peak]]), table, max_groups
+        )
     phases = table.phases
     spans = table.strings.decode(phases.name), phases.start.tolist(), phases.end.tolist()
     return Stack(
@@ -147,17 +151,17 @@ def stack(
     )
 
 
-def _largest(
-    rows: Rows, group: Ints, labels: list[str], peak: int, table: AllocationTable, most: int
+def _largest_groups(
+    rows: Rows, group: Ints, labels: list[str], peak: int, table: AllocationTable, max_groups: int
 ) -> tuple[Ints, list[str]]:
     """Keeps the groups that matter most at the peak or on average, and merges the rest."""
     life = rows.end.clip(max=table.end) - rows.start.clip(table.start)
     mean = np.bincount(group, rows.bytes * (life / max(table.end - table.start, 1)), len(labels))
     at_peak = scatter_add(group, rows.bytes * alive_at(rows, peak), len(labels))
     order = np.argsort(-np.maximum(mean, at_peak), kind="stable")
-    if len(labels) <= most:
+    if len(labels) <= max_groups:
         return np.argsort(order)[group], [labels[at] for at in order]
-    return np.argsort(order).clip(max=most - 1)[group], [
-        *(labels[at] for at in order[: most - 1]),
+    return np.argsort(order).clip(max=max_groups - 1)[group], [
+        *(labels[at] for at in order[: max_groups - 1]),
         OTHERS,
     ]

@@ -51,28 +51,28 @@ def unrecorded(
     address. The peak is at most the recorded one plus all unrecorded allocations, and at most
     the counter's peak plus all the older memory that was used.
     """
-    made = recorded_peak = older = mentioned = 0
+    made = recorded_peak = preexisting = mentioned = 0
     addresses: set[int] = set()
     if used is not None:
         rows, traced = rows_on(used, device), used.trace.allocations
         is_made = (traced.origin == Origin.REPORTED) & (traced.start != BEFORE)
         made = int(traced.bytes[is_made & (traced.device == used.strings.find(device))].sum())
         rest = rows.take(~np.isin(rows.id, np.flatnonzero(is_made)))
-        older = _peak(used, device, rest.take(rest.origin != Origin.SEEN))
+        preexisting = _peak(used, device, rest.take(rest.origin != Origin.SEEN))
         mentioned = _peak(used, device, rest.take(rest.origin == Origin.SEEN))
         recorded_peak, addresses = _peak(used, device, rows), set(rest.address.tolist())
     total = max(counted.total - made, 0)
     # A tensor that is only mentioned may be another thread's, which the counter has already.
-    older += max(mentioned - total, 0)
+    preexisting += max(mentioned - total, 0)
     bound, at_once = recorded_peak + total, total
     if counted.peak is not None:
-        bound, at_once = min(bound, counted.peak + older), min(total, counted.peak)
+        bound, at_once = min(bound, counted.peak + preexisting), min(total, counted.peak)
     possible = sum(
         size
         for (own, address), size in reachable.items()
         if own == device and address not in addresses
     )
-    return Unrecorded(total, at_once, bound, older, possible)
+    return Unrecorded(total, at_once, bound, preexisting, possible)
 
 
 def _peak(table: AllocationTable, device: str, rows: Rows) -> int:

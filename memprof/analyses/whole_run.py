@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memprof.analyses.counted import RunPeak, counted_peak, readings_on
+from memprof.analyses.counted import RunPeak, counted_peak, counter_readings
 from memprof.analyses.devices import devices, rows_on
-from memprof.analyses.leaks import FEWEST_STEPS, gains
+from memprof.analyses.growth import MIN_STEPS, growth_by_line
 from memprof.analyses.peak import find_peak
 from memprof.analyses.timeline import totals
 from memprof.inference import AllocationTable
@@ -17,10 +17,10 @@ from memprof.trace.columns import scatter_max
 from memprof.units import format_size as size
 from memprof.units import matters
 
-_FEWEST_FOR_A_TREND = 8  # fewer values rise in a row by chance
-_MOST_STEPS_ADVISED = 50
-_LONGER = "--seconds 600"
-_AROUND = "memprof.record() around that part"
+_MIN_TREND_LENGTH = 8  # fewer values rise in a row by chance
+_MAX_ADVISED_STEPS = 50
+_RECORD_LONGER = "--seconds 600"
+_RECORD_THAT_PART = "memprof.record() around that part"
 
 
 class Growth(NamedTuple):
@@ -39,24 +39,24 @@ def growths(table: AllocationTable, device: str) -> Iterator[Growth]:
         np.unique(iterations.loop[iterations.missed > 0]).tolist() if table.is_whole else ()
     ):
         own = iterations.take(iterations.loop == loop)
-        if len(own) < FEWEST_STEPS:
+        if len(own) < MIN_STEPS:
             continue
-        kept = int(gains(table, device, own.time)["bytes_per_step"].sum())
+        kept = int(growth_by_line(table, device, own.time).bytes_per_step.sum())
         time, level = totals(rows_on(table, device), table.start)
         if rate := max(kept, _rise_of_peaks(time, level, own.time)):
             missed = int(own.missed[-1])
-            last_steps = f"--skip {own.step[-1] + missed + 1 - FEWEST_STEPS}"
+            last_steps = f"--skip {own.step[-1] + missed + 1 - MIN_STEPS}"
             reach = int(level[(time > own.time[0]) & (time <= own.time[-1])].max()) + rate * missed
             yield Growth(
-                rate, missed, reach, *(("call", _LONGER) if loop else ("step", last_steps))
+                rate, missed, reach, *(("call", _RECORD_LONGER) if loop else ("step", last_steps))
             )
 
 
 def with_run_notes(table: AllocationTable) -> AllocationTable:
     if not len(table.trace.steps) and not len(table.trace.readings):
         return table
-    said = [note for device in devices(table) for note in _notes(table, device)]
-    return replace(table, notes=(*said, *table.notes))
+    run_notes = [note for device in devices(table) for note in _notes(table, device)]
+    return replace(table, notes=(*run_notes, *table.notes))
 
 
 def _notes(table: AllocationTable, device: str) -> Iterator[str]:
@@ -70,14 +70,14 @@ def _notes(table: AllocationTable, device: str) -> Iterator[str]:
             f"{size(counted.bytes)}, and this recording reaches it."
         )
     trends = () if table.is_simulated else growths(table, device)  # a simulation projects them
-    still = [each for each in trends if matters(each.rate * each.missed, recorded)]
-    for rate, missed, _, unit, flag in still:
+    ongoing = [each for each in trends if matters(each.rate * each.missed, recorded)]
+    for rate, missed, _, unit, flag in ongoing:
         yield (
             f"Memory on {device} was still growing by {size(rate)} a {unit} when recording "
             f"stopped. {missed:,} more {unit}(s) followed, which at that rate add "
             f"{size(rate * missed)}. Record the end with {flag}."
         )
-    is_recorded = any(each.unit == "step" for each in still)
+    is_recorded = any(each.unit == "step" for each in ongoing)
     if not (is_recorded and device == "cpu"):  # where the two notes above have said it all
         yield from _slow_growth(table, device, is_recorded)
 
@@ -86,12 +86,12 @@ def _higher_peak(table: AllocationTable, device: str, counted: RunPeak) -> str:
     when, remedy = f"in the script's step {counted.step}", f"--skip {counted.step}"
     where = "outside what was recorded"
     if counted.step == NONE:
-        when, remedy = "before the first step", _AROUND
+        when, remedy = "before the first step", _RECORD_THAT_PART
     elif counted.is_at_end and len(table.run_index.phases.updates) and not table.is_simulated:
-        when, remedy = "after the last update of the weights", _AROUND
+        when, remedy = "after the last update of the weights", _RECORD_THAT_PART
     elif counted.step in table.trace.steps.number:
         where += " or on another thread"
-        remedy += f" {_LONGER}, or with memprof.record() on that thread"
+        remedy += f" {_RECORD_LONGER}, or with memprof.record() on that thread"
     return (
         f"The run's true peak on {device} is {size(counted.bytes)}, {when}, {where}. "
         f"Record it with {remedy}."
@@ -101,33 +101,33 @@ def _higher_peak(table: AllocationTable, device: str, counted: RunPeak) -> str:
 def _slow_growth(table: AllocationTable, device: str, is_recorded: bool) -> Iterator[str]:
     """Batches vary, and the first steps set things up. So it is the floor that must rise, and
     still do so in the last third of the run."""
-    own = readings_on(table, device)
-    own = own.take((own.step >= FEWEST_STEPS - 1) & (own.allocated >= 0))
-    if len(own) < _FEWEST_FOR_A_TREND:
+    own = counter_readings(table, device)
+    own = own.take((own.step >= MIN_STEPS - 1) & (own.allocated >= 0))
+    if len(own) < _MIN_TREND_LENGTH:
         return
     first, middle, last = (int(part.min()) for part in np.array_split(own.allocated, 3))
     if not (first <= middle < last and matters(last - first, first)):
         return
     floor = np.minimum.accumulate(own.allocated[::-1])[::-1]
     rises = np.flatnonzero(np.diff(floor) > 0) + 1
-    if len(rises) < FEWEST_STEPS:  # such as a buffer that is made once
+    if len(rises) < MIN_STEPS:  # such as a buffer that is made once
         return
     since = own.step[rises[0] - 1]
     grown, steps = int(floor[-1] - floor[0]), int(own.step[-1] - since)
-    said = (
+    message = (
         f"By the allocator's counters, {device} grew by {size(grown)} from the script's step "
         f"{since} to {own.step[-1]}, {size(grown // steps)} a step."
     )
-    skip = int(own.step[rises[-FEWEST_STEPS] - 1])
-    count = min(int(own.step[rises[-1]]) + 1 - skip, _MOST_STEPS_ADVISED)
+    skip = int(own.step[rises[-MIN_STEPS] - 1])
+    count = min(int(own.step[rises[-1]]) + 1 - skip, _MAX_ADVISED_STEPS)
     if np.isin(np.arange(since, own.step[-1] + 1), table.trace.steps.number).all():
         return  # the recording shows all of it
     remedy = f" That is outside what was recorded. Record it with --skip {skip} --steps {count}."
-    yield said if is_recorded else said + remedy
+    yield message if is_recorded else message + remedy
 
 
 def _rise_of_peaks(time: Ints, level: Ints, ends: Ints) -> int:
     """A turn may need more each time and keep nothing, as decoding without a cache does."""
     peaks = scatter_max(np.searchsorted(ends, time), level, len(ends))[1:]
-    rises = np.diff(peaks[-_FEWEST_FOR_A_TREND:])
-    return int(np.median(rises)) if len(peaks) >= _FEWEST_FOR_A_TREND and rises.min() > 0 else 0
+    rises = np.diff(peaks[-_MIN_TREND_LENGTH:])
+    return int(np.median(rises)) if len(peaks) >= _MIN_TREND_LENGTH and rises.min() > 0 else 0

@@ -25,7 +25,7 @@ def window(
 ) -> AllocationTable:
     """Where the window has several parts, what happens in a gap shows when the next part starts."""
     require_times(table)
-    start, end = _parts(table, steps, scope)
+    start, end = _intervals(table, steps, scope)
     if time is not None:
         start, end = _within(table, start, end, *time)
     following = np.append(start, NEVER)
@@ -54,8 +54,8 @@ def window(
         .replace(time=start[0])
         .concat(totals.take(snapped(totals.time) == totals.time))
     )
-    part = " of ".join(filter(None, [_in_words(table, steps, scope, time), table.part])) or None
-    notes = [_about_the_whole(table)] if part and not table.part else []
+    part = " of ".join(filter(None, [_describe(table, steps, scope, time), table.part])) or None
+    notes = [_whole_run_note(table)] if part and not table.part else []
     return replace(
         table,
         part=part,
@@ -73,19 +73,19 @@ def window(
     )
 
 
-def _in_words(
+def _describe(
     table: AllocationTable, steps: list[int] | None, scope: str | None, time: list[int] | None
 ) -> str:
-    said = [f"step{'s' * (len(steps) > 1)} {', '.join(map(str, steps))}"] if steps else []
-    said += [f"the scope {scope}"] if scope else []
+    parts = [f"step{'s' * (len(steps) > 1)} {', '.join(map(str, steps))}"] if steps else []
+    parts += [f"the scope {scope}"] if scope else []
     if time:
         origin = table.trace.start
         first, last = max(time[0], table.start), min(time[1], table.end)
-        said.append(f"{format_duration(first - origin)} to {format_duration(last - origin)}")
-    return ", ".join(said)
+        parts.append(f"{format_duration(first - origin)} to {format_duration(last - origin)}")
+    return ", ".join(parts)
 
 
-def _about_the_whole(table: AllocationTable) -> str:
+def _whole_run_note(table: AllocationTable) -> str:
     peak = find_peak(table)
     failed = ", and ran out of memory" * bool(len(table.ooms))
     size = f"{format_size(peak.bytes)} on {peak.device}"
@@ -120,7 +120,9 @@ def _within(
     return start[start < end], end[start < end]
 
 
-def _parts(table: AllocationTable, steps: list[int] | None, scope: str | None) -> tuple[Ints, Ints]:
+def _intervals(
+    table: AllocationTable, steps: list[int] | None, scope: str | None
+) -> tuple[Ints, Ints]:
     known = table.steps.name.tolist()
     if steps is not None and (not steps or not set(steps) <= set(known)):
         listed = f"{known[0]} to {known[-1]}" if len(known) > 1 else str(known[0])

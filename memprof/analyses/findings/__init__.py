@@ -1,4 +1,4 @@
-"""What to change. Each kind is a file, with a function from a `FindingContext` to its findings."""
+"""Findings: what to change. Each kind has a file that declares it as a `FindingKind`."""
 
 import numpy as np
 import pandas as pd
@@ -18,43 +18,55 @@ from memprof.analyses.findings import (
     view,
 )
 from memprof.analyses.findings.context import Finding, FindingContext
+from memprof.analyses.findings.kind import FindingKind
 from memprof.errors import InputError
 from memprof.inference import AllocationTable
 
-# Memory goes to the first kind that explains it, so the more particular ones come first.
-KINDS = {
-    "kv_cache": kv_cache.find,
-    "view": view.find,
-    "gathered": gathered.find,
-    "leak": leak.find,
-    "no_grad": no_grad.find,
-    "old_gradients": old_gradients.find,
-    "recast": recast.find,
-    "upcast": upcast.find,
-    "attention": attention.find,
-    "held": held.find,
-    "logits": logits.find,
+# An allocation belongs to the first kind that explains it, so the more specific kinds come first.
+KINDS: dict[str, FindingKind] = {
+    kind.name: kind
+    for kind in (
+        kv_cache.KIND,
+        view.KIND,
+        gathered.KIND,
+        leak.KIND,
+        no_grad.KIND,
+        old_gradients.KIND,
+        recast.KIND,
+        upcast.KIND,
+        attention.KIND,
+        held.KIND,
+        logits.KIND,
+    )
 }
-WITHOUT_TENSOR_IDS = ("kv_cache", "leak", "old_gradients")
 _TEXTS = ("kind", "source", "holder", "message", "fix")
 
 
 def find_all(table: AllocationTable, device: object) -> list[tuple[str, Finding]]:
-    """Each with its kind."""
+    """Returns every finding with the name of its kind, in the order of `KINDS`."""
+    if table.prediction is not None:
+        raise InputError(
+            "Findings need a measurement, and this profile is a prediction. Call findings() on "
+            "the recorded profile."
+        )
     context = FindingContext(table, device)
     unexplained = context.rows.bytes > 0
     found: list[tuple[str, Finding]] = []
-    for kind in KINDS if table.run_index.has_flow else WITHOUT_TENSOR_IDS:
-        for each in list(KINDS[kind](context, unexplained.copy())):
-            if kind == "leak" or context.matters(each.bytes):
-                found.append((kind, each))
+    for kind in KINDS.values():
+        if not all(map(table.trace.has, kind.needs)):
+            continue
+        for each in list(kind.find(context, unexplained.copy())):
+            if kind.keeps_small or context.matters(each.bytes):
+                found.append((kind.name, each))
                 unexplained[each.rows] = False
     return found
 
 
 def findings(table: AllocationTable, device: object = None) -> pd.DataFrame:
-    if table.prediction is not None:
-        raise InputError("Findings need a measurement. Ask the profile that was recorded.")
+    return findings_table(find_all(table, device))
+
+
+def findings_table(found: list[tuple[str, Finding]]) -> pd.DataFrame:
     dataframe = pd.DataFrame(
         [
             (
@@ -65,7 +77,7 @@ def findings(table: AllocationTable, device: object = None) -> pd.DataFrame:
                 each.message,
                 f"{each.fix} {each.effect}".rstrip(),
             )
-            for kind, each in find_all(table, device)
+            for kind, each in found
         ],
         columns=["kind", "bytes", "source", "holder", "message", "fix"],
     ).astype({"bytes": np.int64} | dict.fromkeys(_TEXTS, TEXT))

@@ -13,26 +13,30 @@ from memprof.trace.columns import mask_of
 from memprof.trace.shapes import element_counts, is_floating
 
 
-def around_the_peak(context: FindingContext, pattern: re.Pattern[str]) -> list[int]:
+def ops_in_peak_iteration(context: FindingContext, pattern: re.Pattern[str]) -> list[int]:
     """Such operators in the peak's step, outside backward or recomputed in it."""
-    ops, ends = context.trace.ops, context.turn_ends
+    ops, ends = context.trace.ops, context.iteration_ends
     since = ends[ends < context.peak.time_ns].max(initial=BEFORE)
     until = ends[ends >= context.peak.time_ns].min(initial=NEVER)
     found = ops_named(context.trace, pattern) & (ops.start > since) & (ops.start <= until)
     return np.flatnonzero(found & _is_forward(context)).tolist()
 
 
-def earlier(context: FindingContext, op: int, carries: Mask, stops: Mask) -> list[int]:
+def upstream(context: FindingContext, op: int, is_followed: Mask, stops: Mask) -> list[int]:
     """The operators that lead to `op` by such allocations, as far as those that stop it."""
     flow = context.run.flow
-    return _walk(context, op, stops, lambda at: flow.producers_of(at, lambda t: carries[id_of(t)]))
+    return _walk(
+        context, op, stops, lambda at: flow.producers_of(at, lambda t: is_followed[id_of(t)])
+    )
 
 
-def later(context: FindingContext, op: int, carries: Mask, stops: Mask) -> list[int]:
+def downstream(context: FindingContext, op: int, is_followed: Mask, stops: Mask) -> list[int]:
     flow, is_forward = context.run.flow, _is_forward(context)
 
     def readers(at: int) -> list[int]:
-        results = [t for kind in (MADE, WRITTEN) for t in flow.after(at, kind) if carries[id_of(t)]]
+        results = [
+            t for kind in (MADE, WRITTEN) for t in flow.after(at, kind) if is_followed[id_of(t)]
+        ]
         return [each for result in results for each in flow.after(result, READ) if is_forward[each]]
 
     return _walk(context, op, stops, readers)
@@ -44,10 +48,12 @@ def first_input(context: FindingContext, op: int) -> int | None:
     return int(uses.allocation[at]) if at < len(uses) and uses.op[at] == op else None
 
 
-def made_by(context: FindingContext, ops: list[int], undone: list[int]) -> Mask:
-    """The results of `ops`, and of the backward nodes of `undone`."""
+def made_by(context: FindingContext, ops: list[int], backward_of: list[int]) -> Mask:
+    """The results of `ops`, and of the backward nodes of `backward_of`."""
     count = len(context.trace.ops)
-    forward = pick(mask_of(np.array(undone, np.int64), count), context.run.autograd.forward, False)
+    forward = pick(
+        mask_of(np.array(backward_of, np.int64), count), context.run.autograd.forward, False
+    )
     makers: Mask = mask_of(np.array(ops, np.int64), count) | (
         forward & ~context.run.nested.recomputes
     )
@@ -65,11 +71,11 @@ def _walk(
     return [op for _, op in found]
 
 
-def widens(context: FindingContext, op: int, elements: int, times: int) -> bool:
+def widens(context: FindingContext, op: int, elements: int, factor: int) -> bool:
     """Whether it is a layer that makes so many elements from that many times fewer."""
     uses = context.trace.uses
-    given = uses.take(np.arange(*np.searchsorted(uses.op, [op, op + 1])))
-    data = given.take(~context.is_weight[given.allocation])
+    inputs = uses.take(np.arange(*np.searchsorted(uses.op, [op, op + 1])))
+    data = inputs.take(~context.is_weight[inputs.allocation])
     is_lookup = not context.strings.where(data.dtype, is_floating).any()
-    most = element_counts(context.strings, data.shape).max(initial=0)
-    return bool(context.reads_weight[op] and not is_lookup and most * times <= elements)
+    largest_input = element_counts(context.strings, data.shape).max(initial=0)
+    return bool(context.reads_weight[op] and not is_lookup and largest_input * factor <= elements)

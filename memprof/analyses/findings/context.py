@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from memprof.analyses.devices import rows_on
-from memprof.analyses.leaks import turn_ends, turns_outlived
+from memprof.analyses.growth import iteration_ends, iterations_outlived
 from memprof.analyses.peak import find_peak
 from memprof.analyses.timeline import totals
 from memprof.graph.phases import BACKWARD
@@ -17,7 +17,7 @@ from memprof.trace.columns import group_ids, mask_of, scatter_add, scatter_max
 from memprof.trace.shapes import element_counts
 from memprof.units import matters
 
-_MOST_OF_A_KIND = 20
+_MAX_GROUPS = 20
 
 
 class Release(NamedTuple):
@@ -29,15 +29,17 @@ class Release(NamedTuple):
 
 
 class Finding(NamedTuple):
-    rows: Ints  # the allocations that it explains
+    rows: Ints  # the ids of the allocations that the finding explains
     bytes: int
     source: str | None
     holder: str | None
     message: str
     fix: str
-    effect: str = ""  # of the fix on the peak, as a sentence
-    release: Release | None = None  # if the fix changes no more than that
-    is_needless_cache: bool = False
+    effect: str = ""  # a sentence about the effect of the fix on the peak
+    release: Release | None = None  # set if the fix only frees tensors sooner
+    leaked_per_step: int = 0  # bytes. `leaks()` lists exactly the findings that set this
+    is_unused_cache: bool = False  # a key-value cache that no later forward pass reads
+    code: tuple[str, ...] = ()  # for `suggest()` in place of `fix`: a comment, then lines to paste
 
 
 class FindingContext:
@@ -65,26 +67,26 @@ class FindingContext:
             shape=np.where(has_shape, rows.shape, pick(holds.shape, rows.hold)),
             dtype=np.where(has_shape, rows.dtype, pick(holds.dtype, rows.hold)),
         )
-        self.done_at = np.maximum(self.rows.start, self.rows.last_use)
+        self.last_needed_at = np.maximum(self.rows.start, self.rows.last_use)
         self.at_peak = alive_at(self.rows, self.peak.time_ns)
-        self.turn_ends = turn_ends(table)
+        self.iteration_ends = iteration_ends(table)
         self.trains = self.run.phases.trains()
 
     def matters(self, size: int) -> bool:
         return matters(size, self.peak.bytes)
 
-    def turn_of(self, time: Any) -> Any:
-        return self.turn_ends.searchsorted(time)
+    def iteration_of(self, time: Any) -> Any:
+        return self.iteration_ends.searchsorted(time)
 
     def size(self, rows: Ints) -> int:
         return int(self.rows.bytes[rows].sum())
 
     @cached_property
-    def in_later_turn(self) -> Mask:
+    def used_in_later_iteration(self) -> Mask:
         """For each use, whether its tensor is from an earlier turn."""
         uses = self.trace.uses
-        made_in = self.turn_of(self.rows.start)[uses.allocation]
-        found: Mask = self.turn_of(self.trace.ops.start[uses.op]) > made_in
+        made_in = self.iteration_of(self.rows.start)[uses.allocation]
+        found: Mask = self.iteration_of(self.trace.ops.start[uses.op]) > made_in
         return found
 
     def labelled(self, *categories: Category) -> Mask:
@@ -124,10 +126,10 @@ class FindingContext:
     @cached_property
     def passes_outlived(self) -> Ints:
         """How many begin in each one's life."""
-        return turns_outlived(self.rows, self.passes.start)
+        return iterations_outlived(self.rows, self.passes.start)
 
     @cached_property
-    def is_reused(self) -> Mask:
+    def is_read_in_later_pass(self) -> Mask:
         """Read once a later pass has begun."""
         starts = self.passes.start
         found: Mask = starts.searchsorted(self.rows.start) < starts.searchsorted(self.rows.last_use)
@@ -141,7 +143,7 @@ class FindingContext:
         found: Mask = self.rows.end > pick(calls.end, outermost)
         return found
 
-    def highest(self, rows: Ints) -> tuple[int, int]:
+    def peak_of(self, rows: Ints) -> tuple[int, int]:
         """The most of them that is alive at once, and when."""
         time, level = totals(self.rows.take(rows), self.table.start)
         return int(level.max()), int(time[level.argmax()])
@@ -151,16 +153,16 @@ class FindingContext:
         rows = np.flatnonzero(chosen)
         group, first = group_ids(*(key[rows] for key in keys))
         size = scatter_add(group, self.rows.bytes[rows], len(first))
-        for each in np.argsort(-size, kind="stable")[:_MOST_OF_A_KIND].tolist():
+        for each in np.argsort(-size, kind="stable")[:_MAX_GROUPS].tolist():
             if self.matters(int(size[each])):
                 yield rows[group == each]
 
-    def largest(self, rows: Ints) -> int:
+    def representative(self, rows: Ints) -> int:
         """The one to show: the latest of the largest, with a line and a shape if any has."""
         own = self.rows.take(rows)
         return int(rows[np.lexsort((own.start, own.bytes, own.shape >= 0, own.source >= 0))[-1]])
 
-    def drop(self, release: Release) -> int:
+    def peak_reduction(self, release: Release) -> int:
         """How much lower the peak would be if these went by then."""
         shown, (rows, end, _) = self._shown, release
         ends = scatter_max(rows, end, max(len(self.rows), int(shown.id.max()) + 1), NONE)[shown.id]

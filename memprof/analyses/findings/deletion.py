@@ -3,15 +3,15 @@
 import numpy as np
 
 from memprof.analyses.findings.context import FindingContext
-from memprof.analyses.findings.holding import Holder, without_items
+from memprof.analyses.findings.holders import Holder, without_item_suffix
 from memprof.trace import NONE, Grip, Holds, Ints, pick
 from memprof.trace.names import ANY_ITEM
 from memprof.trace.nesting import nearest
 
-_MOST_NAMES = 3
+_MAX_NAMES = 3
 
 
-def other_than_del(holder: Holder) -> str | None:
+def special_release_advice(holder: Holder) -> str | None:
     if holder.is_cache:
         return f"Call `{holder.detail}`."
     if holder.variable.startswith("sys.last_"):
@@ -32,28 +32,28 @@ def advice(context: FindingContext, own: Ints, hold: Ints, holder: Holder | None
     line = pick(context.trace.frames.line, pick(frame, ops.frame))
     used_in = int(line[last]) if last >= 0 else NONE
     between = np.arange(last + 1, ops.start.searchsorted(context.peak.time_ns, "right"))
-    onward = between[(line[between] != used_in) & (line[between] != NONE)][:1]
-    is_lent = (rows.frame[own] >= 0) & (pick(frame, rows.frame[own]) == NONE)
-    is_same_turn = context.turn_of(rows.last_use[own].max()) == context.turn_of(
+    next_line_op = between[(line[between] != used_in) & (line[between] != NONE)][:1]
+    is_argument = (rows.frame[own] >= 0) & (pick(frame, rows.frame[own]) == NONE)
+    is_same_iteration = context.iteration_of(rows.last_use[own].max()) == context.iteration_of(
         context.peak.time_ns
     )
-    is_running = is_same_turn and (line[between] == used_in).all()
-    if used_in != NONE and (is_running or (holder.function and is_lent.all())):
+    is_running = is_same_iteration and (line[between] == used_in).all()
+    if used_in != NONE and (is_running or (holder.function and is_argument.all())):
         return None
     # Ahead of the line that binds the name, a loop's first turn would fail.
     made_in = pick(context.trace.frames.line, pick(frame, rows.frame[own])).max()
     if max(used_in, made_in) == NONE:  # unrecorded, so it is sure to be bound only at the peak
-        onward = between[line[between] != NONE][-1:]
-    if len(onward) and line[onward[0]] > max(used_in, made_in):
-        when = f" before line {line[onward[0]]}"
+        next_line_op = between[line[between] != NONE][-1:]
+    if len(next_line_op) and line[next_line_op[0]] > max(used_in, made_in):
+        when = f" before line {line[next_line_op[0]]}"
     elif used_in >= max(made_in, 0):  # the next line is the head of its loop, or in its caller
         when = f" after line {used_in}"
-    since = int(ops.start[onward[0]]) if len(onward) else context.peak.time_ns
-    best = int(hold[context.largest(own)])
+    since = int(ops.start[next_line_op[0]]) if len(next_line_op) else context.peak.time_ns
+    best = int(hold[context.representative(own)])
     statement = _statement(holder, _still_needed(context, best, since))
-    others = " and ".join(_other_holders(context, best)[:_MOST_NAMES])
+    others = " and ".join(_other_holders(context, best)[:_MAX_NAMES])
     also = f" Do the same for {others}." if others else ""
-    return other_than_del(holder) or f"{statement}{when}{holder.place}.{also}"
+    return special_release_advice(holder) or f"{statement}{when}{holder.place}.{also}"
 
 
 def _frames_of(context: FindingContext, holder: Holder) -> Ints:
@@ -65,18 +65,18 @@ def _frames_of(context: FindingContext, holder: Holder) -> Ints:
 
 
 def _statement(holder: Holder, needed: list[str]) -> str:
-    target = without_items(holder.expression)
+    target = without_item_suffix(holder.expression)
     if holder.is_attribute:
         return f"Empty `{target}`" if target != holder.expression else f"Set `{target}` to None"
     if needed:
-        names = ", ".join(f"`{each}`" for each in needed[:_MOST_NAMES])
+        names = ", ".join(f"`{each}`" for each in needed[:_MAX_NAMES])
         return f"Give {names} a variable of its own, and `del {holder.variable}`"
     if holder.expression == holder.variable + ANY_ITEM:
         return f"`{target}.clear()`"
     return f"`del {holder.variable}`"
 
 
-def _beside(context: FindingContext, hold: int) -> tuple[Holds, Holds]:
+def _holds_in_same_search(context: FindingContext, hold: int) -> tuple[Holds, Holds]:
     """What the same search found in that variable, and in the user's others."""
     holds = context.trace.holds
     seen = holds.take(
@@ -88,7 +88,7 @@ def _beside(context: FindingContext, hold: int) -> tuple[Holds, Holds]:
 
 def _still_needed(context: FindingContext, hold: int, since: int) -> list[str]:
     """What the script will take from that variable later, as `outputs.loss`."""
-    uses, (inside, outside) = context.trace.uses, _beside(context, hold)
+    uses, (inside, outside) = context.trace.uses, _holds_in_same_search(context, hold)
     is_later = (context.trace.ops.start[uses.op] >= since) & (
         context.run.autograd.node[uses.op] < 0
     )
@@ -99,6 +99,6 @@ def _still_needed(context: FindingContext, hold: int, since: int) -> list[str]:
 
 
 def _other_holders(context: FindingContext, hold: int) -> list[str]:
-    _, outside = _beside(context, hold)
+    _, outside = _holds_in_same_search(context, hold)
     outside = outside.take(outside.allocation == context.trace.holds.allocation[hold])
     return context.strings.decode(outside.name)

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from memprof.analyses.findings import words
+from memprof.analyses.findings import phrases
 from memprof.analyses.findings.context import Finding, FindingContext, Release
-from memprof.analyses.findings.holding import holder_of
-from memprof.analyses.leaks import FEWEST_STEPS, turns_outlived
+from memprof.analyses.findings.holders import main_holder
+from memprof.analyses.findings.kind import FindingKind, Replay
+from memprof.analyses.growth import MIN_STEPS, iterations_outlived
 from memprof.graph.matching import ops_named
 from memprof.inference import alive_at
 from memprof.semantics.marks import TRAINER_EVALUATION
@@ -15,20 +16,22 @@ from memprof.semantics.operators import JOINS, MOVES, RANKS
 from memprof.trace import Category, Ints, Mask
 from memprof.trace.columns import mask_of
 
-_LARGE = 4  # a quarter of the peak, which is worth a word even if all of it is read
+_LARGE_DIVISOR = 4  # a quarter of the peak, which is worth a word even if all of it is read
 
 
-def find(context: FindingContext, free: Mask) -> Iterator[Finding]:
+def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
     rows, flow, joins = context.rows, context.run.flow, ops_named(context.trace, JOINS)
-    for pieces in context.groups(free & _waits(context), rows.frame, rows.op):
+    for pieces in context.groups(unexplained & _awaits_end_of_loop(context), rows.frame, rows.op):
         joined = flow.results_of(flow.readers_of(mask_of(pieces, len(rows))) & joins)
-        swells = (np.diff(rows.bytes[pieces[joined[pieces]]]) > 0).any()
-        if swells or _piles_up(context, pieces):
-            members = np.flatnonzero(free & (np.isin(context.site, context.site[pieces]) | joined))
+        is_growing = (np.diff(rows.bytes[pieces[joined[pieces]]]) > 0).any()
+        if is_growing or _spans_several_passes(context, pieces):
+            members = np.flatnonzero(
+                unexplained & (np.isin(context.site, context.site[pieces]) | joined)
+            )
             yield from _finding(context, pieces, members, joined)
 
 
-def _waits(context: FindingContext) -> Mask:
+def _awaits_end_of_loop(context: FindingContext) -> Mask:
     """Through later passes of a model that has no use for it. What waits through training steps,
     or is never read, is a leak."""
     rows, uses, ops, starts = (
@@ -43,14 +46,14 @@ def _waits(context: FindingContext) -> Mask:
         starts.searchsorted(ops.start[uses.op]) > starts.searchsorted(rows.start)[uses.allocation]
     )
     waits &= ~context.run.usage.used_in(is_later & (ops.call[uses.op] >= 0))
-    if len(context.turn_ends) < FEWEST_STEPS:
+    if len(context.iteration_ends) < MIN_STEPS:
         return waits
-    outlived = turns_outlived(rows, context.turn_ends)
-    found: Mask = waits & ((outlived == 0) if context.trains else context.is_reused)
+    outlived = iterations_outlived(rows, context.iteration_ends)
+    found: Mask = waits & ((outlived == 0) if context.trains else context.is_read_in_later_pass)
     return found
 
 
-def _piles_up(context: FindingContext, pieces: Ints) -> bool:
+def _spans_several_passes(context: FindingContext, pieces: Ints) -> bool:
     """They come from more than one earlier pass, unlike what a loop's variable has."""
     own = context.rows.take(pieces)
     last_pass = context.passes.start[
@@ -64,27 +67,27 @@ def _piles_up(context: FindingContext, pieces: Ints) -> bool:
 def _finding(
     context: FindingContext, pieces: Ints, members: Ints, joined: Mask
 ) -> Iterator[Finding]:
-    size, ranking = context.highest(members)[0], _ranking(context, pieces, members)
+    size, ranking = context.peak_of(members)[0], _only_ranking_op(context, pieces, members)
     is_cut_short = np.isin(context.rows.end[pieces], context.trace.gaps.start).any()
-    if not (ranking or is_cut_short or size * _LARGE >= context.peak.bytes):
+    if not (ranking or is_cut_short or size * _LARGE_DIVISOR >= context.peak.bytes):
         return
-    shown, holder = context.largest(pieces), holder_of(context, pieces)
+    shown, holder = context.representative(pieces), main_holder(context, pieces)
     message = (
         f"{holder.subject if holder else 'A loop'} gathers the results of every batch: "
-        f"{words.origin(context, shown)}.{f' Only their {ranking} is used.' if ranking else ''}"
+        f"{phrases.origin(context, shown)}.{f' Only their {ranking} is used.' if ranking else ''}"
     )
     where = holder.container if holder else "the collection"
     elsewhere = ", or move it with `.cpu()`" if context.peak.device != "cpu" else ""
     fix = f"Reduce each batch to its `argmax` or a metric before it goes into {where}{elsewhere}."
     if context.run.usage.made_under(TRAINER_EVALUATION)[shown]:
         fix = "Give `Trainer` a `preprocess_logits_for_metrics` that returns the `argmax`."
-    effect = words.bound(context, members, size)
+    effect = phrases.saving_bound(context, members, size)
     release = Release(members, context.rows.start[members] + ~joined[members])
-    source = words.source(context, shown)
+    source = phrases.source(context, shown)
     yield Finding(members, size, source, holder and holder.name, message, fix, effect, release)
 
 
-def _ranking(context: FindingContext, pieces: Ints, members: Ints) -> str | None:
+def _only_ranking_op(context: FindingContext, pieces: Ints, members: Ints) -> str | None:
     """The operator that keeps only the best of them, once they are all there."""
     flow, ops, moves = context.run.flow, context.trace.ops, ops_named(context.trace, MOVES)
     own = mask_of(members, len(context.rows))
@@ -92,3 +95,12 @@ def _ranking(context: FindingContext, pieces: Ints, members: Ints) -> str | None
     readers = flow.readers_of(own) & ~moves & (ops.start > context.rows.start[pieces].max())
     is_only_ranked = readers.any() and ops_named(context.trace, RANKS)[readers].all()
     return context.strings.text(ops.name[readers][0]) if is_only_ranked else None
+
+
+KIND = FindingKind(
+    "gathered",
+    find,
+    replay=Replay.RELEASE_FROM_CONTAINER,
+    title="reduce each result before it goes into {holder}",
+    unnamed_holder="the list that gathers them",
+)

@@ -4,48 +4,49 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from memprof.analyses.findings import cycles, deletion, unused, words
+from memprof.analyses.findings import cycles, deletion, phrases, unused
 from memprof.analyses.findings.context import Finding, FindingContext, Release
-from memprof.analyses.findings.holding import (
+from memprof.analyses.findings.holders import (
     holder_keys,
-    holder_of,
-    is_in_users_hands,
-    with_siblings,
+    holds_with_fallback,
+    is_held_by_user,
+    main_holder,
 )
+from memprof.analyses.findings.kind import FindingKind
 from memprof.analyses.idle import is_idle
 from memprof.trace import NEVER, Category, Evidence, Ints, Mask
 from memprof.trace.columns import mask_of
 
 
-def find(context: FindingContext, free: Mask) -> Iterator[Finding]:
+def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
     rows, time = context.rows, context.peak.time_ns
-    hold = with_siblings(context, rows.hold >= 0)
-    idle = free & is_idle(context.table, rows, time) & ~context.labelled(Category.GRADIENT)
+    hold = holds_with_fallback(context, rows.hold >= 0)
+    idle = unexplained & is_idle(context.table, rows, time) & ~context.labelled(Category.GRADIENT)
     # What no operator and no search ever saw, and never goes, is a library's workspace.
     is_seen = (rows.last_user >= 0) | (rows.hold >= 0) | ~context.run.lifetimes.is_never_freed
     idle &= is_seen & ~_may_be_used_later(context)
     if context.trace.has(Evidence.HOLDERS):
-        groups = context.groups(idle & is_in_users_hands(context, hold), holder_keys(context, hold))
+        groups = context.groups(idle & is_held_by_user(context, hold), holder_keys(context, hold))
     else:
         is_result = context.outlives_its_pass & (rows.maker >= 0)
         groups = context.groups(idle & is_result, rows.frame, rows.op)
     for own in groups:
-        yield from _used_up(context, own, hold)
-    yield from cycles.at_the_peak(context, free)
-    yield from unused.find(context, free & ~idle)
+        yield from _idle_finding(context, own, hold)
+    yield from cycles.find_at_peak(context, unexplained)
+    yield from unused.find(context, unexplained & ~idle)
 
 
 def _may_be_used_later(context: FindingContext) -> Mask:
     """Its like from another step was used once the next had begun, as a best checkpoint is."""
     rows, site, starts = context.rows, context.site, context.passes.start
-    turn_end = np.append(context.turn_ends, NEVER)[context.turn_of(rows.start)]
-    is_carried = rows.last_use > np.append(starts, NEVER)[starts.searchsorted(turn_end)]
+    iteration_end = np.append(context.iteration_ends, NEVER)[context.iteration_of(rows.start)]
+    is_carried = rows.last_use > np.append(starts, NEVER)[starts.searchsorted(iteration_end)]
     return mask_of(site[is_carried & (rows.maker >= 0)], len(site))[site]
 
 
-def _used_up(context: FindingContext, own: Ints, hold: Ints) -> Iterator[Finding]:
-    rows, holder = context.rows, holder_of(context, own, hold)
-    shown = context.largest(own)
+def _idle_finding(context: FindingContext, own: Ints, hold: Ints) -> Iterator[Finding]:
+    rows, holder = context.rows, main_holder(context, own, hold)
+    shown = context.representative(own)
     advice = deletion.advice(context, own, hold, holder)
     if advice is None:
         return
@@ -54,19 +55,22 @@ def _used_up(context: FindingContext, own: Ints, hold: Ints) -> Iterator[Finding
     alike = np.union1d(own, alike[(rows.freeing_node[alike] < 0) & (rows.frame[alike] >= 0)])
     if holder:
         alike = alike[np.isin(holder_keys(context, hold[alike]), holder_keys(context, hold[own]))]
-    release = Release(alike, context.done_at[alike] + 1)
+    release = Release(alike, context.last_needed_at[alike] + 1)
     message = (
-        f"{holder.subject if holder else 'Something'} holds {words.several(context, own, shown)} "
+        f"{holder.subject if holder else 'Something'} holds {phrases.describe_group(context, own, shown)} "
         "at the peak, never used again."
     )
-    size, effect = context.size(own), words.effect(context.drop(release))
+    size, effect = context.size(own), phrases.effect(context.peak_reduction(release))
     yield Finding(
         own,
         size,
-        words.source(context, shown),
+        phrases.source(context, shown),
         holder and holder.name,
         message,
         advice,
         effect,
         release,
     )
+
+
+KIND = FindingKind("held", find)

@@ -5,10 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from memprof.analyses.findings import words
+from memprof.analyses.findings import phrases
 from memprof.analyses.findings.context import Finding, FindingContext
-from memprof.analyses.findings.holding import name_of
-from memprof.analyses.leaks import turns_outlived
+from memprof.analyses.findings.holders import holder_name
+from memprof.analyses.findings.kind import FindingKind, Replay
+from memprof.analyses.growth import iterations_outlived
 from memprof.graph.matching import ops_named
 from memprof.inference import alive_at, level_at
 from memprof.semantics.marks import KEY_VALUE_CACHE
@@ -18,42 +19,44 @@ from memprof.trace.columns import mask_of, scatter_add
 from memprof.trace.shapes import parse_shape, view_bytes
 from memprof.units import format_size
 
-_FEWEST_DIMENSIONS = 3  # sequences, tokens and features
+_MIN_DIMENSIONS = 3  # sequences, tokens and features
 
 
-def find(context: FindingContext, free: Mask) -> Iterator[Finding]:
+def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
     """In training, backward needs much of it anyway, and only the rest is at stake."""
     run = context.run
-    is_cache = _by_flow(context) if run.has_flow else run.usage.made_under(KEY_VALUE_CACHE)
-    is_cache &= free & ~run.lifetimes.is_scratch
+    is_cache = (
+        _cache_by_data_flow(context) if run.has_flow else run.usage.made_under(KEY_VALUE_CACHE)
+    )
+    is_cache &= unexplained & ~run.lifetimes.is_scratch
     if run.has_flow:  # one that is kept after its generation is a holder's fault
-        left = context.rows.replace(start=context.done_at)
-        is_cache &= turns_outlived(left, context.passes.start) < 2
-    spare = np.flatnonzero(is_cache & ~run.is_saved)
-    is_needless = run.has_flow and not (context.is_reused & ~run.is_saved)[spare].any()
-    if not len(spare) or (is_needless and not context.at_peak[spare].any()):
+        left = context.rows.replace(start=context.last_needed_at)
+        is_cache &= iterations_outlived(left, context.passes.start) < 2
+    unsaved = np.flatnonzero(is_cache & ~run.is_saved)
+    is_unused = run.has_flow and not (context.is_read_in_later_pass & ~run.is_saved)[unsaved].any()
+    if not len(unsaved) or (is_unused and not context.at_peak[unsaved].any()):
         return
-    size, time = context.highest(spare)
-    whole = _one_cache(context, is_cache, time)
-    if not len(whole):
+    size, time = context.peak_of(unsaved)
+    cache = _largest_cache(context, is_cache, time)
+    if not len(cache):
         return
-    shown = context.largest(whole)
-    message = f"A key-value cache of {words.several(context, whole, shown)}"
-    message += _per_token(context, whole, shown) if run.has_flow else "."
+    shown = context.representative(cache)
+    message = f"A key-value cache of {phrases.describe_group(context, cache, shown)}"
+    message += _per_token(context, cache, shown) if run.has_flow else "."
     fix = "Generate fewer tokens or sequences at once, or quantize the cache."
-    if is_needless:
+    if is_unused:
         fix = "No later pass reads it. If you do not generate, turn it off: `use_cache=False`."
-    source, holder = words.source(context, shown), name_of(context, whole)
-    yield Finding(spare, size, source, holder, message, fix, is_needless_cache=bool(is_needless))
+    source, holder = phrases.source(context, shown), holder_name(context, cache)
+    yield Finding(unsaved, size, source, holder, message, fix, is_unused_cache=bool(is_unused))
 
 
-def _one_cache(context: FindingContext, is_cache: Mask, time: int) -> Ints:
+def _largest_cache(context: FindingContext, is_cache: Mask, time: int) -> Ints:
     """The largest that any pass leaves. In the middle of one, a layer has its old and its new."""
     rows, passes = context.rows, context.passes
     if not (context.run.has_flow and len(passes)):
-        rests, own = passes.end if len(passes) else np.array([time]), np.flatnonzero(is_cache)
-        rest = int(rests[level_at(rows.take(own), rests).argmax()])
-        return own[alive_at(rows.take(own), rest)]
+        pass_ends, own = passes.end if len(passes) else np.array([time]), np.flatnonzero(is_cache)
+        fullest = int(pass_ends[level_at(rows.take(own), pass_ends).argmax()])
+        return own[alive_at(rows.take(own), fullest)]
     # What the first pass hands on may be views of something larger.
     is_joined = is_cache & context.run.usage.made_by(ops_named(context.trace, JOINS))
     own = np.flatnonzero(is_joined if is_joined.any() else is_cache)
@@ -63,7 +66,7 @@ def _one_cache(context: FindingContext, is_cache: Mask, time: int) -> Ints:
     return largest
 
 
-def _by_flow(context: FindingContext) -> Mask:
+def _cache_by_data_flow(context: FindingContext) -> Mask:
     """What attention reads, and one pass hands to the next by joining or by writing into it."""
     flow, usage, named = context.run.flow, context.run.usage, partial(ops_named, context.trace)
     is_forward = context.run.phases.forward_or_other()
@@ -71,8 +74,8 @@ def _by_flow(context: FindingContext) -> Mask:
     moves = named(MOVES) & is_forward
     dimensions = context.strings.map(context.rows.shape, lambda text: len(parse_shape(text)))
     is_read = flow.inputs_of(flow.upstream(attends & is_forward, moves))
-    is_read &= (dimensions >= _FEWEST_DIMENSIONS) & ~context.is_weight
-    is_carried = is_read & context.is_reused & ~context.run.is_saved
+    is_read &= (dimensions >= _MIN_DIMENSIONS) & ~context.is_weight
+    is_carried = is_read & context.is_read_in_later_pass & ~context.run.is_saved
     grown = flow.results_of(flow.readers_of(is_carried) & named(JOINS)) & is_read
     grown &= np.isin(context.site, context.site[grown & is_carried])  # unlike a prefix, joined anew
     first = flow.inputs_of(mask_of(context.rows.maker[grown], len(moves))) & is_carried
@@ -80,8 +83,8 @@ def _by_flow(context: FindingContext) -> Mask:
     return grown | first | is_filled | (is_read & usage.made_under(KEY_VALUE_CACHE))
 
 
-def _per_token(context: FindingContext, whole: Ints, shown: int) -> str:
-    rows, strings = context.rows.take(whole), context.strings
+def _per_token(context: FindingContext, cache: Ints, shown: int) -> str:
+    rows, strings = context.rows.take(cache), context.strings
     shape, axis = parse_shape(strings.texts[context.rows.shape[shown]]), _token_axis(context, shown)
     tokens = strings.map(rows.shape, lambda text: parse_shape(text)[axis - len(shape)]).clip(1)
     step = int((view_bytes(strings, rows.shape, rows.dtype) // tokens).sum())
@@ -103,3 +106,13 @@ def _token_axis(context: FindingContext, row: int) -> int:
         if len(piece) == len(shape) and len(differs) == 1:
             return differs[0]
     return len(shape) - 2
+
+
+KIND = FindingKind(
+    "kv_cache",
+    find,
+    needs=(),
+    replay=Replay.DISABLE_CACHE,
+    title="turn the key-value cache off",
+    title_has_source=False,
+)

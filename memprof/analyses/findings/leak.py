@@ -5,133 +5,158 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from memprof.analyses.findings import cycles, words
+from memprof.analyses.findings import cycles, phrases
 from memprof.analyses.findings.context import Finding, FindingContext, Release
-from memprof.analyses.findings.holding import (
+from memprof.analyses.findings.holders import (
     Holder,
-    goes_via,
-    has_grip,
     holder_keys,
-    holder_of,
-    with_siblings,
+    holds_with_fallback,
+    is_held_as,
+    is_held_via,
+    main_holder,
 )
-from memprof.analyses.leaks import FEWEST_STEPS, gain_per_step, turns_outlived
+from memprof.analyses.findings.kind import FindingKind, Replay
+from memprof.analyses.growth import MIN_STEPS, iterations_outlived, steady_growth
 from memprof.graph.kept import cannot_tell_wrappers
 from memprof.trace import BEFORE, NEVER, NONE, Category, Grip, Ints, Mask, Via, pick
 from memprof.trace.columns import group_ids, scatter_add
 from memprof.units import format_size
 
-_ONE_PLACE = re.compile(r"[\w.]+(\[\d+\])?( in [\w.]+)?")
-_OR_THE_PROFILER = (
+_SINGLE_VARIABLE = re.compile(r"[\w.]+(\[\d+\])?( in [\w.]+)?")
+_PROFILER_CAVEAT = (
     " If the step uses torch.func or sparse tensors, that may be the profiler itself, and no leak."
 )
 
 
-def find(context: FindingContext, free: Mask) -> Iterator[Finding]:
-    for found in list(cycles.in_every_step(context, free)):
-        free[found.rows] = False
+def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
+    for found in list(cycles.find_leaked(context, unexplained)):
+        unexplained[found.rows] = False
         yield found
-    if len(context.turn_ends) >= FEWEST_STEPS:
-        yield from _growth(context, free & ~context.labelled(Category.OPTIMIZER_STATE))
+    if len(context.iteration_ends) >= MIN_STEPS:
+        yield from _growing_holders(
+            context, unexplained & ~context.labelled(Category.OPTIMIZER_STATE)
+        )
 
 
-def _growth(context: FindingContext, free: Mask) -> Iterator[Finding]:
+def _growing_holders(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
     """The newest tensor may still be in the loop's own variable. It goes with the older ones."""
-    rows, ends = context.rows, context.turn_ends
-    outlived = turns_outlived(rows, ends)
-    hold = with_siblings(context, (outlived > 1) & ~_is_in_one_place(context, rows.hold))
-    hold = _by_carrier(
-        context, np.where(_is_in_one_place(context, hold) & (outlived > 1), NONE, hold)
+    rows, ends = context.rows, context.iteration_ends
+    outlived = iterations_outlived(rows, ends)
+    hold = holds_with_fallback(
+        context, (outlived > 1) & ~_is_in_single_variable(context, rows.hold)
+    )
+    hold = _blame_graph_carrier(
+        context, np.where(_is_in_single_variable(context, hold) & (outlived > 1), NONE, hold)
     )
     holder = holder_keys(context, hold)
     key, _ = group_ids(holder, np.where(holder == NONE, rows.source, NONE))
-    is_sure = (outlived > 0) | ((rows.hold >= 0) & context.run.lifetimes.is_never_freed)
+    is_confirmed = (outlived > 0) | ((rows.hold >= 0) & context.run.lifetimes.is_never_freed)
     # Where a holder's tensors are mostly explained already, the rest would give a wrong rate.
-    explained, left = (scatter_add(key, rows.bytes * is_sure * m, len(key)) for m in (~free, free))
-    free = (
-        free
-        & ((explained < left)[key] | (holder == NONE))
-        & ~goes_via(context, hold, Via.BOUNDED_QUEUE)
+    explained, left = (
+        scatter_add(key, rows.bytes * is_confirmed * m, len(key))
+        for m in (~unexplained, unexplained)
     )
-    persistent = np.flatnonzero(free & (outlived > 0) & ((rows.start > BEFORE) | (holder != NONE)))
+    unexplained = (
+        unexplained
+        & ((explained < left)[key] | (holder == NONE))
+        & ~is_held_via(context, hold, Via.BOUNDED_QUEUE)
+    )
+    persistent = np.flatnonzero(
+        unexplained & (outlived > 0) & ((rows.start > BEFORE) | (holder != NONE))
+    )
     group, first = group_ids(key[persistent])
-    in_hook = goes_via(context, hold[persistent], Via.HOOK)
-    gain = gain_per_step(context.table, rows.take(persistent), group, ends, in_hook)
+    in_hook = is_held_via(context, hold[persistent], Via.HOOK)
+    gain = steady_growth(context.table, rows.take(persistent), group, ends, in_hook)
     for each in np.flatnonzero(gain).tolist():
         made = persistent[group == each]
-        is_held = free & is_sure & (key == key[persistent[first[each]]]) & (holder != NONE)
+        is_held = (
+            unexplained & is_confirmed & (key == key[persistent[first[each]]]) & (holder != NONE)
+        )
         members = np.union1d(made, np.flatnonzero(is_held))
-        size, _ = context.highest(members)
-        if context.trains or not _is_the_loops_result(context, made, size):
-            yield _gaining(context, members, size, int(gain[each]), hold)
+        size, _ = context.peak_of(members)
+        if context.trains or not _is_inference_output(context, made, size):
+            yield _holder_leak(context, members, size, int(gain[each]), hold)
 
 
-def _is_in_one_place(context: FindingContext, hold: Ints) -> Mask:
+def _is_in_single_variable(context: FindingContext, hold: Ints) -> Mask:
     """A plain variable has room for one tensor, and is not where they pile up."""
-    is_direct = has_grip(context, hold, Grip.TENSOR)
+    is_direct = is_held_as(context, hold, Grip.TENSOR)
     return is_direct & context.strings.where(
-        pick(context.trace.holds.name, hold), _ONE_PLACE.fullmatch
+        pick(context.trace.holds.name, hold), _SINGLE_VARIABLE.fullmatch
     )
 
 
-def _by_carrier(context: FindingContext, hold: Ints) -> Ints:
+def _blame_graph_carrier(context: FindingContext, hold: Ints) -> Ints:
     """Many variables may lead to one long graph. The one at fault hands it to the next step."""
     trace, holds, usage = context.trace, context.trace.holds, context.run.usage
-    is_fed = usage.used_in(context.in_later_turn & context.run.autograd.makes_node[trace.uses.op])
-    carries = (
+    is_fed = usage.used_in(
+        context.used_in_later_iteration & context.run.autograd.makes_node[trace.uses.op]
+    )
+    is_carrier = (
         (holds.grip == Grip.TENSOR_WITH_GRAPH) & is_fed[holds.allocation] & (holds.is_users > 0)
     )
-    if not carries.any():
+    if not is_carrier.any():
         return hold
-    is_blamed = np.isin(pick(holds.variable, hold), holds.variable[carries])
-    is_plain = context.strings.where(pick(holds.expression, hold), _ONE_PLACE.fullmatch)
-    is_innocent = has_grip(context, hold, Grip.GRAPH) & is_plain & ~is_blamed
-    return np.where(is_innocent, np.flatnonzero(carries)[-1], hold)
+    is_blamed = np.isin(pick(holds.variable, hold), holds.variable[is_carrier])
+    is_plain = context.strings.where(pick(holds.expression, hold), _SINGLE_VARIABLE.fullmatch)
+    is_bystander = is_held_as(context, hold, Grip.GRAPH) & is_plain & ~is_blamed
+    return np.where(is_bystander, np.flatnonzero(is_carrier)[-1], hold)
 
 
-def _is_the_loops_result(context: FindingContext, made: Ints, size: int) -> bool:
+def _is_inference_output(context: FindingContext, made: Ints, size: int) -> bool:
     """Inference collects its answers: more than a join reads them, or they are let go and
     are small or a library's own."""
     uses, own = context.trace.uses, context.rows.take(made)
     makes_next = np.isin(uses.op, own.maker)
-    is_later = context.in_later_turn | (context.trace.ops.call[uses.op] >= 0)
+    is_later = context.used_in_later_iteration | (context.trace.ops.call[uses.op] >= 0)
     is_read = context.run.usage.used_in(is_later & ~makes_next)[made]
-    is_read &= context.is_reused[made] & ~context.run.is_saved[made]
-    is_librarys = (pick(context.trace.holds.is_users, own.hold) == 0).any()
-    is_let_go = not context.run.lifetimes.is_never_freed[made].any() and (
-        is_librarys or not context.matters(size)
+    is_read &= context.is_read_in_later_pass[made] & ~context.run.is_saved[made]
+    is_held_by_library = (pick(context.trace.holds.is_users, own.hold) == 0).any()
+    is_released = not context.run.lifetimes.is_never_freed[made].any() and (
+        is_held_by_library or not context.matters(size)
     )
-    return is_let_go or bool(own.bytes[is_read].sum() * 2 > own.bytes.sum())
+    return is_released or bool(own.bytes[is_read].sum() * 2 > own.bytes.sum())
 
 
-def _gaining(context: FindingContext, rows: Ints, size: int, gain: int, hold: Ints) -> Finding:
+def _holder_leak(context: FindingContext, rows: Ints, size: int, gain: int, hold: Ints) -> Finding:
     """Where graphs are kept, the line to change is the one that makes the tensor in front."""
     shown, holder, own = (
-        context.largest(rows),
-        holder_of(context, rows, hold),
+        context.representative(rows),
+        main_holder(context, rows, hold),
         context.rows.take(rows),
     )
-    in_graph = has_grip(context, own.hold, Grip.GRAPH) if holder else context.run.is_saved[rows]
+    in_graph = is_held_as(context, own.hold, Grip.GRAPH) if holder else context.run.is_saved[rows]
     is_mostly_graph = context.run.has_flow and bool(own.bytes[in_graph].sum() * 2 > own.bytes.sum())
-    fronts = rows[has_grip(context, hold[rows], Grip.TENSOR_WITH_GRAPH) & ~in_graph]
-    front = context.largest(fronts) if len(fronts) and is_mostly_graph else shown
-    what = "tensors with their autograd graphs" if is_mostly_graph or len(fronts) else "tensors"
+    graph_roots = rows[is_held_as(context, hold[rows], Grip.TENSOR_WITH_GRAPH) & ~in_graph]
+    root = context.representative(graph_roots) if len(graph_roots) and is_mostly_graph else shown
+    what = (
+        "tensors with their autograd graphs" if is_mostly_graph or len(graph_roots) else "tensors"
+    )
     message = (
         f"{holder.subject if holder else 'Something'} keeps {what}, {format_size(gain)} more each "
-        f"step: {words.origin(context, shown)}."
+        f"step: {phrases.origin(context, shown)}."
     )
     if cannot_tell_wrappers(context.run):
-        message += _OR_THE_PROFILER
-    made_at = context.strings.text(context.rows.caller[front]) if len(fronts) else None
+        message += _PROFILER_CAVEAT
+    made_at = context.strings.text(context.rows.caller[root]) if len(graph_roots) else None
     fix = _fix(holder, is_mostly_graph, made_at)
     # The last step's tensors may not have been seen to stay, but they would.
     stays = context.run.lifetimes.is_never_freed & (context.rows.maker >= 0)
     alike = np.union1d(rows, np.flatnonzero(np.isin(context.site, context.site[rows]) & stays))
     start = context.rows.start[alike]
-    turn_end = np.append(context.turn_ends, NEVER)[context.turn_of(start)]
-    release = Release(alike, np.where(start == BEFORE, BEFORE, turn_end))
-    source = words.source(context, front)
-    return Finding(rows, size, source, holder and holder.name, message, fix, release=release)
+    iteration_end = np.append(context.iteration_ends, NEVER)[context.iteration_of(start)]
+    release = Release(alike, np.where(start == BEFORE, BEFORE, iteration_end))
+    source = phrases.source(context, root)
+    return Finding(
+        rows,
+        size,
+        source,
+        holder and holder.name,
+        message,
+        fix,
+        release=release,
+        leaked_per_step=gain,
+    )
 
 
 def _fix(holder: Holder | None, is_mostly_graph: bool, made_at: str | None) -> str:
@@ -148,3 +173,14 @@ def _fix(holder: Holder | None, is_mostly_graph: bool, made_at: str | None) -> s
     return (
         f"Keep only the latest in {where}, or clear it each step. For a scalar, keep its `.item()`."
     )
+
+
+KIND = FindingKind(
+    "leak",
+    find,
+    needs=(),
+    keeps_small=True,
+    replay=Replay.RELEASE_FROM_CONTAINER,
+    title="stop the leak in {holder}",
+    unnamed_holder="what each step keeps",
+)

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from memprof.analyses.findings import words
+from memprof.analyses.findings import phrases
 from memprof.analyses.findings.context import Finding, FindingContext
-from memprof.analyses.findings.holding import has_grip, holder_of
+from memprof.analyses.findings.holders import is_held_as, main_holder
+from memprof.analyses.findings.kind import FindingKind, Replay
 from memprof.graph.matching import is_in
 from memprof.graph.places import stack_of
 from memprof.graph.unused import Unused
@@ -15,14 +16,14 @@ from memprof.trace import NONE, Category, Grip, Ints, Mask, pick
 from memprof.trace.columns import group_ids, mask_of, scatter_max, scatter_min
 from memprof.trace.nesting import depths, nearest
 
-_FEWEST_REPEATS = 3  # of a call whose graphs all stay alive, before no backward is expected
+_MIN_REPEATS = 3  # of a call whose graphs all stay alive, before no backward is expected
 
 
 def find(context: FindingContext, _: Mask) -> Iterator[Finding]:
     """A module's whole call must go unused. A branch that the loss ignores is no mistake."""
     run, unused = context.run, Unused(context.run)
-    unrun, has_run = unused.ops, unused.has_run
-    if not unrun.any():
+    unexecuted, has_run = unused.ops, unused.has_run
+    if not unexecuted.any():
         return
     call, site = _unused_calls(context, unused)
     saves = run.saves.take(run.saves.node == NONE)
@@ -30,16 +31,16 @@ def find(context: FindingContext, _: Mask) -> Iterator[Finding]:
     is_needed |= (
         ~context.labelled(Category.ACTIVATION, Category.INPUT) | run.lifetimes.is_preexisting
     )
-    is_needed |= has_grip(
+    is_needed |= is_held_as(
         context, context.rows.hold, Grip.TENSOR
     )  # a variable keeps it in any case
     saves = saves.take(~is_needed[saves.allocation])
     saved_at = scatter_max(saves.allocation, site[saves.forward], len(context.rows))
     for rows in context.groups((saved_at >= 0) & (context.rows.bytes > 0), saved_at):
         frame = int(saved_at[rows[0]])
-        own = unrun & (site == frame)
-        if _is_settled(context, rows, own, call, frame, has_run):
-            following = run.flow.downstream(own, unrun & ((site == NONE) | own))
+        own = unexecuted & (site == frame)
+        if _backward_is_ruled_out(context, rows, own, call, frame, has_run):
+            following = run.flow.downstream(own, unexecuted & ((site == NONE) | own))
             rows = np.unique(saves.allocation[following[saves.forward]])
             yield _finding(context, rows, frame, len(np.unique(call[own])))
 
@@ -52,14 +53,14 @@ def _unused_calls(context: FindingContext, unused: Unused) -> tuple[Ints, Ints]:
     inner = pick(ops.frame, scatter_min(call, np.arange(len(ops)), len(calls)))
     group, first = group_ids(inner, depth)
     enters = is_in(trace, MODULE_CODE)
-    sites = [_entrance(context, int(inner[at]), int(depth[at]), enters) for at in first.tolist()]
+    sites = [_call_site(context, int(inner[at]), int(depth[at]), enters) for at in first.tolist()]
     site = pick(np.array(sites, np.int64)[group], call)
-    is_bare = unused.ops & (ops.call == NONE) & context.reads_weight
-    call = np.where(is_bare, len(calls) + np.arange(len(ops)), call)
-    return call, np.where(is_bare, ops.frame, site)
+    is_outside_module = unused.ops & (ops.call == NONE) & context.reads_weight
+    call = np.where(is_outside_module, len(calls) + np.arange(len(ops)), call)
+    return call, np.where(is_outside_module, ops.frame, site)
 
 
-def _entrance(context: FindingContext, frame: int, depth: int, enters: Mask) -> int:
+def _call_site(context: FindingContext, frame: int, depth: int, enters: Mask) -> int:
     """The frame that calls the module at this depth of the stack."""
     entrances = [each for each in stack_of(context.trace, frame) if enters[each]]
     if not entrances:  # a compiled module's is not in the stack
@@ -67,7 +68,7 @@ def _entrance(context: FindingContext, frame: int, depth: int, enters: Mask) -> 
     return int(context.trace.frames.parent[entrances[min(depth, len(entrances) - 1)]])
 
 
-def _is_settled(
+def _backward_is_ruled_out(
     context: FindingContext, rows: Ints, own: Mask, call: Ints, frame: int, has_run: Mask
 ) -> bool:
     """Whether a backward pass cannot be yet to come, nor have been skipped just once."""
@@ -85,19 +86,34 @@ def _is_settled(
     given = trace.uses.take(own[trace.uses.op])
     maker = trace.allocations.op[given.allocation]
     is_recurrent = (pick(own, maker, False) & (pick(call, maker) != call[given.op])).any()
-    return count >= _FEWEST_REPEATS and not is_recurrent
+    return count >= _MIN_REPEATS and not is_recurrent
 
 
 def _finding(context: FindingContext, rows: Ints, frame: int, count: int) -> Finding:
     places, text = context.run.places, context.strings.text
-    size, _ = context.highest(rows)
+    size, _ = context.peak_of(rows)
     source, caller = text(places.frame_source[frame]), text(places.frame_caller[frame])
-    holder, place = holder_of(context, rows), words.line(context, frame)
+    holder, place = main_holder(context, rows), phrases.line(context, frame)
     times = f", {count:,} times" if count > 1 else ""
     message = f"An autograd graph is built at {place}{times}, and never run backward."
     if holder and holder.grip is Grip.GRAPH:
         message += f" {holder.subject} keeps it."
     fix = f"Run {caller or source} under `with torch.no_grad():`."
     return Finding(
-        rows, size, source, holder and holder.name, message, fix, words.bound(context, rows, size)
+        rows,
+        size,
+        source,
+        holder and holder.name,
+        message,
+        fix,
+        phrases.saving_bound(context, rows, size),
     )
+
+
+KIND = FindingKind(
+    "no_grad",
+    find,
+    replay=Replay.NO_GRAD,
+    title="use torch.no_grad() where backward never runs",
+    title_has_source=False,
+)

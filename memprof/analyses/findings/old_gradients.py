@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from memprof.analyses.findings import words
+from memprof.analyses.findings import phrases
 from memprof.analyses.findings.context import Finding, FindingContext, Release
+from memprof.analyses.findings.kind import FindingKind
 from memprof.graph.matching import ops_named, scopes_named
 from memprof.graph.phases import BACKWARD, FORWARD, OPTIMIZER
 from memprof.semantics.operators import ZEROES
@@ -15,20 +16,25 @@ from memprof.trace.columns import scatter_add
 from memprof.trace.nesting import latest
 
 _MESSAGE = "The last step's gradients stay alive through the forward pass"
+_ZERO_GRAD = (
+    "Right after optimizer.step(), in place of your current zero_grad call.",
+    "optimizer.zero_grad(set_to_none=True)",
+)
 
 
-def find(context: FindingContext, free: Mask) -> Iterator[Finding]:
+def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
     rows, run = context.rows, context.run
-    is_gradient = free & context.labelled(Category.GRADIENT)
+    is_gradient = unexplained & context.labelled(Category.GRADIENT)
     is_gradient &= (rows.hold < 0) | context.strings.where(
         rows.holder, lambda name: ".grad" in name
     )
     zeroes = ops_named(context.trace, ZEROES) & (run.autograd.node < 0)
     is_zeroed = run.usage.written_by(zeroes)
-    yield from _dropped_late(context, is_gradient & ~is_zeroed)
+    code = _ZERO_GRAD if len(scopes_named(context.trace, STEP)) else ()
+    yield from _freed_late(context, is_gradient & ~is_zeroed, code)
     own = np.flatnonzero(is_gradient & is_zeroed)
     if len(own) and not _accumulates(context):
-        size, _ = context.highest(own)
+        size, _ = context.peak_of(own)
         fix = "Call `optimizer.zero_grad(set_to_none=True)`."
         line = context.strings.text(run.places.op_source[zeroes][-1])
         yield Finding(
@@ -38,12 +44,13 @@ def find(context: FindingContext, free: Mask) -> Iterator[Finding]:
             None,
             f"{_MESSAGE}, filled with zeros.",
             fix,
-            words.bound(context, own, size),
-            _unzeroed(context, own, zeroes),
+            phrases.saving_bound(context, own, size),
+            _release_when_zeroed(context, own, zeroes),
+            code=code,
         )
 
 
-def _unzeroed(context: FindingContext, own: Ints, zeroes: Mask) -> Release:
+def _release_when_zeroed(context: FindingContext, own: Ints, zeroes: Mask) -> Release:
     """They go when they are first zeroed. What backward would add to one then takes its place."""
     uses, ops = context.trace.uses, context.trace.ops
     uses = uses.take(zeroes[uses.op] & (uses.writes > 0))
@@ -55,39 +62,44 @@ def _unzeroed(context: FindingContext, own: Ints, zeroes: Mask) -> Release:
     return Release(np.append(own, added[is_added]), pick(ops.start, zeroing, NEVER))
 
 
-def _dropped_late(context: FindingContext, is_gradient: Mask) -> Iterator[Finding]:
+def _freed_late(
+    context: FindingContext, is_gradient: Mask, code: tuple[str, ...]
+) -> Iterator[Finding]:
     """Gradients that accumulate go on to a backward pass or an update. These go ahead of both."""
     rows, lifetimes, spans = context.rows, context.run.lifetimes, context.run.phases.spans
     forward = spans.take(spans.name == FORWARD)
-    busy = spans.take(np.isin(spans.name, (BACKWARD, OPTIMIZER)))
-    last_forward, last_busy = (each.start.searchsorted(rows.end) - 1 for each in (forward, busy))
+    consumers = spans.take(np.isin(spans.name, (BACKWARD, OPTIMIZER)))
+    last_forward, last_consumer = (
+        each.start.searchsorted(rows.end) - 1 for each in (forward, consumers)
+    )
     since, until = pick(forward.start, last_forward, BEFORE), pick(forward.end, last_forward)
-    is_spent = is_gradient & (pick(busy.start, last_busy, BEFORE) < since)
-    is_spent &= context.done_at < since
+    is_stale = is_gradient & (pick(consumers.start, last_consumer, BEFORE) < since)
+    is_stale &= context.last_needed_at < since
     # One that is never freed must have had its update, and not have outlived the rest of its pass.
-    had_update = (pick(busy.name, last_busy) == OPTIMIZER) & (lifetimes.phase == BACKWARD)
+    had_update = (pick(consumers.name, last_consumer) == OPTIMIZER) & (lifetimes.phase == BACKWARD)
     had_update &= ~np.isin(lifetimes.span, lifetimes.span[is_gradient & ~context.at_peak])
     is_at_peak = context.at_peak & (since <= context.peak.time_ns)
     is_kept = np.where(
         lifetimes.is_never_freed, had_update & is_at_peak, is_at_peak | (rows.end >= until)
     )
-    own = np.flatnonzero(is_spent & is_kept)
+    own = np.flatnonzero(is_stale & is_kept)
     if len(own):
         size = int(scatter_add(last_forward[own], rows.bytes[own], len(forward)).max())
         release = Release(own, since[own])
-        effect = words.effect(context.drop(release))
+        effect = phrases.effect(context.peak_reduction(release))
         fix = "Call `optimizer.zero_grad()` right after `optimizer.step()`."
-        if not len(scopes_named(context.trace, STEP)) and context.trace.has(Evidence.OPERATORS):
+        if not code and context.trace.has(Evidence.OPERATORS):
             fix = "Drop them once they have served, with `model.zero_grad()` or `del`."
         yield Finding(
             own,
             size,
-            _line(context, int(until[own].max())),
+            _forward_source(context, int(until[own].max())),
             None,
             f"{_MESSAGE}.",
             fix,
             effect,
             release,
+            code=code,
         )
 
 
@@ -97,9 +109,18 @@ def _accumulates(context: FindingContext) -> bool:
     return bool((phases.spans.name == BACKWARD).sum() >= 2 * max(len(phases.updates), 1))
 
 
-def _line(context: FindingContext, time: int) -> str | None:
+def _forward_source(context: FindingContext, time: int) -> str | None:
     """Of the forward pass that ends then. No operator shows where `zero_grad` is."""
     ops, places = context.trace.ops, context.run.places
     frame = pick(ops.frame, np.searchsorted(ops.start, [time], "right") - 1)
     caller, source = pick(places.frame_caller, frame)[0], pick(places.frame_source, frame)[0]
     return context.strings.text(caller if caller >= 0 else source)
+
+
+KIND = FindingKind(
+    "old_gradients",
+    find,
+    needs=(),
+    title="free the gradients before the next forward pass",
+    title_has_source=False,
+)

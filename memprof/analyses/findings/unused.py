@@ -6,29 +6,29 @@ from itertools import takewhile
 
 import numpy as np
 
-from memprof.analyses.findings import deletion, words
+from memprof.analyses.findings import deletion, phrases
 from memprof.analyses.findings.context import Finding, FindingContext, Release
-from memprof.analyses.findings.holding import (
+from memprof.analyses.findings.holders import (
     Holder,
-    goes_via,
-    has_grip,
     holder_keys,
-    holder_of,
-    without_items,
+    is_held_as,
+    is_held_via,
+    main_holder,
+    without_item_suffix,
 )
 from memprof.analyses.idle import is_unused
 from memprof.trace import Category, Grip, Ints, Mask, Via, pick
 from memprof.trace.columns import group_ids, mask_of
 
-_STEP = re.compile(r"\.?\w+|\[[^]]*\]")  # of an expression
+_EXPRESSION_PART = re.compile(r"\.?\w+|\[[^]]*\]")  # of an expression
 
 
-def find(context: FindingContext, free: Mask) -> Iterator[Finding]:
+def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
     """A container that is partly in use is a dataset, and a model's unused layers are its own."""
     rows, holds = context.rows, context.trace.holds
-    unused = free & context.at_peak & is_unused(context.table, rows)
-    unused &= (pick(holds.is_users, rows.hold) > 0) & ~has_grip(context, rows.hold, Grip.CYCLE)
-    unused &= ~goes_via(context, rows.hold, Via.DATASET)
+    unused = unexplained & context.at_peak & is_unused(context.table, rows)
+    unused &= (pick(holds.is_users, rows.hold) > 0) & ~is_held_as(context, rows.hold, Grip.CYCLE)
+    unused &= ~is_held_via(context, rows.hold, Via.DATASET)
     key = holder_keys(context, rows.hold)
     name, _ = group_ids(pick(holds.variable, rows.hold), pick(holds.function, rows.hold))
     in_use = (
@@ -40,8 +40,8 @@ def find(context: FindingContext, free: Mask) -> Iterator[Finding]:
     unused = unused & ~np.isin(key, key[in_use]) & ~(is_state & is_partly_used)
     unused &= ~(is_update & context.trains & ~_is_of_unused_weight(context, unused))
     for own in context.groups(unused, name, np.where(is_partly_used, key, 0)):
-        if holder := holder_of(context, own):
-            yield _unused(context, own, holder, bool(is_partly_used[own[0]]))
+        if holder := main_holder(context, own):
+            yield _unused_finding(context, own, holder, bool(is_partly_used[own[0]]))
 
 
 def _is_of_unused_weight(context: FindingContext, unused: Mask) -> Mask:
@@ -49,27 +49,28 @@ def _is_of_unused_weight(context: FindingContext, unused: Mask) -> Mask:
     return mask_of(pairs.other[unused[pairs.parameter]], len(unused))
 
 
-def _unused(context: FindingContext, own: Ints, holder: Holder, is_partly_used: bool) -> Finding:
-    rows, shown = context.rows, context.largest(own)
-    spelled = context.strings.decode(np.unique(context.trace.holds.expression[rows.hold[own]]))
-    agreed = takewhile(
-        lambda steps: len(set(steps)) == 1, zip(*map(_STEP.findall, spelled), strict=False)
+def _unused_finding(
+    context: FindingContext, own: Ints, holder: Holder, is_partly_used: bool
+) -> Finding:
+    rows, shown = context.rows, context.representative(own)
+    expressions = context.strings.decode(np.unique(context.trace.holds.expression[rows.hold[own]]))
+    common_parts = takewhile(
+        lambda parts: len(set(parts)) == 1,
+        zip(*map(_EXPRESSION_PART.findall, expressions), strict=False),
     )
-    shared = without_items("".join(steps[0] for steps in agreed))
+    shared = without_item_suffix("".join(parts[0] for parts in common_parts))
     if holder.name.startswith(holder.expression):
         holder = holder._replace(name=shared + holder.place, expression=shared)
     target = shared if is_partly_used else holder.variable
-    fix = deletion.other_than_del(holder) or (
+    fix = deletion.special_release_advice(holder) or (
         f"`del {target}`{holder.place} once it has served, if nothing later needs it."
     )
-    release = Release(own, context.done_at[own])
-    message = (
-        f"{holder.subject} holds {words.several(context, own, shown)}, unused by any recorded pass."
-    )
-    size, effect = context.size(own), words.effect(context.drop(release))
+    release = Release(own, context.last_needed_at[own])
+    message = f"{holder.subject} holds {phrases.describe_group(context, own, shown)}, unused by any recorded pass."
+    size, effect = context.size(own), phrases.effect(context.peak_reduction(release))
     if context.labelled(Category.PARAMETER)[own].any():  # a search finds one way to each module
         fix += " Do the same for any model that wraps it."
-        effect = words.bound(context, own, size)
+        effect = phrases.saving_bound(context, own, size)
     return Finding(
-        own, size, words.source(context, shown), holder.name, message, fix, effect, release
+        own, size, phrases.source(context, shown), holder.name, message, fix, effect, release
     )

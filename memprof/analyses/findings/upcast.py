@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from memprof.analyses.findings import chains, words
+from memprof.analyses.findings import chains, phrases
 from memprof.analyses.findings.context import Finding, FindingContext, Release
-from memprof.analyses.findings.holding import name_of
+from memprof.analyses.findings.holders import holder_name
+from memprof.analyses.findings.kind import FindingKind
 from memprof.graph.matching import ops_named
 from memprof.semantics.operators import CASTS, PICKS
 from memprof.trace import Category, Ints, Mask
@@ -14,17 +15,19 @@ from memprof.trace.columns import mask_of, scatter_add
 from memprof.trace.shapes import item_size, view_bytes
 from memprof.units import format_size
 
-_LITTLE = 8  # an eighth
-_WIDENS = 4  # a head's result is this many times its input, or cutting earlier would gain little
+_READ_DIVISOR = 8  # an eighth
+_MIN_WIDENING = (
+    4  # a head's result is this many times its input, or cutting earlier would gain little
+)
 
 
-def find(context: FindingContext, free: Mask) -> Iterator[Finding]:
+def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
     rows, run = context.rows, context.run
-    read, readers = _reading(context)
-    is_wasted = free & (read > 0) & (read * _LITTLE <= rows.bytes) & (rows.maker >= 0)
+    read, readers = _bytes_read(context)
+    is_wasted = unexplained & (read > 0) & (read * _READ_DIVISOR <= rows.bytes) & (rows.maker >= 0)
     is_wasted &= context.labelled(Category.ACTIVATION) & ~run.is_saved & (context.elements > 0)
     is_wasted &= ~(
-        run.lifetimes.is_never_freed & context.is_reused
+        run.lifetimes.is_never_freed & context.is_read_in_later_pass
     )  # a table, of which more is read later
     for own in context.groups(is_wasted, rows.frame, rows.op):
         shown = int(own[np.abs(rows.start[own] - context.peak.time_ns).argmin()])
@@ -32,25 +35,25 @@ def find(context: FindingContext, free: Mask) -> Iterator[Finding]:
         if not context.reads_weight[
             ops[0]
         ]:  # what leads to it goes too, if nothing else reads that
-            carries = (context.elements == elements) & (readers == 1)
-            ops += chains.earlier(context, ops[0], carries, context.reads_weight)
-        heads = [op for op in ops if chains.widens(context, op, elements, _WIDENS)]
+            is_followed = (context.elements == elements) & (readers == 1)
+            ops += chains.upstream(context, ops[0], is_followed, context.reads_weight)
+        heads = [op for op in ops if chains.widens(context, op, elements, _MIN_WIDENING)]
         casts = [op for op in ops if _upcasts(context, op)]
         if heads or casts:
             chain = np.flatnonzero(
-                free & chains.made_by(context, ops, []) & (rows.bytes >= elements)
+                unexplained & chains.made_by(context, ops, []) & (rows.bytes >= elements)
             )
-            size, verb = context.highest(chain)[0] - int(read[shown]), "upcast" if casts else "made"
+            size, verb = context.peak_of(chain)[0] - int(read[shown]), "upcast" if casts else "made"
             message = (
-                f"{words.origin(context, shown)} is {verb} whole, and only "
+                f"{phrases.origin(context, shown)} is {verb} whole, and only "
                 f"{format_size(int(read[shown]))} of it is read."
             )
-            fix, effect = _fix(context, heads, casts), words.bound(context, chain, size)
-            source = words.source(context, shown)
+            fix, effect = _fix(context, heads, casts), phrases.saving_bound(context, chain, size)
+            source = phrases.source(context, shown)
             alike = np.isin(context.site, context.site[chain]) & (rows.bytes >= elements)
             cut = np.flatnonzero(alike)
             kept = np.ceil(rows.bytes[cut] * (read[shown] / rows.bytes[shown])).astype(np.int64)
-            release, holder = Release(cut, rows.start[cut], kept), name_of(context, own)
+            release, holder = Release(cut, rows.start[cut], kept), holder_name(context, own)
             yield Finding(
                 np.union1d(own, chain), size, source, holder, message, fix, effect, release
             )
@@ -59,16 +62,16 @@ def find(context: FindingContext, free: Mask) -> Iterator[Finding]:
 def _fix(context: FindingContext, heads: list[int], casts: list[int]) -> str:
     frame = int(context.trace.ops.frame[(heads or casts)[-1]])
     step = "the head" if heads else "the cast"
-    place = f" at {source}" if (source := words.source_at(context, frame)) else ""
+    place = f" at {source}" if (source := phrases.source_at(context, frame)) else ""
     hint = (
         " (in transformers, `logits_to_keep=1`)"
-        if heads and words.is_in_library(context, frame)
+        if heads and phrases.is_in_library(context, frame)
         else ""
     )
     return f"Take the slice before {step}{place}{hint}."
 
 
-def _reading(context: FindingContext) -> tuple[Ints, Ints]:
+def _bytes_read(context: FindingContext) -> tuple[Ints, Ints]:
     """How many bytes of each allocation are read, and by how many operators. One that makes and
     writes nothing only takes a view, and one that picks elements reads as much as it gives."""
     trace, uses, count = context.trace, context.trace.uses, len(context.rows)
@@ -94,3 +97,6 @@ def _upcasts(context: FindingContext, op: int) -> bool:
     return bool(
         made >= 2 * context.elements[given] * item_size(text(context.rows.dtype[given]) or "")
     )
+
+
+KIND = FindingKind("upcast", find, title="compute only the slice that is read")

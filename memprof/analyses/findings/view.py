@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from memprof.analyses.findings import words
+from memprof.analyses.findings import phrases
 from memprof.analyses.findings.context import Finding, FindingContext, Release
-from memprof.analyses.findings.holding import holder_keys, holder_of, is_in_users_hands
+from memprof.analyses.findings.holders import holder_keys, is_held_by_user, main_holder
+from memprof.analyses.findings.kind import FindingKind
 from memprof.analyses.timeline import totals
 from memprof.trace import BEFORE, NONE, Category, Grip, Ints, Mask, Via, pick
 from memprof.trace.columns import group_ids, mask_of, scatter_max
@@ -15,10 +16,10 @@ from memprof.trace.nesting import covered
 from memprof.trace.shapes import BLOCK_UNIT, view_bytes
 from memprof.units import format_size
 
-_SMALL = 3  # times smaller than its storage
+_MIN_RATIO = 3  # times smaller than its storage
 
 
-def find(context: FindingContext, free: Mask) -> Iterator[Finding]:
+def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
     """The last search found only small views of it, and no operator was given more of it later."""
     rows, holds, uses, ops = (
         context.rows,
@@ -28,23 +29,29 @@ def find(context: FindingContext, free: Mask) -> Iterator[Finding]:
     )
     viewed, seen = pick(holds.viewed, rows.hold), pick(holds.time, rows.hold)
     is_view = (
-        free & is_in_users_hands(context, rows.hold) & (viewed * _SMALL <= rows.bytes - BLOCK_UNIT)
+        unexplained
+        & is_held_by_user(context, rows.hold)
+        & (viewed * _MIN_RATIO <= rows.bytes - BLOCK_UNIT)
     )
     is_view &= ~context.labelled(Category.PARAMETER, Category.COMMUNICATION, Category.GRADIENT)
     if not is_view.any():
         return
-    wide = uses.take(view_bytes(context.strings, uses.shape, uses.dtype) > viewed[uses.allocation])
-    since = scatter_max(wide.allocation, ops.end[wide.op], len(rows), BEFORE).clip(rows.start)
+    wide_uses = uses.take(
+        view_bytes(context.strings, uses.shape, uses.dtype) > viewed[uses.allocation]
+    )
+    since = scatter_max(wide_uses.allocation, ops.end[wide_uses.op], len(rows), BEFORE).clip(
+        rows.start
+    )
     is_view &= (since < seen) & ~_has_other_holders(context, seen) & ~_is_loop_variable(context)
-    wide = wide.take(context.run.autograd.node[wide.op] < 0)
-    cut_by = scatter_max(wide.allocation, wide.op, len(rows))
+    wide_uses = wide_uses.take(context.run.autograd.node[wide_uses.op] < 0)
+    slicing_op = scatter_max(wide_uses.allocation, wide_uses.op, len(rows))
     for own in context.groups(is_view, holder_keys(context, rows.hold)):
-        unseen = rows.take(own).replace(start=since[own], bytes=rows.bytes[own] - viewed[own])
-        size = int(totals(unseen, context.table.start)[1].max())
+        outside_view = rows.take(own).replace(start=since[own], bytes=rows.bytes[own] - viewed[own])
+        size = int(totals(outside_view, context.table.start)[1].max())
         # A loop's variable may have the view until the next one is taken.
         taken = np.sort(since[own])
         replaced = np.append(taken, taken[-1])[taken.searchsorted(since[own], "right")]
-        yield from _finding(context, Release(own, replaced + 1, viewed[own]), size, cut_by)
+        yield from _finding(context, Release(own, replaced + 1, viewed[own]), size, slicing_op)
 
 
 def _has_other_holders(context: FindingContext, seen: Ints) -> Mask:
@@ -59,29 +66,35 @@ def _is_loop_variable(context: FindingContext) -> Mask:
     name, _ = group_ids(context.rows.holder)
     holds_one = ~context.strings.where(context.rows.holder, lambda text: ANY_ITEM in text)
     is_replaced = holds_one & (np.bincount(name)[name] > 1) & (context.rows.maker >= 0)
-    is_carried = mask_of(name[context.is_reused], len(name))[name]
-    found: Mask = is_replaced & ~is_carried & (context.passes_outlived < _SMALL)
+    is_carried = mask_of(name[context.is_read_in_later_pass], len(name))[name]
+    found: Mask = is_replaced & ~is_carried & (context.passes_outlived < _MIN_RATIO)
     return found
 
 
 def _finding(
-    context: FindingContext, release: Release, size: int, cut_by: Ints
+    context: FindingContext, release: Release, size: int, slicing_op: Ints
 ) -> Iterator[Finding]:
     own = release.rows
-    shown, holder = context.largest(own), holder_of(context, own)
+    shown, holder = context.representative(own), main_holder(context, own)
     if holder is None:
         return
     frame, whole = int(context.rows.frame[shown]), format_size(int(context.rows.bytes[shown]))
-    if cut_by[shown] != NONE:
-        frame, whole = int(context.trace.ops.frame[cut_by[shown]]), words.tensor(context, shown)
+    if slicing_op[shown] != NONE:
+        frame, whole = (
+            int(context.trace.ops.frame[slicing_op[shown]]),
+            phrases.tensor(context, shown),
+        )
     shape = context.strings.text(context.trace.holds.shape[context.rows.hold[shown]])
-    place = words.line(context, frame)
+    place = phrases.line(context, frame)
     message = (
         f"{holder.subject} is a {shape} view{f' from {place}' if place else ''}, which keeps all "
         f"of its {whole} alive."
     )
     copy = "copy" if holder.via == Via.ARRAY else "clone"
     fix = f"Call `.{copy}()` on the view that goes into {holder.container}."
-    source = words.source_at(context, frame)
-    effect = words.bound(context, own, size)
+    source = phrases.source_at(context, frame)
+    effect = phrases.saving_bound(context, own, size)
     yield Finding(own, size, source, holder.name, message, fix, effect, release)
+
+
+KIND = FindingKind("view", find, title="free the storage behind {holder}")

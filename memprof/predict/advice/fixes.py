@@ -1,12 +1,13 @@
-"""The findings' fixes, as options. They are free."""
+"""Turns findings into options for `suggest()`, as each `FindingKind` declares. All are free."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
 
+from memprof.analyses.findings import KINDS
 from memprof.analyses.findings.context import Finding
-from memprof.graph.matching import scopes_named
+from memprof.analyses.findings.kind import FindingKind, Replay
 from memprof.predict.advice.code import Code
 from memprof.predict.advice.names import Names
 from memprof.predict.advice.option import Cost, Option
@@ -14,74 +15,62 @@ from memprof.predict.change import Change
 from memprof.predict.changes.cache import drop_cache
 from memprof.predict.changes.release import release, with_variables
 from memprof.predict.step import Step
-from memprof.semantics.optimizers import STEP
 from memprof.trace import NONE, pick
 from memprof.trace.columns import mask_of
 
 NO_CACHE = Code.of(
-    "Once, before the loop: no key-value cache, in nested configs either.",
+    "Once, before the loop: disable the key-value cache, in nested configs too.",
     "for module in model.modules():",
     '    if hasattr(getattr(module, "config", None), "use_cache"):',
     "        module.config.use_cache = False",
 )
-_TITLES = {
-    "held": "free {}",
-    "leak": "stop the leak in {}",
-    "view": "free the storage behind {}",
-    "gathered": "reduce each result before it goes into {}",
-    "old_gradients": "free the gradients before the next forward pass",
-    "recast": "cast each weight once",
-    "upcast": "compute only the slice that is read",
-}
-_UNNAMED = {"gathered": "the list that gathers them", "leak": "what each step keeps"}
 
 
 def fixes(step: Step, names: Names, findings: Sequence[tuple[str, Finding]]) -> Iterator[Option]:
-    if unused := [each for kind, each in findings if kind == "no_grad"]:
-        code = _no_grad_code(step, names, unused)
-        yield Option(
-            "build no graph where backward never comes", Cost.FREE, code, Change(no_grad=True)
-        )
-    for kind, each in findings:
-        if each.is_needless_cache and _can_turn_off(step, names):
-            yield Option("turn the key-value cache off", Cost.FREE, NO_CACHE, edits=(drop_cache,))
-        elif each.release:
-            yield _releasing(step, kind, each)
+    """Yields an option for each finding whose fix can be replayed."""
+    found = [(KINDS[name], each) for name, each in findings]
+    if no_grad := [(kind, each) for kind, each in found if kind.replay is Replay.NO_GRAD]:
+        kind, first = no_grad[0]
+        code = _no_grad_code(step, names, [each for _, each in no_grad])
+        yield Option(kind.title_for(first), Cost.FREE, code, Change(no_grad=True))
+    for kind, each in found:
+        if kind.replay is Replay.DISABLE_CACHE:
+            if each.is_unused_cache and _can_disable_cache(step, names):
+                yield Option(kind.title_for(each), Cost.FREE, NO_CACHE, edits=(drop_cache,))
+        elif kind.replay is not Replay.NO_GRAD and each.release:
+            yield _release_option(step, kind, each)
 
 
-def _can_turn_off(step: Step, names: Names) -> bool:
-    """The cache is that of transformers, starts empty in each pass, and is `model`'s."""
+def _can_disable_cache(step: Step, names: Names) -> bool:
+    """Whether the cache is that of transformers, starts empty in each forward pass, and belongs to
+    modules that can be reached from `model`."""
     facts, table = step.facts, step.facts.table
     modules = table.strings.decode(np.unique(table.rows.module[facts.is_cache]))
     is_extended = pick(facts.changes_state, table.rows.maker[facts.is_cache], False).any()
     return bool(modules) and not is_extended and all(map(names.can_reach, modules))
 
 
-def _releasing(step: Step, kind: str, found: Finding) -> Option:
-    assert found.release
-    fix, table = found.release, step.facts.table
-    if kind in ("leak", "gathered"):
+def _release_option(step: Step, kind: FindingKind, finding: Finding) -> Option:
+    assert finding.release
+    fix = finding.release
+    if kind.replay is Replay.RELEASE_FROM_CONTAINER:
         fix = with_variables(step, fix, fix.end)
-    title = _TITLES[kind].format(found.holder or _UNNAMED.get(kind, "what is held"))
-    if found.source and kind != "old_gradients":
-        title += f", from {found.source}"
-    code = Code.of(f"In your script: {found.fix}")
-    if kind == "old_gradients" and len(scopes_named(table.trace, STEP)):
-        where = "Right after optimizer.step(), in place of the zero_grad that you have."
-        code = Code.of(where, "optimizer.zero_grad(set_to_none=True)")
-    return Option(title, Cost.FREE, code, edits=(partial(release, fix=fix),))
+    code = Code.of(*finding.code) if finding.code else Code.of(f"In your script: {finding.fix}")
+    return Option(kind.title_for(finding), Cost.FREE, code, edits=(partial(release, fix=fix),))
 
 
 def _no_grad_code(step: Step, names: Names, findings: list[Finding]) -> Code:
-    """A module that never trains can be switched for good. Any other call needs a `with` block."""
+    """Returns code that wraps `forward` in `torch.no_grad()` for modules that never train. For any
+    other call, returns a comment that asks for a `with` block."""
     table, unused = step.facts.table, step.facts.unused
     module = table.run_index.places.call_module
     is_unused = mask_of(unused.call, len(module))
     own = np.isin(module, module[is_unused]) & step.facts.modules.has_run
-    is_bare = unused.ops & (table.trace.ops.call == NONE)
+    is_outside_module = unused.ops & (table.trace.ops.call == NONE)
     chosen = list(dict.fromkeys(table.strings.decode(module[is_unused])))
-    has_bare_pass = is_bare[table.rows.maker[np.concatenate([f.rows for f in findings])]].all()
-    if has_bare_pass or (own & ~is_unused).any() or not all(map(names.can_reach, chosen)):
+    makers = table.rows.maker[np.concatenate([each.rows for each in findings])]
+    also_trains = (own & ~is_unused).any()
+    if is_outside_module[makers].all() or also_trains or not all(map(names.can_reach, chosen)):
         edits = (f"In your script: {each.fix}" for each in findings)
         return sum(map(Code.of, edits), Code())
     places = ", ".join(dict.fromkeys(filter(None, (each.source for each in findings))))

@@ -49,18 +49,18 @@ def origin(context: FindingContext, row: int) -> str:
     return f"{tensor(context, row)} from {place}" if place else tensor(context, row)
 
 
-def several(context: FindingContext, rows: Ints, shown: int) -> str:
+def describe_group(context: FindingContext, rows: Ints, shown: int) -> str:
     like = f"{len(rows):,} tensors like " if len(rows) > 1 else ""
     return like + origin(context, shown)
 
 
-def effect(drop: int) -> str:
-    if drop <= 0:
+def effect(reduction: int) -> str:
+    if reduction <= 0:
         return "That alone would not lower the peak."
-    return f"That lowers the peak by {format_size(drop)}."
+    return f"That lowers the peak by {format_size(reduction)}."
 
 
-def bound(context: FindingContext, rows: Ints, size: int) -> str:
+def saving_bound(context: FindingContext, rows: Ints, size: int) -> str:
     """For a change whose effect on the other tensors is not known."""
     if not context.at_peak[rows].any():
         return f"That saves at most {format_size(size)}, but not at the peak."

@@ -57,11 +57,11 @@ class Holder(NamedTuple):
         return (self.detail or "").endswith(".cache_clear()")
 
 
-def without_items(expression: str) -> str:
+def without_item_suffix(expression: str) -> str:
     return _LAST_ITEMS.sub("", expression + "`").removesuffix("`")
 
 
-def holder_of(context: FindingContext, rows: Ints, hold: Ints | None = None) -> Holder | None:
+def main_holder(context: FindingContext, rows: Ints, hold: Ints | None = None) -> Holder | None:
     """The one with the most bytes. `hold` stands in for the rows' own column."""
     holds, text = context.trace.holds, context.strings.text
     hold = (context.rows.hold if hold is None else hold)[rows]
@@ -87,8 +87,8 @@ def holder_of(context: FindingContext, rows: Ints, hold: Ints | None = None) -> 
     )
 
 
-def name_of(context: FindingContext, rows: Ints) -> str | None:
-    holder = holder_of(context, rows)
+def holder_name(context: FindingContext, rows: Ints) -> str | None:
+    holder = main_holder(context, rows)
     return holder.name if holder else None
 
 
@@ -101,20 +101,20 @@ def holder_keys(context: FindingContext, hold: Ints) -> Ints:
     return pick(group_ids(folded, holds.function, detail)[0], hold)
 
 
-def with_siblings(context: FindingContext, is_telling: Mask) -> Ints:
+def holds_with_fallback(context: FindingContext, is_informative: Mask) -> Ints:
     """Each row's hold if it is telling, and else that of the latest telling row from the same
     site. In a long loop, only some turns are searched."""
     rows, site = context.rows, context.site
-    telling = np.flatnonzero(is_telling & (rows.hold >= 0) & (rows.frame >= 0))
-    sibling = pick(rows.hold, scatter_max(site[telling], telling, len(site))[site])
-    return np.where((is_telling & (rows.hold >= 0)) | (sibling == NONE), rows.hold, sibling)
+    informative = np.flatnonzero(is_informative & (rows.hold >= 0) & (rows.frame >= 0))
+    sibling = pick(rows.hold, scatter_max(site[informative], informative, len(site))[site])
+    return np.where((is_informative & (rows.hold >= 0)) | (sibling == NONE), rows.hold, sibling)
 
 
-def has_grip(context: FindingContext, hold: Ints, *grips: Grip) -> Mask:
+def is_held_as(context: FindingContext, hold: Ints, *grips: Grip) -> Mask:
     return np.isin(pick(context.trace.holds.grip, hold), grips)
 
 
-def goes_via(context: FindingContext, hold: Ints, via: Via) -> Mask:
+def is_held_via(context: FindingContext, hold: Ints, via: Via) -> Mask:
     found: Mask = pick(context.trace.holds.via, hold) == via
     return found
 
@@ -123,10 +123,10 @@ def last_seen_alive(context: FindingContext) -> Ints:
     """When each was last used, or had a holder other than a cycle."""
     holds, rows = context.trace.holds.take(context.trace.holds.grip != Grip.CYCLE), context.rows
     seen = scatter_max(holds.allocation, holds.time, len(rows), BEFORE)
-    return np.maximum(seen, context.done_at)
+    return np.maximum(seen, context.last_needed_at)
 
 
-def is_in_users_hands(context: FindingContext, hold: Ints) -> Mask:
+def is_held_by_user(context: FindingContext, hold: Ints) -> Mask:
     return pick(context.trace.holds.in_users_hands(), hold, False)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from memprof.units import format_size as size
 
-_REAL_SHARE = 0.03  # of the device. Any run has less than this idle, or beyond the usual context
+_MIN_SHARE = 0.03  # of the device. Any run has less than this idle, or beyond the usual context
 _ADDRESS_SPACE = 1 << 48
 _SHRINK = "Shrink the largest categories below."
 _NO_CAPACITY = (
@@ -15,7 +15,7 @@ Verdict = tuple[str, str]  # the cause, and the same in words
 
 
 @dataclass(frozen=True)
-class State:
+class DeviceState:
     """In bytes, and None where the trace does not give it."""
 
     requested: int
@@ -38,7 +38,7 @@ class State:
         return f"{size(self.allocated)} alive + {asked} = {size(self.needed)}"
 
 
-def judge(state: State) -> Verdict:
+def diagnose(state: DeviceState) -> Verdict:
     asked, capacity = f"{size(state.requested)} requested", state.capacity
     if state.requested > (capacity or _ADDRESS_SPACE):
         limit = "on the device" if capacity else "of address space"
@@ -53,16 +53,16 @@ def judge(state: State) -> Verdict:
             "a limit (set_per_process_memory_fraction)."
         )
     if state.reserved is None:
-        return _without_a_cache(state)
+        return _diagnose_without_reserved(state)
     if capacity is None and state.free is None:
         return "unknown", (
             f"The trace cannot tell: {state.arithmetic}, but it gives neither the device's size "
             "nor its free memory. Give the size with --capacity or oom(capacity=...)."
         )
-    return _Parts(state, state.reserved).weighed()
+    return _DeviceBreakdown(state, state.reserved).diagnose()
 
 
-def _without_a_cache(state: State) -> Verdict:
+def _diagnose_without_reserved(state: DeviceState) -> Verdict:
     capacity = state.capacity
     if capacity is not None and state.needed > capacity:
         filled = f"{state.arithmetic} > {size(capacity)}"
@@ -74,10 +74,10 @@ def _without_a_cache(state: State) -> Verdict:
     )
 
 
-class _Parts:
+class _DeviceBreakdown:
     """The device is what is alive, the idle cache, what is free, and what is outside PyTorch."""
 
-    def __init__(self, state: State, reserved: int) -> None:
+    def __init__(self, state: DeviceState, reserved: int) -> None:
         self._state, self._reserved = state, reserved
         self._idle = max(reserved - state.allocated, 0)
         beyond = max((state.capacity or 0) - reserved, 0)
@@ -87,27 +87,27 @@ class _Parts:
         self._outside = max(beyond - self._free, 0)
         self._whole = state.capacity or reserved + self._free
 
-    def weighed(self) -> Verdict:
+    def diagnose(self) -> Verdict:
         """Of the idle cache and other processes, the larger is to blame, if it is a real share and
         being rid of it would make room. Otherwise the tensors are."""
         state = self._state
         reusable = max(self._idle - state.private, 0)
-        foreign = max(self._outside - state.context, 0)
+        external = max(self._outside - state.context, 0)
         blamed = max(
             (reusable * (reusable + self._free >= state.requested), "fragmented"),
-            (foreign * (foreign + reusable + self._free >= state.requested), "outside"),
+            (external * (external + reusable + self._free >= state.requested), "outside"),
         )
         room = reusable + self._free - state.requested
-        least = _REAL_SHARE * self._whole
-        if blamed[0] < least <= state.private and room + state.private >= 0:
-            cause, words = "full", self._in_private_pools(room + state.private)
-        elif blamed[0] < least:
-            cause, words = self._full(-room)
+        threshold = _MIN_SHARE * self._whole
+        if blamed[0] < threshold <= state.private and room + state.private >= 0:
+            cause, text = "full", self._in_private_pools(room + state.private)
+        elif blamed[0] < threshold:
+            cause, text = self._full(-room)
         elif blamed[1] == "fragmented":
-            cause, words = "fragmented", self._fragmented(room)
+            cause, text = "fragmented", self._fragmented(room)
         else:
-            cause, words = "outside", self._held_outside(room + foreign)
-        return cause, f"{words} {self._listed()}"
+            cause, text = "outside", self._held_outside(room + external)
+        return cause, f"{text} {self._describe()}"
 
     def _full(self, missing: int) -> Verdict:
         state, whole = self._state, size(self._whole)
@@ -155,7 +155,7 @@ class _Parts:
             f"and at NCCL's buffers. With the device to itself it would have {size(room)} of room."
         )
 
-    def _listed(self) -> str:
+    def _describe(self) -> str:
         state = self._state
         private = f" ({size(state.private)} of it in private pools)" * bool(state.private)
         parts = [
