@@ -6,7 +6,7 @@ import pytest
 
 import memprof
 from memprof.cli import main
-from tests.support import FILES, GIB, KIB, ROOT
+from tests.support import FILES, GIB, ROOT
 
 DATA = ROOT / "data"
 
@@ -33,10 +33,18 @@ def test_a_peak_and_a_leak_outside_the_recording(capsys):
     assert any("the run reached 1.22 GiB" in text for text in texts)
 
 
-def test_a_cache_grows_evenly_although_its_blocks_do_not():
-    """Each token adds keys and values for 4 layers, a batch of 64 and a width of 512."""
+def test_a_leak_outside_the_recording_is_a_note_and_not_a_row():
+    profile = memprof.load(DATA / "gpu-run.memprof")
+    (note,) = [each for each in profile.notes if "1.00 MiB a step" in each]
+    assert profile.leaks().empty and note in profile.leaks().attrs["notes"]
+    assert profile.findings().empty and note in repr(profile)
+
+
+def test_a_cache_is_no_leak_and_grows_evenly_although_its_blocks_do_not():
+    """Each token adds 1 MiB: keys and values for 4 layers, a batch of 64 and a width of 512."""
     leaks = memprof.load(FILES / "gpu-generation.memprof").leaks()
-    assert leaks["bytes_per_step"].tolist()[:2] == [4 * 64 * 512 * 4] * 2 == [512 * KIB] * 2
+    note = leaks.attrs["notes"][0]
+    assert leaks.empty and "grows by 1.00 MiB a step" in note and "`kv_cache`" in note
 
 
 def test_a_failure_in_an_unrecorded_step():

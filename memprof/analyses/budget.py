@@ -1,4 +1,4 @@
-"""Holding a run to limits on its memory."""
+"""Checks a run against limits on its memory."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -21,8 +21,8 @@ from memprof.units import format_size
 class Check:
     name: str  # TOTAL, or a category
     limit: int
-    peak: Peak  # of that memory alone
-    bytes: int  # above the peak's, where the allocator counted more outside the recording
+    peak: Peak  # of that category alone
+    bytes: int  # exceeds `peak.bytes` if the allocator counted more outside the recording
 
     @property
     def passed(self) -> bool:
@@ -30,7 +30,8 @@ class Check:
 
 
 def check(table: AllocationTable, limits: Mapping[str, int], device: object = None) -> list[Check]:
-    """A category is held to its own highest point, which need not be at the overall peak."""
+    """Compares each limit with the highest point of its own category, which need not be at the
+    overall peak."""
     require_times(table)
     name = choose(table, device)
     rows = rows_on(table, name)
@@ -45,6 +46,8 @@ def check(table: AllocationTable, limits: Mapping[str, int], device: object = No
 
 
 def run_peak(recorded: Peak) -> int:
+    """Returns the larger of the recorded peak and the whole run's peak by the allocator's
+    counters."""
     counted = counted_peak(recorded._table, recorded.device)
     return max(recorded.bytes, counted.bytes if counted else 0)
 
@@ -56,15 +59,16 @@ def require_categories(limits: Mapping[str, int], own_labels: list[str]) -> None
 
 
 def without_bystanders(table: AllocationTable) -> AllocationTable:
-    """Drops what was alive before the window and not used in it, such as other tests' tensors."""
+    """Drops allocations that predate the window and are not used in it, such as other tests'
+    tensors."""
     rows = table.rows
     return replace(table, rows=rows.take((rows.made > 0) | (rows.last_user >= 0)))
 
 
 def caveat(table: AllocationTable, limit: int, device: object = None) -> str | None:
-    """Why a peak within `limit` would prove nothing."""
+    """Returns the reason that a peak within `limit` would not prove that the run fits, or None."""
     if table.has_failed:
-        return "the run ran out of memory, so its real need is unknown. See `memprof summary`."
+        return "the run ran out of memory, so its true peak is unknown. See `memprof summary`."
     if (simulation := table.trace.simulation) and simulation.gaps:
         return f"the simulation did not reach {'; or '.join(simulation.gaps)}."
     if table.trace.has(Evidence.KERNELS) and device is None and devices(table) == ["cpu"]:

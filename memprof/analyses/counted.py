@@ -1,4 +1,4 @@
-"""What a device's counters say about a whole run, recorded or not."""
+"""What a device's allocator counters say about the whole run, including unrecorded steps."""
 
 from typing import NamedTuple
 
@@ -8,12 +8,13 @@ from memprof.trace import NONE, Readings
 
 class RunPeak(NamedTuple):
     bytes: int
-    step: int  # the script's number for it
-    is_at_end: bool  # it came after the end of the last whole step
+    step: int  # as the script counts its steps
+    is_at_end: bool  # the peak came after the last complete step
 
 
 def counted_peak(table: AllocationTable, device: str) -> RunPeak | None:
-    """The peak of the whole run, where the device has counters."""
+    """Returns the whole run's peak, or None for a device without counters, a window or a
+    prediction."""
     own = counter_readings(table, device)
     if not len(own) or not table.is_whole:
         return None

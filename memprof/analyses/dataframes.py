@@ -43,7 +43,8 @@ def allocations(rows: Rows, strings: Strings) -> pd.DataFrame:
 
 
 def parameters(table: AllocationTable) -> pd.DataFrame:
-    """Each step has a new gradient: the row gives the latest."""
+    """Returns a row for each parameter. Each step allocates a new gradient, and the row has the
+    latest."""
     rows, strings, pairs = table.rows, table.strings, table.pairs
     row_of = scatter_max(
         rows.id, np.arange(len(rows)), int(np.append(rows.id, pairs.other).max(initial=0)) + 1
@@ -93,7 +94,8 @@ def usage(table: AllocationTable, device: object, grouping: Grouping) -> pd.Data
 
 
 def chosen_ids(rows: Rows, mask: Any) -> list[int]:
-    """The ids that a mask over `allocations` picks. A missing value picks nothing."""
+    """Returns the ids that a boolean mask over `allocations` selects. A missing value counts as
+    False."""
     is_series = isinstance(mask, pd.Series)
     try:
         values = mask if is_series else pd.Series(mask if np.ndim(mask) == 1 else None, rows.id)

@@ -1,4 +1,4 @@
-"""The devices of a run, and the one that a question is about."""
+"""Lists the devices of a run, and resolves a `device` argument."""
 
 from weakref import WeakKeyDictionary
 
@@ -12,7 +12,8 @@ _devices_by_table: WeakKeyDictionary[AllocationTable, list[str]] = WeakKeyDictio
 
 
 def devices(table: AllocationTable) -> list[str]:
-    """Accelerators by falling peak, then the CPU. The first is the default."""
+    """Returns the accelerators by descending peak, then the CPU. The first is the default
+    device."""
     if table not in _devices_by_table:
         used = np.append(table.trace.allocations.device, table.trace.ooms.device)
         codes = np.unique(np.append(used, table.rows.device))
@@ -25,7 +26,8 @@ def devices(table: AllocationTable) -> list[str]:
 
 
 def choose(table: AllocationTable, device: object) -> str:
-    """A kind with no number, such as `cuda` or `gpu`, is the fullest of its kind."""
+    """Returns the name of the device that the argument means. A type without an index, such as
+    `cuda` or `gpu`, means the device of that type with the highest peak."""
     present = devices(table)
     if device is None:
         return present[0]
@@ -48,7 +50,8 @@ def rows_on(table: AllocationTable, device: str) -> Rows:
 
 
 def failures_on(table: AllocationTable, device: str) -> Ooms:
-    """One whose device the profiler hid is taken for the default's."""
+    """Returns the device's out-of-memory events. An event whose device the profiler did not report
+    is assigned to the default device."""
     failures, find = table.ooms, table.strings.find
     named = np.where(failures.device < 0, find(devices(table)[0]), failures.device)
     return failures.take(named == find(device))

@@ -1,4 +1,4 @@
-"""Two runs, each at its own peak."""
+"""Compares two runs, each at its own peak."""
 
 import pandas as pd
 
@@ -7,7 +7,7 @@ from memprof.analyses.peak import Peak, breakdown
 
 
 def diff(before: Peak, after: Peak, grouping: Grouping) -> pd.DataFrame:
-    """Groups by falling size of their change."""
+    """Returns each group's bytes before and after, sorted by the size of the change."""
     old, new = (breakdown(peak._table, peak._rows, grouping) for peak in (before, after))
     groups = old.index.union(new.index, sort=False)
     # Reindexing with a fill keeps integers; an outer join would pass them through floats.

@@ -1,4 +1,7 @@
-"""A device's allocations, few enough for a web page. What is alive at a kept moment is exact."""
+"""Reduces a device's allocations to few enough rows for the HTML report.
+
+At each moment that is kept, the bytes alive are exact.
+"""
 
 from dataclasses import dataclass
 
@@ -17,7 +20,7 @@ _ALWAYS_KEPT = ("category", "phase", "reason", "module")
 KIND_COLUMNS = (*_ALWAYS_KEPT, "op", "source", "shape", "dtype", "holder")
 _MAX_MOMENTS = 30_000
 _FIRST_BINS = 4_000
-_MAX_MEMBERS = 24  # that a merged row lists
+_MAX_MEMBERS = 24  # allocations listed for each merged row
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,9 +29,9 @@ class Digest:
     time: Ints
     peak: int  # an index into `time`
     kinds: Ints  # a row of text codes for each distinct set of KIND_COLUMNS and stack
-    is_brief: Mask  # the kinds that kept only the first few columns
+    is_brief: Mask  # the kinds that kept only the columns in _ALWAYS_KEPT
     stacks: Ints  # each kind's innermost row of `frames`
-    frames: Frames  # those outside torch
+    frames: Frames  # only frames outside torch
     # One entry for each group of allocations of a kind that are alive at the same kept moments.
     kind: Ints
     first: Ints
@@ -36,10 +39,10 @@ class Digest:
     bytes: Ints
     count: Ints
     id: Ints  # of the group's largest allocation
-    members: Ints  # the largest of each merged group: rows of the group, an id and bytes
+    members: Ints  # (group, id, bytes) for the largest allocations of each merged group
     all_moments: int
     all_allocations: int
-    unnamed: int  # allocations of those
+    unnamed: int  # the number of allocations whose kind `is_brief`
 
 
 def digest(table: AllocationTable, device: str, max_rows: int, max_kinds: int) -> Digest:
@@ -90,8 +93,9 @@ def digest(table: AllocationTable, device: str, max_rows: int, max_kinds: int) -
 def _merged(
     rows: Rows, kind: Ints, time: Ints, level: Ints, max_rows: int
 ) -> tuple[Ints, Ints, Ints]:
-    """The kept moments, the rows that are alive at any, largest first, and their groups. Tensors
-    of unlike sizes share a group only where there is no room to tell them apart."""
+    """Returns the kept moments, the rows that are alive at any of them (largest first), and each
+    row's group. Tensors of different sizes share a group only if `max_rows` is too few to separate
+    them."""
     order = np.argsort(-rows.bytes, kind="stable")
     bins = len(time) if len(time) <= _MAX_MOMENTS else _FIRST_BINS
     while True:

@@ -1,4 +1,4 @@
-"""Refusing a question for which the trace lacks the evidence, with how to record it."""
+"""Errors for questions that the trace lacks the evidence to answer, with how to record it."""
 
 from memprof.errors import EvidenceError
 from memprof.inference import AllocationTable

@@ -100,7 +100,7 @@ def _stack(table: AllocationTable, innermost: int) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Box:
-    """A tensor, or without a category an operator, in the graph around one allocation."""
+    """A node in the graph around one allocation: a tensor, or an operator if `category` is None."""
 
     key: tuple[str, int]
     column: int
@@ -111,7 +111,8 @@ class Box:
 
 
 def neighbourhood(explanation: Explanation) -> tuple[list[Box], list[tuple[Box, Box]], int]:
-    """Its maker with the inputs, and its users with their results. Also the users left out."""
+    """Returns the boxes and arrows around an allocation, and the number of consumers left out. The
+    boxes are its producer with that operator's inputs, and its consumers with their results."""
     table, own = explanation._table, explanation.allocation_id
     rows, uses, text = table.rows, table.trace.uses, table.strings.text
     boxes: dict[tuple[str, int], Box] = {}

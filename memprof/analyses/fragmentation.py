@@ -22,12 +22,12 @@ _PINNED_BELOW = 4  # a segment is pinned if under a quarter of it is in use
 class Fragmentation:
     device: str
     timeline: pd.DataFrame  # allocated and reserved bytes, indexed by time_ns
-    largest_free_block: int | None  # these two are None unless the source is a snapshot
+    largest_free_block: int | None  # this and `pinned` are None without a snapshot's blocks
     pinned: pd.DataFrame | None
 
 
 def reserved(table: AllocationTable, device: str) -> tuple[Ints, Ints]:
-    """The times at which the reserved total is known, and its value from then on."""
+    """Returns the times at which the reserved total is known, and its value from each time on."""
     own = table.totals
     own = own.take((own.device == table.strings.find(device)) & (own.reserved >= 0))
     if not own.reserved.any():
@@ -36,7 +36,7 @@ def reserved(table: AllocationTable, device: str) -> tuple[Ints, Ints]:
             "from an accelerator."
         )
         if table.trace.has(Evidence.ALLOCATOR_HISTORY):
-            why = "it lacks some of its segments' actions. Leave those out of skip_actions."
+            why = "the snapshot lacks some segment events. Remove them from skip_actions."
         raise EvidenceError(f"The {device} memory of this trace has no reserved total: {why}")
     return own.time, own.reserved
 

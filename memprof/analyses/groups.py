@@ -65,7 +65,7 @@ class Grouping:
         return cls(tuple(map(str, columns)), depth, fold)
 
     def split(self, rows: Rows, strings: Strings) -> tuple[Ints, "pd.Index[Any]"]:
-        """Each row's group, and the groups' labels. Categories come in stacking order."""
+        """Returns each row's group, and the groups' labels. Categories come in stacking order."""
         keys, labels = zip(*(self._key(c, rows, strings) for c in self.columns), strict=True)
         if len(keys) == 1:
             return keys[0], pd.Index(labels[0], name=self.columns[0], tupleize_cols=False)
@@ -101,7 +101,7 @@ BY_CATEGORY = Grouping(("category",))
 
 
 def stacking_order(label: str) -> tuple[int, str]:
-    """The user's own labels go on top."""
+    """A sort key for categories, from the bottom of a chart up. The user's own labels go on top."""
     known = [str(category) for category in Category]
     return (known.index(label) if label in known else len(known), label)
 

@@ -1,4 +1,5 @@
-"""Memory that grows from step to step."""
+"""Measures memory that grows from step to step. `findings/leak.py` decides which growth is a
+leak."""
 
 from typing import NamedTuple
 
@@ -23,7 +24,8 @@ class LineGrowth(NamedTuple):
 
 
 def iteration_ends(table: AllocationTable) -> Ints:
-    """The ends of steps. Where nothing trains, those of the outermost module's repeated calls."""
+    """Returns the end times of the steps. If nothing trains and no steps are marked, returns those
+    of the calls of the most frequently called outermost module."""
     calls = table.trace.calls
     trains = table.run_index.phases.trains()
     if table.has_steps or trains or not len(table.trace.uses) or not len(calls):
@@ -55,16 +57,18 @@ def iterations_outlived(rows: Rows, ends: Ints) -> Ints:
 def steady_growth(
     table: AllocationTable, rows: Rows, group: Ints, ends: Ints, is_in_hook: Mask | bool = False
 ) -> Ints:
-    """For each group of one device's rows, or 0 if it does not leak.
+    """Returns the bytes per step of each group of one device's rows, or 0 if it does not grow
+    steadily.
 
-    More bytes alone prove nothing, and nor do more tensors, since batches change in length. A group
-    leaks if it adds to what it keeps, or builds each tensor from the last, as `torch.cat` does.
-    Rows that are `is_in_hook` lie in places that pile up, such as hooks, and need not last.
+    More bytes or more tensors alone prove nothing, since batches vary in length. A group grows if
+    it adds to the tensors that it keeps, or builds each tensor from the previous one, as
+    `torch.cat` does. Rows that are `is_in_hook` need not persist, because the hooks themselves
+    accumulate.
     """
     groups = int(group.max(initial=NONE)) + 1
     size = _size_changes(table, rows, group, groups, ends)
     count = np.diff(levels(rows.replace(bytes=1), group, groups, ends))
-    # A loader's batches last a step or two as well, but then they go.
+    # A DataLoader's prefetched batches also last a step or two, but are then freed.
     lasts, stays = iterations_outlived(rows, ends) > 1, rows.end > ends[-1]
     keeps = scatter_add(group, lasts & stays, groups) > scatter_add(group, lasts & ~stays, groups)
     accumulates = _keeps_growing(count) & (keeps | (scatter_add(group, is_in_hook, groups) > 0))
@@ -99,16 +103,18 @@ def _typical_gain(change: Ints) -> Ints:
 
 
 def _requested_bytes(table: AllocationTable, rows: Rows) -> Ints:
-    """A caching allocator may serve one request with a larger block in each step, or a growing one
-    with the same block. The tensor's own size tells, where it is known and is not a view's."""
+    """Returns each tensor's own size where that is known and is not a view's, and otherwise its
+    block's. A caching allocator may serve the same request with a larger block in each step, or a
+    growing request with the same block."""
     size = view_bytes(table.strings, rows.shape, rows.dtype)
     is_whole = (size > 0) & (size <= rows.bytes) & (rows.bytes - size <= BLOCK_SLACK)
     return np.where(is_whole & (rows.bytes <= 2 * size + BLOCK_UNIT), size, rows.bytes)
 
 
 def _keeps_growing(change: Ints) -> Mask:
-    """Twice or more, without a loss, and still at its usual pace when the recording ends.
-    What stops gaining was warming up, or filling a history of fixed length."""
+    """Marks the rows of `change` that gain at least twice, never lose, and are still gaining at
+    their usual interval when the recording ends. Growth that stops was a warm-up, or a history of
+    fixed length filling up."""
     gains = change > 0
     count = gains.sum(axis=1)
     since_last = np.argmax(gains[:, ::-1], axis=1)
@@ -120,7 +126,8 @@ def _keeps_growing(change: Ints) -> Mask:
 def _is_built_from_previous(
     table: AllocationTable, rows: Rows, group: Ints, count: int, ends: Ints
 ) -> Mask:
-    """From one turn to the next, and not within a line that makes two tensors."""
+    """Marks the groups whose tensors are computed from the group's own tensor of an earlier
+    iteration. Two tensors that one line makes in the same iteration do not count."""
     uses, ops = table.trace.uses, table.trace.ops
     if not len(uses):  # without data flow, the operator's name is the only sign
         return mask_of(group[rows.op == table.strings.find(CONCATENATE)], count)

@@ -1,4 +1,4 @@
-"""Memory that is alive and that nothing will use."""
+"""Memory that is alive but will not be used again."""
 
 import numpy as np
 import pandas as pd
@@ -14,13 +14,13 @@ _TRANSIENT = (Category.ACTIVATION, Category.INPUT, Category.UNKNOWN)
 
 
 def is_idle(table: AllocationTable, rows: Rows, time: int) -> Mask:
-    """Alive at `time` and never used again, although the program could let go of it."""
+    """Marks rows that are alive at `time` and never used again, and that the program could free."""
     if not table.trace.has(Evidence.TENSORS):
         return np.zeros(len(rows), bool)
     find = table.strings.find
     is_gradient = rows.category == find(Category.GRADIENT)
     is_result = rows.category == find(Category.ACTIVATION)
-    # What outlives the recording may be used after it, unless its own pass is already over.
+    # A tensor that outlives the recording may be used later, unless its own pass is already over.
     backward = table.phases.start[table.phases.name == find(Phase.BACKWARD)]
     pass_boundaries = np.append(backward, iteration_ends(table))
     is_over = rows.start < pass_boundaries.max(initial=BEFORE)
@@ -37,9 +37,10 @@ def is_idle(table: AllocationTable, rows: Rows, time: int) -> Mask:
 
 
 def _kept_by_autograd(table: AllocationTable, time: int) -> Mask:
-    """For each allocation and one more, whether a node that has not run by then keeps it."""
+    """Marks the allocations saved by a backward node that has not run by `time`. The mask has one
+    extra False at the end, for ids beyond the trace's."""
     saves, holds, count = table.run_index.saves, table.trace.holds, len(table.trace.allocations)
-    # What a node that never ran has saved is inferred. A search may have seen that graph gone.
+    # An unexecuted node's saved tensors are inferred. A holder search may show the graph was freed.
     is_detached = mask_of(holds.allocation[holds.grip == Grip.TENSOR], count)
     is_detached &= ~mask_of(holds.allocation[holds.grip == Grip.GRAPH], count)
     waits = (saves.node == NONE) & ~is_detached[saves.allocation]
@@ -50,7 +51,8 @@ def _kept_by_autograd(table: AllocationTable, time: int) -> Mask:
 
 
 def is_unused(table: AllocationTable, rows: Rows) -> Mask:
-    """Lasting, and no part of the work: it is never used, or not in the last two whole turns."""
+    """Marks never-freed rows that take no part in the model's work: they are never used, or only
+    outside the model and before the last two complete iterations."""
     ends, run = iteration_ends(table), table.run_index
     is_model_op = (
         (table.trace.ops.call >= 0) | run.autograd.makes_node | ~run.phases.forward_or_other()
@@ -69,7 +71,8 @@ def is_unused(table: AllocationTable, rows: Rows) -> Mask:
 
 
 def idle_at_peak(peak: Peak) -> "pd.Series[int]":
-    """The bytes held at the peak and never used again, by category, line and operator."""
+    """Returns the bytes that are alive at the peak and never used again, by category, line and
+    operator."""
     table, rows = peak._table, peak._rows
     idle = rows.take(is_idle(table, rows, peak.time_ns))
     is_gradient = idle.category == table.strings.find(Category.GRADIENT)  # one call frees them all

@@ -30,7 +30,7 @@ def keys_of(rows: Rows, strings: Strings) -> list[TensorKey]:
 
 
 class KeyDtype(ExtensionDtype):
-    name = "object"  # a file names its columns' types, and must open without memprof
+    name = "object"  # Parquet stores dtype names, and the file must open without memprof
     type = TensorKey
     na_value = None
 
@@ -40,7 +40,7 @@ class KeyDtype(ExtensionDtype):
 
 
 class KeyArray(ExtensionArray):
-    """pandas' interface for such a column, over an array of objects."""
+    """A pandas extension array of `TensorKey`s, backed by a NumPy array of objects."""
 
     def __init__(self, keys: Iterable[TensorKey | None]) -> None:
         self._keys = keys if isinstance(keys, np.ndarray) else np.fromiter(keys, object)
@@ -90,7 +90,7 @@ class KeyArray(ExtensionArray):
         return pa.array(self._keys, _STRUCT)
 
     def _values_for_argsort(self) -> NDArray[np.int64]:
-        """As tuples they cannot be ordered, since a part may be None."""
+        """Sorts by allocation id. Keys cannot be compared as tuples, since a field may be None."""
         return np.array([key.allocation_id if key else -1 for key in self._keys], np.int64)
 
     def isna(self) -> NDArray[np.bool_]:
@@ -118,7 +118,8 @@ class KeyArray(ExtensionArray):
 
     @staticmethod
     def _operand(value: Any) -> Any:
-        """One key is a tuple, which NumPy would take for four values."""
+        """Converts a key or a list of keys to an object array. NumPy would treat a bare key, which
+        is a tuple, as four values."""
         if isinstance(value, tuple) or not is_list_like(value):
             return np.fromiter([None if pd.isna(value) is True else value], object).reshape(())
         return np.fromiter(value, object)

@@ -1,4 +1,4 @@
-"""A run in the layouts of other tools."""
+"""Arranges a run for the file formats of other tools."""
 
 from dataclasses import dataclass
 
@@ -27,7 +27,8 @@ class Tracks:
 
 
 def coalesced_timeline(table: AllocationTable, device: object) -> tuple[Ints, Ints]:
-    """As `export_memory_timeline` has it: times in microseconds, and a row of sizes for each."""
+    """Returns the layout of `export_memory_timeline`: times in microseconds, and a row of sizes by
+    category for each time."""
     dataframe = timeline(table, device, BY_CATEGORY)
     sizes = np.zeros((len(dataframe), len(TIMELINE_FILE_CATEGORIES) + 1), np.int64)
     for label in dataframe.columns:
@@ -37,7 +38,8 @@ def coalesced_timeline(table: AllocationTable, device: object) -> tuple[Ints, In
 
 
 def raw_timeline(table: AllocationTable, device: object) -> Ints:
-    """Its raw form: a row of time, action, signed bytes and category for each event."""
+    """Returns the raw layout of `export_memory_timeline`: a row of time, action, signed bytes and
+    category for each event."""
     require_times(table)
     rows = rows_on(table, choose(table, device))
     rows = rows.take((rows.bytes > 0) & (rows.start < rows.end))
@@ -62,7 +64,9 @@ def tracks(table: AllocationTable) -> Tracks:
         "phases": _named(table.strings.decode(table.phases.name), table.phases),
     }
     scopes = table.scopes.take(~table.strings.where(table.scopes.name, PROFILER_STEP.match))
-    for number, thread in enumerate(dict.fromkeys(scopes.thread.tolist())):  # they nest in each
+    for number, thread in enumerate(
+        dict.fromkeys(scopes.thread.tolist())
+    ):  # scopes nest per thread
         own = scopes.take(scopes.thread == thread)
         track = f"scopes of thread {number + 1}" if number else "scopes"
         spans[track] = _named(table.strings.decode(own.name), own)

@@ -1,4 +1,5 @@
-"""The names of modules: with repeated layers folded, and with a class where they say nothing."""
+"""Module names: folding repeated layers, and finding the class of a module that is only
+numbered."""
 
 import re
 from collections import defaultdict
@@ -15,7 +16,8 @@ def folded(module: str) -> str:
 
 
 def module_classes(table: AllocationTable) -> dict[str, str]:
-    """For each module whose name ends in a number, and for each folded name with just one class."""
+    """Returns the class name of each module whose name ends in a number, and of each folded name
+    whose modules all share one class."""
     calls, decode = table.trace.calls, table.strings.decode
     calls = calls.take(calls.name >= 0)
     calls = calls.take(group_ids(calls.name)[1])

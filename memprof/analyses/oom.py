@@ -1,4 +1,4 @@
-"""Why a request for memory failed."""
+"""Describes an out-of-memory error."""
 
 from dataclasses import dataclass, field, replace
 
@@ -19,7 +19,7 @@ from memprof.units import matters
 _CONTEXT_DIVISOR = 8  # an eighth of the device
 _END_ONLY = (
     "The trace cannot tell: it shows what was alive when the snapshot was taken, and not at the "
-    "failure. Leave allocations and frees out of skip_actions."
+    "failure. Remove allocations and frees from skip_actions."
 )
 _SIZE_HIDDEN = (
     "The trace cannot tell: this version of torch hides the size of the request from a plain "
@@ -29,7 +29,7 @@ _SIZE_HIDDEN = (
 
 @dataclass(frozen=True, eq=False, repr=False)
 class OutOfMemory:
-    """A size is None where the trace does not give it."""
+    """A failed allocation. A size is None where the trace lacks it."""
 
     requested_bytes: int | None
     cause: str  # "too_large", "full", "fragmented", "outside" or "unknown"
@@ -45,20 +45,21 @@ class OutOfMemory:
     free_bytes: int | None
     capacity_bytes: int | None
     alive: "pd.Series[int]"  # bytes by category
-    count: int  # of failed requests; this is the last
+    count: int  # the number of failed requests, of which this is the last
     _table: AllocationTable = field(compare=False)
 
     @property
     def partial_categories(self) -> list[str]:
-        """Those that are at least as large as shown: more of them may be untraced."""
+        """The categories whose sizes are lower bounds, because some of their memory may be
+        untraced."""
         return self._table.partial_on(self.device)
 
 
 def out_of_memory(
     table: AllocationTable, capacity: int | None = None, device: object = None
 ) -> OutOfMemory | None:
-    """The last failure on that device or on any, since a program that catches earlier ones dies
-    of that one."""
+    """Returns the last failure on `device`, or on any device if that is None. A program may catch
+    earlier failures, so the last is the one that stopped it."""
     failures = table.ooms if device is None else failures_on(table, choose(table, device))
     text = table.strings.text
     if not len(failures):
@@ -72,7 +73,7 @@ def out_of_memory(
         int(column[0]) if column[0] >= 0 else None
         for column in (last.requested, last.reserved, last.free)
     )
-    # A snapshot's is counted back from its end, and is too low if it skipped the releases.
+    # A snapshot's reserved total is counted back from its end, and is too low if frees are skipped.
     if device == "cpu" or (reserved is not None and matters(allocated - reserved, allocated)):
         reserved = None
     simulation = table.trace.simulation
@@ -111,7 +112,8 @@ def out_of_memory(
 
 
 def _verdict(table: AllocationTable, device: str, state: DeviceState) -> Verdict:
-    """Adds what is known of CUDA's allocator and of its context."""
+    """Diagnoses the failure, taking CUDA's segment sizes, private pools and context into
+    account."""
     trace = table.trace
     if not device.startswith("cuda"):
         return diagnose(state)
@@ -122,7 +124,7 @@ def _verdict(table: AllocationTable, device: str, state: DeviceState) -> Verdict
         private=int(blocks.bytes[(blocks.is_private > 0) & (blocks.allocation < 0)].sum()),
         is_expandable=trace.is_expandable,
     )
-    if state.capacity and not trace.simulation:  # whose capacity is without the context
+    if state.capacity and not trace.simulation:  # a simulated capacity excludes the context
         context = usual_context(state.capacity, trace.rank is not None)
         state = replace(state, context=min(context, state.capacity // _CONTEXT_DIVISOR))
     cause, text = diagnose(state)

@@ -1,22 +1,22 @@
-"""Weighing why a request failed, by the bytes of each part of the device."""
+"""Diagnoses an out-of-memory error from the sizes of each part of the device's memory."""
 
 from dataclasses import dataclass
 
 from memprof.units import format_size as size
 
-_MIN_SHARE = 0.03  # of the device. Any run has less than this idle, or beyond the usual context
+_MIN_SHARE = 0.03  # of the device. Less than this is normal for unused cache or outside memory
 _ADDRESS_SPACE = 1 << 48
 _SHRINK = "Shrink the largest categories below."
 _NO_CAPACITY = (
     "A snapshot does not give the device's size, so it cannot tell how much is held outside "
-    "PyTorch; give it to check, with --capacity or oom(capacity=...)."
+    "PyTorch; pass the size with --capacity or oom(capacity=...)."
 )
-Verdict = tuple[str, str]  # the cause, and the same in words
+Verdict = tuple[str, str]  # the cause's name, and its explanation
 
 
 @dataclass(frozen=True)
 class DeviceState:
-    """In bytes, and None where the trace does not give it."""
+    """A device at the failed request. Sizes are in bytes, and None where the trace lacks them."""
 
     requested: int
     segment: int  # what the allocator asked the driver for
@@ -25,7 +25,7 @@ class DeviceState:
     free: int | None
     capacity: int | None
     context: int = 0  # what the driver usually takes of such a device
-    private: int = 0  # unused in the pools of CUDA graphs, which serve no one else
+    private: int = 0  # unused in the pools of CUDA graphs, which other requests cannot use
     is_expandable: bool | None = None
 
     @property
@@ -75,7 +75,8 @@ def _diagnose_without_reserved(state: DeviceState) -> Verdict:
 
 
 class _DeviceBreakdown:
-    """The device is what is alive, the idle cache, what is free, and what is outside PyTorch."""
+    """Splits the device into live tensors, unused cache, free memory, and memory outside
+    PyTorch."""
 
     def __init__(self, state: DeviceState, reserved: int) -> None:
         self._state, self._reserved = state, reserved
@@ -88,8 +89,8 @@ class _DeviceBreakdown:
         self._whole = state.capacity or reserved + self._free
 
     def diagnose(self) -> Verdict:
-        """Of the idle cache and other processes, the larger is to blame, if it is a real share and
-        being rid of it would make room. Otherwise the tensors are."""
+        """Blames the larger of the unused cache and other processes, if it is a significant share
+        of the device and removing it would make room. Otherwise blames the live tensors."""
         state = self._state
         reusable = max(self._idle - state.private, 0)
         external = max(self._outside - state.context, 0)
@@ -136,7 +137,7 @@ class _DeviceBreakdown:
         }[state.is_expandable]
         return (
             f"The cache was fragmented: {size(self._reserved)} reserved - {size(state.allocated)} "
-            f"alive = {size(self._idle)} unused, but no one piece held the "
+            f"alive = {size(self._idle)} unused, but no free block could hold the "
             f"{size(state.requested)} requested. {remedy} up to {size(room)} of room."
         )
 

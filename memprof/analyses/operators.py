@@ -1,4 +1,4 @@
-"""The data-flow graph as users get it: with operators on its nodes and tensors on its edges."""
+"""The public data-flow graph, with operators as nodes and tensors on the edges."""
 
 from itertools import pairwise
 from typing import Any
@@ -17,7 +17,7 @@ from memprof.trace.columns import mask_of, run_starts
 
 
 def operator_graph(table: AllocationTable) -> "nx.DiGraph[int]":
-    """A new graph, which shares nothing that can change with the one that it is derived from."""
+    """Returns a new graph that shares no mutable state with memprof's internal one."""
     require_flow(table, "The graph")
     trace, ops = table.trace, table.trace.ops
     is_node = mask_of(np.append(trace.uses.op, trace.allocations.op), len(ops))
@@ -54,7 +54,7 @@ def _attributes(table: AllocationTable, nodes: Ints) -> list[dict[str, Any]]:
 
 
 def _edges(flow: FlowGraph) -> tuple[Ints, Ints, list[dict[str, Any]]]:
-    """One for each pair of operators, with all the tensors that pass between them."""
+    """Returns an edge for each pair of operators, with all the tensors that pass between them."""
     tail, head, tensor = flow.passings()
     order = np.lexsort((tensor, head, tail))
     tail, head, tensors = tail[order], head[order], each(flow.tensors, tensor[order])

@@ -30,7 +30,7 @@ _LINKS = {
     READ: "read by",
     MADE: "makes",
     WRITTEN: "writes",
-    GRAD_FN: "undone by",
+    GRAD_FN: "has grad_fn",
     RUNS: "runs",
     FEEDS: "feeds",
 }
@@ -38,9 +38,9 @@ _LINKS = {
 
 @dataclass(frozen=True)
 class Step:
-    """A tensor, or without a `key` an operator or a backward node."""
+    """One element of a path: a tensor, or an operator or backward node if `key` is None."""
 
-    link: str | None  # how the step before leads to it
+    link: str | None  # how the previous element leads to this one
     name: str
     key: TensorKey | None = None
     version: int | None = None
@@ -50,7 +50,8 @@ class Step:
 
 
 def path_to(table: AllocationTable, allocation: int) -> list[Step]:
-    """Empty for a row that is not in the graph. It goes by the whole run's own labels."""
+    """Returns the path for an allocation, by memprof's own labels for the whole run. It is empty
+    for an allocation that is not in the graph."""
     if not table.run_index.has_flow or allocation >= len(table.trace.allocations):
         return []
     table = replace(table, rows=table.recorded)
@@ -78,7 +79,8 @@ class _PathFinder:
         return next(filter(None, chains), None) or self._maker_and_first_use(allocation)
 
     def _through_autograd(self, gradient: int) -> list[Node]:
-        """From the weight, through the operator that used it, to where its gradient is stored."""
+        """Returns the path from the weight, through the operator that used it, to the
+        AccumulateGrad that stores the gradient."""
         run, pairs = self._run, self._table.pairs
         stored = [each for each in run.accumulations if id_of(each.gradient) == gradient]
         for each in stored:
@@ -89,7 +91,8 @@ class _PathFinder:
         return []
 
     def _to_accumulate_grad(self, stored: Accumulation) -> list[Node]:
-        """The node that computed the gradient says more than a view's, which only passes it on."""
+        """Starts at the backward node that computed the gradient, in preference to a view's node,
+        which only passes it on."""
         flow = self._flow
         chain: list[Node] = [stored.feeder]
         for op in flow.predecessors[stored.incoming]:
@@ -108,7 +111,8 @@ class _PathFinder:
         return next(filter(None, map(self._through_autograd, [*made[:1], *own[:1]])), [])
 
     def _through_update(self, allocation: int) -> list[Node]:
-        """Through the operators of the optimizer's step, to the weight that they write."""
+        """Returns the path through the operators of the optimizer's step to the weight that they
+        write."""
         pairs, flow = self._table.pairs, self._flow
         owners = mask_of(pairs.parameter[pairs.other == allocation], len(self._weights))
         if not owners.any():
@@ -128,13 +132,15 @@ class _PathFinder:
         return chain[1:] if chain and chain[1] in later else chain
 
     def _from_live_scan(self, allocation: int) -> list[Node]:
-        """Nothing in the recording joins the two, but a live object listed them together."""
+        """Returns just the weight and the allocation, which no operator connects but a live object
+        listed together."""
         pairs, versions = self._table.pairs, self._flow.versions
         owners = pairs.parameter[pairs.other == allocation].tolist()
         return [versions(owners[0])[0], versions(allocation)[0]] if owners else []
 
     def _from_source(self, activation: int) -> list[Node]:
-        """From the nearest data or weight, and on to the node that it is saved for."""
+        """Returns the path from the nearest input, buffer or weight to the activation, and on to
+        the node that saved it."""
         flow, versions = self._flow, self._flow.versions(activation)
         saved = [[each, node] for each in versions for node in flow.after(each, SAVED)]
         tensor, *node = saved[0] if saved else versions[:1]
@@ -147,7 +153,7 @@ class _PathFinder:
         return [*(chain or [*flow.predecessors[tensor], tensor]), *node] if chain or node else []
 
     def _to_model(self, data: int) -> list[Node]:
-        """On to the first operator that depends on a weight."""
+        """Returns the path from `data` to the first operator that depends on a weight."""
         flow = self._flow
         model = flow.dependents(self._weights, self._run.phases.forward_or_other())
 
@@ -163,7 +169,7 @@ class _PathFinder:
         return _route(start, flow.search(start, later), is_model)
 
     def _maker_and_first_use(self, allocation: int) -> list[Node]:
-        """Where it came from, and its first use."""
+        """Returns the allocation between its producer and its first consumer."""
         flow = self._flow
         chain: list[Node] = [flow.versions(allocation)[0]]
         chain += flow.after(chain[0], READ)[:1]
@@ -179,7 +185,7 @@ class _PathFinder:
 def _route(
     start: Any, search: Iterable[tuple[Any, Any]], is_goal: Callable[[Any], bool]
 ) -> list[Any]:
-    """From `start` to the first goal that a search from it comes to, if any."""
+    """Returns the route from `start` to the first goal that `search` reaches, or an empty list."""
     parents = {}
     for near, far in search:
         parents[far] = near

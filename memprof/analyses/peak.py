@@ -35,12 +35,13 @@ class Peak:
 
     @property
     def part(self) -> str | None:
-        """Of the run, in words, if this is the peak of a window."""
+        """A description of the window, such as `step 2`, or None for a whole run."""
         return self._table.part
 
     @property
     def partial_categories(self) -> list[str]:
-        """Those that are at least as large as shown: more of them may be untraced."""
+        """The categories whose sizes are lower bounds, because some of their memory may be
+        untraced."""
         return self._table.partial_on(self.device)
 
     @property
@@ -59,7 +60,7 @@ class Peak:
 
 
 def find_peak(table: AllocationTable, device: object = None, rows: Rows | None = None) -> Peak:
-    """The peak of all memory on a device, or of just `rows`."""
+    """Returns the peak of all memory on a device, or of only `rows`."""
     require_times(table)
     name = choose(table, device)
     rows = rows_on(table, name) if rows is None else rows

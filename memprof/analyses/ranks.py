@@ -106,7 +106,8 @@ def compare(summaries: list[RankSummary]) -> pd.DataFrame:
 
 
 def _ranks(summaries: list[RankSummary]) -> list[int]:
-    """From the trace, else from the file's name, else the lowest numbers still free."""
+    """Returns each file's rank: from its trace, else from its name, else the lowest unused
+    number."""
     named = [_RANK_IN_NAME.search(PurePath(each.path).name) for each in summaries]
     stated = [each.rank for each in summaries]
     in_names = [int(name[1]) if name else None for name in named]
@@ -125,7 +126,8 @@ def _differences(own: Mapping[Any, int], medians: Mapping[Any, int], sign: int) 
 
 
 def _responsible_module(differences: Iterable[tuple[str, int]]) -> str:
-    """The deepest module that accounts for most of the difference, or else the one with most."""
+    """Returns the deepest module that accounts for two thirds of the difference, or else the module
+    with the largest share."""
     below: Counter[tuple[str, ...]] = Counter()
     leaves: Counter[str] = Counter({MISSING: 0})
     for module, difference in differences:

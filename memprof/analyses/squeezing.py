@@ -1,4 +1,5 @@
-"""A run's time as charts show it. A gap may last for hours, so each gets one narrow width."""
+"""Compresses unrecorded gaps for charts. A gap may last for hours, so each gets the same narrow
+width."""
 
 from dataclasses import replace
 
@@ -13,7 +14,8 @@ _TIMED = ("rows", "phases", "steps", "scopes", "gaps", "totals", "ooms")
 
 
 def squeezed(table: AllocationTable) -> AllocationTable:
-    """The steps that followed the last recorded one are shown as a gap too."""
+    """Returns the table with its gaps compressed. Steps after the last recorded one become a gap
+    too."""
     gaps, later = table.gaps, _steps_after(table)
     if not len(gaps) and not later:
         return table
@@ -21,7 +23,7 @@ def squeezed(table: AllocationTable) -> AllocationTable:
     width = int(recorded * min(_GAP_SHARE, _ALL_GAPS_SHARE / max(len(gaps), 1))) + 1
     warp = cutting(np.minimum(gaps.start + width, gaps.end), gaps.end)
     tables = {name: retimed(getattr(table, name), warp) for name in _TIMED}
-    # The census at a failure is a single moment, which needs some width to be seen.
+    # The live-tensor scan at a failure is a single moment, which needs some width to be visible.
     end = int(np.append(tables["gaps"].end + width, warp(np.array([table.end]))).max())
     if later:
         tables["gaps"] = tables["gaps"].concat(Gaps.of(start=[end], end=end + width, steps=later))

@@ -1,4 +1,4 @@
-"""The answers that fit on one screen."""
+"""Collects the results that the summary shows."""
 
 from dataclasses import dataclass
 

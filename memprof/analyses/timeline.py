@@ -18,11 +18,12 @@ from memprof.trace import NEVER, Gaps, Ints, Spans
 from memprof.trace.columns import run_starts, scatter_add
 from memprof.trace.names import OTHERS
 
-_MAX_PLAIN_GROUPS, _MAX_PLAIN_CELLS = 32, 1 << 19  # up to either, a timeline is a plain table
+_MAX_PLAIN_GROUPS, _MAX_PLAIN_CELLS = 32, 1 << 19  # beyond both, columns are compressed
 
 
 def totals(rows: Rows, start: int) -> tuple[Ints, Ints]:
-    """Every time at which the total changes, from `start` on, and the total from then."""
+    """Returns every time from `start` on at which the total changes, and the total from each time
+    on."""
     ends = rows.end < NEVER
     time = np.concatenate([[start], rows.start.clip(start), rows.end[ends]])
     order = np.argsort(time, kind="stable")
@@ -33,7 +34,7 @@ def totals(rows: Rows, start: int) -> tuple[Ints, Ints]:
 
 
 def levels(rows: Rows, group: Ints, count: int, time: Ints) -> Ints:
-    """The bytes of each of `count` groups (rows of the result) at each time (columns)."""
+    """Returns the bytes of each of `count` groups (rows of the result) at each time (columns)."""
     width = len(time) + 1
     changes = np.zeros(count * width, np.int64)
     np.add.at(changes, group * width + np.searchsorted(time, rows.start), rows.bytes)
@@ -70,7 +71,8 @@ def _run_length_columns(
 
 
 def thin(time: Ints, level: Ints, bins: int) -> Ints:
-    """The first, last, least and greatest point of each bin, so that no spike is lost."""
+    """Downsamples to the indices of the first, last, lowest and highest point of each bin, so that
+    no spike is lost."""
     if len(time) <= 4 * bins:
         return np.arange(len(time))
     starts = run_starts((time - time[0]) // ((time[-1] - time[0]) // bins + 1))
@@ -98,12 +100,13 @@ class Stack:
     steps: Spans
     gaps: Gaps
     failures: Ints  # the times of out-of-memory events
-    partial: list[str]  # the labels that are at least as large as drawn
+    partial: list[str]  # the labels whose sizes are lower bounds
     is_predicted: bool
     is_simulated: bool
 
     def over(self, labels: list[str]) -> "Stack":
-        """With these groups, which include its own, so that two charts colour them alike."""
+        """Returns the stack with `labels`, a superset of its own, so that two charts use the same
+        colours."""
         ordered = sorted(labels, key=stacking_order) if self.by == ("category",) else labels
         matrix = np.zeros((len(ordered), len(self.time)), np.int64)
         matrix[[ordered.index(label) for label in self.labels]] = self.levels

@@ -13,7 +13,7 @@ from memprof.trace import BEFORE, Origin
 
 
 class Counted(NamedTuple):
-    """What all threads allocated on one device during a test."""
+    """What all threads allocated on one device during a test, by its counter."""
 
     total: int  # freed or not
     peak: int | None  # None on an accelerator, whose own peak includes other tests
@@ -33,10 +33,10 @@ class Unrecorded:
     """What a recording lacks on one device, in bytes."""
 
     total: int  # allocated without the profiler seeing it
-    at_once: int  # the most of that which can have been alive together
+    at_once: int  # the most of `total` that can have been alive together
     peak_bound: int  # the highest that the peak can be
     older_used: int  # made before the test, or not by torch, and seen in use
-    older_possible: int  # older tensors that unrecorded code could have used besides
+    older_possible: int  # other preexisting tensors that unrecorded code could have used
 
 
 def unrecorded(
@@ -45,11 +45,11 @@ def unrecorded(
     counted: Counted,
     reachable: Mapping[tuple[str, int], int],
 ) -> Unrecorded:
-    """Compares a counter with the recording `used`, which has only what the test made or used.
+    """Compares a counter with the recording `used`, which has only what the test allocated or used.
 
-    `reachable` gives the bytes of the older storages that the test refers to, by device and
-    address. The peak is at most the recorded one plus all unrecorded allocations, and at most
-    the counter's peak plus all the older memory that was used.
+    `reachable` has the bytes of the preexisting storages that the test refers to, by device and
+    address. The peak is at most the recorded peak plus all unrecorded allocations, and at most the
+    counter's peak plus all the preexisting memory that was used.
     """
     made = recorded_peak = preexisting = mentioned = 0
     addresses: set[int] = set()
@@ -62,7 +62,7 @@ def unrecorded(
         mentioned = _peak(used, device, rest.take(rest.origin == Origin.SEEN))
         recorded_peak, addresses = _peak(used, device, rows), set(rest.address.tolist())
     total = max(counted.total - made, 0)
-    # A tensor that is only mentioned may be another thread's, which the counter has already.
+    # A tensor that is seen only as an input may be another thread's, which the counter includes.
     preexisting += max(mentioned - total, 0)
     bound, at_once = recorded_peak + total, total
     if counted.peak is not None:

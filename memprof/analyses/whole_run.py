@@ -1,4 +1,4 @@
-"""What a script did outside its recorded steps, as far as counters and trends tell."""
+"""Notes on what a script did outside its recorded steps, from allocator counters and trends."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -26,11 +26,11 @@ _RECORD_THAT_PART = "memprof.record() around that part"
 class Growth(NamedTuple):
     """Memory that was still growing when the recording of a loop stopped."""
 
-    rate: int
-    missed: int
-    reach: int  # the peak, if it went on at that rate
+    rate: int  # bytes per iteration
+    missed: int  # iterations that were not recorded
+    reach: int  # the peak, if growth continued at `rate`
     unit: str  # "step" or "call"
-    flag: str  # which would record the end
+    flag: str  # the option that would record the loop's end
 
 
 def growths(table: AllocationTable, device: str) -> Iterator[Growth]:
@@ -61,7 +61,7 @@ def with_run_notes(table: AllocationTable) -> AllocationTable:
 
 def _notes(table: AllocationTable, device: str) -> Iterator[str]:
     recorded, counted = find_peak(table, device).bytes, counted_peak(table, device)
-    is_host = device == "cpu" and len(devices(table)) > 1  # where it only loads and stages data
+    is_host = device == "cpu" and len(devices(table)) > 1  # the CPU then only stages data
     if counted and not is_host and matters(counted.bytes - recorded, recorded):
         yield _higher_peak(table, device, counted)
     elif counted and device != "cpu" and not table.is_simulated:
@@ -78,7 +78,7 @@ def _notes(table: AllocationTable, device: str) -> Iterator[str]:
             f"{size(rate * missed)}. Record the end with {flag}."
         )
     is_recorded = any(each.unit == "step" for each in ongoing)
-    if not (is_recorded and device == "cpu"):  # where the two notes above have said it all
+    if not (is_recorded and device == "cpu"):  # the notes above already cover that case
         yield from _slow_growth(table, device, is_recorded)
 
 
@@ -99,8 +99,8 @@ def _higher_peak(table: AllocationTable, device: str, counted: RunPeak) -> str:
 
 
 def _slow_growth(table: AllocationTable, device: str, is_recorded: bool) -> Iterator[str]:
-    """Batches vary, and the first steps set things up. So it is the floor that must rise, and
-    still do so in the last third of the run."""
+    """Yields a note if the counters show growth. Batches vary and the first steps set things up, so
+    the minimum must rise, and must still be rising in the last third of the run."""
     own = counter_readings(table, device)
     own = own.take((own.step >= MIN_STEPS - 1) & (own.allocated >= 0))
     if len(own) < _MIN_TREND_LENGTH:
@@ -110,7 +110,7 @@ def _slow_growth(table: AllocationTable, device: str, is_recorded: bool) -> Iter
         return
     floor = np.minimum.accumulate(own.allocated[::-1])[::-1]
     rises = np.flatnonzero(np.diff(floor) > 0) + 1
-    if len(rises) < MIN_STEPS:  # such as a buffer that is made once
+    if len(rises) < MIN_STEPS:  # a buffer that is allocated once is not a trend
         return
     since = own.step[rises[0] - 1]
     grown, steps = int(floor[-1] - floor[0]), int(own.step[-1] - since)
@@ -127,7 +127,8 @@ def _slow_growth(table: AllocationTable, device: str, is_recorded: bool) -> Iter
 
 
 def _rise_of_peaks(time: Ints, level: Ints, ends: Ints) -> int:
-    """A turn may need more each time and keep nothing, as decoding without a cache does."""
+    """Returns the median rise of the peak per iteration, or 0. An iteration may need more each time
+    and keep nothing, as in decoding without a cache."""
     peaks = scatter_max(np.searchsorted(ends, time), level, len(ends))[1:]
     rises = np.diff(peaks[-_MIN_TREND_LENGTH:])
     return int(np.median(rises)) if len(peaks) >= _MIN_TREND_LENGTH and rises.min() > 0 else 0

@@ -1,4 +1,4 @@
-"""Narrowing a run to some of its steps or scopes, or to a stretch of time."""
+"""Narrows a run to some of its steps or scopes, or to a time range."""
 
 from dataclasses import replace
 from difflib import get_close_matches
@@ -23,7 +23,8 @@ def window(
     scope: str | None,
     time: list[int] | None = None,
 ) -> AllocationTable:
-    """Where the window has several parts, what happens in a gap shows when the next part starts."""
+    """Returns the table restricted to the window. If the window has several intervals, an event
+    between two of them is moved to the start of the next."""
     require_times(table)
     start, end = _intervals(table, steps, scope)
     if time is not None:
@@ -94,7 +95,8 @@ def _whole_run_note(table: AllocationTable) -> str:
 
 
 def time_span(time: object) -> list[int]:
-    """A start and an end from a pair in which None leaves that side open."""
+    """Validates a `(start, end)` pair, in which None leaves that side open, and returns it as
+    integers."""
     pair = list(time) if isinstance(time, list | tuple | np.ndarray | pd.Index) else []
     ends = [
         edge if each is None else each for each, edge in zip(pair, (BEFORE, NEVER), strict=False)
@@ -114,7 +116,7 @@ def _within(
     start, end = start.clip(first), end.clip(max=stop)
     if not (start < end).any():
         raise InputError(
-            f"Nothing of this profile, or of the part chosen, lies in that time. It lasts "
+            "That time range is outside the profile, or the chosen steps. The profile lasts "
             f"{format_duration(table.end - table.start)}, from {table.start} to {table.end} ns."
         )
     return start[start < end], end[start < end]

@@ -61,13 +61,13 @@ def test_a_gradients_path_leads_from_its_parameter_to_accumulate_grad():
     assert merge_windows(path) == [
         (None, "parameter"),
         ("read by", "aten::linear"),
-        ("undone by", "AddmmBackward0"),
+        ("has grad_fn", "AddmmBackward0"),
         ("runs", "aten::mm"),
         ("makes", "gradient"),
         ("read by", "AccumulateGrad"),
     ]
     drawn = {text.get_text() for text in path.plot().texts}
-    for name in ("head.weight", "AddmmBackward0", "undone by"):
+    for name in ("head.weight", "AddmmBackward0", "has grad_fn"):
         assert name in drawn and name in str(path) and name in path._repr_html_()
 
 
@@ -89,7 +89,7 @@ def test_the_paths_of_other_categories():
     assert paths["data"] == "input read by aten::index makes input read by aten::linear"
     assert paths["h"] == "input read by aten::linear makes activation saved for ABackward0"
     assert paths["side"].endswith("saved for the backward of aten::tanh, which never ran")
-    assert paths["t"].startswith("aten::gelu undone by ABackward0 runs aten::gelu_backward makes")
+    assert paths["t"].startswith("aten::gelu has grad_fn ABackward0 runs aten::gelu_backward makes")
     assert paths["m"] == "optimizer_state read by aten::sub_ writes parameter"
     assert paths["step"] == "parameter owns optimizer_state"
 

@@ -72,7 +72,7 @@ def test_too_few_steps_are_reported(recorder):
         leaks(Loop().step, recorder, 2)
 
 
-def test_without_training_the_calls_of_the_outermost_module_are_the_turns(recorder, alone):
+def test_without_training_calls_of_the_outermost_module_count_as_steps(recorder, alone):
     model, kept = torch.nn.Sequential(torch.nn.Linear(8, 100), torch.nn.ReLU()), []
     with torch.no_grad(), recorder() as recording:
         for _ in range(4):

@@ -1,11 +1,14 @@
 """A timeline of many groups, against the plain table of the same sums."""
 
 import io
+import re
 
 import numpy as np
 import pandas as pd
 import pytest
+from pandas.api.extensions import ExtensionArray, ExtensionDtype
 
+from memprof.analyses import keys, run_length
 from tests.support import made
 
 
@@ -58,6 +61,14 @@ def tables(tmp_path_factory):
         "t.iloc[:,:1].sum(axis=1)",
         "t.stack()",
         "t.groupby(t.index//99999).mean()",
+        "t.groupby(t.index//99999).idxmax()",
+        "t.groupby(t.index//99999).cummax()",
+        "t.Layer_1.groupby(t.index//99999).std()",
+        "t.set_axis(pd.to_datetime(t.index)).resample('7us').max()",
+        "t.quantile([0.1,0.5])",
+        "t.where(t>1,0.5)",
+        "t.iloc[2:1198]",
+        "t.iloc[9:3]",
         "pd.concat([t,t])",
         "t.dtypes=='int64'",
         "t.reindex(t.index+1)",
@@ -69,3 +80,24 @@ def tables(tmp_path_factory):
 def test_it_acts_as_the_plain_table(tables, use):
     found, plain = (np.asarray(eval(use, {"t": t, "pd": pd, "io": io})) for t in tables)
     np.testing.assert_array_equal(found, plain, strict=True)
+
+
+def test_a_table_too_large_to_expand_is_still_aggregated(tables, monkeypatch):
+    monkeypatch.setattr(run_length, "_MAX_EXPANDED_CELLS", 0)
+    for how in ("max", "sum", "mean", "last"):
+        found, plain = (t.groupby(t.index // 99999).agg(how) for t in tables)
+        pd.testing.assert_frame_equal(pd.DataFrame(found), plain, check_dtype=False)
+
+
+@pytest.mark.parametrize(
+    ("own", "base"),
+    [
+        (run_length.RunLengthArray, ExtensionArray),
+        (run_length.RunLengthDtype, ExtensionDtype),
+        (keys.KeyArray, ExtensionArray),
+        (keys.KeyDtype, ExtensionDtype),
+    ],
+)
+def test_only_documented_hooks_of_pandas_are_overridden(own, base):
+    hooks = [name for name in vars(own) if re.match("_[a-z]", name) and hasattr(base, name)]
+    assert [name for name in hooks if not re.search(rf"\b{name}\b", base.__doc__)] == []

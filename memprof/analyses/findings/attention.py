@@ -1,4 +1,4 @@
-"""Attention scores that a fused kernel would never hold whole."""
+"""Attention scores that are materialized, which a fused kernel would avoid."""
 
 from collections.abc import Iterator
 
@@ -14,11 +14,12 @@ from memprof.trace import Mask, pick
 
 
 def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
-    """Scores are a product of two activations, which goes through a softmax into another."""
+    """Scores are a matmul of two activations whose result goes through a softmax into another such
+    matmul."""
     rows, is_score = context.rows, np.zeros(len(context.rows), bool)
     is_product = ops_named(context.trace, ANY_PRODUCT)
     multiplies_activations, stops = is_product & ~context.reads_weight, is_product
-    ops_by_size: dict[int, tuple[list[int], list[int]]] = {}  # by the number of scores
+    ops_by_size: dict[int, tuple[list[int], list[int]]] = {}  # by the scores' element count
     for softmax in chains.ops_in_peak_iteration(context, SOFTMAX):
         softmax_input = chains.first_input(context, softmax)
         if softmax_input is None or not (elements := int(context.elements[softmax_input])):
@@ -41,7 +42,9 @@ def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
     if not len(members):
         return
     size, shown = context.size(members), context.representative(members)
-    message = f"Attention keeps its scores: {phrases.describe_group(context, members, shown)}."
+    message = (
+        f"Attention materializes its scores: {phrases.describe_group(context, members, shown)}."
+    )
     fix = "Use `torch.nn.functional.scaled_dot_product_attention`"
     if pick(under(context.trace, MULTI_HEAD_ATTENTION), rows.frame, False)[shown]:
         fix = "Pass `need_weights=False`, so that `scaled_dot_product_attention` is used"

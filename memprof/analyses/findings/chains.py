@@ -1,4 +1,4 @@
-"""Following a large tensor through the operators that reshape, scale or cast it."""
+"""Follows a large tensor through the operators that reshape, scale or cast it."""
 
 import re
 from collections.abc import Callable
@@ -14,7 +14,8 @@ from memprof.trace.shapes import element_counts, is_floating
 
 
 def ops_in_peak_iteration(context: FindingContext, pattern: re.Pattern[str]) -> list[int]:
-    """Such operators in the peak's step, outside backward or recomputed in it."""
+    """Returns the operators that match `pattern` in the iteration of the peak. Those of backward
+    are left out, unless they recompute a checkpoint."""
     ops, ends = context.trace.ops, context.iteration_ends
     since = ends[ends < context.peak.time_ns].max(initial=BEFORE)
     until = ends[ends >= context.peak.time_ns].min(initial=NEVER)
@@ -23,7 +24,8 @@ def ops_in_peak_iteration(context: FindingContext, pattern: re.Pattern[str]) -> 
 
 
 def upstream(context: FindingContext, op: int, is_followed: Mask, stops: Mask) -> list[int]:
-    """The operators that lead to `op` by such allocations, as far as those that stop it."""
+    """Returns the operators that lead to `op` through the allocations in `is_followed`. The search
+    includes the operators in `stops`, but does not pass them."""
     flow = context.run.flow
     return _walk(
         context, op, stops, lambda at: flow.producers_of(at, lambda t: is_followed[id_of(t)])
@@ -31,6 +33,7 @@ def upstream(context: FindingContext, op: int, is_followed: Mask, stops: Mask) -
 
 
 def downstream(context: FindingContext, op: int, is_followed: Mask, stops: Mask) -> list[int]:
+    """The same search as `upstream`, along the forward operators that follow `op`."""
     flow, is_forward = context.run.flow, _is_forward(context)
 
     def readers(at: int) -> list[int]:
@@ -49,7 +52,7 @@ def first_input(context: FindingContext, op: int) -> int | None:
 
 
 def made_by(context: FindingContext, ops: list[int], backward_of: list[int]) -> Mask:
-    """The results of `ops`, and of the backward nodes of `backward_of`."""
+    """Marks the results of `ops`, and those of the `grad_fn` of each operator in `backward_of`."""
     count = len(context.trace.ops)
     forward = pick(
         mask_of(np.array(backward_of, np.int64), count), context.run.autograd.forward, False
@@ -72,7 +75,8 @@ def _walk(
 
 
 def widens(context: FindingContext, op: int, elements: int, factor: int) -> bool:
-    """Whether it is a layer that makes so many elements from that many times fewer."""
+    """Whether `op` is a layer with weights whose output of `elements` is at least `factor` times
+    its input. An embedding lookup does not count."""
     uses = context.trace.uses
     inputs = uses.take(np.arange(*np.searchsorted(uses.op, [op, op + 1])))
     data = inputs.take(~context.is_weight[inputs.allocation])

@@ -1,4 +1,4 @@
-"""What every kind of finding is given, and the questions that several of them ask."""
+"""The inputs and results of every kind of finding, and the queries that several kinds share."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -21,11 +21,12 @@ _MAX_GROUPS = 20
 
 
 class Release(NamedTuple):
-    """What a fix does to lifetimes. A tensor that ends as it starts is never made."""
+    """The new end times that a fix gives to allocations. A tensor whose end equals its start is
+    never allocated."""
 
     rows: Ints
     end: Ints
-    kept: Ints | int = 0  # bytes, of a smaller tensor that takes its place
+    kept: Ints | int = 0  # bytes of a smaller copy that replaces each tensor
 
 
 class Finding(NamedTuple):
@@ -43,8 +44,11 @@ class Finding(NamedTuple):
 
 
 class FindingContext:
-    """`rows` has each allocation of the trace at its id, with memprof's own labels. Those on
-    another device, or outside the profile's window, have no bytes."""
+    """One device's allocations and peak.
+
+    `rows` has each allocation of the trace at its id, with memprof's own labels. Allocations on
+    another device, or outside the profile's window, have 0 bytes.
+    """
 
     def __init__(self, table: AllocationTable, device: object) -> None:
         self.table, self.run, self.trace = table, table.run_index, table.trace
@@ -56,7 +60,7 @@ class FindingContext:
             table.recorded.take(np.arange(count)),
             scatter_max(own.id, np.arange(len(own)), count),
         )
-        # Only a search knows the shape of what operators were never given, or only as bytes.
+        # The holder search has the shapes of tensors that no operator received, or only as bytes.
         holds = self.trace.holds
         is_copied_raw = (rows.dtype == self.strings.find("uint8")) & (rows.hold >= 0)
         has_shape = (rows.shape >= 0) & ~is_copied_raw
@@ -73,6 +77,7 @@ class FindingContext:
         self.trains = self.run.phases.trains()
 
     def matters(self, size: int) -> bool:
+        """Whether `size` is a large enough share of the peak to report."""
         return matters(size, self.peak.bytes)
 
     def iteration_of(self, time: Any) -> Any:
@@ -83,7 +88,7 @@ class FindingContext:
 
     @cached_property
     def used_in_later_iteration(self) -> Mask:
-        """For each use, whether its tensor is from an earlier turn."""
+        """For each use of a tensor, whether the tensor was allocated in an earlier iteration."""
         uses = self.trace.uses
         made_in = self.iteration_of(self.rows.start)[uses.allocation]
         found: Mask = self.iteration_of(self.trace.ops.start[uses.op]) > made_in
@@ -94,28 +99,31 @@ class FindingContext:
 
     @cached_property
     def elements(self) -> Ints:
-        """0 where the shape is unknown."""
+        """Each allocation's element count, or 0 where its shape is unknown."""
         return element_counts(self.strings, self.rows.shape)
 
     @cached_property
     def site(self) -> Ints:
-        """Equal for what one operator of one module makes in each turn."""
+        """A key that is equal for the allocations of one operator, stack and module in every
+        iteration."""
         return group_ids(self.rows.frame, self.rows.op, self.rows.module)[0]
 
     @cached_property
     def is_weight(self) -> Mask:
-        """Under FSDP, weights are gathered copies."""
+        """Marks parameters, and communication buffers, which hold the all-gathered weights under
+        FSDP."""
         return self.labelled(Category.PARAMETER, Category.COMMUNICATION)
 
     @cached_property
     def reads_weight(self) -> Mask:
-        """For each operator."""
+        """For each operator, whether any of its inputs is a weight."""
         uses = self.trace.uses
         return mask_of(uses.op[self.is_weight[uses.allocation]], len(self.trace.ops))
 
     @cached_property
     def passes(self) -> Calls:
-        """The calls of outermost modules, in order, less those that backward repeats."""
+        """The forward passes: calls of outermost modules, in order, without those that backward
+        recomputes."""
         calls, spans = self.trace.calls, self.run.phases.spans
         span = np.searchsorted(spans.start, calls.start, "right") - 1
         in_backward = pick(spans.name, span) == BACKWARD
@@ -125,31 +133,33 @@ class FindingContext:
 
     @cached_property
     def passes_outlived(self) -> Ints:
-        """How many begin in each one's life."""
+        """For each allocation, the number of forward passes that begin during its lifetime."""
         return iterations_outlived(self.rows, self.passes.start)
 
     @cached_property
     def is_read_in_later_pass(self) -> Mask:
-        """Read once a later pass has begun."""
+        """Marks the allocations that are read after a later forward pass has begun."""
         starts = self.passes.start
         found: Mask = starts.searchsorted(self.rows.start) < starts.searchsorted(self.rows.last_use)
         return found
 
     @cached_property
     def outlives_its_pass(self) -> Mask:
-        """Or was made in none."""
+        """Marks the allocations that outlive the forward pass that made them, or were made outside
+        any."""
         calls = self.trace.calls
         outermost = pick(calls.outermost(), self.trace.allocations.call)
         found: Mask = self.rows.end > pick(calls.end, outermost)
         return found
 
     def peak_of(self, rows: Ints) -> tuple[int, int]:
-        """The most of them that is alive at once, and when."""
+        """Returns the most bytes of `rows` that are alive at once, and the time of that."""
         time, level = totals(self.rows.take(rows), self.table.start)
         return int(level.max()), int(time[level.argmax()])
 
     def groups(self, chosen: Mask, *keys: Ints) -> Iterator[Ints]:
-        """The chosen rows by these columns, for the groups that could matter."""
+        """Groups the chosen rows by `keys`, and yields the groups that are large enough to report,
+        largest first."""
         rows = np.flatnonzero(chosen)
         group, first = group_ids(*(key[rows] for key in keys))
         size = scatter_add(group, self.rows.bytes[rows], len(first))
@@ -158,12 +168,13 @@ class FindingContext:
                 yield rows[group == each]
 
     def representative(self, rows: Ints) -> int:
-        """The one to show: the latest of the largest, with a line and a shape if any has."""
+        """Returns the row to name in a message: the latest of the largest, preferring rows with a
+        source line and a shape."""
         own = self.rows.take(rows)
         return int(rows[np.lexsort((own.start, own.bytes, own.shape >= 0, own.source >= 0))[-1]])
 
     def peak_reduction(self, release: Release) -> int:
-        """How much lower the peak would be if these went by then."""
+        """Returns how many bytes lower the peak would be with `release` applied."""
         shown, (rows, end, _) = self._shown, release
         ends = scatter_max(rows, end, max(len(self.rows), int(shown.id.max()) + 1), NONE)[shown.id]
         sooner = np.where(np.isin(shown.id, rows), ends.clip(shown.start, shown.end), shown.end)

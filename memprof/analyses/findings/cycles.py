@@ -1,4 +1,5 @@
-"""Memory that only a reference cycle holds: a leak if every step leaves some, and else held."""
+"""Memory that only a reference cycle holds. It is a `leak` if every step leaves some, and otherwise
+`held`."""
 
 from collections.abc import Iterator
 
@@ -19,12 +20,13 @@ from memprof.trace import NONE, Category, Grip, Ints, Mask, pick
 from memprof.trace.columns import group_ids
 from memprof.units import format_size
 
-_MIN_ITERATIONS = 2  # one may come of an import, or of setting up
+_MIN_ITERATIONS = 2  # a single cycle may come from an import, or from setup
 _STATE = (Category.PARAMETER, Category.BUFFER, Category.GRADIENT, Category.OPTIMIZER_STATE)
 
 
 def find_leaked(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
-    """The collector may come at any time, so they need not pile up while anyone is looking."""
+    """Yields the cycles that several iterations leave. The garbage collector may run at any time,
+    so their tensors need not accumulate during the recording."""
     rows, holds = context.rows, context.trace.holds
     in_cycle = unexplained & is_held_as(context, rows.hold, Grip.CYCLE)
     hold = holds_with_fallback(context, in_cycle & (pick(holds.expression, rows.hold) >= 0))
@@ -48,8 +50,8 @@ def _cycle_leak(
 ) -> Finding:
     shown, holds = context.representative(rows), context.trace.holds
     message = (
-        f"Each step leaves {format_size(bytes_per_step)} that only a reference cycle holds, until the "
-        f"garbage collector comes: {phrases.origin(context, shown)}."
+        f"Each step leaves {format_size(bytes_per_step)} that only a reference cycle holds, until "
+        f"the garbage collector runs: {phrases.origin(context, shown)}."
     )
     cycle = "An object that held it refers to itself"
     earlier_names = holds.name[np.isin(holds.allocation, rows) & holds.in_users_hands()]
@@ -74,7 +76,8 @@ def _cycle_leak(
 
 
 def find_at_peak(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
-    """It must have been garbage at a search before the peak. Those do not look at weights."""
+    """Yields the cycles that were already garbage at a holder search before the peak. Those
+    searches skip model and optimizer state, which therefore counts only if it is unused."""
     rows, searches, time = context.rows, context.trace.holds.time, context.peak.time_ns
     is_garbage = is_held_as(context, rows.hold, Grip.CYCLE) & unexplained & context.at_peak
     is_garbage &= last_seen_alive(context) < searches[searches <= time].max(initial=time)

@@ -1,4 +1,4 @@
-"""Saying what to delete and where, in the script's own names."""
+"""Advice on what to `del` and where, in the script's own variable names."""
 
 import numpy as np
 
@@ -12,6 +12,7 @@ _MAX_NAMES = 3
 
 
 def special_release_advice(holder: Holder) -> str | None:
+    """Returns the advice for a holder that `del` cannot release, or None for any other."""
     if holder.is_cache:
         return f"Call `{holder.detail}`."
     if holder.variable.startswith("sys.last_"):
@@ -20,8 +21,9 @@ def special_release_advice(holder: Holder) -> str | None:
 
 
 def advice(context: FindingContext, own: Ints, hold: Ints, holder: Holder | None) -> str | None:
-    """None if a `del` would not help: the function was only lent the tensor, or the statement that
-    last uses it is still running at the peak."""
+    """Returns a sentence on how to free the rows `own`, or None if `del` would not help: the tensor
+    is an argument that the caller still holds, or the statement that last uses it is still running
+    at the peak."""
     rows, ops = context.rows, context.trace.ops
     last = int(np.maximum(rows.last_user, rows.maker)[own].max())
     used_at = context.strings.text(context.run.places.op_source[last]) if last >= 0 else None
@@ -40,13 +42,13 @@ def advice(context: FindingContext, own: Ints, hold: Ints, holder: Holder | None
     is_running = is_same_iteration and (line[between] == used_in).all()
     if used_in != NONE and (is_running or (holder.function and is_argument.all())):
         return None
-    # Ahead of the line that binds the name, a loop's first turn would fail.
+    # A `del` above the line that assigns the name would fail in the loop's first iteration.
     made_in = pick(context.trace.frames.line, pick(frame, rows.frame[own])).max()
-    if max(used_in, made_in) == NONE:  # unrecorded, so it is sure to be bound only at the peak
+    if max(used_in, made_in) == NONE:  # no line is known: the name surely exists only at the peak
         next_line_op = between[line[between] != NONE][-1:]
     if len(next_line_op) and line[next_line_op[0]] > max(used_in, made_in):
         when = f" before line {line[next_line_op[0]]}"
-    elif used_in >= max(made_in, 0):  # the next line is the head of its loop, or in its caller
+    elif used_in >= max(made_in, 0):  # the next line is the loop's header, or in the caller
         when = f" after line {used_in}"
     since = int(ops.start[next_line_op[0]]) if len(next_line_op) else context.peak.time_ns
     best = int(hold[context.representative(own)])
@@ -57,7 +59,7 @@ def advice(context: FindingContext, own: Ints, hold: Ints, holder: Holder | None
 
 
 def _frames_of(context: FindingContext, holder: Holder) -> Ints:
-    """For each frame, the one of its stack that has the holder's variable."""
+    """For each frame, returns the frame in its stack that has the holder's variable."""
     function = (holder.function or "<module>").rpartition(".")[2]
     frames = context.trace.frames
     is_own = context.run.places.is_own & (frames.function == context.strings.find(function))
@@ -77,7 +79,8 @@ def _statement(holder: Holder, needed: list[str]) -> str:
 
 
 def _holds_in_same_search(context: FindingContext, hold: int) -> tuple[Holds, Holds]:
-    """What the same search found in that variable, and in the user's others."""
+    """Returns what the search behind `hold` found in the same variable, and what it found in the
+    user's other variables."""
     holds = context.trace.holds
     seen = holds.take(
         (holds.time == holds.time[hold]) & (holds.grip != Grip.GRAPH) & (holds.is_users > 0)
@@ -87,7 +90,8 @@ def _holds_in_same_search(context: FindingContext, hold: int) -> tuple[Holds, Ho
 
 
 def _still_needed(context: FindingContext, hold: int, since: int) -> list[str]:
-    """What the script will take from that variable later, as `outputs.loss`."""
+    """Returns the expressions, such as `outputs.loss`, that the script reads from the variable of
+    `hold` after the time `since`."""
     uses, (inside, outside) = context.trace.uses, _holds_in_same_search(context, hold)
     is_later = (context.trace.ops.start[uses.op] >= since) & (
         context.run.autograd.node[uses.op] < 0

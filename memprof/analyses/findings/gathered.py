@@ -1,4 +1,4 @@
-"""Results that a loop gathers whole, to read little of them or to read them only at the end."""
+"""Per-batch results that a loop keeps in full, and reads only partly or only at the end."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,7 @@ from memprof.semantics.operators import JOINS, MOVES, RANKS
 from memprof.trace import Category, Ints, Mask
 from memprof.trace.columns import mask_of
 
-_LARGE_DIVISOR = 4  # a quarter of the peak, which is worth a word even if all of it is read
+_LARGE_DIVISOR = 4  # a quarter of the peak is reported even if all of it is read
 
 
 def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
@@ -32,8 +32,8 @@ def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
 
 
 def _awaits_end_of_loop(context: FindingContext) -> Mask:
-    """Through later passes of a model that has no use for it. What waits through training steps,
-    or is never read, is a leak."""
+    """Marks results that stay alive through later forward passes which do not read them. A result
+    that outlives training steps, or is never read, is left to `leak`."""
     rows, uses, ops, starts = (
         context.rows,
         context.trace.uses,
@@ -54,7 +54,8 @@ def _awaits_end_of_loop(context: FindingContext) -> Mask:
 
 
 def _spans_several_passes(context: FindingContext, pieces: Ints) -> bool:
-    """They come from more than one earlier pass, unlike what a loop's variable has."""
+    """Whether `pieces` from more than one earlier forward pass are alive together. A loop variable
+    holds those of only one."""
     own = context.rows.take(pieces)
     last_pass = context.passes.start[
         context.passes.start < own.end[context.passes_outlived[pieces].argmax()]
@@ -88,7 +89,8 @@ def _finding(
 
 
 def _only_ranking_op(context: FindingContext, pieces: Ints, members: Ints) -> str | None:
-    """The operator that keeps only the best of them, once they are all there."""
+    """Returns the name of an operator such as `argmax`, if only such operators read the gathered
+    results once they are complete."""
     flow, ops, moves = context.run.flow, context.trace.ops, ops_named(context.trace, MOVES)
     own = mask_of(members, len(context.rows))
     own |= flow.results_of(flow.downstream(flow.readers_of(own) & moves, moves))

@@ -1,4 +1,4 @@
-"""Memory that is held at the peak, past its last use or without ever being used."""
+"""Memory that is alive at the peak, although it is past its last use or is never used."""
 
 from collections.abc import Iterator
 
@@ -22,7 +22,7 @@ def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
     rows, time = context.rows, context.peak.time_ns
     hold = holds_with_fallback(context, rows.hold >= 0)
     idle = unexplained & is_idle(context.table, rows, time) & ~context.labelled(Category.GRADIENT)
-    # What no operator and no search ever saw, and never goes, is a library's workspace.
+    # A never-freed allocation that no operator or holder search saw is a library's workspace.
     is_seen = (rows.last_user >= 0) | (rows.hold >= 0) | ~context.run.lifetimes.is_never_freed
     idle &= is_seen & ~_may_be_used_later(context)
     if context.trace.has(Evidence.HOLDERS):
@@ -37,7 +37,8 @@ def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
 
 
 def _may_be_used_later(context: FindingContext) -> Mask:
-    """Its like from another step was used once the next had begun, as a best checkpoint is."""
+    """Marks allocations whose counterpart in another step was used after the following step began,
+    as a saved best checkpoint is."""
     rows, site, starts = context.rows, context.site, context.passes.start
     iteration_end = np.append(context.iteration_ends, NEVER)[context.iteration_of(rows.start)]
     is_carried = rows.last_use > np.append(starts, NEVER)[starts.searchsorted(iteration_end)]
@@ -50,15 +51,15 @@ def _idle_finding(context: FindingContext, own: Ints, hold: Ints) -> Iterator[Fi
     advice = deletion.advice(context, own, hold, holder)
     if advice is None:
         return
-    # The same change holds in every step.
+    # The fix applies to the same allocations in every step.
     alike = np.flatnonzero(np.isin(context.site, context.site[own]))
     alike = np.union1d(own, alike[(rows.freeing_node[alike] < 0) & (rows.frame[alike] >= 0)])
     if holder:
         alike = alike[np.isin(holder_keys(context, hold[alike]), holder_keys(context, hold[own]))]
     release = Release(alike, context.last_needed_at[alike] + 1)
     message = (
-        f"{holder.subject if holder else 'Something'} holds {phrases.describe_group(context, own, shown)} "
-        "at the peak, never used again."
+        f"{holder.subject if holder else 'Something'} holds "
+        f"{phrases.describe_group(context, own, shown)} at the peak, never used again."
     )
     size, effect = context.size(own), phrases.effect(context.peak_reduction(release))
     yield Finding(

@@ -26,7 +26,8 @@ class Holder(NamedTuple):
 
     @property
     def subject(self) -> str:
-        """For a sentence: without any graph behind it, and with its code marked."""
+        """The name as the subject of a sentence: without "the graph behind", and with its code in
+        backticks."""
         name = self.name.removeprefix(_GRAPH_BEHIND)
         code = (
             self.expression
@@ -37,7 +38,7 @@ class Holder(NamedTuple):
 
     @property
     def container(self) -> str:
-        """What to change: `history` in train, or `self.outputs` of Net."""
+        """The container to change, such as `history` in train, or `self.outputs` of Net."""
         if self.is_attribute:
             attribute, _, owner = str(self.detail).partition(" of ")
             return f"`{attribute}` of {owner}"
@@ -49,7 +50,7 @@ class Holder(NamedTuple):
 
     @property
     def is_attribute(self) -> bool:
-        """Of an instance of the user's own class."""
+        """Whether the holder is an attribute of an instance of the user's own class."""
         return (self.detail or "").startswith("self.") and self.grip is not Grip.CYCLE
 
     @property
@@ -62,7 +63,8 @@ def without_item_suffix(expression: str) -> str:
 
 
 def main_holder(context: FindingContext, rows: Ints, hold: Ints | None = None) -> Holder | None:
-    """The one with the most bytes. `hold` stands in for the rows' own column."""
+    """Returns the holder of the most bytes among `rows`, preferring one with a name. `hold`
+    replaces the rows' own `hold` column."""
     holds, text = context.trace.holds, context.strings.text
     hold = (context.rows.hold if hold is None else hold)[rows]
     size, hold = context.rows.bytes[rows][hold >= 0], hold[hold >= 0]
@@ -73,7 +75,9 @@ def main_holder(context: FindingContext, rows: Ints, hold: Ints | None = None) -
     best = hold[first[np.lexsort((scatter_add(group, size, len(first)), is_named))[-1]]]
     names = set(context.strings.decode(holds.name[hold[first]]))
     name, expression = text(holds.name[best]) or "", text(holds.expression[best]) or ""
-    if sum(_folded(each) == _folded(name) for each in names) > 1:  # one in each layer
+    if (
+        sum(_folded(each) == _folded(name) for each in names) > 1
+    ):  # the same holder in several layers
         name, expression = _folded(name), _folded(expression)
     variable, function = text(holds.variable[best]) or "", text(holds.function[best])
     return Holder(
@@ -93,7 +97,8 @@ def holder_name(context: FindingContext, rows: Ints) -> str | None:
 
 
 def holder_keys(context: FindingContext, hold: Ints) -> Ints:
-    """Equal for a container and the graphs behind it, and for its like in every layer."""
+    """Returns a key that is equal for a container, the graphs behind its items, and the same
+    container in every layer."""
     holds, strings = context.trace.holds, context.strings
     codes: dict[str, int] = {}
     folded = strings.map(holds.expression, lambda text: codes.setdefault(_folded(text), len(codes)))
@@ -102,8 +107,8 @@ def holder_keys(context: FindingContext, hold: Ints) -> Ints:
 
 
 def holds_with_fallback(context: FindingContext, is_informative: Mask) -> Ints:
-    """Each row's hold if it is telling, and else that of the latest telling row from the same
-    site. In a long loop, only some turns are searched."""
+    """Returns each row's own hold where `is_informative`, and otherwise that of the latest
+    informative row from the same site. In a long loop, only some iterations are searched."""
     rows, site = context.rows, context.site
     informative = np.flatnonzero(is_informative & (rows.hold >= 0) & (rows.frame >= 0))
     sibling = pick(rows.hold, scatter_max(site[informative], informative, len(site))[site])
@@ -120,7 +125,8 @@ def is_held_via(context: FindingContext, hold: Ints, via: Via) -> Mask:
 
 
 def last_seen_alive(context: FindingContext) -> Ints:
-    """When each was last used, or had a holder other than a cycle."""
+    """Returns the time at which each allocation was last used, or last had a holder other than a
+    reference cycle."""
     holds, rows = context.trace.holds.take(context.trace.holds.grip != Grip.CYCLE), context.rows
     seen = scatter_max(holds.allocation, holds.time, len(rows), BEFORE)
     return np.maximum(seen, context.last_needed_at)

@@ -1,4 +1,4 @@
-"""A key-value cache. It is no mistake, but it looks like a leak, and its cost can be planned."""
+"""A key-value cache. It is not a mistake, but it grows like a leak, and its size can be planned."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -23,13 +23,13 @@ _MIN_DIMENSIONS = 3  # sequences, tokens and features
 
 
 def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
-    """In training, backward needs much of it anyway, and only the rest is at stake."""
+    """In training, backward needs much of the cache anyway, so only the unsaved part counts."""
     run = context.run
     is_cache = (
         _cache_by_data_flow(context) if run.has_flow else run.usage.made_under(KEY_VALUE_CACHE)
     )
     is_cache &= unexplained & ~run.lifetimes.is_scratch
-    if run.has_flow:  # one that is kept after its generation is a holder's fault
+    if run.has_flow:  # a cache that outlives its generation is left to `leak` or `held`
         left = context.rows.replace(start=context.last_needed_at)
         is_cache &= iterations_outlived(left, context.passes.start) < 2
     unsaved = np.flatnonzero(is_cache & ~run.is_saved)
@@ -51,13 +51,14 @@ def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
 
 
 def _largest_cache(context: FindingContext, is_cache: Mask, time: int) -> Ints:
-    """The largest that any pass leaves. In the middle of one, a layer has its old and its new."""
+    """Returns the rows of the largest cache that any forward pass leaves. During a pass, a layer
+    holds both its old and its new tensors, which would count twice."""
     rows, passes = context.rows, context.passes
     if not (context.run.has_flow and len(passes)):
         pass_ends, own = passes.end if len(passes) else np.array([time]), np.flatnonzero(is_cache)
         fullest = int(pass_ends[level_at(rows.take(own), pass_ends).argmax()])
         return own[alive_at(rows.take(own), fullest)]
-    # What the first pass hands on may be views of something larger.
+    # The first pass's entries may be views of a larger tensor, so prefer concatenated ones.
     is_joined = is_cache & context.run.usage.made_by(ops_named(context.trace, JOINS))
     own = np.flatnonzero(is_joined if is_joined.any() else is_cache)
     moment = rows.start if is_joined.any() else rows.last_use
@@ -67,7 +68,8 @@ def _largest_cache(context: FindingContext, is_cache: Mask, time: int) -> Ints:
 
 
 def _cache_by_data_flow(context: FindingContext) -> Mask:
-    """What attention reads, and one pass hands to the next by joining or by writing into it."""
+    """Marks tensors that attention reads, and that one forward pass carries to the next by
+    concatenation or by an in-place write."""
     flow, usage, named = context.run.flow, context.run.usage, partial(ops_named, context.trace)
     is_forward = context.run.phases.forward_or_other()
     attends = named(FUSED_ATTENTION) | (named(ANY_PRODUCT) & ~context.reads_weight)
@@ -77,7 +79,7 @@ def _cache_by_data_flow(context: FindingContext) -> Mask:
     is_read &= (dimensions >= _MIN_DIMENSIONS) & ~context.is_weight
     is_carried = is_read & context.is_read_in_later_pass & ~context.run.is_saved
     grown = flow.results_of(flow.readers_of(is_carried) & named(JOINS)) & is_read
-    grown &= np.isin(context.site, context.site[grown & is_carried])  # unlike a prefix, joined anew
+    grown &= np.isin(context.site, context.site[grown & is_carried])  # not a fixed prefix
     first = flow.inputs_of(mask_of(context.rows.maker[grown], len(moves))) & is_carried
     is_filled = is_carried & usage.written_by(context.run.phases.runs_model)
     return grown | first | is_filled | (is_read & usage.made_under(KEY_VALUE_CACHE))
@@ -94,7 +96,8 @@ def _per_token(context: FindingContext, cache: Ints, shown: int) -> str:
 
 
 def _token_axis(context: FindingContext, row: int) -> int:
-    """Where a new piece is shorter than the cache, or else where attention expects tokens."""
+    """Returns the dimension in which a new entry is shorter than the cache, or else the one in
+    which attention expects tokens."""
     uses, strings = context.trace.uses, context.strings
     shape = parse_shape(strings.texts[context.rows.shape[row]])
     writers = uses.op[(uses.allocation == row) & (uses.writes > 0)]

@@ -1,4 +1,10 @@
-"""Memory that each step adds to a holder, or leaves in a reference cycle."""
+"""The one definition of a leak: memory that each step adds to a holder, or leaves in a reference
+cycle.
+
+Growth that an earlier kind explains, such as a key-value cache, is not a leak. Nor are optimizer
+state, a bounded `deque` and the outputs that inference collects. `leaks()` lists these findings by
+source line.
+"""
 
 import re
 from collections.abc import Iterator
@@ -24,7 +30,7 @@ from memprof.units import format_size
 
 _SINGLE_VARIABLE = re.compile(r"[\w.]+(\[\d+\])?( in [\w.]+)?")
 _PROFILER_CAVEAT = (
-    " If the step uses torch.func or sparse tensors, that may be the profiler itself, and no leak."
+    " If the step uses torch.func or sparse tensors, the profiler itself may be keeping them."
 )
 
 
@@ -39,7 +45,8 @@ def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
 
 
 def _growing_holders(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
-    """The newest tensor may still be in the loop's own variable. It goes with the older ones."""
+    """Yields a leak for each holder that grows steadily, or for each line where no holder is known.
+    The newest tensor may still be in the loop variable, and is grouped with the older ones."""
     rows, ends = context.rows, context.iteration_ends
     outlived = iterations_outlived(rows, ends)
     hold = holds_with_fallback(
@@ -79,7 +86,8 @@ def _growing_holders(context: FindingContext, unexplained: Mask) -> Iterator[Fin
 
 
 def _is_in_single_variable(context: FindingContext, hold: Ints) -> Mask:
-    """A plain variable has room for one tensor, and is not where they pile up."""
+    """Marks holds by a plain variable, which has room for one tensor and so cannot be where they
+    accumulate."""
     is_direct = is_held_as(context, hold, Grip.TENSOR)
     return is_direct & context.strings.where(
         pick(context.trace.holds.name, hold), _SINGLE_VARIABLE.fullmatch
@@ -87,7 +95,8 @@ def _is_in_single_variable(context: FindingContext, hold: Ints) -> Mask:
 
 
 def _blame_graph_carrier(context: FindingContext, hold: Ints) -> Ints:
-    """Many variables may lead to one long graph. The one at fault hands it to the next step."""
+    """Many variables may lead to one long autograd graph. Returns `hold` with their holds replaced
+    by that of the variable which carries the graph into the next step."""
     trace, holds, usage = context.trace, context.trace.holds, context.run.usage
     is_fed = usage.used_in(
         context.used_in_later_iteration & context.run.autograd.makes_node[trace.uses.op]
@@ -104,8 +113,9 @@ def _blame_graph_carrier(context: FindingContext, hold: Ints) -> Ints:
 
 
 def _is_inference_output(context: FindingContext, made: Ints, size: int) -> bool:
-    """Inference collects its answers: more than a join reads them, or they are let go and
-    are small or a library's own."""
+    """Whether the rows `made` are outputs that inference collects on purpose: an operator other
+    than their own concatenation reads most of them later, or they are all freed and are small or
+    held by a library."""
     uses, own = context.trace.uses, context.rows.take(made)
     makes_next = np.isin(uses.op, own.maker)
     is_later = context.used_in_later_iteration | (context.trace.ops.call[uses.op] >= 0)
@@ -119,7 +129,8 @@ def _is_inference_output(context: FindingContext, made: Ints, size: int) -> bool
 
 
 def _holder_leak(context: FindingContext, rows: Ints, size: int, gain: int, hold: Ints) -> Finding:
-    """Where graphs are kept, the line to change is the one that makes the tensor in front."""
+    """Builds the finding. Where autograd graphs are kept, its source is the line that makes the
+    tensor at the graph's root, since that line needs the `detach()`."""
     shown, holder, own = (
         context.representative(rows),
         main_holder(context, rows, hold),
@@ -140,7 +151,7 @@ def _holder_leak(context: FindingContext, rows: Ints, size: int, gain: int, hold
         message += _PROFILER_CAVEAT
     made_at = context.strings.text(context.rows.caller[root]) if len(graph_roots) else None
     fix = _fix(holder, is_mostly_graph, made_at)
-    # The last step's tensors may not have been seen to stay, but they would.
+    # The recording may end before the last step's tensors are seen to persist, but they would.
     stays = context.run.lifetimes.is_never_freed & (context.rows.maker >= 0)
     alike = np.union1d(rows, np.flatnonzero(np.isin(context.site, context.site[rows]) & stays))
     start = context.rows.start[alike]

@@ -1,4 +1,4 @@
-"""Logits and their loss, making much of the peak."""
+"""Logits and their loss, when they take a large share of the peak."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,8 @@ _MIN_WIDENING = 2
 
 
 def find(context: FindingContext, _: Mask) -> Iterator[Finding]:
-    """From the head to the loss and back, each operator makes another tensor of that size."""
+    """From the output layer to the loss and back, each operator allocates another tensor of the
+    logits' size."""
     rows, is_part, heads = context.rows, np.zeros(len(context.rows), bool), []
     for loss in chains.ops_in_peak_iteration(context, OVER_CLASSES):
         loss_input = chains.first_input(context, loss)
@@ -38,7 +39,7 @@ def find(context: FindingContext, _: Mask) -> Iterator[Finding]:
         return
     shown = context.representative(np.flatnonzero(np.isin(rows.maker, heads) & is_part))
     message = (
-        f"The logits and their loss make {size / context.peak.bytes:.0%} of the peak: "
+        f"The logits and their loss take {size / context.peak.bytes:.0%} of the peak: "
         f"{phrases.describe_group(context, members, shown)}."
     )
     fix = (

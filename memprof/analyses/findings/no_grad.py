@@ -1,4 +1,4 @@
-"""A graph that is built and never run backward."""
+"""An autograd graph that is built, and on which backward never runs."""
 
 from collections.abc import Iterator
 
@@ -16,11 +16,12 @@ from memprof.trace import NONE, Category, Grip, Ints, Mask, pick
 from memprof.trace.columns import group_ids, mask_of, scatter_max, scatter_min
 from memprof.trace.nesting import depths, nearest
 
-_MIN_REPEATS = 3  # of a call whose graphs all stay alive, before no backward is expected
+_MIN_REPEATS = 3  # calls whose graphs all stay alive, after which no backward is expected
 
 
 def find(context: FindingContext, _: Mask) -> Iterator[Finding]:
-    """A module's whole call must go unused. A branch that the loss ignores is no mistake."""
+    """Reports only whole module calls of which no node ran. A branch that the loss ignores is not a
+    mistake."""
     run, unused = context.run, Unused(context.run)
     unexecuted, has_run = unused.ops, unused.has_run
     if not unexecuted.any():
@@ -46,8 +47,8 @@ def find(context: FindingContext, _: Mask) -> Iterator[Finding]:
 
 
 def _unused_calls(context: FindingContext, unused: Unused) -> tuple[Ints, Ints]:
-    """For each operator: the outermost call around it of which no node ran, and that call's frame.
-    Outside any module, an operator on a weight counts as a call."""
+    """For each operator, returns the outermost enclosing call of which no backward node ran, and
+    the frame that made the call. Outside any module, an operator on a weight counts as a call."""
     trace, calls, ops = context.trace, context.trace.calls, context.trace.ops
     call, depth = unused.call, depths(calls.parent)
     inner = pick(ops.frame, scatter_min(call, np.arange(len(ops)), len(calls)))
@@ -61,9 +62,9 @@ def _unused_calls(context: FindingContext, unused: Unused) -> tuple[Ints, Ints]:
 
 
 def _call_site(context: FindingContext, frame: int, depth: int, enters: Mask) -> int:
-    """The frame that calls the module at this depth of the stack."""
+    """Returns the frame that calls the module at nesting `depth` in the stack of `frame`."""
     entrances = [each for each in stack_of(context.trace, frame) if enters[each]]
-    if not entrances:  # a compiled module's is not in the stack
+    if not entrances:  # a compiled module's `forward` is not in the stack
         return frame
     return int(context.trace.frames.parent[entrances[min(depth, len(entrances) - 1)]])
 
@@ -71,7 +72,8 @@ def _call_site(context: FindingContext, frame: int, depth: int, enters: Mask) ->
 def _backward_is_ruled_out(
     context: FindingContext, rows: Ints, own: Mask, call: Ints, frame: int, has_run: Mask
 ) -> bool:
-    """Whether a backward pass cannot be yet to come, nor have been skipped just once."""
+    """Whether backward can neither be still to come after the recording, nor have been skipped only
+    once."""
     trace, count = context.trace, len(np.unique(call[own]))
     is_below = nearest(trace.frames.parent, np.arange(len(trace.frames)) == frame) >= 0
     here = pick(is_below, trace.ops.frame, False)
@@ -95,7 +97,7 @@ def _finding(context: FindingContext, rows: Ints, frame: int, count: int) -> Fin
     source, caller = text(places.frame_source[frame]), text(places.frame_caller[frame])
     holder, place = main_holder(context, rows), phrases.line(context, frame)
     times = f", {count:,} times" if count > 1 else ""
-    message = f"An autograd graph is built at {place}{times}, and never run backward."
+    message = f"An autograd graph is built at {place}{times}, but backward never runs on it."
     if holder and holder.grip is Grip.GRAPH:
         message += f" {holder.subject} keeps it."
     fix = f"Run {caller or source} under `with torch.no_grad():`."

@@ -1,4 +1,4 @@
-"""The last step's gradients, alive through a forward pass that has no use for them."""
+"""The previous step's gradients, alive through a forward pass that does not need them."""
 
 from collections.abc import Iterator
 
@@ -51,7 +51,8 @@ def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
 
 
 def _release_when_zeroed(context: FindingContext, own: Ints, zeroes: Mask) -> Release:
-    """They go when they are first zeroed. What backward would add to one then takes its place."""
+    """With `set_to_none=True`, each gradient is freed when it is first zeroed, and the tensor that
+    backward would have added to it becomes the new gradient."""
     uses, ops = context.trace.uses, context.trace.ops
     uses = uses.take(zeroes[uses.op] & (uses.writes > 0))
     added, gradient, node = context.run.arrivals
@@ -65,7 +66,8 @@ def _release_when_zeroed(context: FindingContext, own: Ints, zeroes: Mask) -> Re
 def _freed_late(
     context: FindingContext, is_gradient: Mask, code: tuple[str, ...]
 ) -> Iterator[Finding]:
-    """Gradients that accumulate go on to a backward pass or an update. These go ahead of both."""
+    """Finds gradients that outlive a forward pass and are freed before any backward pass or update.
+    Accumulated gradients, by contrast, reach one of those."""
     rows, lifetimes, spans = context.rows, context.run.lifetimes, context.run.phases.spans
     forward = spans.take(spans.name == FORWARD)
     consumers = spans.take(np.isin(spans.name, (BACKWARD, OPTIMIZER)))
@@ -75,7 +77,7 @@ def _freed_late(
     since, until = pick(forward.start, last_forward, BEFORE), pick(forward.end, last_forward)
     is_stale = is_gradient & (pick(consumers.start, last_consumer, BEFORE) < since)
     is_stale &= context.last_needed_at < since
-    # One that is never freed must have had its update, and not have outlived the rest of its pass.
+    # A never-freed gradient counts if its update ran and its pass's other gradients are alive too.
     had_update = (pick(consumers.name, last_consumer) == OPTIMIZER) & (lifetimes.phase == BACKWARD)
     had_update &= ~np.isin(lifetimes.span, lifetimes.span[is_gradient & ~context.at_peak])
     is_at_peak = context.at_peak & (since <= context.peak.time_ns)
@@ -89,7 +91,7 @@ def _freed_late(
         effect = phrases.effect(context.peak_reduction(release))
         fix = "Call `optimizer.zero_grad()` right after `optimizer.step()`."
         if not code and context.trace.has(Evidence.OPERATORS):
-            fix = "Drop them once they have served, with `model.zero_grad()` or `del`."
+            fix = "Free them after their last use, with `model.zero_grad()` or `del`."
         yield Finding(
             own,
             size,
@@ -104,13 +106,15 @@ def _freed_late(
 
 
 def _accumulates(context: FindingContext) -> bool:
-    """Then a step's later passes have gradients beside them in any case."""
+    """Whether steps have several backward passes, so that gradients are alive during the later
+    forward passes in any case."""
     phases = context.run.phases
     return bool((phases.spans.name == BACKWARD).sum() >= 2 * max(len(phases.updates), 1))
 
 
 def _forward_source(context: FindingContext, time: int) -> str | None:
-    """Of the forward pass that ends then. No operator shows where `zero_grad` is."""
+    """Returns the line of the forward pass that ends at `time`. No operator shows where `zero_grad`
+    is called."""
     ops, places = context.trace.ops, context.run.places
     frame = pick(ops.frame, np.searchsorted(ops.start, [time], "right") - 1)
     caller, source = pick(places.frame_caller, frame)[0], pick(places.frame_source, frame)[0]

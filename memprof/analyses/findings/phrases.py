@@ -9,7 +9,8 @@ from memprof.units import format_size
 
 
 def tensor(context: FindingContext, row: int) -> str:
-    """With its size, where the shape that was seen is that of a small part."""
+    """Describes an allocation by dtype and shape, adding the storage's size if the shape covers
+    only a small part of it."""
     own = context.rows.take(np.array([row]))
     dtype, shape = context.strings.text(own.dtype[0]), context.strings.text(own.shape[0])
     size = format_size(int(own.bytes[0]))
@@ -33,7 +34,8 @@ def is_in_library(context: FindingContext, frame: int) -> bool:
 
 
 def line(context: FindingContext, frame: int) -> str | None:
-    """With the user's own line beside a library's."""
+    """Returns the frame's source line, followed by the user's calling line if the source is in a
+    library."""
     places = context.run.places
     if frame < 0 or places.frame_source[frame] < 0:
         return None
@@ -44,7 +46,7 @@ def line(context: FindingContext, frame: int) -> str | None:
 
 
 def origin(context: FindingContext, row: int) -> str:
-    """Such as `float32 [8, 4] from train.py:12`."""
+    """Describes an allocation and its line, as in `float32 [8, 4] from train.py:12`."""
     place = line(context, int(context.rows.frame[row]))
     return f"{tensor(context, row)} from {place}" if place else tensor(context, row)
 
@@ -61,7 +63,7 @@ def effect(reduction: int) -> str:
 
 
 def saving_bound(context: FindingContext, rows: Ints, size: int) -> str:
-    """For a change whose effect on the other tensors is not known."""
+    """States an upper bound on the saving, for a fix whose effect on other tensors is unknown."""
     if not context.at_peak[rows].any():
         return f"That saves at most {format_size(size)}, but not at the peak."
     return f"That saves at most {format_size(size)}."

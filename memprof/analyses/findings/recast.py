@@ -1,4 +1,4 @@
-"""One weight cast again and again, with every copy kept."""
+"""A weight that is cast at every use, with every copy saved for backward."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,7 @@ from memprof.trace import Category, Ints, Mask
 from memprof.trace.columns import group_ids, join, mask_of, rank_in_group, scatter_add
 from memprof.trace.shapes import BLOCK_UNIT, item_size
 
-_HALF_ITEM_SIZE = 2  # bytes of an element that autocast makes
+_HALF_ITEM_SIZE = 2  # bytes per element of autocast's copies
 
 
 def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
@@ -42,9 +42,9 @@ def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
     )
     fix = "Pass `cache_enabled=True` to `torch.autocast`, and keep one such block around the loop."
     if ops_named(context.trace, CASTS)[context.rows.maker[shown]]:
-        fix = f"Cast {name} once, ahead of the loop."
+        fix = f"Cast {name} once, before the loop."
     elif _is_frozen(context)[worst]:
-        fix = "Store frozen weights in the lower precision: autocast caches only those that train."
+        fix = "Store frozen weights in the lower precision: autocast caches only trainable ones."
     effect = phrases.saving_bound(context, duplicates, size)
     freed_in = context.run.phases.spans.start.searchsorted(context.rows.end[copy])
     again = copy[rank_in_group(group_ids(weight, freed_in)[0]) > 0]
@@ -53,7 +53,7 @@ def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
 
 
 def cached_casts(context: FindingContext) -> tuple[Ints, Ints]:
-    """The saved copies that autocast keeps too, each with its weight."""
+    """Returns the saved casts that autocast's cache also holds, and the weight of each."""
     copy, weight = _weight_casts(context, np.ones(len(context.rows), bool))
     is_cached = (
         ~ops_named(context.trace, CASTS)[context.rows.maker[copy]] & ~_is_frozen(context)[weight]
@@ -62,8 +62,9 @@ def cached_casts(context: FindingContext) -> tuple[Ints, Ints]:
 
 
 def _weight_casts(context: FindingContext, unexplained: Mask) -> tuple[Ints, Ints]:
-    """Casts, each with its weight. Autocast makes one inside the layer's operator: it has the
-    weight's elements at half their size, and only backward sees it."""
+    """Returns the saved casts of weights, and the weight of each. Autocast casts inside the layer's
+    operator, so its copy is recognized by having the weight's element count at half precision, and
+    by being read only in backward."""
     trace, rows, run, elements = context.trace, context.rows, context.run, context.elements
     uses = trace.uses.take(run.phases.of_op[trace.uses.op] == FORWARD)
     is_weight = context.labelled(Category.PARAMETER)
@@ -82,7 +83,7 @@ def _weight_casts(context: FindingContext, unexplained: Mask) -> tuple[Ints, Int
     )
     chosen = is_like & (is_explicit | is_hidden)
     copy, weight, op = copy[chosen], weight[chosen], op[chosen]
-    # An input of the same size is cast next, and kept for the weight's gradient, if it has one.
+    # An input of the same size is cast after the weight, and is saved if the weight trains.
     data = uses.take(~is_weight[uses.allocation] & (width[uses.allocation] > _HALF_ITEM_SIZE))
     data = data.take(mask_of(op, len(trace.ops))[data.op])
     pair, use = join(op, data.op)

@@ -1,4 +1,4 @@
-"""Held memory that no recorded pass uses at all, such as a loaded checkpoint."""
+"""Memory that a variable holds and no recorded pass uses, such as a loaded checkpoint."""
 
 import re
 from collections.abc import Iterator
@@ -20,11 +20,12 @@ from memprof.analyses.idle import is_unused
 from memprof.trace import Category, Grip, Ints, Mask, Via, pick
 from memprof.trace.columns import group_ids, mask_of
 
-_EXPRESSION_PART = re.compile(r"\.?\w+|\[[^]]*\]")  # of an expression
+_EXPRESSION_PART = re.compile(r"\.?\w+|\[[^]]*\]")
 
 
 def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
-    """A container that is partly in use is a dataset, and a model's unused layers are its own."""
+    """Skips a container that is partly in use, which is probably a dataset, and the unused layers
+    of a model that is in use."""
     rows, holds = context.rows, context.trace.holds
     unused = unexplained & context.at_peak & is_unused(context.table, rows)
     unused &= (pick(holds.is_users, rows.hold) > 0) & ~is_held_as(context, rows.hold, Grip.CYCLE)
@@ -63,12 +64,15 @@ def _unused_finding(
         holder = holder._replace(name=shared + holder.place, expression=shared)
     target = shared if is_partly_used else holder.variable
     fix = deletion.special_release_advice(holder) or (
-        f"`del {target}`{holder.place} once it has served, if nothing later needs it."
+        f"`del {target}`{holder.place} after its last use, if nothing later needs it."
     )
     release = Release(own, context.last_needed_at[own])
-    message = f"{holder.subject} holds {phrases.describe_group(context, own, shown)}, unused by any recorded pass."
+    message = (
+        f"{holder.subject} holds {phrases.describe_group(context, own, shown)}, "
+        "unused by any recorded pass."
+    )
     size, effect = context.size(own), phrases.effect(context.peak_reduction(release))
-    if context.labelled(Category.PARAMETER)[own].any():  # a search finds one way to each module
+    if context.labelled(Category.PARAMETER)[own].any():  # the search finds one path per module
         fix += " Do the same for any model that wraps it."
         effect = phrases.saving_bound(context, own, size)
     return Finding(

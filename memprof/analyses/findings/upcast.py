@@ -1,4 +1,4 @@
-"""Logits or an upcast of every position, of which little is read."""
+"""Logits or an upcast that are computed for every position, of which only a few are read."""
 
 from collections.abc import Iterator
 
@@ -16,9 +16,7 @@ from memprof.trace.shapes import item_size, view_bytes
 from memprof.units import format_size
 
 _READ_DIVISOR = 8  # an eighth
-_MIN_WIDENING = (
-    4  # a head's result is this many times its input, or cutting earlier would gain little
-)
+_MIN_WIDENING = 4  # output size over input size, below which slicing earlier saves little
 
 
 def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
@@ -26,15 +24,13 @@ def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
     read, readers = _bytes_read(context)
     is_wasted = unexplained & (read > 0) & (read * _READ_DIVISOR <= rows.bytes) & (rows.maker >= 0)
     is_wasted &= context.labelled(Category.ACTIVATION) & ~run.is_saved & (context.elements > 0)
-    is_wasted &= ~(
-        run.lifetimes.is_never_freed & context.is_read_in_later_pass
-    )  # a table, of which more is read later
+    # A persistent lookup table is not waste: later passes read more of it.
+    is_wasted &= ~(run.lifetimes.is_never_freed & context.is_read_in_later_pass)
     for own in context.groups(is_wasted, rows.frame, rows.op):
         shown = int(own[np.abs(rows.start[own] - context.peak.time_ns).argmin()])
         elements, ops = int(context.elements[shown]), [int(rows.maker[shown])]
-        if not context.reads_weight[
-            ops[0]
-        ]:  # what leads to it goes too, if nothing else reads that
+        if not context.reads_weight[ops[0]]:
+            # The tensors that lead to it shrink too, if nothing else reads them.
             is_followed = (context.elements == elements) & (readers == 1)
             ops += chains.upstream(context, ops[0], is_followed, context.reads_weight)
         heads = [op for op in ops if chains.widens(context, op, elements, _MIN_WIDENING)]
@@ -43,9 +39,12 @@ def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
             chain = np.flatnonzero(
                 unexplained & chains.made_by(context, ops, []) & (rows.bytes >= elements)
             )
-            size, verb = context.peak_of(chain)[0] - int(read[shown]), "upcast" if casts else "made"
+            size, verb = (
+                context.peak_of(chain)[0] - int(read[shown]),
+                "upcast" if casts else "computed",
+            )
             message = (
-                f"{phrases.origin(context, shown)} is {verb} whole, and only "
+                f"{phrases.origin(context, shown)} is {verb} in full, and only "
                 f"{format_size(int(read[shown]))} of it is read."
             )
             fix, effect = _fix(context, heads, casts), phrases.saving_bound(context, chain, size)
@@ -72,8 +71,9 @@ def _fix(context: FindingContext, heads: list[int], casts: list[int]) -> str:
 
 
 def _bytes_read(context: FindingContext) -> tuple[Ints, Ints]:
-    """How many bytes of each allocation are read, and by how many operators. One that makes and
-    writes nothing only takes a view, and one that picks elements reads as much as it gives."""
+    """Returns the bytes read from each allocation, and the number of operators that read it. An
+    operator that allocates and writes nothing only takes a view, and an indexing operator reads
+    only as much as it returns."""
     trace, uses, count = context.trace, context.trace.uses, len(context.rows)
     results = scatter_add(
         trace.allocations.op,

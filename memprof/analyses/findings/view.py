@@ -16,11 +16,12 @@ from memprof.trace.nesting import covered
 from memprof.trace.shapes import BLOCK_UNIT, view_bytes
 from memprof.units import format_size
 
-_MIN_RATIO = 3  # times smaller than its storage
+_MIN_RATIO = 3  # of the storage's size to the view's
 
 
 def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
-    """The last search found only small views of it, and no operator was given more of it later."""
+    """Reports storages of which the last holder search found only small views, and of which no
+    operator read more afterwards."""
     rows, holds, uses, ops = (
         context.rows,
         context.trace.holds,
@@ -55,14 +56,16 @@ def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
 
 
 def _has_other_holders(context: FindingContext, seen: Ints) -> Mask:
-    """A graph, or any frame but the one that a search inside a model reads."""
+    """Marks storages that an autograd graph also holds, or that were last searched during a module
+    call, when only one frame is read and other frames may hold them."""
     holds, calls = context.trace.holds, context.trace.calls
     by_graph = (holds.grip == Grip.GRAPH) & (holds.time == seen[holds.allocation])
     return mask_of(holds.allocation[by_graph], len(seen)) | covered(calls.start, calls.end, seen)
 
 
 def _is_loop_variable(context: FindingContext) -> Mask:
-    """Each turn replaces it without having used it again. That wants a `del`, and no copy."""
+    """Marks views that each iteration replaces without reading them again. Those need a `del`, not
+    a copy."""
     name, _ = group_ids(context.rows.holder)
     holds_one = ~context.strings.where(context.rows.holder, lambda text: ANY_ITEM in text)
     is_replaced = holds_one & (np.bincount(name)[name] > 1) & (context.rows.maker >= 0)
