@@ -68,21 +68,25 @@ def _growing_holders(context: FindingContext, unexplained: Mask) -> Iterator[Fin
         & ((explained < left)[key] | (holder == NONE))
         & ~is_held_via(context, hold, Via.BOUNDED_QUEUE)
     )
-    persistent = np.flatnonzero(
-        unexplained & (outlived > 0) & ((rows.start > BEFORE) | (holder != NONE))
-    )
-    group, first = group_ids(key[persistent])
-    in_hook = is_held_via(context, hold[persistent], Via.HOOK)
-    gain = steady_growth(context.table, rows.take(persistent), group, ends, in_hook)
-    for each in np.flatnonzero(gain).tolist():
-        made = persistent[group == each]
-        is_held = (
-            unexplained & is_confirmed & (key == key[persistent[first[each]]]) & (holder != NONE)
-        )
-        members = np.union1d(made, np.flatnonzero(is_held))
-        size, _ = context.peak_of(members)
-        if context.trains or not _is_inference_output(context, made, size):
-            yield _holder_leak(context, members, size, int(gain[each]), hold)
+    persists = (outlived > 0) & ((rows.start > BEFORE) | (holder != NONE))
+    by_holder = key, persists, is_confirmed & (holder != NONE)
+    # A search may name one container differently from step to step, or find the newest tensor
+    # only in the loop variable. That splits a leak among holders, so try the rest by line.
+    line, _ = group_ids(rows.source, rows.category)
+    by_line = line, persists & (rows.start > BEFORE), np.zeros(len(rows), bool)
+    for keys, is_measured, is_also_held in (by_holder, by_line):
+        measured = np.flatnonzero(unexplained & is_measured)
+        group, first = group_ids(keys[measured])
+        in_hook = is_held_via(context, hold[measured], Via.HOOK)
+        gain = steady_growth(context.table, rows.take(measured), group, ends, in_hook)
+        for each in np.flatnonzero(gain).tolist():
+            made = measured[group == each]
+            is_held = unexplained & is_also_held & (keys == keys[measured[first[each]]])
+            members = np.union1d(made, np.flatnonzero(is_held))
+            unexplained[members] = False
+            size, _ = context.peak_of(members)
+            if context.trains or not _is_inference_output(context, made, size):
+                yield _holder_leak(context, members, size, int(gain[each]), hold)
 
 
 def _is_in_single_variable(context: FindingContext, hold: Ints) -> Mask:

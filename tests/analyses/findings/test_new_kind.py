@@ -21,7 +21,8 @@ def find(context, unexplained):
     is_idle = context.at_peak & (context.last_needed_at < context.peak.time_ns)
     rows = np.flatnonzero(unexplained & is_double & is_idle)
     if len(rows):
-        release = Release(rows, context.last_needed_at[rows] + 1)
+        in_every_step = np.flatnonzero(np.isin(context.site, context.site[rows]))
+        release = Release(in_every_step, context.last_needed_at[in_every_step] + 1)
         source = phrases.source(context, context.representative(rows))
         effect = phrases.effect(context.peak_reduction(release))
         message, fix = "A float64 tensor is idle.", "Delete the float64 tensor."
