@@ -1,4 +1,4 @@
-"""The devices of a run, and the one that a question is about."""
+"""Lists the devices of a run, and resolves a `device` argument."""
 
 from weakref import WeakKeyDictionary
 
@@ -8,24 +8,26 @@ from memprof.errors import InputError
 from memprof.inference import AllocationTable, Rows, level_at
 from memprof.trace import Ooms
 
-_ranked: WeakKeyDictionary[AllocationTable, list[str]] = WeakKeyDictionary()
+_devices_by_table: WeakKeyDictionary[AllocationTable, list[str]] = WeakKeyDictionary()
 
 
 def devices(table: AllocationTable) -> list[str]:
-    """Accelerators by falling peak, then the CPU. The first is the default."""
-    if table not in _ranked:
+    """Returns the accelerators by descending peak, then the CPU. The first is the default
+    device."""
+    if table not in _devices_by_table:
         used = np.append(table.trace.allocations.device, table.trace.ooms.device)
         codes = np.unique(np.append(used, table.rows.device))
         names: list[str] = table.strings.decode(codes[codes >= 0]) or ["cpu"]
         accelerators = sorted(name for name in names if name != "cpu")
         if len(accelerators) > 1:
-            accelerators.sort(key=lambda name: -_highest(table, name))
-        _ranked[table] = accelerators + ["cpu"] * ("cpu" in names)
-    return list(_ranked[table])
+            accelerators.sort(key=lambda name: -_peak_bytes(table, name))
+        _devices_by_table[table] = accelerators + ["cpu"] * ("cpu" in names)
+    return list(_devices_by_table[table])
 
 
 def choose(table: AllocationTable, device: object) -> str:
-    """A kind with no number, such as `cuda` or `gpu`, is the fullest of its kind."""
+    """Returns the name of the device that the argument means. A type without an index, such as
+    `cuda` or `gpu`, means the device of that type with the highest peak."""
     present = devices(table)
     if device is None:
         return present[0]
@@ -48,12 +50,13 @@ def rows_on(table: AllocationTable, device: str) -> Rows:
 
 
 def failures_on(table: AllocationTable, device: str) -> Ooms:
-    """One whose device the profiler hid is taken for the default's."""
+    """Returns the device's out-of-memory events. An event whose device the profiler did not report
+    is assigned to the default device."""
     failures, find = table.ooms, table.strings.find
     named = np.where(failures.device < 0, find(devices(table)[0]), failures.device)
     return failures.take(named == find(device))
 
 
-def _highest(table: AllocationTable, device: str) -> int:
+def _peak_bytes(table: AllocationTable, device: str) -> int:
     rows = rows_on(table, device)
     return int(level_at(rows, rows.start).max(initial=0))

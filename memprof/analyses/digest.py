@@ -1,4 +1,7 @@
-"""A device's allocations, few enough for a web page. What is alive at a kept moment is exact."""
+"""Reduces a device's allocations to few enough rows for the HTML report.
+
+At each moment that is kept, the bytes alive are exact.
+"""
 
 from dataclasses import dataclass
 
@@ -15,9 +18,9 @@ from memprof.trace.nesting import nearest, with_ancestors
 
 _ALWAYS_KEPT = ("category", "phase", "reason", "module")
 KIND_COLUMNS = (*_ALWAYS_KEPT, "op", "source", "shape", "dtype", "holder")
-_MOST_MOMENTS = 30_000
+_MAX_MOMENTS = 30_000
 _FIRST_BINS = 4_000
-_MOST_MEMBERS = 24  # that a merged row lists
+_MAX_MEMBERS = 24  # allocations listed for each merged row
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,9 +29,9 @@ class Digest:
     time: Ints
     peak: int  # an index into `time`
     kinds: Ints  # a row of text codes for each distinct set of KIND_COLUMNS and stack
-    is_brief: Mask  # the kinds that kept only the first few columns
+    is_brief: Mask  # the kinds that kept only the columns in _ALWAYS_KEPT
     stacks: Ints  # each kind's innermost row of `frames`
-    frames: Frames  # those outside torch
+    frames: Frames  # only frames outside torch
     # One entry for each group of allocations of a kind that are alive at the same kept moments.
     kind: Ints
     first: Ints
@@ -36,13 +39,13 @@ class Digest:
     bytes: Ints
     count: Ints
     id: Ints  # of the group's largest allocation
-    members: Ints  # the largest of each merged group: rows of the group, an id and bytes
+    members: Ints  # (group, id, bytes) for the largest allocations of each merged group
     all_moments: int
     all_allocations: int
-    unnamed: int  # allocations of those
+    unnamed: int  # the number of allocations whose kind `is_brief`
 
 
-def digest(table: AllocationTable, device: str, most_rows: int, most_kinds: int) -> Digest:
+def digest(table: AllocationTable, device: str, max_rows: int, max_kinds: int) -> Digest:
     rows = rows_on(table, device)
     time, level = totals(rows, table.start)
     frames = table.trace.frames
@@ -54,16 +57,16 @@ def digest(table: AllocationTable, device: str, most_rows: int, most_kinds: int)
         kind, rows.bytes * alive_at(rows, int(time[level.argmax()])), len(examples)
     )
     rank = np.argsort(np.lexsort((-scatter_add(kind, rows.bytes, len(examples)), -at_peak)))
-    unnamed = rank[kind] >= most_kinds
+    unnamed = rank[kind] >= max_kinds
     if unnamed.any():
         named = len(_ALWAYS_KEPT)
         columns[named:] = [np.where(unnamed, NONE, column) for column in columns[named:]]
         kind, examples = group_ids(*columns, unnamed)
 
-    kept, shown, group = _merged(rows, kind, time, level, most_rows)
-    leaders = shown[np.unique(group, return_index=True)[1]]
-    count = scatter_add(group, 1, len(leaders))
-    is_listed = (count[group] > 1) & (rank_in_group(group) < _MOST_MEMBERS)
+    kept, shown, group = _merged(rows, kind, time, level, max_rows)
+    representatives = shown[np.unique(group, return_index=True)[1]]
+    count = scatter_add(group, 1, len(representatives))
+    is_listed = (count[group] > 1) & (rank_in_group(group) < _MAX_MEMBERS)
     frames = frames.replace(parent=pick(shown_frame, frames.parent))
     stacks, frames = _only_stacks_of(columns[-1][examples], frames)
     return Digest(
@@ -74,34 +77,35 @@ def digest(table: AllocationTable, device: str, most_rows: int, most_kinds: int)
         is_brief=unnamed[examples],
         stacks=stacks,
         frames=frames,
-        kind=kind[leaders],
-        first=np.searchsorted(time[kept], rows.start[leaders]),
-        stop=np.searchsorted(time[kept], rows.end[leaders]),
-        bytes=scatter_add(group, rows.bytes[shown], len(leaders)),
+        kind=kind[representatives],
+        first=np.searchsorted(time[kept], rows.start[representatives]),
+        stop=np.searchsorted(time[kept], rows.end[representatives]),
+        bytes=scatter_add(group, rows.bytes[shown], len(representatives)),
         count=count,
-        id=rows.id[leaders],
-        members=np.stack([group, rows.id[shown], rows.bytes[shown]], 1)[is_listed][
-            : most_rows // 2
-        ],
+        id=rows.id[representatives],
+        members=np.stack([group, rows.id[shown], rows.bytes[shown]], 1)[is_listed][: max_rows // 2],
         all_moments=len(time),
         all_allocations=len(rows),
         unnamed=int(unnamed.sum()),
     )
 
 
-def _merged(rows: Rows, kind: Ints, time: Ints, level: Ints, most: int) -> tuple[Ints, Ints, Ints]:
-    """The kept moments, the rows that are alive at any, largest first, and their groups. Tensors
-    of unlike sizes share a group only where there is no room to tell them apart."""
+def _merged(
+    rows: Rows, kind: Ints, time: Ints, level: Ints, max_rows: int
+) -> tuple[Ints, Ints, Ints]:
+    """Returns the kept moments, the rows that are alive at any of them (largest first), and each
+    row's group. Tensors of different sizes share a group only if `max_rows` is too few to separate
+    them."""
     order = np.argsort(-rows.bytes, kind="stable")
-    bins = len(time) if len(time) <= _MOST_MOMENTS else _FIRST_BINS
+    bins = len(time) if len(time) <= _MAX_MOMENTS else _FIRST_BINS
     while True:
         kept = thin(time, level, bins)
         first, stop = np.searchsorted(time[kept], rows.start), np.searchsorted(time[kept], rows.end)
         shown = order[(first < stop)[order]]
-        group, leaders = group_ids(first[shown], stop[shown], kind[shown])
-        if len(leaders) <= most or bins == 1:
-            by_size, leaders = group_ids(group, rows.bytes[shown])
-            return kept, shown, by_size if len(leaders) <= most else group
+        group, representatives = group_ids(first[shown], stop[shown], kind[shown])
+        if len(representatives) <= max_rows or bins == 1:
+            by_size, representatives = group_ids(group, rows.bytes[shown])
+            return kept, shown, by_size if len(representatives) <= max_rows else group
         bins = min(bins, _FIRST_BINS) // 2
 
 

@@ -1,4 +1,4 @@
-"""Why a request for memory failed."""
+"""Describes an out-of-memory error."""
 
 from dataclasses import dataclass, field, replace
 
@@ -7,21 +7,21 @@ import pandas as pd
 
 from memprof.allocator.caching import segment_for
 from memprof.allocator.gpus import usual_context
-from memprof.analyses.causes import State, Verdict, judge
 from memprof.analyses.devices import choose, failures_on, rows_on
 from memprof.analyses.groups import Grouping
+from memprof.analyses.oom_causes import DeviceState, Verdict, diagnose
 from memprof.analyses.peak import breakdown, phase_at
 from memprof.inference import AllocationTable, alive_at
 from memprof.trace import Evidence, pick
 from memprof.units import format_size as size
 from memprof.units import matters
 
-_MOST_CONTEXT = 8  # an eighth of the device
-_ONLY_THE_END = (
+_CONTEXT_DIVISOR = 8  # an eighth of the device
+_END_ONLY = (
     "The trace cannot tell: it shows what was alive when the snapshot was taken, and not at the "
-    "failure. Leave allocations and frees out of skip_actions."
+    "failure. Remove allocations and frees from skip_actions."
 )
-_HIDDEN = (
+_SIZE_HIDDEN = (
     "The trace cannot tell: this version of torch hides the size of the request from a plain "
     "profiler. Record with memprof.record(), or load the Chrome export."
 )
@@ -29,7 +29,7 @@ _HIDDEN = (
 
 @dataclass(frozen=True, eq=False, repr=False)
 class OutOfMemory:
-    """A size is None where the trace does not give it."""
+    """A failed allocation. A size is None where the trace lacks it."""
 
     requested_bytes: int | None
     cause: str  # "too_large", "full", "fragmented", "outside" or "unknown"
@@ -45,20 +45,21 @@ class OutOfMemory:
     free_bytes: int | None
     capacity_bytes: int | None
     alive: "pd.Series[int]"  # bytes by category
-    count: int  # of failed requests; this is the last
+    count: int  # the number of failed requests, of which this is the last
     _table: AllocationTable = field(compare=False)
 
     @property
     def partial_categories(self) -> list[str]:
-        """Those that are at least as large as shown: more of them may be untraced."""
+        """The categories whose sizes are lower bounds, because some of their memory may be
+        untraced."""
         return self._table.partial_on(self.device)
 
 
 def out_of_memory(
     table: AllocationTable, capacity: int | None = None, device: object = None
 ) -> OutOfMemory | None:
-    """The last failure on that device or on any, since a program that catches earlier ones dies
-    of that one."""
+    """Returns the last failure on `device`, or on any device if that is None. A program may catch
+    earlier failures, so the last is the one that stopped it."""
     failures = table.ooms if device is None else failures_on(table, choose(table, device))
     text = table.strings.text
     if not len(failures):
@@ -72,17 +73,17 @@ def out_of_memory(
         int(column[0]) if column[0] >= 0 else None
         for column in (last.requested, last.reserved, last.free)
     )
-    # A snapshot's is counted back from its end, and is too low if it skipped the releases.
+    # A snapshot's reserved total is counted back from its end, and is too low if frees are skipped.
     if device == "cpu" or (reserved is not None and matters(allocated - reserved, allocated)):
         reserved = None
     simulation = table.trace.simulation
     known = simulation.usable if simulation else table.trace.capacity.get(device)
     capacity = known if capacity is None else capacity
-    cause, verdict = "unknown", _HIDDEN
+    cause, verdict = "unknown", _SIZE_HIDDEN
     if table.trace.has(Evidence.END_ONLY):
-        verdict = _ONLY_THE_END
+        verdict = _END_ONLY
     elif requested is not None:
-        state = State(requested, requested, allocated, reserved, free, capacity)
+        state = DeviceState(requested, requested, allocated, reserved, free, capacity)
         cause, verdict = _verdict(table, device, state)
     places = table.run_index.places
     source = (
@@ -110,11 +111,12 @@ def out_of_memory(
     )
 
 
-def _verdict(table: AllocationTable, device: str, state: State) -> Verdict:
-    """Adds what is known of CUDA's allocator and of its context."""
+def _verdict(table: AllocationTable, device: str, state: DeviceState) -> Verdict:
+    """Diagnoses the failure, taking CUDA's segment sizes, private pools and context into
+    account."""
     trace = table.trace
     if not device.startswith("cuda"):
-        return judge(state)
+        return diagnose(state)
     blocks = trace.blocks.take(trace.blocks.device == table.strings.find(device))
     state = replace(
         state,
@@ -122,11 +124,11 @@ def _verdict(table: AllocationTable, device: str, state: State) -> Verdict:
         private=int(blocks.bytes[(blocks.is_private > 0) & (blocks.allocation < 0)].sum()),
         is_expandable=trace.is_expandable,
     )
-    if state.capacity and not trace.simulation:  # whose capacity is without the context
+    if state.capacity and not trace.simulation:  # a simulated capacity excludes the context
         context = usual_context(state.capacity, trace.rank is not None)
-        state = replace(state, context=min(context, state.capacity // _MOST_CONTEXT))
-    cause, words = judge(state)
+        state = replace(state, context=min(context, state.capacity // _CONTEXT_DIVISOR))
+    cause, text = diagnose(state)
     if size(state.segment) != size(state.requested):
         unit, name = (1 << 30, "GiB") if state.segment > 1 << 30 else (1 << 20, "MiB")
-        words += f' CUDA\'s message says "Tried to allocate {state.segment / unit:.2f} {name}".'
-    return cause, words
+        text += f' CUDA\'s message says "Tried to allocate {state.segment / unit:.2f} {name}".'
+    return cause, text

@@ -30,7 +30,7 @@ _LINKS = {
     READ: "read by",
     MADE: "makes",
     WRITTEN: "writes",
-    GRAD_FN: "undone by",
+    GRAD_FN: "has grad_fn",
     RUNS: "runs",
     FEEDS: "feeds",
 }
@@ -38,9 +38,9 @@ _LINKS = {
 
 @dataclass(frozen=True)
 class Step:
-    """A tensor, or without a `key` an operator or a backward node."""
+    """One element of a path: a tensor, or an operator or backward node if `key` is None."""
 
-    link: str | None  # how the step before leads to it
+    link: str | None  # how the previous element leads to this one
     name: str
     key: TensorKey | None = None
     version: int | None = None
@@ -50,24 +50,25 @@ class Step:
 
 
 def path_to(table: AllocationTable, allocation: int) -> list[Step]:
-    """Empty for a row that is not in the graph. It goes by the whole run's own labels."""
+    """Returns the path for an allocation, by memprof's own labels for the whole run. It is empty
+    for an allocation that is not in the graph."""
     if not table.run_index.has_flow or allocation >= len(table.trace.allocations):
         return []
     table = replace(table, rows=table.recorded)
-    nodes = _Chains(table).of(allocation)
+    nodes = _PathFinder(table).of(allocation)
     links = [None, *(_link(table, *pair) for pair in pairwise(nodes))]
     return [_step(table, link, node) for link, node in zip(links, nodes, strict=True)]
 
 
-class _Chains:
+class _PathFinder:
     def __init__(self, table: AllocationTable) -> None:
         self._table, self._run, self._flow = table, table.run_index, table.run_index.flow
         self._weights = self._table.labelled(Category.PARAMETER)
 
     def of(self, allocation: int) -> list[Node]:
         by_category: dict[str | None, list[Callable[[int], list[Node]]]] = {
-            Category.GRADIENT: [self._through_autograd, self._through_update, self._as_stated],
-            Category.OPTIMIZER_STATE: [self._through_update, self._as_stated],
+            Category.GRADIENT: [self._through_autograd, self._through_update, self._from_live_scan],
+            Category.OPTIMIZER_STATE: [self._through_update, self._from_live_scan],
             Category.PARAMETER: [self._to_gradient],
             Category.ACTIVATION: [self._from_source],
             Category.INPUT: [self._to_model],
@@ -75,21 +76,23 @@ class _Chains:
         }
         category = self._table.strings.text(self._table.rows.category[allocation])
         chains = (find(allocation) for find in by_category.get(category, ()))
-        return next(filter(None, chains), None) or self._around(allocation)
+        return next(filter(None, chains), None) or self._maker_and_first_use(allocation)
 
     def _through_autograd(self, gradient: int) -> list[Node]:
-        """From the weight, through the operator that used it, to where its gradient is stored."""
+        """Returns the path from the weight, through the operator that used it, to the
+        AccumulateGrad that stores the gradient."""
         run, pairs = self._run, self._table.pairs
         stored = [each for each in run.accumulations if id_of(each.gradient) == gradient]
         for each in stored:
             for owner in pairs.parameter[pairs.other == gradient].tolist():
                 for weight in self._flow.before(each.forward, READ) if each.forward >= 0 else ():
                     if id_of(weight) == owner:
-                        return [weight, each.forward, *self._to_storing(each)]
+                        return [weight, each.forward, *self._to_accumulate_grad(each)]
         return []
 
-    def _to_storing(self, stored: Accumulation) -> list[Node]:
-        """The node that computed the gradient says more than a view's, which only passes it on."""
+    def _to_accumulate_grad(self, stored: Accumulation) -> list[Node]:
+        """Starts at the backward node that computed the gradient, in preference to a view's node,
+        which only passes it on."""
         flow = self._flow
         chain: list[Node] = [stored.feeder]
         for op in flow.predecessors[stored.incoming]:
@@ -108,7 +111,8 @@ class _Chains:
         return next(filter(None, map(self._through_autograd, [*made[:1], *own[:1]])), [])
 
     def _through_update(self, allocation: int) -> list[Node]:
-        """Through the operators of the optimizer's step, to the weight that they write."""
+        """Returns the path through the operators of the optimizer's step to the weight that they
+        write."""
         pairs, flow = self._table.pairs, self._flow
         owners = mask_of(pairs.parameter[pairs.other == allocation], len(self._weights))
         if not owners.any():
@@ -127,14 +131,16 @@ class _Chains:
         chain = _route(first, flow.search(first, onward), self._is_among(owners))
         return chain[1:] if chain and chain[1] in later else chain
 
-    def _as_stated(self, allocation: int) -> list[Node]:
-        """Nothing in the recording joins the two, but a live object listed them together."""
+    def _from_live_scan(self, allocation: int) -> list[Node]:
+        """Returns just the weight and the allocation, which no operator connects but a live object
+        listed together."""
         pairs, versions = self._table.pairs, self._flow.versions
         owners = pairs.parameter[pairs.other == allocation].tolist()
         return [versions(owners[0])[0], versions(allocation)[0]] if owners else []
 
     def _from_source(self, activation: int) -> list[Node]:
-        """From the nearest data or weight, and on to the node that it is saved for."""
+        """Returns the path from the nearest input, buffer or weight to the activation, and on to
+        the node that saved it."""
         flow, versions = self._flow, self._flow.versions(activation)
         saved = [[each, node] for each in versions for node in flow.after(each, SAVED)]
         tensor, *node = saved[0] if saved else versions[:1]
@@ -147,7 +153,7 @@ class _Chains:
         return [*(chain or [*flow.predecessors[tensor], tensor]), *node] if chain or node else []
 
     def _to_model(self, data: int) -> list[Node]:
-        """On to the first operator that depends on a weight."""
+        """Returns the path from `data` to the first operator that depends on a weight."""
         flow = self._flow
         model = flow.dependents(self._weights, self._run.phases.forward_or_other())
 
@@ -162,8 +168,8 @@ class _Chains:
         start = flow.versions(data)[0]
         return _route(start, flow.search(start, later), is_model)
 
-    def _around(self, allocation: int) -> list[Node]:
-        """Where it came from, and its first use."""
+    def _maker_and_first_use(self, allocation: int) -> list[Node]:
+        """Returns the allocation between its producer and its first consumer."""
         flow = self._flow
         chain: list[Node] = [flow.versions(allocation)[0]]
         chain += flow.after(chain[0], READ)[:1]
@@ -179,7 +185,7 @@ class _Chains:
 def _route(
     start: Any, search: Iterable[tuple[Any, Any]], is_goal: Callable[[Any], bool]
 ) -> list[Any]:
-    """From `start` to the first goal that a search from it comes to, if any."""
+    """Returns the route from `start` to the first goal that `search` reaches, or an empty list."""
     parents = {}
     for near, far in search:
         parents[far] = near
@@ -194,7 +200,7 @@ def _route(
 def _link(table: AllocationTable, before: Node, node: Node) -> str:
     graph = table.run_index.flow.graph
     if graph.has_edge(before, node):
-        return next(words for kind, words in _LINKS.items() if kind in graph.edges[before, node])
+        return next(label for kind, label in _LINKS.items() if kind in graph.edges[before, node])
     return "keeps" if graph.has_edge(node, before) else "owns"
 
 

@@ -1,4 +1,4 @@
-"""What every kind of finding is given, and the questions that several of them ask."""
+"""The inputs and results of every kind of finding, and the queries that several kinds share."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from memprof.analyses.devices import rows_on
-from memprof.analyses.leaks import turn_ends, turns_outlived
+from memprof.analyses.growth import iteration_ends, iterations_outlived
 from memprof.analyses.peak import find_peak
 from memprof.analyses.timeline import totals
 from memprof.graph.phases import BACKWARD
@@ -17,32 +17,38 @@ from memprof.trace.columns import group_ids, mask_of, scatter_add, scatter_max
 from memprof.trace.shapes import element_counts
 from memprof.units import matters
 
-_MOST_OF_A_KIND = 20
+_MAX_GROUPS = 20
 
 
 class Release(NamedTuple):
-    """What a fix does to lifetimes. A tensor that ends as it starts is never made."""
+    """The new end times that a fix gives to allocations. A tensor whose end equals its start is
+    never allocated."""
 
     rows: Ints
     end: Ints
-    kept: Ints | int = 0  # bytes, of a smaller tensor that takes its place
+    kept: Ints | int = 0  # bytes of a smaller copy that replaces each tensor
 
 
 class Finding(NamedTuple):
-    rows: Ints  # the allocations that it explains
+    rows: Ints  # the ids of the allocations that the finding explains
     bytes: int
     source: str | None
     holder: str | None
     message: str
     fix: str
-    effect: str = ""  # of the fix on the peak, as a sentence
-    release: Release | None = None  # if the fix changes no more than that
-    is_needless_cache: bool = False
+    effect: str = ""  # a sentence about the effect of the fix on the peak
+    release: Release | None = None  # set if the fix only frees tensors sooner
+    leaked_per_step: int = 0  # bytes. `leaks()` lists exactly the findings that set this
+    is_unused_cache: bool = False  # a key-value cache that no later forward pass reads
+    code: tuple[str, ...] = ()  # for `suggest()` in place of `fix`: a comment, then lines to paste
 
 
 class FindingContext:
-    """`rows` has each allocation of the trace at its id, with memprof's own labels. Those on
-    another device, or outside the profile's window, have no bytes."""
+    """One device's allocations and peak.
+
+    `rows` has each allocation of the trace at its id, with memprof's own labels. Allocations on
+    another device, or outside the profile's window, have 0 bytes.
+    """
 
     def __init__(self, table: AllocationTable, device: object) -> None:
         self.table, self.run, self.trace = table, table.run_index, table.trace
@@ -54,7 +60,7 @@ class FindingContext:
             table.recorded.take(np.arange(count)),
             scatter_max(own.id, np.arange(len(own)), count),
         )
-        # Only a search knows the shape of what operators were never given, or only as bytes.
+        # The holder search has the shapes of tensors that no operator received, or only as bytes.
         holds = self.trace.holds
         is_copied_raw = (rows.dtype == self.strings.find("uint8")) & (rows.hold >= 0)
         has_shape = (rows.shape >= 0) & ~is_copied_raw
@@ -65,26 +71,27 @@ class FindingContext:
             shape=np.where(has_shape, rows.shape, pick(holds.shape, rows.hold)),
             dtype=np.where(has_shape, rows.dtype, pick(holds.dtype, rows.hold)),
         )
-        self.done_at = np.maximum(self.rows.start, self.rows.last_use)
+        self.last_needed_at = np.maximum(self.rows.start, self.rows.last_use)
         self.at_peak = alive_at(self.rows, self.peak.time_ns)
-        self.turn_ends = turn_ends(table)
+        self.iteration_ends = iteration_ends(table)
         self.trains = self.run.phases.trains()
 
     def matters(self, size: int) -> bool:
+        """Whether `size` is a large enough share of the peak to report."""
         return matters(size, self.peak.bytes)
 
-    def turn_of(self, time: Any) -> Any:
-        return self.turn_ends.searchsorted(time)
+    def iteration_of(self, time: Any) -> Any:
+        return self.iteration_ends.searchsorted(time)
 
     def size(self, rows: Ints) -> int:
         return int(self.rows.bytes[rows].sum())
 
     @cached_property
-    def in_later_turn(self) -> Mask:
-        """For each use, whether its tensor is from an earlier turn."""
+    def used_in_later_iteration(self) -> Mask:
+        """For each use of a tensor, whether the tensor was allocated in an earlier iteration."""
         uses = self.trace.uses
-        made_in = self.turn_of(self.rows.start)[uses.allocation]
-        found: Mask = self.turn_of(self.trace.ops.start[uses.op]) > made_in
+        made_in = self.iteration_of(self.rows.start)[uses.allocation]
+        found: Mask = self.iteration_of(self.trace.ops.start[uses.op]) > made_in
         return found
 
     def labelled(self, *categories: Category) -> Mask:
@@ -92,28 +99,31 @@ class FindingContext:
 
     @cached_property
     def elements(self) -> Ints:
-        """0 where the shape is unknown."""
+        """Each allocation's element count, or 0 where its shape is unknown."""
         return element_counts(self.strings, self.rows.shape)
 
     @cached_property
     def site(self) -> Ints:
-        """Equal for what one operator of one module makes in each turn."""
+        """A key that is equal for the allocations of one operator, stack and module in every
+        iteration."""
         return group_ids(self.rows.frame, self.rows.op, self.rows.module)[0]
 
     @cached_property
     def is_weight(self) -> Mask:
-        """Under FSDP, weights are gathered copies."""
+        """Marks parameters, and communication buffers, which hold the all-gathered weights under
+        FSDP."""
         return self.labelled(Category.PARAMETER, Category.COMMUNICATION)
 
     @cached_property
     def reads_weight(self) -> Mask:
-        """For each operator."""
+        """For each operator, whether any of its inputs is a weight."""
         uses = self.trace.uses
         return mask_of(uses.op[self.is_weight[uses.allocation]], len(self.trace.ops))
 
     @cached_property
     def passes(self) -> Calls:
-        """The calls of outermost modules, in order, less those that backward repeats."""
+        """The forward passes: calls of outermost modules, in order, without those that backward
+        recomputes."""
         calls, spans = self.trace.calls, self.run.phases.spans
         span = np.searchsorted(spans.start, calls.start, "right") - 1
         in_backward = pick(spans.name, span) == BACKWARD
@@ -123,45 +133,48 @@ class FindingContext:
 
     @cached_property
     def passes_outlived(self) -> Ints:
-        """How many begin in each one's life."""
-        return turns_outlived(self.rows, self.passes.start)
+        """For each allocation, the number of forward passes that begin during its lifetime."""
+        return iterations_outlived(self.rows, self.passes.start)
 
     @cached_property
-    def is_reused(self) -> Mask:
-        """Read once a later pass has begun."""
+    def is_read_in_later_pass(self) -> Mask:
+        """Marks the allocations that are read after a later forward pass has begun."""
         starts = self.passes.start
         found: Mask = starts.searchsorted(self.rows.start) < starts.searchsorted(self.rows.last_use)
         return found
 
     @cached_property
     def outlives_its_pass(self) -> Mask:
-        """Or was made in none."""
+        """Marks the allocations that outlive the forward pass that made them, or were made outside
+        any."""
         calls = self.trace.calls
         outermost = pick(calls.outermost(), self.trace.allocations.call)
         found: Mask = self.rows.end > pick(calls.end, outermost)
         return found
 
-    def highest(self, rows: Ints) -> tuple[int, int]:
-        """The most of them that is alive at once, and when."""
+    def peak_of(self, rows: Ints) -> tuple[int, int]:
+        """Returns the most bytes of `rows` that are alive at once, and the time of that."""
         time, level = totals(self.rows.take(rows), self.table.start)
         return int(level.max()), int(time[level.argmax()])
 
     def groups(self, chosen: Mask, *keys: Ints) -> Iterator[Ints]:
-        """The chosen rows by these columns, for the groups that could matter."""
+        """Groups the chosen rows by `keys`, and yields the groups that are large enough to report,
+        largest first."""
         rows = np.flatnonzero(chosen)
         group, first = group_ids(*(key[rows] for key in keys))
         size = scatter_add(group, self.rows.bytes[rows], len(first))
-        for each in np.argsort(-size, kind="stable")[:_MOST_OF_A_KIND].tolist():
+        for each in np.argsort(-size, kind="stable")[:_MAX_GROUPS].tolist():
             if self.matters(int(size[each])):
                 yield rows[group == each]
 
-    def largest(self, rows: Ints) -> int:
-        """The one to show: the latest of the largest, with a line and a shape if any has."""
+    def representative(self, rows: Ints) -> int:
+        """Returns the row to name in a message: the latest of the largest, preferring rows with a
+        source line and a shape."""
         own = self.rows.take(rows)
         return int(rows[np.lexsort((own.start, own.bytes, own.shape >= 0, own.source >= 0))[-1]])
 
-    def drop(self, release: Release) -> int:
-        """How much lower the peak would be if these went by then."""
+    def peak_reduction(self, release: Release) -> int:
+        """Returns how many bytes lower the peak would be with `release` applied."""
         shown, (rows, end, _) = self._shown, release
         ends = scatter_max(rows, end, max(len(self.rows), int(shown.id.max()) + 1), NONE)[shown.id]
         sooner = np.where(np.isin(shown.id, rows), ends.clip(shown.start, shown.end), shown.end)
