@@ -12,7 +12,7 @@ from memprof.errors import EvidenceError, MemprofError
 if TYPE_CHECKING:
     from memprof.api.budgeted_test import BudgetedTest
 
-_WITH_FIXTURES: pytest.StashKey[BudgetedTest] = pytest.StashKey()
+_BUDGETED_TEST: pytest.StashKey[BudgetedTest] = pytest.StashKey()
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -27,8 +27,8 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_fixture_setup(request: pytest.FixtureRequest) -> Generator[None, object, object]:
     """A fixture of a wider scope is left out: which test pays for it depends on their order."""
     item = request.node
-    if request.scope == "function" and _WITH_FIXTURES not in item.stash:
-        _count_fixtures(item)
+    if request.scope == "function" and _BUDGETED_TEST not in item.stash:
+        _start_counting_fixtures(item)
     return (yield)
 
 
@@ -37,39 +37,39 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
     marker = item.get_closest_marker("memprof_budget")
     if marker is None:
         return (yield)
-    with_fixtures = item.stash.get(_WITH_FIXTURES, None)
+    started_in_setup = item.stash.get(_BUDGETED_TEST, None)
     try:
-        test = with_fixtures or _budgeted(marker)
+        test = started_in_setup or _budgeted(marker)
     except (MemprofError, TypeError) as error:
         yield
         raise _failure(error) from None
-    item.stash[_WITH_FIXTURES] = test  # so a fixture that the body asks for counts as the body
+    item.stash[_BUDGETED_TEST] = test  # so a fixture that the body asks for counts as the body
     try:
         with test.body([getattr(item, "obj", None), getattr(item, "funcargs", None)]):
             outcome = yield
     finally:
-        if not with_fixtures:
-            del item.stash[_WITH_FIXTURES]
+        if not started_in_setup:
+            del item.stash[_BUDGETED_TEST]
     try:
         _fail_if_any(test.failures())
     except MemprofError as error:
         raise _failure(error) from None
-    if with_fixtures:
+    if started_in_setup:
         test.start_counter()
     return outcome
 
 
-def _count_fixtures(item: pytest.Item) -> None:
+def _start_counting_fixtures(item: pytest.Item) -> None:
     marker = item.get_closest_marker("memprof_budget")
     if marker is None:
         return
     try:
-        test = item.stash[_WITH_FIXTURES] = _budgeted(marker)
+        test = item.stash[_BUDGETED_TEST] = _budgeted(marker)
     except (MemprofError, TypeError):  # reported when the test is called
         return
 
     def after_fixtures() -> None:
-        del item.stash[_WITH_FIXTURES]
+        del item.stash[_BUDGETED_TEST]
         _fail_if_any(test.teardown_failures())
 
     item.addfinalizer(after_fixtures)  # ahead of the fixtures' finalizers, so it runs after them

@@ -17,7 +17,7 @@ from memprof.readers.live import machine, result
 from memprof.readers.live.profiler import no_memory_error
 from memprof.recording.cpu_counter import CounterUnavailableError, CpuCounter
 from memprof.recording.reachable import reachable_storages
-from memprof.recording.yielding import YieldingRecording
+from memprof.recording.interruptible import InterruptibleRecording
 from memprof.trace.collector import collector_paused
 from memprof.trace.names import TOTAL
 from memprof.units import format_size, parse_size
@@ -43,7 +43,7 @@ class BudgetedTest:
         self._device = device
         self._counter: CpuCounter | None = None
         self._counter_problem: str | None = None
-        self._recording = YieldingRecording()
+        self._recording = InterruptibleRecording()
         self._reachable: Mapping[tuple[str, int], int] = {}
         self._counted: dict[str, Counted] = {}
         self._setup_peak = self._setup_kept = 0
@@ -68,15 +68,15 @@ class BudgetedTest:
         if setup := self._stop_counter():
             self._setup_peak, self._setup_kept = setup.peak, setup.allocated
         self._reachable = reachable_storages(roots)
-        before, children = machine.allocated_so_far(), _time_of_children()
+        before, children = machine.cumulative_allocated(), _child_cpu_seconds()
         self.start_counter()
         try:
             with self._recording:
                 yield
         finally:
             counter = self._stop_counter()
-        self._has_children = _time_of_children() > children
-        for name, total in machine.allocated_so_far().items():
+        self._has_children = _child_cpu_seconds() > children
+        for name, total in machine.cumulative_allocated().items():
             self._counted[name] = Counted(total - before.get(name, 0), None)
         if counter and counter.has_overflowed:
             self._counter_problem = "more tensors were alive at once than the counter has room for"
@@ -88,7 +88,7 @@ class BudgetedTest:
 
         Raises EvidenceError if there are none, but memory that was not recorded may be over one.
         """
-        used = self._used()
+        used = self._used_allocations()
         device = self._chosen_device(used)
         checks = []
         if used and device in devices(used):
@@ -98,12 +98,12 @@ class BudgetedTest:
         if failed:
             return failed
         if counted is None:
-            self._require_whole_recording(device)
+            self._require_complete_recording(device)
         else:
             missing = unrecorded(used, device, counted, self._reachable)
             if excess := self._excess(device, counted, missing):
                 return [excess]
-            self._require_room(missing, {each.name: each.bytes for each in checks})
+            self._require_headroom(missing, {each.name: each.bytes for each in checks})
         if not checks and not (counted and counted.total):
             self._report_no_tensors()
         self._checks_teardown = device == "cpu"
@@ -116,7 +116,7 @@ class BudgetedTest:
             return [Excess("The peak of the fixtures' teardown", "cpu", counter.peak, limit)]
         return []
 
-    def _used(self) -> AllocationTable | None:
+    def _used_allocations(self) -> AllocationTable | None:
         """The recording, without the older tensors that it does not use."""
         recording, self._recording.result = self._recording.result, None
         if recording is None:
@@ -152,25 +152,25 @@ class BudgetedTest:
             return Excess("The peak of the fixtures' setup", device, setup, limit)
         return None
 
-    def _require_room(self, missing: Unrecorded, recorded: Mapping[str, int]) -> None:
+    def _require_headroom(self, missing: Unrecorded, recorded: Mapping[str, int]) -> None:
         """Without a thread or a profiler of the test's, all that is missing is kernels' scratch."""
         cause = self._why_incomplete()
-        is_code_missed = self._recording.was_displaced or (cause and missing.total)
+        is_code_missed = self._recording.was_interrupted or (cause and missing.total)
         extra = missing.older_possible if is_code_missed else 0
         for name, limit in self._limits.items():
             bound = recorded.get(name, 0) + (missing.at_once if is_code_missed else 0)
             bound = (missing.peak_bound if name == TOTAL else bound) + extra
             if bound > limit:
                 subject = "the peak" if name == TOTAL else f"the {name} peak"
-                older = f", with {format_size(extra)} of older tensors that it may have used"
+                preexisting = f", with {format_size(extra)} of older tensors that it may have used"
                 raise EvidenceError(
-                    f"{subject} may be up to {format_size(bound)}{older if extra else ''}, and the "
+                    f"{subject} may be up to {format_size(bound)}{preexisting if extra else ''}, and the "
                     f"limit is {format_size(limit)}. Part of the test was not recorded, since "
                     f"{cause or 'kernels allocated on their own threads'}. Do that work on the "
                     "test's thread and outside a profiler, or raise the limit."
                 )
 
-    def _require_whole_recording(self, device: str) -> None:
+    def _require_complete_recording(self, device: str) -> None:
         if cause := self._why_incomplete():
             problem = self._counter_problem if device == "cpu" else f"{device} has no counters"
             raise EvidenceError(
@@ -179,7 +179,7 @@ class BudgetedTest:
             )
 
     def _why_incomplete(self) -> str | None:
-        if self._recording.was_displaced:
+        if self._recording.was_interrupted:
             return "another torch profiler ran"
         return "other threads ran" if self._recording.had_threads else None
 
@@ -192,7 +192,7 @@ class BudgetedTest:
         warnings.warn("memprof_budget: the test used no tensor.", MemprofWarning, 1)
 
 
-def _time_of_children() -> float:
+def _child_cpu_seconds() -> float:
     """CPU seconds of the child processes that have ended."""
     times = os.times()
     return times.children_user + times.children_system

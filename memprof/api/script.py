@@ -35,17 +35,17 @@ class Job:
     """The script, its output file and its summary."""
 
     def __init__(
-        self, order: Order, show: Callable[["Summary"], None], complain: Callable[[str], None]
+        self, options: Order, show: Callable[["Summary"], None], warn: Callable[[str], None]
     ) -> None:
-        self._order, self._show, self._complain = order, show, complain
-        self._program = order.program
+        self._options, self._show, self._warn = options, show, warn
+        self._program = options.program
         self._process = os.getpid()
         self._session: Session | None = None
         self._trace: Trace | None = None
         self._problem: str | None = None
         self._has_exited = False  # by an exception or `sys.exit`, and not at its last line
         self._has_failed = False
-        self._output = OutputClaim(order.path, complain)
+        self._output = OutputClaim(options.path, warn)
 
     def __call__(self) -> None:
         # Ahead of the script's own, so that they run after them, the last one first.
@@ -74,10 +74,10 @@ class Job:
             for name in ("memprof.api.summary", "memprof.views.plain"):
                 import_module(name)
         except Exception as error:
-            self._complain(f"the script runs unrecorded ({guard.one_line(error)}).")
+            self._warn(f"the script runs unrecorded ({guard.one_line(error)}).")
             return
-        request = Request(self._order.skip, self._order.steps, self._order.seconds)
-        self._session = Session(request, self._save, self._complain)
+        request = Request(self._options.skip, self._options.steps, self._options.seconds)
+        self._session = Session(request, self._save, self._warn)
         self._session.attach()
 
     def _save(self, trace: "Trace") -> None:
@@ -101,7 +101,7 @@ class Job:
     def _has_failed_at_start(self) -> bool:
         return self._has_failed and not self._has_begun()
 
-    def _is_whole(self, trace: "Trace") -> bool:
+    def _is_complete(self, trace: "Trace") -> bool:
         """Whether this recording is worth the loss of the earlier one. A script may call its model
         once and then exit at `--help`, so after any exit it must have run several steps."""
         has_trained = trace.caveat is None and len(trace.steps) > 1
@@ -113,28 +113,26 @@ class Job:
         if self._session:
             self._session.finish()
         if self._trace is None:
-            self._say_last(f"nothing was saved: {self._why_nothing()}")
+            self._warn_with_backups(f"nothing was saved: {self._why_nothing_was_saved()}")
             return
-        is_whole = not self._problem and self._is_whole(self._trace)
-        has_replaced = is_whole and self._output.discard_backups()
+        is_complete = not self._problem and self._is_complete(self._trace)
+        has_replaced = is_complete and self._output.discard_backups()
         try:
             self._summarize(self._trace)
         except Exception as error:
-            self._complain(f"there is no summary ({guard.one_line(error)}).")
+            self._warn(f"there is no summary ({guard.one_line(error)}).")
         path = self._output.path
         if self._problem:
-            self._say_last(self._problem)
-        elif not is_whole and self._output.backups:
-            self._say_last(f"saved only a partial recording as {path}.")
+            self._warn_with_backups(self._problem)
+        elif not is_complete and self._output.backups:
+            self._warn_with_backups(f"saved only a partial recording as {path}.")
         else:
-            self._complain(
-                f"saved {path}" + ", which replaces the earlier recording." * has_replaced
-            )
+            self._warn(f"saved {path}" + ", which replaces the earlier recording." * has_replaced)
 
-    def _say_last(self, message: str) -> None:
-        self._complain(f"{message} {self._output.describe_backups()}".rstrip())
+    def _warn_with_backups(self, message: str) -> None:
+        self._warn(f"{message} {self._output.describe_backups()}".rstrip())
 
-    def _why_nothing(self) -> str:
+    def _why_nothing_was_saved(self) -> str:
         if self._has_failed_at_start():
             return "the script failed before its first step."
         return self._session.why_nothing() if self._session else "torch was never loaded."

@@ -17,7 +17,7 @@ _HIDDEN_GRAPHS = (
 
 def opening(objects: list[Any]) -> tuple[LiveScan, live_scan.Storages]:
     found = live_scan.count(objects)
-    opened = LiveScan(found.sightings, models=found.models, totals=machine.allocator_totals())
+    opened = LiveScan(found.records, models=found.models, totals=machine.allocator_totals())
     opened.rank = machine.rank()
     opened.notes += [_HIDDEN_GRAPHS] * (found.has_graphs and not graphs.CAN_READ_GRAPHS)
     return opened, found.storages
@@ -26,7 +26,7 @@ def opening(objects: list[Any]) -> tuple[LiveScan, live_scan.Storages]:
 def close(opened: LiveScan, objects: list[Any]) -> live_scan.Storages:
     """Adds what the modules and optimizers among `objects` now say, and gives their storages."""
     found = live_scan.count([e for e in objects if issubclass(type(e), nn.Module | Optimizer)])
-    opened.closing = found.sightings
+    opened.closing = found.records
     opened.models |= found.models
     opened.rank = machine.rank() if opened.rank is None else opened.rank
     return found.storages

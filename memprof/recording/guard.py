@@ -8,33 +8,33 @@ from types import FrameType
 from typing import Any
 
 
-class Signals:
+class DeferredSignals:
     """Holds the script's handlers back during slow work. A library there could swallow what a
     handler raises: a TimeoutError, for one, is an OSError."""
 
     def __init__(self) -> None:
         self._handlers: dict[int, Any] = {}
-        self._arrived: list[int] = []
+        self._pending: list[int] = []
 
-    def hold(self) -> None:
+    def defer(self) -> None:
         if self._handlers or threading.current_thread() is not threading.main_thread():
             return
         for number in signal.valid_signals():
             handler = signal.getsignal(number)
             if callable(handler) and handler is not signal.default_int_handler:
-                self._handlers[number] = signal.signal(number, self._note)
+                self._handlers[number] = signal.signal(number, self._enqueue)
 
-    def release(self, frame: FrameType) -> None:
+    def deliver(self, frame: FrameType) -> None:
         if not self._handlers or threading.current_thread() is not threading.main_thread():
             return
         handlers, self._handlers = self._handlers, {}
         for number, handler in handlers.items():
             signal.signal(number, handler)
-        arrived, self._arrived = self._arrived, []
-        _call_each([(handlers[number], number) for number in dict.fromkeys(arrived)], frame)
+        pending, self._pending = self._pending, []
+        _call_each([(handlers[number], number) for number in dict.fromkeys(pending)], frame)
 
-    def _note(self, number: int, _: object) -> None:
-        self._arrived.append(number)
+    def _enqueue(self, number: int, _: object) -> None:
+        self._pending.append(number)
 
 
 def _call_each(calls: list[tuple[Any, int]], frame: FrameType) -> None:
@@ -46,7 +46,7 @@ def _call_each(calls: list[tuple[Any, int]], frame: FrameType) -> None:
             _call_each(calls[1:], frame)
 
 
-def is_scripts_own(error: BaseException) -> bool:
+def belongs_to_script(error: BaseException) -> bool:
     """A signal handler runs in whatever code is running, and its exception is for the script."""
     if not isinstance(error, Exception):
         return True

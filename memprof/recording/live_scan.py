@@ -14,53 +14,53 @@ from torch.optim import Optimizer
 
 from memprof.readers.live import graphs
 from memprof.readers.live.objects import (
-    Model,
-    Place,
-    Sighting,
+    Location,
+    RootModule,
+    StorageRecord,
     dense_parts,
     describe,
-    place_of,
-    sight,
-    sighting,
+    location_of,
     storage_of,
+    storage_record,
+    storage_records,
 )
 from memprof.trace import Category
 
-Storages = list[tuple[Place, torch.UntypedStorage]]  # whoever gets them must not keep them
+Storages = list[tuple[Location, torch.UntypedStorage]]  # whoever gets them must not keep them
 
 
-class Count(NamedTuple):
-    sightings: list[Sighting]
-    models: dict[int, Model]
+class ScanResult(NamedTuple):
+    records: list[StorageRecord]
+    models: dict[int, RootModule]
     storages: Storages
     has_graphs: bool
 
 
-class Population:
+class InstanceCache:
     """Spares a second pass over the heap, which is most of what recording costs. Each instance
     refers to its class, so the classes' reference counts tell when one comes or goes."""
 
     def __init__(self, objects: list[Any]) -> None:
         own = [each for each in objects if issubclass(type(each), nn.Module | Optimizer)]
-        self._owners = list(map(weakref.ref, own))
-        self._owner_counts = _references(nn.Module, Optimizer)
-        self._not_from_tensors = sum(_references(Tensor)) - (len(objects) - len(own))
+        self._modules_and_optimizers = list(map(weakref.ref, own))
+        self._refcounts = _class_refcounts(nn.Module, Optimizer)
+        self._other_tensor_class_refs = sum(_class_refcounts(Tensor)) - (len(objects) - len(own))
 
-    def owners(self) -> list[Any]:
+    def modules_and_optimizers(self) -> list[Any]:
         """The modules and optimizers."""
-        known = [reference() for reference in self._owners]
-        is_same = _references(nn.Module, Optimizer) == self._owner_counts
+        known = [reference() for reference in self._modules_and_optimizers]
+        is_same = _class_refcounts(nn.Module, Optimizer) == self._refcounts
         if is_same and all(each is not None for each in known):
             return known
         return instances(nn.Module, Optimizer)
 
-    def tensors_unless(self, count: int) -> list[Any]:
+    def tensors_unless_all_found(self, count: int) -> list[Any]:
         """Every tensor, or none if there are just as many as the caller has found."""
-        is_all = sum(_references(Tensor)) - self._not_from_tensors == count
+        is_all = sum(_class_refcounts(Tensor)) - self._other_tensor_class_refs == count
         return [] if is_all else instances(Tensor)
 
 
-def _references(*kinds: type) -> list[int]:
+def _class_refcounts(*kinds: type) -> list[int]:
     return list(map(sys.getrefcount, _subclasses(*kinds)))
 
 
@@ -77,75 +77,85 @@ def _subclasses(*kinds: type) -> dict[type, None]:
     return dict.fromkeys(found)
 
 
-def plain_bytes() -> int:
+def plain_tensor_bytes() -> int:
     """A quick sum over the ordinary tensors that Python holds, to see if a census is worth it."""
     with torch._C.DisableTorchFunction():
-        storages = [each.untyped_storage() for each in instances(Tensor) if is_plain(each)]
+        storages = [each.untyped_storage() for each in instances(Tensor) if is_plain_tensor(each)]
     return sum({id(each): each.nbytes() for each in storages}.values())
 
 
-def is_plain(tensor: Tensor) -> bool:
+def is_plain_tensor(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and torch._C._has_storage(tensor)
 
 
-def count(found: list[Any]) -> Count:
+def count(found: list[Any]) -> ScanResult:
     """The storages of the tensors, modules and optimizers in `found`."""
     tensors = [each for each in found if issubclass(type(each), Tensor)]
     modules = [each for each in found if issubclass(type(each), nn.Module)]
     optimizers = [each for each in found if issubclass(type(each), Optimizer)]
     with torch._C.DisableTorchFunction():  # a subclass or a mode must not notice the census
-        models, sightings = _models(modules)
+        models, records = _root_modules(modules)
         for optimizer in optimizers:
-            sightings += _optimizer(optimizer)
-        gradients, results, half_built = [], [], suppress(RuntimeError, AttributeError)
+            records += _optimizer_records(optimizer)
+        gradients, results, skip_uninitialized = [], [], suppress(RuntimeError, AttributeError)
         for tensor in tensors or [each for module in modules for each in _weights(module)]:
-            with half_built:
+            with skip_uninitialized:
                 if not tensor.is_leaf:
                     results.append(tensor)
                 elif tensor.grad is not None:
                     gradients.append(tensor.grad)
-                    sightings += sight(tensor.grad, role=Category.GRADIENT, owner=_place(tensor))
-        saved = list(graphs.saved_behind(results))
-        known = {each.place for each in sightings}
-        everything = [(place_of(each), each) for each in dense_parts([tensors, gradients, saved])]
-        unknown = [(place, each) for place, each in everything if place not in known]
-        sightings += (
-            sighting(each, place, role=Category.PARAMETER)
-            for place, each in unknown
+                    records += storage_records(
+                        tensor.grad, role=Category.GRADIENT, owner=_first_location(tensor)
+                    )
+        saved = list(graphs.saved_in_graphs(results))
+        known = {each.location for each in records}
+        everything = [
+            (location_of(each), each) for each in dense_parts([tensors, gradients, saved])
+        ]
+        unknown = [(location, each) for location, each in everything if location not in known]
+        records += (
+            storage_record(each, location, role=Category.PARAMETER)
+            for location, each in unknown
             if type(each) is nn.Parameter
         )
-        sightings += (
-            each for each in sight(results, role=Category.ACTIVATION) if each.place not in known
+        records += (
+            each
+            for each in storage_records(results, role=Category.ACTIVATION)
+            if each.location not in known
         )
-        sightings += (each for each in sight(saved, role="saved") if each.place not in known)
-        sightings += (sighting(each, place) for place, each in unknown)
-        storages = [(place, storage_of(each)) for place, each in everything]
-        return Count(sightings, models, storages, bool(results))
+        records += (
+            each for each in storage_records(saved, role="saved") if each.location not in known
+        )
+        records += (storage_record(each, location) for location, each in unknown)
+        storages = [(location, storage_of(each)) for location, each in everything]
+        return ScanResult(records, models, storages, bool(results))
 
 
 def _weights(module: nn.Module) -> list[Any]:
     return [each for each in vars(module).get("_parameters", {}).values() if each is not None]
 
 
-def _place(tensor: Tensor) -> Place | None:
-    return next(map(place_of, dense_parts(tensor)), None)
+def _first_location(tensor: Tensor) -> Location | None:
+    return next(map(location_of, dense_parts(tensor)), None)
 
 
-def _models(modules: list[nn.Module]) -> tuple[dict[int, Model], list[Sighting]]:
+def _root_modules(modules: list[nn.Module]) -> tuple[dict[int, RootModule], list[StorageRecord]]:
     modules = [each for each in modules if "_modules" in vars(each)]  # the rest are half built
-    held = {id(child) for module in modules for child in module._modules.values()}
-    models, sightings = {}, []
+    children = {id(child) for module in modules for child in module._modules.values()}
+    models, records = {}, []
     for module in modules:
-        if id(module) not in held:
+        if id(module) not in children:
             with suppress(RuntimeError, AttributeError):
                 models[id(module)], own = describe(module)
-                sightings += own
-    return models, sightings
+                records += own
+    return models, records
 
 
-def _optimizer(optimizer: Optimizer) -> Iterator[Sighting]:
+def _optimizer_records(optimizer: Optimizer) -> Iterator[StorageRecord]:
     attributes = vars(optimizer)  # a wrapper forwards these to an optimizer that is found too
     for group in attributes.get("param_groups", ()):
-        yield from sight(group["params"], role=Category.PARAMETER)
+        yield from storage_records(group["params"], role=Category.PARAMETER)
     for weight, state in list(attributes.get("state", {}).items()):
-        yield from sight(state, role=Category.OPTIMIZER_STATE, owner=_place(weight))
+        yield from storage_records(
+            state, role=Category.OPTIMIZER_STATE, owner=_first_location(weight)
+        )

@@ -7,15 +7,15 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 import torch
 from torch import Tensor
 
-from memprof.readers.live.objects import Place, dense_parts, place_of
-from memprof.recording.holders import inert
+from memprof.readers.live.objects import Location, dense_parts, location_of
+from memprof.recording.holders import introspection
 from memprof.recording.holders.program import is_own_file
 
-_MOST_OBJECTS = 1_000_000
-_RUNNERS = "_pytest", "pluggy"  # their objects lead to every other test's
+_MAX_OBJECTS = 1_000_000
+_TEST_RUNNER_PACKAGES = "_pytest", "pluggy"  # their objects lead to every other test's
 
 
-def reachable_storages(roots: Iterable[object]) -> dict[Place, int]:
+def reachable_storages(roots: Iterable[object]) -> dict[Location, int]:
     """The bytes of each storage that `roots` refer to, directly or through other objects.
 
     A function of the user's refers to the globals that it names. Modules and classes end a path.
@@ -25,12 +25,12 @@ def reachable_storages(roots: Iterable[object]) -> dict[Place, int]:
     for each in pending:
         if issubclass(type(each), Tensor):
             tensors.append(each)
-        elif len(found) < _MOST_OBJECTS:
+        elif len(found) < _MAX_OBJECTS:
             new = {id(inner): inner for inner in _referents(each) if id(inner) not in found}
             found |= new
             pending += new.values()
     with torch._C.DisableTorchFunction():
-        return {place_of(each): each.untyped_storage().nbytes() for each in dense_parts(tensors)}
+        return {location_of(each): each.untyped_storage().nbytes() for each in dense_parts(tensors)}
 
 
 def _referents(value: object) -> Iterable[object]:
@@ -39,7 +39,7 @@ def _referents(value: object) -> Iterable[object]:
         return _used_by(value)
     if issubclass(kind, ModuleType | type | FrameType):
         return ()
-    if inert.module_of(kind).partition(".")[0] in _RUNNERS:
+    if introspection.module_of(kind).partition(".")[0] in _TEST_RUNNER_PACKAGES:
         return ()
     return filter(gc.is_tracked, gc.get_referents(value))
 

@@ -16,11 +16,11 @@ from memprof.readers.live import ooms
 from memprof.readers.live.names import text_of
 from memprof.readers.live.objects import LiveScan
 from memprof.recording import bookends, live_scan
-from memprof.recording.deaths import DeathWatch
+from memprof.recording.free_watcher import FreeWatcher
 from memprof.recording.holders.call_hook import CallHook
-from memprof.recording.holders.scanner import Occasion, ReferrerScanner
-from memprof.recording.live_scan import Population
-from memprof.recording.weak_references import release_on_death
+from memprof.recording.holders.scanner import ReferrerScanner, SearchTrigger
+from memprof.recording.live_scan import InstanceCache
+from memprof.recording.weak_references import install_release_override
 from memprof.semantics.marks import FAILURE_EVENT
 from memprof.trace.collector import collector_paused
 
@@ -33,8 +33,8 @@ _DEBUGGED = (
 
 class _Open(NamedTuple):
     live_scan: LiveScan
-    population: Population
-    watch: DeathWatch
+    population: InstanceCache
+    watch: FreeWatcher
     scanner: ReferrerScanner
     tripwire: CallHook
 
@@ -44,18 +44,18 @@ class Recording(torch.profiler.profile):
         if not options.get("profile_memory", True):
             raise InputError("profile_memory=True required for memory profiling.")
         super().__init__(**_FLAGS | options)
-        self._memprof_census: LiveScan | None = None  # of the last finished window
+        self._memprof_live_scan: LiveScan | None = None  # of the last finished window
         self._is_scheduled = self.record_steps
         self.record_steps = True  # so that step() marks steps without a schedule too
         self._open: _Open | None = None
         self._export: tempfile.TemporaryDirectory[str] | None = None
 
     def start_trace(self) -> None:
-        release_on_death()
+        install_release_override()
         objects = live_scan.instances(Tensor, nn.Module, Optimizer)
-        population = Population(objects)
+        population = InstanceCache(objects)
         opened, storages = bookends.opening(objects)
-        watch = DeathWatch(opened, storages)
+        watch = FreeWatcher(opened, storages)
         del storages, objects
         try:
             super().start_trace()
@@ -65,11 +65,11 @@ class Recording(torch.profiler.profile):
         scanner = ReferrerScanner(opened, watch)
         self._open = _Open(opened, population, watch, scanner, CallHook(scanner))
         self._export = None
-        opened.notes += [_DEBUGGED] * (not self._open.tripwire.is_set)
+        opened.notes += [_DEBUGGED] * (not self._open.tripwire.is_installed)
 
     def step(self) -> None:
         if self._open:
-            self._open.scanner.look(Occasion.STEP, sys._getframe())
+            self._open.scanner.search(SearchTrigger.STEP, sys._getframe())
         super().step()
 
     def stop_trace(self) -> None:
@@ -80,8 +80,10 @@ class Recording(torch.profiler.profile):
                 opened.watch.close()
             super().stop_trace()
             if opened:
-                opened.scanner.finish(opened.population.tensors_unless)
-                self._memprof_census = self._close(opened.live_scan, opened.population.owners())
+                opened.scanner.finish(opened.population.tensors_unless_all_found)
+                self._memprof_live_scan = self._close(
+                    opened.live_scan, opened.population.modules_and_optimizers()
+                )
 
     def export_chrome_trace(self, path: str, *args: Any, **kwargs: Any) -> Any:
         if self._export is None:

@@ -12,12 +12,12 @@ from memprof.semantics.compilers import ENTRANCES, SUBCLASS_KERNEL, TRACING_FILE
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_kernels: set[int] = set()  # the id() of their code
+_kernel_code_ids: set[int] = set()  # the id() of their code
 
 
 def inside_operators(function: _Function) -> _Function:
     """Marks a function that torch calls in the middle of an operator."""
-    _kernels.add(id(function.__code__))
+    _kernel_code_ids.add(id(function.__code__))
     return function
 
 
@@ -34,9 +34,9 @@ def is_safe_point(frame: FrameType | None) -> bool:
         return False
     while frame:
         code = frame.f_code
-        if id(code) in _kernels or code.co_name == SUBCLASS_KERNEL:
+        if id(code) in _kernel_code_ids or code.co_name == SUBCLASS_KERNEL:
             return False
-        if _is_unsafe(code.co_filename) and code.co_qualname not in ENTRANCES:
+        if _is_tracing_file(code.co_filename) and code.co_qualname not in ENTRANCES:
             return False
         frame = frame.f_back
     return True
@@ -50,6 +50,6 @@ def _is_below_autograd() -> bool:
 
 
 @cache
-def _is_unsafe(file: str) -> bool:
+def _is_tracing_file(file: str) -> bool:
     inside = file.removeprefix(TORCH_FOLDER).replace(os.sep, "/")
     return file.startswith(TORCH_FOLDER) and inside.startswith(TRACING_FILES)

@@ -50,7 +50,7 @@ _Entries = ctypes.c_uint64 * len(_BASE_METHODS)
 
 
 @cache
-def release_on_death() -> None:
+def install_release_override() -> None:
     """Installs the override. It does nothing on a system or a build of torch that it does not know,
     and `wrappers` then estimates the lifetimes as the result is read."""
     # A debug build asserts in the destructor that no weak reference is left.

@@ -15,18 +15,18 @@ _grad_fn = vars(torch._C.TensorBase)["grad_fn"].__get__
 def is_leaf(tensor: torch.Tensor) -> bool:
     try:
         return _grad_fn(tensor) is None
-    except RuntimeError:  # as in `node_behind`
+    except RuntimeError:  # as in `grad_fn_of`
         return False
 
 
-def node_behind(tensor: torch.Tensor) -> Any:
+def grad_fn_of(tensor: torch.Tensor) -> Any:
     try:
         return _grad_fn(tensor)
     except RuntimeError:  # a view whose base has been written to
         return None
 
 
-def number_of(node: Any) -> int:
+def sequence_number_of(node: Any) -> int:
     """A later node has a higher one."""
     try:
         return int(node._sequence_nr())
@@ -34,7 +34,7 @@ def number_of(node: Any) -> int:
         return 0
 
 
-def nodes_behind(node: Any) -> list[Any]:
+def next_nodes(node: Any) -> list[Any]:
     try:
         return [parent for parent, _ in node.next_functions if parent is not None]
     except RuntimeError:  # a custom function's ctx has outlived its node
@@ -51,14 +51,14 @@ def saved_by(node: Any) -> Iterator[object]:
                     yield saved
 
 
-def saved_behind(results: list[torch.Tensor]) -> Iterator[object]:
+def saved_in_graphs(results: list[torch.Tensor]) -> Iterator[object]:
     """What the graphs behind `results` keep for backward."""
-    pending, visited = list(map(node_behind, results)), {None}
+    pending, visited = list(map(grad_fn_of, results)), {None}
     while pending and CAN_READ_GRAPHS:
         node = pending.pop()
         if node not in visited:
             visited.add(node)
-            pending += nodes_behind(node)
+            pending += next_nodes(node)
             yield from saved_by(node)
 
 

@@ -24,6 +24,6 @@ def is_installed(file: str) -> bool:
         return not _TYPED.match(file)
     if not os.path.isabs(file):  # the profiler has cut off its folder on `sys.path`
         folders = [*sys.path, *(each.parent for each in _PACKAGES)]
-        places = (os.path.abspath(os.path.join(str(each), file)) for each in folders)
-        file = next(filter(os.path.exists, places), file)
+        locations = (os.path.abspath(os.path.join(str(each), file)) for each in folders)
+        file = next(filter(os.path.exists, locations), file)
     return is_in_package_folder(file) or file.startswith(_SYSTEM_FOLDERS)

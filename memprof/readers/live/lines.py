@@ -14,7 +14,7 @@ from memprof.semantics.operators import symbol_of
 from memprof.trace.outlines import spell
 
 _CALL = "call"
-_HEAD = re.compile(r"(\s*)(@|def |async def )")
+_DEFINITION_START = re.compile(r"(\s*)(@|def |async def )")
 _SYMBOLS: dict[type[ast.AST], str] = {
     ast.Add: "add",
     ast.Sub: "sub",
@@ -67,7 +67,7 @@ class Sources:
 
     def outline(self, file: str, function: str, line: int) -> str | None:
         """Of the function that `line` is in."""
-        key = (file, function, _head_above(linecache.getlines(file), function, line))
+        key = (file, function, _def_line_above(linecache.getlines(file), function, line))
         if key not in self._outlines:
             scope = self._function(*key) if key[2] else None
             self._outlines[key] = spell(outline(scope)) if scope else None
@@ -80,7 +80,7 @@ class Sources:
         return tree and _scope(tree, function, line)
 
 
-def _head_above(source: list[str], function: str, line: int) -> int:
+def _def_line_above(source: list[str], function: str, line: int) -> int:
     """0 for a lambda or a comprehension, which binds nothing."""
     if function == "<module>":
         return 1
@@ -92,7 +92,7 @@ def _head_above(source: list[str], function: str, line: int) -> int:
 
 def _function_at(source: list[str], line: int) -> str:
     """Just the function that starts at `line`, since parsing a library's whole file is slow."""
-    head = _HEAD.match(source[line - 1]) if 0 < line <= len(source) else None
+    head = _DEFINITION_START.match(source[line - 1]) if 0 < line <= len(source) else None
     if head is None:
         return ""
     outside = re.compile(rf"\s{{0,{len(head[1])}}}[^\s#)]")
@@ -119,11 +119,11 @@ def _scope(tree: ast.AST, function: str, line: int) -> ast.AST:
         name = getattr(node, "name", f"<{type(node).__name__.lower()}>")
         if isinstance(node, _FUNCTIONS + _COMPREHENSIONS) and name[:4] == function[:4]:
             found = node
-        pending += [child for child in ast.iter_child_nodes(node) if _may_hold(child, line)]
+        pending += [child for child in ast.iter_child_nodes(node) if _may_contain(child, line)]
     return found
 
 
-def _may_hold(node: ast.AST, line: int) -> bool:
+def _may_contain(node: ast.AST, line: int) -> bool:
     first = min(getattr(part, "lineno", 0) for part in (node, *getattr(node, "decorator_list", ())))
     return first <= line <= getattr(node, "end_lineno", line)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from memprof.readers.live.objects import LiveScan, Place, Sighting, qualified
+from memprof.readers.live.objects import LiveScan, Location, StorageRecord, qualified
 from memprof.readers.live.storages import add_counted, allocation_at
 from memprof.trace import (
     BEFORE,
@@ -27,23 +27,21 @@ def add_opening(
     strings: Strings,
 ) -> Allocations:
     """Adds what was alive when the window opened, each allocation with the moment it died."""
-    deaths = [
-        each for each in (live_scan.deaths | marks).items() if each[0] < len(live_scan.watched)
-    ]
-    died = {
-        live_scan.watched[at]: min(max(time, window[0] + 1), window[1] - 1) for at, time in deaths
+    frees = [each for each in (live_scan.frees | marks).items() if each[0] < len(live_scan.watched)]
+    freed = {
+        live_scan.watched[at]: min(max(time, window[0] + 1), window[1] - 1) for at, time in frees
     }
     sizes = _sizes(live_scan.opening)
     counted = _counted(sizes, strings)
-    end = np.array([died.get(place, NEVER) for place in sizes], np.int64)
+    end = np.array([freed.get(location, NEVER) for location in sizes], np.int64)
     return add_counted(allocations, counted.replace(end=end), counted.device == strings.find("cpu"))
 
 
 def add_model(
-    allocations: Allocations, sightings: list[Sighting], end: int, strings: Strings
+    allocations: Allocations, records: list[StorageRecord], end: int, strings: Strings
 ) -> Allocations:
     """Gives a model's tensors their true sizes, and adds those that no event mentions."""
-    counted = _counted(_sizes(sightings), strings)
+    counted = _counted(_sizes(records), strings)
     now = np.full(len(counted), end)
     live = allocation_at(allocations, counted.address, now)
     unmentioned = latest(allocations.address, allocations.start, counted.address, now) == NONE
@@ -55,7 +53,7 @@ def add_model(
 
 def roles(
     allocations: Allocations,
-    sightings: list[Sighting],
+    records: list[StorageRecord],
     time: int,
     prefixes: dict[int, str],
     strings: Strings,
@@ -66,32 +64,31 @@ def roles(
         )
 
     rank = {root: index for index, root in enumerate(prefixes)}
-    sightings = sorted(sightings, key=lambda each: rank.get(each.root or 0, len(rank)))
+    records = sorted(records, key=lambda each: rank.get(each.root or 0, len(rank)))
     table = Roles.of(
-        allocation=at([each.place[1] for each in sightings]),
-        role=strings.codes(each.role for each in sightings),
+        allocation=at([each.location[1] for each in records]),
+        role=strings.codes(each.role for each in records),
         witness=Witness.LIVE,
         time=time,
         name=strings.codes(
-            each.name and qualified(prefixes.get(each.root or 0, ""), each.name)
-            for each in sightings
+            each.name and qualified(prefixes.get(each.root or 0, ""), each.name) for each in records
         ),
-        owner=at([each.owner[1] if each.owner else NONE for each in sightings]),
-        shape=strings.codes(each.shape for each in sightings),
-        dtype=strings.codes(each.dtype for each in sightings),
+        owner=at([each.owner[1] if each.owner else NONE for each in records]),
+        shape=strings.codes(each.shape for each in records),
+        dtype=strings.codes(each.dtype for each in records),
     )
     return table.take(table.allocation >= 0)
 
 
-def _sizes(sightings: list[Sighting]) -> dict[Place, int]:
-    sizes = {each.place: each.bytes for each in sightings}
+def _sizes(records: list[StorageRecord]) -> dict[Location, int]:
+    sizes = {each.location: each.bytes for each in records}
     # Two storages may wrap the same foreign memory.
-    for each in sightings if len(sizes) < len(sightings) else ():
-        sizes[each.place] = max(each.bytes, sizes[each.place])
+    for each in records if len(sizes) < len(records) else ():
+        sizes[each.location] = max(each.bytes, sizes[each.location])
     return sizes
 
 
-def _counted(sizes: dict[Place, int], strings: Strings) -> Allocations:
+def _counted(sizes: dict[Location, int], strings: Strings) -> Allocations:
     return Allocations.of(
         device=strings.codes(device for device, _ in sizes),
         bytes=list(sizes.values()),

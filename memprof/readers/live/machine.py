@@ -50,7 +50,7 @@ def allocator_levels(device: str) -> tuple[int, int]:
     return levels["current"], levels["peak"]
 
 
-def allocated_so_far() -> dict[str, int]:
+def cumulative_allocated() -> dict[str, int]:
     """For each accelerator in use, the sum of all its allocations, freed or not."""
     try:
         return {

@@ -9,32 +9,32 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from memprof.readers.live.packed import measure, packed_in
+from memprof.readers.live.packed import measure_packed, packed_weights_of
 from memprof.readers.live.tensors import device_name, dtype_name
 from memprof.trace import Category
 
-Place = tuple[str, int]  # device and address
-Failure = tuple[str, int, int]  # device, requested bytes and reserved bytes
+Location = tuple[str, int]  # device and address
+OomDetails = tuple[str, int, int]  # device, requested bytes and reserved bytes
 _BY_ROW, _BY_COLUMN = {torch.sparse_csr, torch.sparse_bsr}, {torch.sparse_csc, torch.sparse_bsc}
 _META = torch.device("meta")
 _MKLDNN = torch._mkldnn  # type: ignore[attr-defined]
 _is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 
 
-class Sighting(NamedTuple):
+class StorageRecord(NamedTuple):
     """A storage, and one thing that it is."""
 
-    place: Place
+    location: Location
     bytes: int
     shape: str
     dtype: str
     role: str | None = None
     name: str | None = None  # below its root module
     root: int | None = None  # the id() of that module
-    owner: Place | None = None
+    owner: Location | None = None
 
 
-class Model(NamedTuple):
+class RootModule(NamedTuple):
     """A module that no other module holds."""
 
     label: str
@@ -46,7 +46,7 @@ class Model(NamedTuple):
 class Hold(NamedTuple):
     """A row of `Holds`, in words."""
 
-    place: Place
+    location: Location
     grip: int
     via: int
     name: str
@@ -60,26 +60,28 @@ class Hold(NamedTuple):
     viewed: int
 
 
-class Look(NamedTuple):
+class HolderSearch(NamedTuple):
     """One search for holders."""
 
     number: int | None  # of its mark; None for the one at the end
     holds: list[Hold]
-    watched: dict[int, Place]  # foreign memory that it was first to see, by its death mark's number
+    watched: dict[
+        int, Location
+    ]  # foreign memory that it was first to see, by its death mark's number
 
 
 @dataclass
 class LiveScan:
     """What `record()` adds to one window of the profiler."""
 
-    opening: list[Sighting] = field(default_factory=list)
-    closing: list[Sighting] = field(default_factory=list)
-    looks: list[Look] = field(default_factory=list)
-    watched: list[Place] = field(default_factory=list)  # a death mark gives an index in this
-    deaths: dict[int, int] = field(default_factory=dict)  # by the wall clock, for other threads
-    models: dict[int, Model] = field(default_factory=dict)
+    opening: list[StorageRecord] = field(default_factory=list)
+    closing: list[StorageRecord] = field(default_factory=list)
+    searches: list[HolderSearch] = field(default_factory=list)
+    watched: list[Location] = field(default_factory=list)  # a death mark gives an index in this
+    frees: dict[int, int] = field(default_factory=dict)  # by the wall clock, for other threads
+    models: dict[int, RootModule] = field(default_factory=dict)
     totals: dict[str, tuple[int, int]] = field(default_factory=dict)  # allocated and reserved
-    failures: list[Failure] = field(default_factory=list)
+    failures: list[OomDetails] = field(default_factory=list)
     prefixes: dict[int, str] | None = None  # shared by the windows of one run, and added to
     rank: int | None = None
     stepped: bool = True  # whether the step marks mean anything
@@ -147,7 +149,7 @@ def bytes_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().nbytes()
 
 
-def place_of(tensor: Tensor) -> Place:
+def location_of(tensor: Tensor) -> Location:
     if tensor.is_mkldnn:
         return "cpu", torch.ops.mkldnn.data_ptr(tensor)
     storage = tensor.untyped_storage()
@@ -155,44 +157,46 @@ def place_of(tensor: Tensor) -> Place:
     return device_name(storage.device), address - (address >> 63 << 64)  # the profiler's is signed
 
 
-def sight(value: object, **facts: Any) -> Iterator[Sighting]:
+def storage_records(value: object, **fields: Any) -> Iterator[StorageRecord]:
     for tensor in dense_parts(value):
-        yield sighting(tensor, place_of(tensor), **facts)
+        yield storage_record(tensor, location_of(tensor), **fields)
 
 
-def sighting(tensor: Tensor, place: Place, **facts: Any) -> Sighting:
+def storage_record(tensor: Tensor, location: Location, **fields: Any) -> StorageRecord:
     shape = "[]" if tensor.is_nested else str(list(tensor.shape))
-    return Sighting(place, bytes_of(tensor), shape, dtype_name(tensor.dtype), **facts)
+    return StorageRecord(location, bytes_of(tensor), shape, dtype_name(tensor.dtype), **fields)
 
 
-def describe(root: nn.Module) -> tuple[Model, list[Sighting]]:
+def describe(root: nn.Module) -> tuple[RootModule, list[StorageRecord]]:
     """The module names of `root`, and its parameters and buffers."""
-    found: list[Sighting] = []
+    found: list[StorageRecord] = []
     members: list[tuple[Category, Iterable[tuple[str, Tensor]]]] = [
         (Category.PARAMETER, nn.Module.named_parameters(root)),
         (Category.BUFFER, nn.Module.named_buffers(root)),
     ]
     for role, tensors in members:
         for name, tensor in tensors:
-            found += sight(tensor, role=role, name=name, root=id(root))
+            found += storage_records(tensor, role=role, name=name, root=id(root))
     names, training = {}, {}
     for name, module in root.named_modules():
         names[id(module)], training[id(module)] = name, vars(module).get("training") is True
         found += _packed_weights(module, name, id(root))
-    return Model(type(root).__name__, sum(each.bytes for each in found), names, training), found
+    return RootModule(
+        type(root).__name__, sum(each.bytes for each in found), names, training
+    ), found
 
 
-def _packed_weights(module: nn.Module, name: str, root: int) -> Iterator[Sighting]:
-    for attribute, packed in packed_in(module).items():
-        size, held = measure(packed, module)
-        facts: dict[str, Any] = {"role": Category.PARAMETER, "name": qualified(name, attribute)}
-        place = "cpu", -id(packed)  # its address is hidden, and no real one is negative there
-        yield Sighting(place, size, f"[{size}]", "uint8", root=root, **facts)
-        yield from sight(held, root=root, **facts)
+def _packed_weights(module: nn.Module, name: str, root: int) -> Iterator[StorageRecord]:
+    for attribute, packed in packed_weights_of(module).items():
+        size, held = measure_packed(packed, module)
+        fields: dict[str, Any] = {"role": Category.PARAMETER, "name": qualified(name, attribute)}
+        location = "cpu", -id(packed)  # its address is hidden, and no real one is negative there
+        yield StorageRecord(location, size, f"[{size}]", "uint8", root=root, **fields)
+        yield from storage_records(held, root=root, **fields)
 
 
 def prefixes(
-    models: dict[int, Model], called: set[int], chosen: int | None, given: dict[int, str]
+    models: dict[int, RootModule], called: set[int], chosen: int | None, given: dict[int, str]
 ) -> dict[int, str]:
     """What to put before the names in each model, best model first.
 

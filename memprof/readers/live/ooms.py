@@ -11,12 +11,12 @@ import numpy as np
 from memprof.readers import chrome
 from memprof.readers.chrome.devices import device_name
 from memprof.readers.live.names import text_of
-from memprof.readers.live.objects import Failure
+from memprof.readers.live.objects import OomDetails
 from memprof.semantics.marks import FAILURE_EVENT
 from memprof.trace import Ooms, Strings
 
 
-def read(rows: list[tuple[int, int, int]], known: list[Failure], strings: Strings) -> Ooms:
+def read(rows: list[tuple[int, int, int]], known: list[OomDetails], strings: Strings) -> Ooms:
     """`rows` are the time, operator and frame of each event, and `known` the rest."""
     if not rows:
         return Ooms.of()
@@ -30,7 +30,7 @@ def read(rows: list[tuple[int, int, int]], known: list[Failure], strings: String
     )
 
 
-def details(result: Any) -> list[Failure]:
+def details(result: Any) -> list[OomDetails]:
     """For a result that no one else will export, since that can be done just once."""
     if hasattr(result, "trace_activities"):
         return from_activities(result)
@@ -39,7 +39,7 @@ def details(result: Any) -> list[Failure]:
         return from_export(Path(folder, "trace.json"))
 
 
-def from_export(path: Path) -> list[Failure]:
+def from_export(path: Path) -> list[OomDetails]:
     """Older versions of torch give the fields only in the Chrome export."""
     with path.open("rb") as stream:
         trace = chrome.read(stream)
@@ -47,7 +47,7 @@ def from_export(path: Path) -> list[Failure]:
     return list(zip(trace.strings.decode(trace.ooms.device), *sizes, strict=True))
 
 
-def from_activities(result: Any) -> list[Failure]:
+def from_activities(result: Any) -> list[OomDetails]:
     """Newer versions of torch give the fields as a fragment of JSON."""
     found = []
     with suppress(AttributeError, RuntimeError, ValueError, KeyError):

@@ -4,8 +4,8 @@ import ast
 
 from memprof.trace.outlines import COMPUTED, FIRST_COMPUTED, Effect, Statement
 
-_FACTS_OF_A_TENSOR = {"shape", "dtype", "device", "ndim", "requires_grad", "is_cuda"}
-_ADDING = {"append", "extend", "insert", "add"}
+_TENSOR_METADATA = {"shape", "dtype", "device", "ndim", "requires_grad", "is_cuda"}
+_ADDING_METHODS = {"append", "extend", "insert", "add"}
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _SEQUENCES = (ast.Tuple, ast.List)
 
@@ -26,9 +26,9 @@ def outline(function: ast.AST) -> list[Statement]:
                 found.append(Statement(*lines, branch, kind, targets, values, fields, repeats))
             loops = in_loop or isinstance(node, ast.For | ast.While)
             for inner in filter(None, (getattr(node, part, None) for part in ("body", "orelse"))):
-                is_sure = isinstance(node, ast.With | ast.Try)
+                always_runs = isinstance(node, ast.With | ast.Try)
                 own = inner[0].lineno, inner[-1].end_lineno
-                pending.append((inner, branch if is_sure else own, loops))
+                pending.append((inner, branch if always_runs else own, loops))
     return sorted(found)
 
 
@@ -46,7 +46,9 @@ def _effect(node: ast.stmt) -> tuple[Effect, list[list[str]], list[list[str]]] |
             return Effect.ADDS, [_names(target)], [_sources(value)]
         case ast.AugAssign(target):
             return Effect.BINDS, [_names(target)], [[COMPUTED]]
-        case ast.Expr(ast.Call(ast.Attribute(target, method), [*_, value])) if method in _ADDING:
+        case ast.Expr(ast.Call(ast.Attribute(target, method), [*_, value])) if (
+            method in _ADDING_METHODS
+        ):
             return Effect.ADDS, [_names(target)], [_sources(value)]
         case ast.Delete(targets):
             return Effect.BINDS, [[name for each in targets for name in _names(each)]], [[]]
@@ -84,7 +86,7 @@ def _sources(value: ast.expr) -> list[str]:
                 found.append(name)
             case ast.Constant():
                 pass
-            case ast.Attribute(_, name) if name in _FACTS_OF_A_TENSOR:
+            case ast.Attribute(_, name) if name in _TENSOR_METADATA:
                 pass
             case ast.Attribute(ast.Name(name), field):
                 found.append(f"{name}.{field}")

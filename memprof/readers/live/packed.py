@@ -8,11 +8,11 @@ from torch import Tensor, nn
 _PACKED = ("__torch__.torch.classes.quantized.", "__torch__.torch.classes.rnn.")
 
 
-def packed_in(module: nn.Module) -> dict[str, Any]:
+def packed_weights_of(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if _is_packed(value)}
 
 
-def measure(packed: object, module: nn.Module) -> tuple[int, list[Tensor]]:
+def measure_packed(packed: object, module: nn.Module) -> tuple[int, list[Tensor]]:
     """Its own bytes, without padding for the kernels, and the plain tensors that it holds.
 
     The only way to measure one is to unpack a copy.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from memprof.readers.live import graphs
-from memprof.readers.live.objects import dense_parts, place_of
+from memprof.readers.live.objects import dense_parts, location_of
 
 _use_count = vars(torch._C.TensorBase)["_use_count"]
 
@@ -20,8 +20,8 @@ def reachable_addresses() -> list[int]:
         for tensor in filter(graphs.is_leaf, tensors):
             with suppress(RuntimeError, AttributeError):  # half built
                 gradients.append(tensor.grad)
-        saved = list(graphs.saved_behind(tensors))
-        return [place_of(part)[1] for part in dense_parts([tensors, gradients, saved])]
+        saved = list(graphs.saved_in_graphs(tensors))
+        return [location_of(part)[1] for part in dense_parts([tensors, gradients, saved])]
 
 
 def _referred_to() -> list[Tensor]:

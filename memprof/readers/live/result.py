@@ -11,17 +11,17 @@ from memprof.readers.events import MemoryEvents, pair
 from memprof.readers.live import holds, machine, ooms, profiler, storages, wrappers
 from memprof.readers.live import live_scan as merge
 from memprof.readers.live.objects import (
-    Failure,
     LiveScan,
-    Model,
-    Sighting,
+    OomDetails,
+    RootModule,
+    StorageRecord,
     describe,
     prefixes,
     qualified,
 )
 from memprof.readers.live.reachable import reachable_addresses
-from memprof.readers.live.tensors import Mentions
-from memprof.readers.live.walk import Walk
+from memprof.readers.live.tensors import TensorReferences
+from memprof.readers.live.walk import EventTreeWalk
 from memprof.semantics.marks import PROFILER_STEP
 from memprof.semantics.operators import LAYERS, QUANTIZE_PER_CHANNEL, WRAP_FOREIGN_MEMORY
 from memprof.trace import (
@@ -48,12 +48,12 @@ _ON_META = (
     "Most operators ran on meta or fake tensors, which hold no memory, so this measures nothing "
     "of them. Run on a real device."
 )
-_SILENT = (
+_NO_ALLOCATOR_EVENTS = (
     "The allocator of {} gave no memory events, so its peak is unknown. That is so on MPS, with "
     "backend:cudaMallocAsync and with pluggable allocators. Use the default allocator, or record "
     "on the CPU, or run `memprof simulate`."
 )
-_LOSSES = {
+_MISSING_FLAG_NOTES = {
     "record_shapes": "Recorded without record_shapes=True: there are no tensor ids, shapes or "
     "data flow, so categories are inferred from lifetimes and older memory may be missing.",
     "with_stack": "Recorded without with_stack=True: there are no modules or source lines, and "
@@ -68,9 +68,9 @@ def read(result: Any, model: object = None, strict: bool = True) -> Trace:
     if flags:
         profiler.require_flags(flags, strict)
     raw = profiler.raw_result(result)
-    walk = Walk()
+    walk = EventTreeWalk()
     walk.add(raw)
-    live_scan: LiveScan | None = getattr(result, "_memprof_census", None)
+    live_scan: LiveScan | None = getattr(result, "_memprof_live_scan", None)
     has_memory = bool(walk.memory or walk.ooms)
     if flags is None and walk.ops:  # a raw result shows its options only by what it holds
         flags = {
@@ -88,63 +88,70 @@ def read(result: Any, model: object = None, strict: bool = True) -> Trace:
         ooms.from_activities(raw) if walk.ooms else []
     )
     trace = _tables(walk, failures, live_scan, model)
-    if silent := _silent_device(trace):
-        raise EvidenceError(_SILENT.format(silent))
+    if unreported := _device_without_events(trace):
+        raise EvidenceError(_NO_ALLOCATOR_EVENTS.format(unreported))
     # A window may well allocate nothing, but then it uses only what the census found.
     if not has_memory and (trace.allocations.origin == Origin.SEEN).any():
         raise profiler.no_memory_error(result, True)
-    notes = [loss for flag, loss in _LOSSES.items() if not flags[flag]]
+    notes = [loss for flag, loss in _MISSING_FLAG_NOTES.items() if not flags[flag]]
     notes += [_NO_EVENTS] * (not has_memory)
     return _finished(trace, walk, live_scan, flags["record_shapes"], notes)
 
 
-def assemble(walk: Walk, live_scan: LiveScan) -> Trace:
+def assemble(walk: EventTreeWalk, live_scan: LiveScan) -> Trace:
     """For a recorder that sets the profiler's flags and reads its results itself."""
     return _finished(_tables(walk, live_scan.failures, live_scan, None), walk, live_scan, True, [])
 
 
 def _finished(
-    trace: Trace, walk: Walk, live_scan: LiveScan | None, has_tensors: bool, notes: list[str]
+    trace: Trace,
+    walk: EventTreeWalk,
+    live_scan: LiveScan | None,
+    has_tensors: bool,
+    notes: list[str],
 ) -> Trace:
     evidence = {Evidence.TIMES, Evidence.ADDRESSES, Evidence.OPERATORS, Evidence.LIVE_PROCESS}
     evidence |= {Evidence.TENSORS} if has_tensors else set()
     evidence |= {Evidence.LIVE_SCAN} if live_scan else set()
-    evidence |= {Evidence.HOLDERS} if live_scan and live_scan.looks else set()
+    evidence |= {Evidence.HOLDERS} if live_scan and live_scan.searches else set()
     if _ran_on_meta(walk, trace):
         trace, notes = replace(trace, caveat=_ON_META), [_ON_META, *notes]
-    elif silent := _silent_device(trace):
+    elif unreported := _device_without_events(trace):
         trace, notes = (
-            replace(trace, caveat=_SILENT.format(silent)),
-            [_SILENT.format(silent), *notes],
+            replace(trace, caveat=_NO_ALLOCATOR_EVENTS.format(unreported)),
+            [_NO_ALLOCATOR_EVENTS.format(unreported), *notes],
         )
     notes += [*trace.notes, *(live_scan.notes if live_scan else ())]
     return replace(trace, evidence=frozenset(evidence), notes=tuple(notes))
 
 
-def _silent_device(trace: Trace) -> str | None:
+def _device_without_events(trace: Trace) -> str | None:
     """An accelerator on which layers ran, though its allocator told of none of their results."""
-    made, uses = trace.allocations, trace.uses
+    allocations, uses = trace.allocations, trace.uses
     is_layer = trace.strings.where(trace.ops.name, LAYERS.match)
-    computing = np.unique(made.device[uses.allocation[is_layer[uses.op]]])
-    silent = np.setdiff1d(computing, made.device[made.origin == Origin.REPORTED])
-    return next((name for name in trace.strings.decode(silent) if name != "cpu"), None)
+    computing = np.unique(allocations.device[uses.allocation[is_layer[uses.op]]])
+    unreported = np.setdiff1d(computing, allocations.device[allocations.origin == Origin.REPORTED])
+    return next((name for name in trace.strings.decode(unreported) if name != "cpu"), None)
 
 
-def _ran_on_meta(walk: Walk, trace: Trace) -> bool:
+def _ran_on_meta(walk: EventTreeWalk, trace: Trace) -> bool:
     """A model that is only built there, or offloaded, runs on real tensors."""
     if not walk.on_meta:
         return False
     in_model = (trace.ops.call >= 0) | (len(trace.calls) == 0)
     on_meta = np.isin(trace.ops.start, list(walk.on_meta))
     # Forward-mode autograd works out shapes on meta tensors, inside operators with real results.
-    made = trace.allocations
-    on_meta &= ~mask_of(made.op[made.bytes > LARGEST_NUMBER], len(trace.ops))
+    allocations = trace.allocations
+    on_meta &= ~mask_of(allocations.op[allocations.bytes > LARGEST_NUMBER], len(trace.ops))
     is_real = mask_of(trace.uses.op, len(trace.ops)) & ~on_meta
     return bool((on_meta & in_model).sum() > (is_real & in_model).sum())
 
 
 def _tables(
-    walk: Walk, known: list[Failure], live_scan: LiveScan | None, model: nn.Module | None
+    walk: EventTreeWalk,
+    known: list[OomDetails],
+    live_scan: LiveScan | None,
+    model: nn.Module | None,
 ) -> Trace:
     strings = walk.strings
     ops, op_row = _ops(walk)
@@ -152,25 +159,27 @@ def _tables(
     events = events.replace(op=pick(op_row, events.op)).in_order()
     failures = ooms.read(walk.ooms, known, strings)
     scopes = Spans.from_rows(sorted(walk.scopes, key=lambda scope: scope[1]))
-    mentions = walk.tensors.mentions()
-    mentions = mentions.replace(op=pick(op_row, mentions.op))
-    marks = np.array([*walk.deaths.values(), *walk.marks.values()], np.int64)
-    marks = np.append(marks, np.array(list(walk.looks.values()), np.int64))
-    times = [events.time, ops.start, ops.end, scopes.start, scopes.end, mentions.time]
+    references = walk.tensors.references()
+    references = references.replace(op=pick(op_row, references.op))
+    marks = np.array([*walk.frees.values(), *walk.marks.values()], np.int64)
+    marks = np.append(marks, np.array(list(walk.searches.values()), np.int64))
+    times = [events.time, ops.start, ops.end, scopes.start, scopes.end, references.time]
     moments = np.concatenate([*times, failures.time, marks])
     start, end = int(moments.min()) - 1, int(moments.max()) + 1
 
     allocations, _ = pair(events)
     if live_scan:
-        allocations = merge.add_opening(allocations, live_scan, walk.deaths, (start, end), strings)
-    wraps = pick(ops.name, mentions.op) == strings.find(WRAP_FOREIGN_MEMORY)
-    allocations, found = storages.resolve(allocations, mentions, wraps, strings.find("cpu"))
+        allocations = merge.add_opening(allocations, live_scan, walk.frees, (start, end), strings)
+    wraps = pick(ops.name, references.op) == strings.find(WRAP_FOREIGN_MEMORY)
+    allocations, found = storages.resolve(allocations, references, wraps, strings.find("cpu"))
     if live_scan:
-        allocations = holds.with_foreign_ends(allocations, live_scan, walk, mentions, found, end)
+        allocations = holds.with_external_frees(
+            allocations, live_scan, walk, references, found, end
+        )
 
     called = {call[4] for call in walk.calls}
     models = dict(live_scan.models) if live_scan else {}
-    given: list[Sighting] = []
+    given: list[StorageRecord] = []
     notes = []
     if model is not None:
         described, given = describe(model)
@@ -191,7 +200,7 @@ def _tables(
         )
         if not live_scan.stepped:
             scopes = scopes.take(~strings.where(scopes.name, PROFILER_STEP.match))
-    roles = roles.concat(_traced_roles(walk, mentions, found))
+    roles = roles.concat(_traced_roles(walk, references, found))
     is_tensor = mask_of(np.append(found, roles.allocation), len(allocations))
     trace = Trace(
         source="profiler",
@@ -200,10 +209,10 @@ def _tables(
         end=end,
         strings=strings,
         allocations=allocations.replace(
-            tensor=storages.tensor_ids(allocations, mentions, found, is_tensor)
+            tensor=storages.tensor_ids(allocations, references, found, is_tensor)
         ),
         ops=ops,
-        uses=_uses(mentions, found),
+        uses=_uses(references, found),
         roles=roles,
         holds=holds.holds(allocations, live_scan, walk, end) if live_scan else Holds.of(),
         calls=_calls(walk, models, prefix),
@@ -226,7 +235,7 @@ def _tables(
     return wrappers.with_estimated_ends(trace, on_wrappers, held + reachable_addresses())
 
 
-def _ops(walk: Walk) -> tuple[Ops, Ints]:
+def _ops(walk: EventTreeWalk) -> tuple[Ops, Ints]:
     """The operators of all threads by start time, and the new row of each one walked."""
     ops = Ops.from_packed(walk.ops)
     order = np.argsort(ops.start, kind="stable")
@@ -234,24 +243,24 @@ def _ops(walk: Walk) -> tuple[Ops, Ints]:
     return ops.replace(parent=pick(row, ops.parent)).take(order), row
 
 
-def _uses(mentions: Mentions, found: Ints) -> Uses:
-    rows = np.flatnonzero((mentions.op >= 0) & (found >= 0))
-    rows = rows[np.argsort(mentions.op[rows], kind="stable")]
-    used = mentions.take(rows)
+def _uses(references: TensorReferences, found: Ints) -> Uses:
+    rows = np.flatnonzero((references.op >= 0) & (found >= 0))
+    rows = rows[np.argsort(references.op[rows], kind="stable")]
+    used = references.take(rows)
     return Uses(used.op, found[rows], used.name, used.position, used.writes, used.shape, used.dtype)
 
 
-def _traced_roles(walk: Walk, mentions: Mentions, found: Ints) -> Roles:
-    row, role, witness, call, owner = np.array(walk.tensors.statements, np.int64).reshape(-1, 5).T
-    said = mentions.take(row)
+def _traced_roles(walk: EventTreeWalk, references: TensorReferences, found: Ints) -> Roles:
+    row, role, witness, call, owner = np.array(walk.tensors.roles, np.int64).reshape(-1, 5).T
+    stated = references.take(row)
     roles = Roles(
-        found[row], role, witness, said.time, said.name, call, pick(found, owner),
-        said.shape, said.dtype,
+        found[row], role, witness, stated.time, stated.name, call, pick(found, owner),
+        stated.shape, stated.dtype,
     )  # fmt: skip
     return roles.take(roles.allocation >= 0)
 
 
-def _calls(walk: Walk, models: dict[int, Model], prefix: dict[int, str]) -> Calls:
+def _calls(walk: EventTreeWalk, models: dict[int, RootModule], prefix: dict[int, str]) -> Calls:
     names = {
         module: qualified(prefix[root], name)
         for root in reversed(prefix)
@@ -264,6 +273,6 @@ def _calls(walk: Walk, models: dict[int, Model], prefix: dict[int, str]) -> Call
     )
 
 
-def _opening_totals(live_scan: LiveScan | None, start: int, walk: Walk) -> Totals:
+def _opening_totals(live_scan: LiveScan | None, start: int, walk: EventTreeWalk) -> Totals:
     totals = live_scan.totals.items() if live_scan else ()
     return Totals.from_rows([(walk.strings.code(device), start, *pair) for device, pair in totals])

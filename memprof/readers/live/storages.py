@@ -7,7 +7,7 @@ the free of one from before the window, and gives the next one at that address t
 import networkx as nx
 import numpy as np
 
-from memprof.readers.live.tensors import Mentions
+from memprof.readers.live.tensors import TensorReferences
 from memprof.trace import BEFORE, NEVER, NONE, Allocations, Ints, Mask, Origin, pick
 from memprof.trace.columns import group_ids, mask_of, scatter_max, scatter_min
 from memprof.trace.nesting import latest
@@ -21,25 +21,27 @@ def allocation_at(allocations: Allocations, address: Ints, time: Ints) -> Ints:
 
 def add_counted(allocations: Allocations, counted: Allocations, on_cpu: Mask) -> Allocations:
     """`allocations` and those `counted` from live objects, with what is in both taken once."""
-    old = np.flatnonzero(allocations.start == BEFORE)
-    twin = pick(old, allocation_at(allocations.take(old), counted.address, counted.start))
+    existing = np.flatnonzero(allocations.start == BEFORE)
+    duplicate = pick(
+        existing, allocation_at(allocations.take(existing), counted.address, counted.start)
+    )
     size, origin = allocations.bytes.copy(), allocations.origin.copy()
     # A CPU free can carry the size of an earlier allocation there, from an earlier profile.
-    corrected = (twin >= 0) & (on_cpu | (pick(origin, twin) == Origin.SEEN))
-    size[twin[corrected]] = counted.bytes[corrected]
-    origin[twin[corrected]] = Origin.COUNTED
-    return allocations.replace(bytes=size, origin=origin).concat(counted.take(twin == NONE))
+    corrected = (duplicate >= 0) & (on_cpu | (pick(origin, duplicate) == Origin.SEEN))
+    size[duplicate[corrected]] = counted.bytes[corrected]
+    origin[duplicate[corrected]] = Origin.COUNTED
+    return allocations.replace(bytes=size, origin=origin).concat(counted.take(duplicate == NONE))
 
 
 def resolve(
-    allocations: Allocations, mentions: Mentions, wraps: Mask, cpu: int
+    allocations: Allocations, references: TensorReferences, wraps: Mask, cpu: int
 ) -> tuple[Allocations, Ints]:
     """Adds the allocations that are only mentioned, and gives each mention's allocation.
 
     `wraps` marks mentions by `aten::lift_fresh`, which is where `torch.from_numpy` shows.
     """
-    found = allocation_at(allocations, mentions.address, mentions.time)
-    seen = scatter_max(found, mentions.extent, len(allocations), 0)
+    found = allocation_at(allocations, references.address, references.time)
+    seen = scatter_max(found, references.extent, len(allocations), 0)
     stale = (
         (allocations.start == BEFORE)
         & (allocations.device == cpu)
@@ -48,12 +50,12 @@ def resolve(
     allocations = allocations.replace(
         bytes=np.where(stale & (seen > 0), seen, allocations.bytes),
         tensor=np.maximum(
-            allocations.tensor, scatter_max(found, mentions.tensor, len(allocations))
+            allocations.tensor, scatter_max(found, references.tensor, len(allocations))
         ),
     )
 
-    rows = np.flatnonzero((found == NONE) & (mentions.extent > 0))
-    rest, wraps = mentions.take(rows), wraps[rows]
+    rows = np.flatnonzero((found == NONE) & (references.extent > 0))
+    rest, wraps = references.take(rows), wraps[rows]
     earlier = latest(allocations.address, allocations.start, rest.address, rest.time)
     wrapper = latest(rest.address[wraps], rest.time[wraps], rest.address, rest.time)
     group, first = group_ids(rest.address, earlier, wrapper)
@@ -73,7 +75,9 @@ def resolve(
     return allocations.concat(unreported), found
 
 
-def tensor_ids(allocations: Allocations, mentions: Mentions, found: Ints, is_tensor: Mask) -> Ints:
+def tensor_ids(
+    allocations: Allocations, references: TensorReferences, found: Ints, is_tensor: Mask
+) -> Ints:
     """The profiler's tensor ids, split where it merged unrelated tensors.
 
     Two allocations are one tensor if one tensor object was seen on both, or if one replaced the
@@ -81,12 +85,12 @@ def tensor_ids(allocations: Allocations, mentions: Mentions, found: Ints, is_ten
     """
     ids = allocations.tensor.copy()
     shared = (ids >= 0) & (pick(np.bincount(ids[ids >= 0]), ids, 0) > 1)
-    rows = np.flatnonzero(pick(shared, found, False) & (mentions.impl != 0))
-    group, first = group_ids(ids[found[rows]], mentions.impl[rows])
+    rows = np.flatnonzero(pick(shared, found, False) & (references.impl != 0))
+    group, first = group_ids(ids[found[rows]], references.impl[rows])
     links: nx.Graph[int] = nx.Graph()
     for one, other in (
         (found[rows], found[rows[first[group]]]),
-        _resizes(allocations, mentions, found),
+        _resizes(allocations, references, found),
     ):
         links.add_edges_from(
             zip(one[one != other].tolist(), other[one != other].tolist(), strict=True)
@@ -105,18 +109,25 @@ def tensor_ids(allocations: Allocations, mentions: Mentions, found: Ints, is_ten
     return ids
 
 
-def _resizes(allocations: Allocations, mentions: Mentions, found: Ints) -> tuple[Ints, Ints]:
+def _resizes(
+    allocations: Allocations, references: TensorReferences, found: Ints
+) -> tuple[Ints, Ints]:
     """A resize allocates, copies and frees, with no other allocation in between. It shows as an
     operator that frees what it writes to, or as two allocations with the same id."""
-    old = np.flatnonzero(allocations.end < NEVER)
+    existing = np.flatnonzero(allocations.end < NEVER)
     new = latest(
-        allocations.device, allocations.start, allocations.device[old], allocations.end[old]
+        allocations.device,
+        allocations.start,
+        allocations.device[existing],
+        allocations.end[existing],
     )
-    frees = (mentions.writes > 0) & (pick(allocations.free_op, found) == mentions.op)
-    same_id = (allocations.tensor[old] >= 0) & (allocations.tensor[old] == allocations.tensor[new])
-    is_resize = mask_of(found[frees], len(allocations))[old] | same_id
-    is_resize &= (allocations.op[new] == allocations.free_op[old]) & (
-        allocations.end[new] > allocations.end[old]
+    frees = (references.writes > 0) & (pick(allocations.free_op, found) == references.op)
+    same_id = (allocations.tensor[existing] >= 0) & (
+        allocations.tensor[existing] == allocations.tensor[new]
+    )
+    is_resize = mask_of(found[frees], len(allocations))[existing] | same_id
+    is_resize &= (allocations.op[new] == allocations.free_op[existing]) & (
+        allocations.end[new] > allocations.end[existing]
     )
     is_resize &= allocations.start[new] > BEFORE
-    return old[is_resize], new[is_resize]
+    return existing[is_resize], new[is_resize]

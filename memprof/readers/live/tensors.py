@@ -13,13 +13,13 @@ from memprof.readers.live.wrappers import is_dead_wrapper
 from memprof.trace import NONE, Category, Ints, Strings, Table, Witness
 
 _LIST = "list"
-# The three parts of a row of `Mentions`. The last two repeat, and are kept packed.
-_pack_sighting, _pack_view, _pack_slot = (Struct(f"{count}q").pack for count in (5, 3, 4))
+# The three parts of a row of `TensorReferences`. The last two repeat, and are kept packed.
+_pack_reference, _pack_view, _pack_slot = (Struct(f"{count}q").pack for count in (5, 3, 4))
 _REPORTED = _pack_view(NONE, NONE, NONE)
 
 
 @dataclass(frozen=True, eq=False)
-class Mentions(Table):
+class TensorReferences(Table):
     address: Ints
     time: Ints
     op: Ints  # NONE for a statement of a role
@@ -57,7 +57,7 @@ class TensorLog:
     def __init__(self, strings: Strings) -> None:
         self.reported: set[int] = set()  # addresses of the allocations known to be allocated now
         # mention, role, witness, module call, the owner's mention
-        self.statements: list[tuple[int, int, int, int, int]] = []
+        self.roles: list[tuple[int, int, int, int, int]] = []
         self.on_wrappers: set[int] = set()  # operators given a wrapper that the profiler keeps
         self._strings = strings
         self._rows = bytearray()
@@ -71,15 +71,15 @@ class TensorLog:
         self._first_id = self._next_id
         self._views.clear()
 
-    def numbered(self, own_id: int | None) -> int:
+    def unique_id(self, own_id: int | None) -> int:
         if own_id is None:
             return NONE
         if (number := self._first_id + own_id) >= self._next_id:
             self._next_id = number + 1
         return number
 
-    def mentions(self) -> Mentions:
-        return Mentions.from_packed(self._rows)
+    def references(self) -> TensorReferences:
+        return TensorReferences.from_packed(self._rows)
 
     def use(self, op: int, name: str, fields: Any, time: int) -> tuple[int, bool]:
         """Logs an operator's inputs. Gives their shapes, and whether one had no storage."""
@@ -102,21 +102,23 @@ class TensorLog:
         signature = self._signatures.get(key)
         if signature is None:
             signature = self._signatures[key] = self._signature(name, parts[1:])
-        return signature[0], not self._mention(tensors, signature[1], time, op)
+        return signature[0], not self._add_references(tensors, signature[1], time, op)
 
     def module(self, parameters: list[Any], time: int, call: int) -> None:
         for name, weight, gradient in parameters:
-            owner = self._state(weight, Category.PARAMETER, Witness.MODULE, time, name, call)
-            self._state(gradient, Category.GRADIENT, Witness.MODULE, time, owner=owner)
+            owner = self._add_role(weight, Category.PARAMETER, Witness.MODULE, time, name, call)
+            self._add_role(gradient, Category.GRADIENT, Witness.MODULE, time, owner=owner)
 
     def optimizer(self, parameters: list[Any], time: int) -> None:
         for weight, gradient, state in parameters:
-            owner = self._state(weight, Category.PARAMETER, Witness.OPTIMIZER, time)
-            self._state(gradient, Category.GRADIENT, Witness.OPTIMIZER, time, owner=owner)
+            owner = self._add_role(weight, Category.PARAMETER, Witness.OPTIMIZER, time)
+            self._add_role(gradient, Category.GRADIENT, Witness.OPTIMIZER, time, owner=owner)
             for _, value in state:
-                self._state(value, Category.OPTIMIZER_STATE, Witness.OPTIMIZER, time, owner=owner)
+                self._add_role(
+                    value, Category.OPTIMIZER_STATE, Witness.OPTIMIZER, time, owner=owner
+                )
 
-    def _state(
+    def _add_role(
         self,
         tensor: Any,
         role: Category,
@@ -126,13 +128,13 @@ class TensorLog:
         call: int = NONE,
         owner: int = NONE,
     ) -> int:
-        code, row = self._strings.code, len(self._rows) // (8 * len(Mentions.names()))
+        code, row = self._strings.code, len(self._rows) // (8 * len(TensorReferences.names()))
         if tensor is None:
             return NONE
         slot = _pack_slot(code(str(tensor.sizes)), code(name), NONE, 0)
-        if not self._mention([tensor], [slot], time, NONE):
+        if not self._add_references([tensor], [slot], time, NONE):
             return NONE
-        self.statements.append((row, code(role), witness, call, owner))
+        self.roles.append((row, code(role), witness, call, owner))
         return row
 
     def _signature(self, name: str, shapes: list[Any]) -> tuple[int, list[bytes]]:
@@ -150,7 +152,7 @@ class TensorLog:
             shown.append(members if is_list else list(shape or ()))
         return code(str(shown)), slots
 
-    def _mention(self, tensors: list[Any], slots: list[bytes], time: int, op: int) -> bool:
+    def _add_references(self, tensors: list[Any], slots: list[bytes], time: int, op: int) -> bool:
         """Whether all have a storage. An empty or sparse tensor or a subclass has none."""
         rows, has_storage = self._rows, True
         for at, tensor in enumerate(tensors):
@@ -162,7 +164,7 @@ class TensorLog:
             impl, slot = tensor.impl_ptr or 0, slots[at]
             if (dtype := self._codes.get(tensor.dtype)) is None:
                 dtype = self._codes[tensor.dtype] = self._strings.code(dtype_name(tensor.dtype))
-            rows += _pack_sighting(address, time, op, impl, dtype)
+            rows += _pack_reference(address, time, op, impl, dtype)
             if address in self.reported:
                 rows += _REPORTED
             else:  # weights and optimizer state come back in every step, as the same views
@@ -176,4 +178,4 @@ class TensorLog:
         steps = zip(sizes, tensor.strides, strict=False)
         elements = 0 if 0 in sizes else 1 + sum((size - 1) * stride for size, stride in steps)
         device = self._strings.code(device_name(tensor.device))
-        return _pack_view(elements * tensor.dtype.itemsize, device, self.numbered(tensor.id))
+        return _pack_view(elements * tensor.dtype.itemsize, device, self.unique_id(tensor.id))

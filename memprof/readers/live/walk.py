@@ -26,12 +26,12 @@ _OUT_OF_MEMORY = _profiler._ExtraFields_OutOfMemory
 _KINETO = _profiler._ExtraFields_Kineto
 _USER_SCOPE = int(RecordScope.USER_SCOPE)
 _pack_op, _pack_event = Ops.packer(), MemoryEvents.packer()
-DEATH_MARK, MARK = "memprof::died#", "memprof::mark#"
-LOOK_MARK, COLLECTOR_MARK = "memprof::look#", "memprof::collector#"
+FREE_MARK, TIME_MARK = "memprof::freed#", "memprof::mark#"
+SEARCH_MARK, GC_MARK = "memprof::search#", "memprof::gc#"
 _OWN_MARK = "memprof::"
 
 
-class Walk:
+class EventTreeWalk:
     """The rows of each table, in the order of the walk and packed."""
 
     def __init__(self) -> None:
@@ -43,9 +43,9 @@ class Walk:
         self.scopes: list[tuple[int, int, int, int]] = []
         self.calls: list[tuple[int, int, int, int, int]] = []  # the last is the module's id()
         self.ooms: list[tuple[int, int, int]] = []  # time, op, frame
-        self.deaths: dict[int, int] = {}
+        self.frees: dict[int, int] = {}
         self.marks: dict[int, int] = {}  # the times of a recorder's own, by number
-        self.looks: dict[int, tuple[int, int]] = {}  # when each search began and ended
+        self.searches: dict[int, tuple[int, int]] = {}  # when each search began and ended
         self.collections: list[tuple[int, bool, int]] = []  # time, is a start, generation
         self.on_meta: set[int] = set()  # the starts of operators on meta or fake tensors
         self.op_count = 0
@@ -109,7 +109,7 @@ class Walk:
         known = self._kinds.get(name)
         if known is None:
             if name.startswith(_OWN_MARK) and self._mark(name, start, event):
-                return None if name.startswith(LOOK_MARK) else op
+                return None if name.startswith(SEARCH_MARK) else op
             scope = RecordScope.FUNCTION if is_backend else int(fields.scope)
             known = self._kinds[name] = self.strings.code(name), scope, name.startswith(ATEN)
         code, scope, is_aten = known
@@ -121,13 +121,15 @@ class Walk:
             return op
         row, frame = self.op_count, self.stacks.of_operator(python, event)
         self.op_count += 1
-        shapes, hollow = (NONE, False) if is_backend else self.tensors.use(row, name, fields, start)
+        shapes, lacks_storage = (
+            (NONE, False) if is_backend else self.tensors.use(row, name, fields, start)
+        )
         sequence = NONE if is_backend else fields.sequence_number
         self.ops += _pack_op(
             code, scope, start, end, thread, sequence, op, frame, call, shapes,
             NONE, NONE, NONE, NONE,  # only files fill these
         )  # fmt: skip
-        if hollow and takes_meta(fields):
+        if lacks_storage and takes_meta(fields):
             self.on_meta.add(start)
         if not is_aten:
             return row
@@ -145,7 +147,7 @@ class Walk:
                 continue
             if name == FAILURE_EVENT:
                 self.ooms.append((event.start_time_ns, row, frame))
-            elif hollow and type(fields := event.extra_fields) is _OPERATOR:
+            elif lacks_storage and type(fields := event.extra_fields) is _OPERATOR:
                 # A subclass or a sparse tensor shows its storages only to the inner operators.
                 self.tensors.use(row, name, fields, event.start_time_ns)
                 if takes_meta(fields):  # as the inside of a fake tensor is
@@ -161,13 +163,13 @@ class Walk:
 
     def _mark(self, name: str, start: int, event: Any) -> bool:
         kind, sign, number = name.rpartition("#")
-        if kind + sign == DEATH_MARK:
-            self.deaths[int(number)] = start
-        elif kind + sign == MARK:
+        if kind + sign == FREE_MARK:
+            self.frees[int(number)] = start
+        elif kind + sign == TIME_MARK:
             self.marks[int(number)] = start
-        elif kind + sign == LOOK_MARK:
-            self.looks[int(number)] = start, max(event.end_time_ns, start + 1)
-        elif name.startswith(COLLECTOR_MARK):
+        elif kind + sign == SEARCH_MARK:
+            self.searches[int(number)] = start, max(event.end_time_ns, start + 1)
+        elif name.startswith(GC_MARK):
             self.collections.append((start, kind.endswith("start"), int(number)))
         else:
             return False
@@ -176,17 +178,17 @@ class Walk:
     def _allocation(
         self, event: Any, fields: Any, thread: int, op: int, frame: int, call: int
     ) -> None:
-        known = self._devices.get(place := fields.device)
+        known = self._devices.get(location := fields.device)
         if known is None:
-            known = self._devices[place] = (
-                self.strings.code(device_name(place)),
-                place.type == "cpu",
+            known = self._devices[location] = (
+                self.strings.code(device_name(location)),
+                location.type == "cpu",
             )
         device, on_cpu = known
         size, address = fields.alloc_size, fields.ptr
         tensor = allocated = reserved = NONE
         if size > 0:
-            tensor = self.tensors.numbered(fields.id)
+            tensor = self.tensors.unique_id(fields.id)
             self.tensors.reported.add(address)
         else:
             self.tensors.reported.discard(address)

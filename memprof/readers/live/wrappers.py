@@ -59,25 +59,31 @@ def with_estimated_ends(trace: Trace, on_wrappers: Mask, held: list[int]) -> Tra
     `on_wrappers` marks the operators that were given one. `held` has the addresses that the program
     can still reach, which is how a real leak stays one.
     """
-    made, uses = trace.allocations, trace.uses
-    last_used = scatter_max(uses.allocation, trace.ops.end[uses.op], len(made), BEFORE)
-    last_used = np.maximum(last_used, np.maximum(made.start, pick(trace.ops.end, made.op, BEFORE)))
+    allocations, uses = trace.allocations, trace.uses
+    last_used = scatter_max(uses.allocation, trace.ops.end[uses.op], len(allocations), BEFORE)
+    last_used = np.maximum(
+        last_used, np.maximum(allocations.start, pick(trace.ops.end, allocations.op, BEFORE))
+    )
     is_kept = _may_be_kept(trace, on_wrappers, last_used) & (last_used + 1 < trace.end)
-    is_kept &= ~np.isin(made.address, held)
+    is_kept &= ~np.isin(allocations.address, held)
     if not is_kept.any():
         return trace
-    end = np.where(is_kept, last_used + 1, made.end)
+    end = np.where(is_kept, last_used + 1, allocations.end)
     allocated = trace.totals.allocated.copy()
-    for device in np.unique(made.device[is_kept]).tolist():
-        own = is_kept & (made.device == device)
+    for device in np.unique(allocations.device[is_kept]).tolist():
+        own = is_kept & (allocations.device == device)
         counted = (trace.totals.device == device) & (allocated >= 0)
-        allocated[counted] -= _sum_until(end[own], made.bytes[own], trace.totals.time[counted])
-    size = int(made.bytes[is_kept].sum())
-    level = _sum_until(made.start, made.bytes, made.start) - _sum_until(end, made.bytes, made.start)
+        allocated[counted] -= _sum_until(
+            end[own], allocations.bytes[own], trace.totals.time[counted]
+        )
+    size = int(allocations.bytes[is_kept].sum())
+    level = _sum_until(allocations.start, allocations.bytes, allocations.start) - _sum_until(
+        end, allocations.bytes, allocations.start
+    )
     note = _ESTIMATED.format(format_size(size))
     return replace(
         trace,
-        allocations=made.replace(end=end),
+        allocations=allocations.replace(end=end),
         totals=trace.totals.replace(allocated=allocated),
         notes=(*trace.notes, note),
         caveat=trace.caveat or (note if matters(size, int(level.max())) else None),
@@ -87,19 +93,29 @@ def with_estimated_ends(trace: Trace, on_wrappers: Mask, held: list[int]) -> Tra
 def _may_be_kept(trace: Trace, on_wrappers: Mask, last_used: Ints) -> Mask:
     """The results of operators on wrappers, and whatever a loop has made again since its last use.
     That can be any tensor, because a wrapper's member keeps the autograd graph behind it."""
-    made = trace.allocations
-    site, sites = group_ids(made.frame, pick(trace.ops.name, made.op), made.bytes)
-    is_replaced = scatter_max(site, made.start, len(sites), BEFORE)[site] > last_used
+    allocations = trace.allocations
+    site, sites = group_ids(
+        allocations.frame, pick(trace.ops.name, allocations.op), allocations.bytes
+    )
+    is_replaced = scatter_max(site, allocations.start, len(sites), BEFORE)[site] > last_used
     # On an accelerator, a result that is never used may be a library's workspace.
-    on_cpu = made.device == trace.strings.find("cpu")
-    is_tensor = on_cpu | mask_of(trace.uses.allocation, len(made))
-    is_result = pick(on_wrappers, made.op, False) & is_tensor
-    is_open = (made.origin == Origin.REPORTED) & (made.start > BEFORE) & (made.end == NEVER)
-    found: Mask = is_open & ~mask_of(trace.roles.allocation, len(made)) & (is_result | is_replaced)
+    on_cpu = allocations.device == trace.strings.find("cpu")
+    is_tensor = on_cpu | mask_of(trace.uses.allocation, len(allocations))
+    is_result = pick(on_wrappers, allocations.op, False) & is_tensor
+    is_never_freed = (
+        (allocations.origin == Origin.REPORTED)
+        & (allocations.start > BEFORE)
+        & (allocations.end == NEVER)
+    )
+    found: Mask = (
+        is_never_freed
+        & ~mask_of(trace.roles.allocation, len(allocations))
+        & (is_result | is_replaced)
+    )
     return found
 
 
-def _sum_until(moments: Ints, sizes: Ints, time: Ints) -> Ints:
+def _sum_until(event_times: Ints, sizes: Ints, time: Ints) -> Ints:
     """For each time, the sum of the sizes whose moment is not after it."""
-    order = np.argsort(moments, kind="stable")
-    return np.append(0, np.cumsum(sizes[order]))[np.searchsorted(moments[order], time, "right")]
+    order = np.argsort(event_times, kind="stable")
+    return np.append(0, np.cumsum(sizes[order]))[np.searchsorted(event_times[order], time, "right")]

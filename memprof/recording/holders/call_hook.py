@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from memprof.recording.holders.program import is_own_file
-from memprof.recording.holders.scanner import Occasion, ReferrerScanner
+from memprof.recording.holders.scanner import ReferrerScanner, SearchTrigger
 from memprof.recording.holders.variables import variables
 from memprof.recording.uncompiled import in_compiled_region, uncompiled
 
@@ -25,8 +25,8 @@ class CallHook:
 
     def __init__(self, scanner: ReferrerScanner) -> None:
         self._scanner: ReferrerScanner | None = scanner
-        self.is_set = sys.gettrace() is None  # a debugger or a coverage tool keeps its own
-        if self.is_set:
+        self.is_installed = sys.gettrace() is None  # a debugger or a coverage tool keeps its own
+        if self.is_installed:
             sys.settrace(self._trace)
 
     def remove(self) -> None:
@@ -38,20 +38,20 @@ class CallHook:
     def _trace(self, frame: FrameType, _event: str, _argument: Any) -> None:
         code = frame.f_code
         if (code is _MODULE_CALL or code is _BACKWARD) and not in_compiled_region():
-            self._trip(frame)
+            self._on_call(frame)
 
-    def _trip(self, frame: FrameType) -> None:
+    def _on_call(self, frame: FrameType) -> None:
         caller = above = frame.f_back
         while above and above.f_code is not _MODULE_CALL:
             above = above.f_back
         if self._scanner is None:  # it was stopped on another thread, or has been put back since
             self.remove()
         elif frame.f_code is _BACKWARD:
-            self._scanner.look(Occasion.BACKWARD, frame, _arguments(frame))
+            self._scanner.search(SearchTrigger.BACKWARD, frame, _arguments(frame))
         elif above is None:
-            self._scanner.look(Occasion.CALL, frame, _arguments(frame))
+            self._scanner.search(SearchTrigger.CALL, frame, _arguments(frame))
         elif caller and is_own_file(caller.f_code.co_filename):
-            self._scanner.look(Occasion.INNER_CALL, caller)
+            self._scanner.search(SearchTrigger.INNER_CALL, caller)
 
 
 def _arguments(frame: FrameType) -> Iterator[object]:

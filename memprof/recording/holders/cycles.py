@@ -10,15 +10,15 @@ from typing import Any
 import networkx as nx
 from torch import Tensor
 
-from memprof.recording.holders import inert
-from memprof.recording.holders.naming import Namer, Path, context_name, function_name
+from memprof.recording.holders import introspection
+from memprof.recording.holders.naming import Path, PathNamer, context_name, function_name
 from memprof.recording.holders.program import Modules
 from memprof.recording.holders.roots import Root
 from memprof.recording.holders.search import Search, is_context
 from memprof.trace import Grip
 
-_MOST_OBJECTS, _MOST_CANDIDATES = 100_000, 1_000_000
-_WIDEST = 10_000  # a wider container is taken to be alive
+_MAX_OBJECTS, _MAX_CANDIDATES = 100_000, 1_000_000
+_MAX_CONTAINER_LENGTH = 10_000  # a wider container is taken to be alive
 
 
 def unnamed_roots(search: Search, modules: Modules, listed: list[Any]) -> list[Root]:
@@ -28,78 +28,87 @@ def unnamed_roots(search: Search, modules: Modules, listed: list[Any]) -> list[R
     nothing else can reach them. That holds for any part of the heap, so the youngest will do.
     `listed` is the caller's own list, and does not count.
     """
-    objects = _youngest()
+    objects = _youngest_objects()
     try:
         objects[:] = [e for e in objects if id(e) not in search.parents and e is not listed]
-        objects[:] = filterfalse(_is_wide, objects[-_MOST_OBJECTS:])
-        references, outside = _references(objects, listed)
+        objects[:] = filterfalse(_is_large_container, objects[-_MAX_OBJECTS:])
+        references, external_counts = _reference_graph(objects, listed)
         tensors = [at for at in references if issubclass(type(objects[at]), Tensor)]
         holding = references.subgraph(_reached(references.reverse(copy=False), tensors))
-        entrances = [at for at in holding if outside[at] > 0]
-        garbage = nx.DiGraph(holding.subgraph(set(holding) - _reached(holding, entrances)))
-        native = [] if search.is_cut_short else [objects[at] for at in holding if at not in garbage]
-        return [*_native(modules, native), *_cycles(garbage, objects, modules)]
+        externally_held = [at for at in holding if external_counts[at] > 0]
+        garbage = nx.DiGraph(holding.subgraph(set(holding) - _reached(holding, externally_held)))
+        native = [] if search.is_truncated else [objects[at] for at in holding if at not in garbage]
+        return [*_native_roots(modules, native), *_cycle_roots(garbage, objects, modules)]
     finally:
         objects.clear()  # it lists this function's own cells, and would be in a cycle with them
 
 
-def _youngest() -> list[Any]:
+def _youngest_objects() -> list[Any]:
     """The youngest generation is listed first, so that it has none of these lists."""
     young, middle, old = map(gc.get_objects, range(3))
-    return (old[-_MOST_CANDIDATES:] + middle + young[-_MOST_CANDIDATES:])[-_MOST_CANDIDATES:]
+    return (old[-_MAX_CANDIDATES:] + middle + young[-_MAX_CANDIDATES:])[-_MAX_CANDIDATES:]
 
 
-def _references(objects: list[Any], listed: list[Any]) -> tuple["nx.DiGraph[int]", list[int]]:
+def _reference_graph(objects: list[Any], listed: list[Any]) -> tuple["nx.DiGraph[int]", list[int]]:
     """Those among `objects`, by position, and how many more there are to each."""
     objects.append([])  # nothing refers to it, so its count is what counting itself adds
     counts = list(map(sys.getrefcount, objects))
-    outside = [count - counts[-1] for count in counts]
+    external_counts = [count - counts[-1] for count in counts]
     index = {id(each): at for at, each in enumerate(objects)}
     references: nx.DiGraph[int] = nx.DiGraph()
     for tail, holder in enumerate([*objects, listed]):
         heads = [index[key] for key in map(id, gc.get_referents(holder)) if key in index]
         for head in heads:
-            outside[head] -= 1
+            external_counts[head] -= 1
         if holder is not listed:
             references.add_edges_from(zip(repeat(tail), heads))
-    return references, outside
+    return references, external_counts
 
 
-def _is_wide(item: Any) -> bool:
+def _is_large_container(item: Any) -> bool:
     kind = type(item)
-    return (kind is list or kind is dict or kind is set or kind is tuple) and len(item) > _WIDEST
+    return (kind is list or kind is dict or kind is set or kind is tuple) and len(
+        item
+    ) > _MAX_CONTAINER_LENGTH
 
 
 def _reached(graph: "nx.DiGraph[int]", sources: list[int]) -> set[int]:
     return {node for layer in nx.bfs_layers(graph, sources) for node in layer}
 
 
-def _native(modules: Modules, alive: list[Any]) -> Iterator[Root]:
+def _native_roots(modules: Modules, alive: list[Any]) -> Iterator[Root]:
     """C++ holds these, or a running expression does, as `for` holds its loader."""
     for each in alive:
         if is_context(type(each)):
-            yield each, Path.root("ctx", is_users=False, setting=f" of {context_name(each)}")
-        elif modules.has_own_class(type(each)):
-            name = inert.class_name(type(each))
-            yield each, Path.root(name, setting=" of an unnamed instance")
+            yield each, Path.root("ctx", is_users=False, context_suffix=f" of {context_name(each)}")
+        elif modules.is_user_class(type(each)):
+            name = introspection.class_name(type(each))
+            yield each, Path.root(name, context_suffix=" of an unnamed instance")
 
 
-def _cycles(garbage: "nx.DiGraph[int]", objects: list[Any], modules: Modules) -> Iterator[Root]:
+def _cycle_roots(
+    garbage: "nx.DiGraph[int]", objects: list[Any], modules: Modules
+) -> Iterator[Root]:
     def rank(at: int) -> tuple[bool, bool, bool, int]:
         kind = type(objects[at])
-        is_telling = kind is FunctionType or issubclass(kind, BaseException)
-        return not modules.has_own_class(kind), not is_telling, inert.is_made_in_c(kind), at
+        is_descriptive = kind is FunctionType or issubclass(kind, BaseException)
+        return (
+            not modules.is_user_class(kind),
+            not is_descriptive,
+            introspection.is_static_type(kind),
+            at,
+        )
 
-    namer, parts = Namer(modules, {}), nx.condensation(garbage)
+    namer, parts = PathNamer(modules, {}), nx.condensation(garbage)
     for part in (each for each, degree in parts.in_degree if not degree):
         members = parts.nodes[part]["members"]
         first = min(members, key=rank)
-        ways = nx.single_source_shortest_path(garbage.subgraph(members), first)
-        returns = [ways[at] for at in garbage.predecessors(first) if at in ways]
+        paths = nx.single_source_shortest_path(garbage.subgraph(members), first)
+        returns = [paths[at] for at in garbage.predecessors(first) if at in paths]
         item = objects[first]
         is_function = type(item) is FunctionType
-        name = function_name(item.__code__) if is_function else inert.class_name(type(item))
+        name = function_name(item.__code__) if is_function else introspection.class_name(type(item))
         root = loop = Path.root(name, grip=Grip.CYCLE)
         for parent, child in pairwise([*min(returns, key=len, default=[]), first]):
             loop = namer.step(loop, objects[parent], objects[child])
-        yield item, root._replace(setting=", left in a reference cycle", detail=loop.name)
+        yield item, root._replace(context_suffix=", left in a reference cycle", detail=loop.name)

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from memprof.recording.holders import inert
+from memprof.recording.holders import introspection
 from memprof.recording.holders.program import Modules
 from memprof.recording.holders.search import closure_of, is_context, is_node
 from memprof.recording.holders.variables import variables
@@ -19,16 +19,16 @@ from memprof.trace import NONE, Grip, Via
 from memprof.trace.names import ANY_ITEM
 
 _GRAPH = "the graph"
-_MOST_NAMED_ITEMS = 8  # the keys of a larger dictionary are data
+_MAX_NAMED_ITEMS = 8  # the keys of a larger dictionary are data
 _REGISTRIES = ("_modules", "_parameters", "_buffers")  # a module shows their items as attributes
-_unspelled: set[int] = set()
+_data_key_hashes: set[int] = set()
 
 
 class Path(NamedTuple):
-    """`text + setting` is its name. The script can spell `expression`, from `variable` on."""
+    """`text + context_suffix` is its name. The script can spell `expression`, from `variable` on."""
 
     text: str
-    setting: str = ""
+    context_suffix: str = ""
     expression: str = ""
     variable: str = ""
     function: str | None = None
@@ -36,34 +36,34 @@ class Path(NamedTuple):
     grip: Grip = Grip.TENSOR
     via: int = NONE
     detail: str | None = None
-    is_spelled: bool = True  # whether `text` is still `expression`
+    is_expression: bool = True  # whether `text` is still `expression`
     is_final: bool = False  # what lies further in has no name of its own
     is_namespace: bool = False  # a dictionary whose keys are attributes
     owner: str | None = None  # the user's class that it is the namespace of
 
     @classmethod
-    def root(cls, variable: str, function: str | None = None, **facts: Any) -> "Path":
-        setting = f" in {function}" if function else ""
-        return cls(variable, setting, variable, variable, function)._replace(**facts)
+    def root(cls, variable: str, function: str | None = None, **fields: Any) -> "Path":
+        context_suffix = f" in {function}" if function else ""
+        return cls(variable, context_suffix, variable, variable, function)._replace(**fields)
 
     @property
     def name(self) -> str:
-        return self.text + self.setting
+        return self.text + self.context_suffix
 
     def then(self, step: str) -> "Path":
-        expression = self.expression + step * self.is_spelled
+        expression = self.expression + step * self.is_expression
         return self._replace(text=self.text + step, expression=expression, is_namespace=False)
 
-    def inside(self, text: str, relation: str, **facts: Any) -> "Path":
+    def inside(self, text: str, relation: str, **fields: Any) -> "Path":
         """From here on the names are those of another scope. A chain of closures is cut short."""
-        setting = f" {relation} {self.name}"
-        if self.setting.startswith(f" {relation} "):
+        context_suffix = f" {relation} {self.name}"
+        if self.context_suffix.startswith(f" {relation} "):
             start = f"{self.expression} in {self.function}" if self.function else self.expression
-            setting = f" {relation} {self.text}, by way of {start}"
-        changes = {"is_spelled": False, "is_final": False, "is_namespace": False} | facts
+            context_suffix = f" {relation} {self.text}, by way of {start}"
+        changes = {"is_expression": False, "is_final": False, "is_namespace": False} | fields
         if self.grip is not Grip.CYCLE and text != _GRAPH:
             changes = {"detail": None, "owner": None} | changes
-        return self._replace(text=text, setting=setting, **changes)  # type: ignore[arg-type]
+        return self._replace(text=text, context_suffix=context_suffix, **changes)  # type: ignore[arg-type]
 
 
 def function_name(code: CodeType) -> str:
@@ -71,23 +71,23 @@ def function_name(code: CodeType) -> str:
 
 
 def context_name(context: object) -> str:
-    return str(inert.class_name(type(context))).removesuffix("Backward")
+    return str(introspection.class_name(type(context))).removesuffix("Backward")
 
 
-class Namer:
+class PathNamer:
     def __init__(self, modules: Modules, parents: dict[int, Any]) -> None:
         self._modules, self._parents = modules, parents
         self._paths: dict[int, Path] = {}
-        self._of_items: dict[int, Path] = {}
+        self._list_item_paths: dict[int, Path] = {}
         self._keys: dict[int, dict[int, Any]] = {}
 
     def path(self, tensor: Tensor, parent: Any) -> Path:
         """By way of `parent`. The many tensors of a list have the same one."""
         if type(parent) is not list:
             return self._path(tensor, parent)
-        if id(parent) not in self._of_items:
-            self._of_items[id(parent)] = self._path(tensor, parent)
-        return self._of_items[id(parent)]
+        if id(parent) not in self._list_item_paths:
+            self._list_item_paths[id(parent)] = self._path(tensor, parent)
+        return self._list_item_paths[id(parent)]
 
     def _path(self, tensor: Tensor, parent: Any) -> Path:
         chain: list[object] = [tensor]
@@ -124,8 +124,12 @@ class Namer:
 
     def _of_class(self, path: Path, item: Any) -> Path | None:
         """However it was reached, a class of the user's goes by its own name."""
-        is_own = issubclass(type(item), type) and self._modules.has_own_class(item)
-        return Path.root(inert.class_name(item)) if is_own and path.grip is Grip.TENSOR else None
+        is_own = issubclass(type(item), type) and self._modules.is_user_class(item)
+        return (
+            Path.root(introspection.class_name(item))
+            if is_own and path.grip is Grip.TENSOR
+            else None
+        )
 
     def _in_scope(self, path: Path, parent: Any, child: Any) -> Path | None:
         kind = type(parent)
@@ -163,17 +167,17 @@ class Namer:
             return self._by_attribute(path, parent, attribute)
         if issubclass(kind, Tensor):
             return path.then(".grad") if issubclass(type(child), Tensor) else path
-        if issubclass(kind, dict) and dict.__len__(parent) <= _MOST_NAMED_ITEMS:
+        if issubclass(kind, dict) and dict.__len__(parent) <= _MAX_NAMED_ITEMS:
             key = self._key(parent, child)
-            return path.then(f"[{key!r}]" if _is_name(key) else ANY_ITEM)
+            return path.then(f"[{key!r}]" if _is_source_literal(key) else ANY_ITEM)
         if issubclass(kind, tuple) and (field := _field(parent, child)):
             return path.then(field)
         return path.then(ANY_ITEM)
 
     def _by_attribute(self, path: Path, instance: object, name: object) -> Path:
         if instance is not None:
-            is_own = self._modules.has_own_class(type(instance))
-            path = path._replace(owner=inert.class_name(type(instance)) if is_own else None)
+            is_own = self._modules.is_user_class(type(instance))
+            path = path._replace(owner=introspection.class_name(type(instance)) if is_own else None)
         if type(name) is not str:
             return path.then(ANY_ITEM)
         if name == "__dict__" or name in _REGISTRIES:
@@ -185,12 +189,14 @@ class Namer:
         return path.then(f".{name}")
 
     def _attribute(self, instance: object, child: object) -> object:
-        own = inert.namespace(instance)
+        own = introspection.namespace(instance)
         if own is child:
             return "__dict__"
         name = self._key(own, child) if own is not None else None
         if name is None and not issubclass(type(instance), nn.Module):
-            return next((name for name, value in inert.slots(instance) if value is child), None)
+            return next(
+                (name for name, value in introspection.slots(instance) if value is child), None
+            )
         return name if type(name) is str else None
 
     def _key(self, mapping: Any, value: object) -> object:
@@ -208,27 +214,29 @@ def _via(path: Path, item: Any) -> Via | None:
         return Via.BOUNDED_QUEUE
     if issubclass(kind, dict) and path.text.endswith("_hooks"):
         return Via.HOOK
-    return Via.DATASET if any(base is Dataset for base in inert.bases(kind)) else None
+    return Via.DATASET if any(base is Dataset for base in introspection.bases(kind)) else None
 
 
 def _field(items: Any, child: object) -> str | None:
-    if tuple.__len__(items) > _MOST_NAMED_ITEMS:
+    if tuple.__len__(items) > _MAX_NAMED_ITEMS:
         return None
     at = next((i for i, each in enumerate(tuple.__iter__(items)) if each is child), None)
-    declared = (inert.members(base).get("_fields") for base in inert.bases(type(items)))
+    declared = (
+        introspection.members(base).get("_fields") for base in introspection.bases(type(items))
+    )
     fields = next((each for each in declared if type(each) is tuple), ())
     if at is None:
         return None
     return f".{fields[at]}" if at < len(fields) and type(fields[at]) is str else f"[{at}]"
 
 
-def _is_name(key: object) -> bool:
+def _is_source_literal(key: object) -> bool:
     """Whether some code spells it. Python interns those texts, and not the ones that a program
     reads or builds, such as a prompt or a user's id."""
-    if type(key) is not str or not key.isidentifier() or hash(key) in _unspelled:
+    if type(key) is not str or not key.isidentifier() or hash(key) in _data_key_hashes:
         return False
     copy = key.encode().decode()
     if sys.intern(copy) is copy and len(key) > 1:  # and Python 3.12 will now keep that copy
-        _unspelled.add(hash(key))
+        _data_key_hashes.add(hash(key))
         return False
     return True

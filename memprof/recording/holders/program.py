@@ -7,7 +7,7 @@ from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from memprof.readers.live.installed import MEMPROF_FOLDER, is_installed
-from memprof.recording.holders import inert
+from memprof.recording.holders import introspection
 from memprof.semantics.frames import is_users
 
 _namespace = vars(ModuleType)["__dict__"].__get__
@@ -19,11 +19,13 @@ class Modules(NamedTuple):
     installed: frozenset[str]
     namespaces: frozenset[int]  # the id() of each one's globals
 
-    def has_own_class(self, kind: type) -> bool:
+    def is_user_class(self, kind: type) -> bool:
         """Code that is run without a module says that it is from `builtins`."""
-        name = inert.module_of(kind)
+        name = introspection.module_of(kind)
         if name == "builtins":
-            return "__module__" in inert.members(kind) and not inert.is_made_in_c(kind)
+            return "__module__" in introspection.members(kind) and not introspection.is_static_type(
+                kind
+            )
         return name.partition(".")[0] not in self.installed
 
 

@@ -27,14 +27,14 @@ def of_user(search: Search, frames: list[FrameType]) -> Iterator[Root]:
     spaces = [frame.f_globals for frame in own]
     spaces += map(program.globals_of, program.modules().own)
     for space in {id(each): each for each in spaces}.values():
-        search.fence_off(space)
+        search.exclude(space)
         yield from _of_globals(space, is_users=True)
     for frame in own:
         yield from of_frame(frame)
     yield from ((vars(sys).get(name), Path.root(f"sys.{name}")) for name in _LAST_ERROR)
 
 
-def of_callees(frames: list[FrameType]) -> Iterator[Root]:
+def of_called_libraries(frames: list[FrameType]) -> Iterator[Root]:
     """Of the libraries that the user's code has called, and not of those that launched it."""
     is_own = [program.is_own_file(frame.f_code.co_filename) for frame in frames]
     for frame in frames[is_own.index(True) if any(is_own) else 0 :]:

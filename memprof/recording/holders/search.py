@@ -16,11 +16,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from memprof.readers.live import graphs
-from memprof.recording.holders import inert
+from memprof.recording.holders import introspection
 from memprof.recording.holders.program import Modules
 
 _SEQUENCES, _COLLECTIONS = (list, tuple, deque), (dict, set, frozenset)
-_WIDE = 64  # the items of a wider container wait, so that a dataset cannot crowd out a model
+_LARGE_CONTAINER = (
+    64  # the items of a wider container wait, so that a dataset cannot crowd out a model
+)
 _SAMPLE = 500  # at each end of a long container
 _NODE_COST = 8  # in plain objects
 _array_base = vars(np.ndarray)["base"].__get__
@@ -47,7 +49,9 @@ _HOT_ROLES = Role.IGNORED, Role.BUILTIN, Role.TENSOR, Role.NODE, Role.CLASS, Rol
 
 
 def is_node(kind: type) -> bool:
-    is_builtin = inert.is_made_in_c(kind) and "next_functions" in inert.members(kind)
+    is_builtin = introspection.is_static_type(kind) and "next_functions" in introspection.members(
+        kind
+    )
     return is_builtin or is_context(kind)
 
 
@@ -76,70 +80,72 @@ class Search:
         self.parents: dict[int, Any] = {}  # by the id() of each object met; a root's is its path
         self.found: list[tuple[Tensor, Any]] = []  # once for each object that refers to a tensor
         self.cost = 0
-        self.is_cut_short = False
+        self.is_truncated = False
         self.enters_libraries = False  # their classes, that is
         self._modules, self._ignored, self._follows_graphs = modules, ignored, follows_graphs
         self._roles: dict[int, Role] = {}
-        self._narrow: deque[tuple[Role, Any]] = deque()
-        self._later: deque[tuple[Role, Any]] = deque()
+        self._queue: deque[tuple[Role, Any]] = deque()
+        self._deferred: deque[tuple[Role, Any]] = deque()
         self._graphs: list[tuple[int, int, Any, Any]] = []  # a heap of their first nodes
         self._sampled: list[Any] = []
         self._nodes: list[Any] = []  # Python's wrapper of one would go, and its id() be reused
 
-    def fence_off(self, namespace: object) -> None:
+    def exclude(self, namespace: object) -> None:
         """Its items are given as roots."""
         self.parents.setdefault(id(namespace), None)
 
     def follow(self, roots: Iterable[tuple[object, object]], limit: int) -> None:
         """Takes objects with their paths, and stops once `cost` has reached `limit`."""
         for value, path in roots:
-            self._meet((value,), path, self._narrow)
-        while self._is_waiting() and self.cost < limit:
-            if self._graphs and not self._narrow:
+            self._visit((value,), path, self._queue)
+        while self._has_pending() and self.cost < limit:
+            if self._graphs and not self._queue:
                 self._enter_latest_graph()
                 continue
-            role, item = (self._narrow or self._later).popleft()
+            role, item = (self._queue or self._deferred).popleft()
             children = self._children(role, item)
             self.cost += 1 + len(children) // 8
-            self._meet(children, item, self._later if len(children) > _WIDE else self._narrow)
-        self.is_cut_short |= self._is_waiting()
+            self._visit(
+                children, item, self._deferred if len(children) > _LARGE_CONTAINER else self._queue
+            )
+        self.is_truncated |= self._has_pending()
 
     def abandon(self) -> None:
         """Gives up what is still waiting, so that new roots need not queue behind it."""
-        self._narrow.clear()
-        self._later.clear()
+        self._queue.clear()
+        self._deferred.clear()
         self._graphs.clear()
 
-    def skim_containers(self) -> None:
+    def collect_container_tensors(self) -> None:
         """Of those that were read only at their ends, takes the items that are tensors."""
         tensors = {kind for kind, role in self._roles.items() if role is Role.TENSOR} | {id(Tensor)}
         for container in self._sampled:
             items = gc.get_referents(container)
             is_tensor = map(tensors.__contains__, map(id, map(type, items)))
-            self._meet(list(compress(items, is_tensor)), container, self._later)
+            self._visit(list(compress(items, is_tensor)), container, self._deferred)
 
     def finish_containers(self, limit: int) -> None:
         while self._sampled and self.cost < limit:
             container = self._sampled.pop()
             items, room = gc.get_referents(container), limit - self.cost
-            self._meet(items[:room], container, self._later)
+            self._visit(items[:room], container, self._deferred)
             self.cost += len(items) // 8
-            self.is_cut_short |= len(items) > room
+            self.is_truncated |= len(items) > room
             self.follow((), limit)
-        self.is_cut_short |= bool(self._sampled)
+        self.is_truncated |= bool(self._sampled)
 
-    def _is_waiting(self) -> bool:
-        return bool(self._narrow or self._graphs or self._later)
+    def _has_pending(self) -> bool:
+        return bool(self._queue or self._graphs or self._deferred)
 
     def _enter_latest_graph(self) -> None:
         """Then the graph behind a loss is named after it, and not after the logits on its way."""
         *_, node, parent = heappop(self._graphs)
         if id(node) not in self.parents:
             self.parents[id(node)] = parent
-            self._narrow.append((Role.NODE, node))
+            self._queue.append((Role.NODE, node))
 
-    def _meet(self, children: Iterable[Any], parent: Any, queue: deque[tuple[Role, Any]]) -> None:
-        roles, parents, fences = self._roles, self.parents, self._modules.namespaces
+    def _visit(self, children: Iterable[Any], parent: Any, queue: deque[tuple[Role, Any]]) -> None:
+        roles, parents, module_globals = self._roles, self.parents, self._modules.namespaces
         ignored, builtin, tensor, node, a_class, optimizer = _HOT_ROLES
         for child in children:
             role = roles.get(id(type(child))) or self._role(type(child))
@@ -147,22 +153,23 @@ class Search:
                 continue
             if role is tensor:
                 self.found.append((child, parent))
-            if (key := id(child)) in parents or key in fences:
+            if (key := id(child)) in parents or key in module_globals:
                 continue
             if role is a_class and not (
-                self.enters_libraries or self._modules.has_own_class(child)
+                self.enters_libraries or self._modules.is_user_class(child)
             ):
                 continue
             if role is node:
                 self._nodes.append(child)
                 if roles.get(id(type(parent))) is not node:
                     heappush(
-                        self._graphs, (-graphs.number_of(child), len(self._nodes), child, parent)
+                        self._graphs,
+                        (-graphs.sequence_number_of(child), len(self._nodes), child, parent),
                     )
                     continue
             parents[key] = parent
             # An optimizer's weights have better names in their model.
-            (self._later if role is optimizer else queue).append((role, child))
+            (self._deferred if role is optimizer else queue).append((role, child))
 
     def _children(self, role: Role, item: Any) -> Sequence[Any]:
         if role is Role.BUILTIN and len(item) <= 2 * _SAMPLE:
@@ -177,7 +184,7 @@ class Search:
             return self._kept_by_node(item)
         children = gc.get_referents(item)
         if role is Role.TENSOR and self._follows_graphs:
-            children.append(_gradient(item) if graphs.is_leaf(item) else graphs.node_behind(item))
+            children.append(_gradient(item) if graphs.is_leaf(item) else graphs.grad_fn_of(item))
         return children
 
     def _items(self, container: Any) -> Sequence[Any]:
@@ -197,11 +204,11 @@ class Search:
     def _kept_by_node(self, node: Any) -> list[Any]:
         """A saved tensor leads only to nodes of the same graph, and is not searched."""
         self.cost += _NODE_COST
-        children = graphs.nodes_behind(node)
+        children = graphs.next_nodes(node)
         saved: list[Any] = list(graphs.saved_by(node))
         if is_context(type(node)):
             children += gc.get_referents(node)
-        elif "variable" in inert.members(type(node)):  # the leaf of an AccumulateGrad
+        elif "variable" in introspection.members(type(node)):  # the leaf of an AccumulateGrad
             saved.append(leaf := node.variable)
             saved += [] if issubclass(type(leaf), nn.Parameter) else [_gradient(leaf)]
         for each in saved:
@@ -216,7 +223,7 @@ class Search:
         return role
 
     def _classified(self, kind: type) -> Role:
-        is_memprofs = inert.module_of(kind).startswith("memprof.")
+        is_memprofs = introspection.module_of(kind).startswith("memprof.")
         if is_memprofs or issubclass(kind, (ModuleType, *self._ignored)):
             return Role.IGNORED
         if any(kind is each for each in (*_SEQUENCES, *_COLLECTIONS, OrderedDict)):
@@ -231,5 +238,5 @@ class Search:
             (FunctionType, Role.FUNCTION),
             (_SEQUENCES + _COLLECTIONS, Role.CONTAINER),
         )
-        plain = Role.PLAIN if inert.has_references(kind) else Role.IGNORED
+        plain = Role.PLAIN if introspection.supports_gc(kind) else Role.IGNORED
         return next((role for base, role in special if issubclass(kind, base)), plain)

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from memprof.readers.live.packed import packed_in
+from memprof.readers.live.packed import packed_weights_of
 from memprof.recording.safety import TORCH_FOLDER
 
-_OWN = os.path.dirname(__file__) + os.sep
-_MOST_ARGUMENTS, _DEEPEST = 64, 2
+_OWN_FOLDER = os.path.dirname(__file__) + os.sep
+_MAX_ARGUMENTS, _MAX_DEPTH = 64, 2
 
 
 class Work(Enum):
@@ -44,7 +44,7 @@ class Activity(NamedTuple):
 def describe(work: Work, subject: Any, arguments: list[Any], frame: FrameType) -> Activity:
     if work is Work.UPDATE:
         return Activity(Kind(work, id(subject)), optimizer=weakref.ref(subject))
-    while frame.f_back and frame.f_code.co_filename.startswith((TORCH_FOLDER, _OWN)):
+    while frame.f_back and frame.f_code.co_filename.startswith((TORCH_FOLDER, _OWN_FOLDER)):
         frame = frame.f_back
     site = frame.f_code.co_filename, frame.f_lineno
     if work is Work.BACKWARD:
@@ -60,8 +60,8 @@ def describe(work: Work, subject: Any, arguments: list[Any], frame: FrameType) -
 def _tensors_in(arguments: list[Any]) -> list[Tensor]:
     """A batch is given as tensors, in containers, or in an object such as a `BatchEncoding`."""
     given = level = arguments
-    for _ in range(_DEEPEST):
-        level = [inner for each in level for inner in _contents(each)][:_MOST_ARGUMENTS]
+    for _ in range(_MAX_DEPTH):
+        level = [inner for each in level for inner in _contents(each)][:_MAX_ARGUMENTS]
         given = given + level
     return [each for each in given if issubclass(type(each), Tensor)]
 
@@ -70,12 +70,12 @@ def _contents(value: Any) -> Iterable[Any]:
     """Through the built-in classes' own methods, so that none of the script's code runs."""
     kind = type(value)
     if issubclass(kind, list | tuple):
-        return islice((list if issubclass(kind, list) else tuple).__iter__(value), _MOST_ARGUMENTS)
+        return islice((list if issubclass(kind, list) else tuple).__iter__(value), _MAX_ARGUMENTS)
     if not issubclass(kind, dict):
         if not kind.__dictoffset__ or issubclass(kind, Tensor | nn.Module | type):
             return ()
         value = object.__getattribute__(value, "__dict__")
-    return islice(dict.values(value), _MOST_ARGUMENTS)
+    return islice(dict.values(value), _MAX_ARGUMENTS)
 
 
 def is_model(module: nn.Module) -> bool:
@@ -83,7 +83,11 @@ def is_model(module: nn.Module) -> bool:
     pending = [module]
     for each in pending:
         own = vars(each)
-        if isinstance(each, torch.jit.ScriptModule) or own.get("_parameters") or packed_in(each):
+        if (
+            isinstance(each, torch.jit.ScriptModule)
+            or own.get("_parameters")
+            or packed_weights_of(each)
+        ):
             return True
         pending += [c for c in own.get("_modules", {}).values() if c is not None and c is not each]
     return False

@@ -10,21 +10,21 @@ from memprof.readers.live import machine
 from memprof.recording.cpu_counter import CounterUnavailableError, CpuCounter
 from memprof.trace import NONE, Readings, Strings
 
-_MOST_READINGS = 1024  # for each device
+_MAX_READINGS = 1024  # for each device
 
 
 class _Reading(NamedTuple):
     step: int
     allocated: int
-    highest: int
+    peak: int
 
 
 class Counters:
     def __init__(self) -> None:
         self._readings: defaultdict[str, list[_Reading]] = defaultdict(list)
-        self._highest: dict[str, int] = {}  # in this step, for each accelerator in use
+        self._step_peaks: dict[str, int] = {}  # in this step, for each accelerator in use
         self._count = 0
-        self._tops: dict[str, int] = {}
+        self._run_peaks: dict[str, int] = {}
         self._cpu: CpuCounter | None = None
         self._cpu_problem: str | None = None
 
@@ -41,7 +41,7 @@ class Counters:
 
     @property
     def has_accelerator(self) -> bool:
-        return bool(self._highest)
+        return bool(self._step_peaks)
 
     @property
     def cpu_problem(self) -> str | None:
@@ -51,27 +51,27 @@ class Counters:
         return self._cpu_problem
 
     @property
-    def top(self) -> int:
+    def total_peak(self) -> int:
         """The sum of every accelerator's peak."""
-        return sum(self._tops.values())
+        return sum(self._run_peaks.values())
 
-    def peek(self) -> None:
+    def sample_peaks(self) -> None:
         """The script may reset the peak at any time, so it is also read inside a step."""
-        for device, highest in self._highest.items():
-            self._highest[device] = max(highest, machine.allocator_levels(device)[1])
+        for device, peak in self._step_peaks.items():
+            self._step_peaks[device] = max(peak, machine.allocator_levels(device)[1])
 
     def read(self, step: int, is_last: bool = False) -> None:
         """At the end of a step, or of the script, whose level says nothing about growth."""
         self._count += 1
         # Asking every device of a machine is slow, so that is done ever more rarely.
-        if is_last or self._count.bit_count() == 1 or not self._highest:
-            self._highest = dict.fromkeys(machine.allocator_totals(), 0) | self._highest
-        for device, earlier in self._highest.items():
-            allocated, highest = machine.allocator_levels(device)
-            highest = max(highest, earlier)
-            self._add(device, _Reading(step, NONE if is_last else allocated, highest))
-            self._highest[device] = 0
-            self._tops[device] = max(highest, self._tops.get(device, 0))
+        if is_last or self._count.bit_count() == 1 or not self._step_peaks:
+            self._step_peaks = dict.fromkeys(machine.allocator_totals(), 0) | self._step_peaks
+        for device, earlier in self._step_peaks.items():
+            allocated, peak = machine.allocator_levels(device)
+            peak = max(peak, earlier)
+            self._add(device, _Reading(step, NONE if is_last else allocated, peak))
+            self._step_peaks[device] = 0
+            self._run_peaks[device] = max(peak, self._run_peaks.get(device, 0))
         if self.cpu_problem:
             self._readings.pop("cpu", None)
         elif cpu := self._cpu:
@@ -80,15 +80,15 @@ class Counters:
     def _add(self, device: str, reading: _Reading) -> None:
         own = self._readings[device]
         own.append(reading)
-        if len(own) > _MOST_READINGS:
+        if len(own) > _MAX_READINGS:
             own[:] = _thinned(own)
 
     def restart_steps(self) -> None:
         """An optimizer has appeared, so all the turns so far belong to its first step."""
         for device, own in self._readings.items():
-            iterations = [each.highest for each in own if each.step != NONE]
-            if device in self._highest:  # no script can reset the CPU's peak
-                self._highest[device] = max([self._highest[device], *iterations])
+            iterations = [each.peak for each in own if each.step != NONE]
+            if device in self._step_peaks:  # no script can reset the CPU's peak
+                self._step_peaks[device] = max([self._step_peaks[device], *iterations])
             own[:] = [each for each in own if each.step == NONE]
 
     def table(self, strings: Strings) -> Readings:
@@ -98,6 +98,6 @@ class Counters:
 
 def _thinned(readings: list[_Reading]) -> list[_Reading]:
     """Half as many, evenly spread, and the first to show the peak."""
-    width = (readings[-1].step - readings[0].step) * 2 // _MOST_READINGS + 1
+    width = (readings[-1].step - readings[0].step) * 2 // _MAX_READINGS + 1
     kept = {each.step // width: each for each in readings}
-    return sorted({*kept.values(), max(readings, key=lambda each: each.highest)})
+    return sorted({*kept.values(), max(readings, key=lambda each: each.peak)})

@@ -43,7 +43,7 @@ class Progress(NamedTuple):
     has_trained: bool  # any backward pass or update
 
 
-class _Need(IntEnum):
+class _Workload(IntEnum):
     """The most that some code seems to do."""
 
     NOTHING = 0
@@ -69,17 +69,17 @@ def skipped_work(error: BaseException, progress: Progress) -> str | None:
     never trained. Code after the exit counts if it may use torch. After enough updates it must
     look like a pass, so that a script may skip saving its results.
     """
-    least = _Need.PASS if progress.has_all_updates else _Need.UNKNOWN
+    threshold = _Workload.PASS if progress.has_all_updates else _Workload.UNKNOWN
     for entry in _entries(error):
         frame, file = entry.tb_frame, entry.tb_frame.f_code.co_filename
         path, is_own = _path_in_scope(entry), is_own_file(file)
-        loops = [node for node, child in path if _repeats(node, child)]
+        loops = [node for node, child in path if _is_loop_iteration(node, child)]
         lines = [] if progress.has_all_steps else [loop.lineno for loop in loops]
         if is_own:
-            reader = _CodeReader({**frame.f_globals, **frame.f_locals})
+            estimator = _WorkloadEstimator({**frame.f_globals, **frame.f_locals})
             if not progress.has_trained:
-                lines += reader.lines_with(_Need.TRAINING, loops)
-            lines += reader.lines_with(least, _code_after(path))
+                lines += estimator.lines_with(_Workload.TRAINING, loops)
+            lines += estimator.lines_with(threshold, _code_after(path))
         elif frame.f_code.co_name in _TRAINING_NAMES and not progress.has_trained:
             lines.append(entry.tb_lineno)
         if lines:
@@ -119,7 +119,7 @@ def _path_in_scope(entry: TracebackType) -> list[tuple[ast.AST, ast.AST]]:
     )
     node: ast.AST = _parsed(code.co_filename)
     parents = {child: each for each in ast.walk(node) for child in ast.iter_child_nodes(each)}
-    around = [each for each in parents if _holds(each, *span)]
+    around = [each for each in parents if _contains(each, *span)]
     node = around[-1] if around else node
     path = []
     while (parent := parents.get(node)) is not None:
@@ -132,14 +132,14 @@ def _path_in_scope(entry: TracebackType) -> list[tuple[ast.AST, ast.AST]]:
     return path
 
 
-def _holds(node: ast.AST, start: tuple[int, int], end: tuple[int, int]) -> bool:
+def _contains(node: ast.AST, start: tuple[int, int], end: tuple[int, int]) -> bool:
     if not isinstance(node, ast.stmt | ast.expr):
         return False
     own_end = node.end_lineno or 0, node.end_col_offset or 0
     return (node.lineno, node.col_offset) <= start and end <= own_end
 
 
-def _repeats(node: ast.AST, child: ast.AST) -> TypeGuard[ast.stmt | ast.expr]:
+def _is_loop_iteration(node: ast.AST, child: ast.AST) -> TypeGuard[ast.stmt | ast.expr]:
     if isinstance(node, _LOOPS):
         return child not in node.orelse
     return isinstance(node, _COMPREHENSIONS)
@@ -147,7 +147,7 @@ def _repeats(node: ast.AST, child: ast.AST) -> TypeGuard[ast.stmt | ast.expr]:
 
 def _code_after(path: list[tuple[ast.AST, ast.AST]]) -> Iterator[ast.AST]:
     """What would have run next in this frame, once the loops in progress had ended."""
-    loops = [at for at, (node, child) in enumerate(path) if _repeats(node, child)]
+    loops = [at for at, (node, child) in enumerate(path) if _is_loop_iteration(node, child)]
     for node, child in path[max(loops, default=0) :]:
         if isinstance(child, ast.Return):
             return
@@ -171,47 +171,51 @@ def _code_after(path: list[tuple[ast.AST, ast.AST]]) -> Iterator[ast.AST]:
                 return
 
 
-class _CodeReader:
+class _WorkloadEstimator:
     """Judges code by what its names mean now, and follows it into the user's own functions.
     None of the script's code runs."""
 
     def __init__(
-        self, names: Mapping[str, object], followed: dict[FunctionType, _Need] | None = None
+        self, names: Mapping[str, object], followed: dict[FunctionType, _Workload] | None = None
     ) -> None:
         self._names, self._followed = names, {} if followed is None else followed
 
-    def lines_with(self, least: _Need, nodes: Iterable[ast.AST]) -> list[int]:
+    def lines_with(self, threshold: _Workload, nodes: Iterable[ast.AST]) -> list[int]:
         located = (each for each in nodes if isinstance(each, ast.stmt | ast.expr))
-        return [each.lineno for each in located if self._need_of(each) >= least]
+        return [each.lineno for each in located if self._workload_of(each) >= threshold]
 
-    def _need_of(self, node: ast.AST) -> _Need:
+    def _workload_of(self, node: ast.AST) -> _Workload:
         if isinstance(node, _DEFINITIONS):
-            return _Need.NOTHING
-        need = max(map(self._need_of, ast.iter_child_nodes(node)), default=_Need.NOTHING)
+            return _Workload.NOTHING
+        workload = max(
+            map(self._workload_of, ast.iter_child_nodes(node)), default=_Workload.NOTHING
+        )
         if isinstance(node, (*_LOOPS, *_COMPREHENSIONS)):
-            return max(need, _Need.PASS) if need else _Need.NOTHING
+            return max(workload, _Workload.PASS) if workload else _Workload.NOTHING
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult):
-            return max(need, _Need.UNKNOWN)
+            return max(workload, _Workload.UNKNOWN)
         if isinstance(node, ast.Call):
-            return max(need, self._need_of_call(node.func))
+            return max(workload, self._workload_of_call(node.func))
         # A function need not be called here: it may be handed to a thread or a launcher.
-        return max(need, self._need_of_own(self._value(node)) or _Need.NOTHING)
+        return max(
+            workload, self._workload_of_user_function(self._value(node)) or _Workload.NOTHING
+        )
 
-    def _need_of_call(self, callee: ast.expr) -> _Need:
+    def _workload_of_call(self, callee: ast.expr) -> _Workload:
         value = self._value(callee)
-        if (need := self._need_of_own(value)) is not None:
-            return need
-        if _is_standard(value):
-            return _Need.NOTHING
+        if (workload := self._workload_of_user_function(value)) is not None:
+            return workload
+        if _is_stdlib(value):
+            return _Workload.NOTHING
         name = getattr(callee, "attr", None) or getattr(callee, "id", None)
         if name in _TRAINING_NAMES:
-            return _Need.TRAINING
+            return _Workload.TRAINING
         is_variable = value is _UNKNOWN and isinstance(callee, ast.Name)
         if name in _PASS_NAMES or is_variable or issubclass(type(value), nn.Module):
-            return _Need.PASS
-        return _Need.NOTHING if name in _REPORTING_NAMES else _Need.UNKNOWN
+            return _Workload.PASS
+        return _Workload.NOTHING if name in _REPORTING_NAMES else _Workload.UNKNOWN
 
-    def _need_of_own(self, value: object) -> _Need | None:
+    def _workload_of_user_function(self, value: object) -> _Workload | None:
         """None for anything but a function of the user's whose source can be read."""
         value = inspect.getattr_static(value, "__wrapped__", value)  # as by `torch.no_grad()`
         if type(value) is not FunctionType or not is_own_file(value.__code__.co_filename):
@@ -219,13 +223,13 @@ class _CodeReader:
         if value not in self._followed:
             if (definition := _definition_of(value)) is None:
                 return None
-            self._followed[value] = _Need.NOTHING  # in case it calls itself
+            self._followed[value] = _Workload.NOTHING  # in case it calls itself
             code = value.__code__
             own_names = dict.fromkeys(
                 (*code.co_varnames, *code.co_cellvars, *code.co_freevars), _UNKNOWN
             )
-            reader = _CodeReader(value.__globals__ | own_names, self._followed)
-            self._followed[value] = max(map(reader._need_of, definition.body))
+            estimator = _WorkloadEstimator(value.__globals__ | own_names, self._followed)
+            self._followed[value] = max(map(estimator._workload_of, definition.body))
         return self._followed[value]
 
     def _value(self, node: ast.AST) -> object:
@@ -246,7 +250,7 @@ def _definition_of(function: FunctionType) -> ast.FunctionDef | ast.AsyncFunctio
     return None
 
 
-def _is_standard(value: object) -> bool:
+def _is_stdlib(value: object) -> bool:
     """Whether it is a function or a class of Python's own library."""
     if type(value) in (FunctionType, BuiltinFunctionType) or issubclass(type(value), type):
         module = value.__module__

@@ -19,7 +19,7 @@ _DEVICE = re.compile(r"GPU (\d+)")
 _UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB")
 
 
-class Failure(NamedTuple):
+class OomError(NamedTuple):
     device: str
     requested: int
     free: int
@@ -28,20 +28,20 @@ class Failure(NamedTuple):
     is_rounded: bool = False
 
 
-def failure_in(error: BaseException | None) -> Failure | None:
+def find_oom(error: BaseException | None) -> OomError | None:
     """A script may turn the error into another, or into its exit."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         text = error.args[0] if error.args and type(error.args[0]) is str else ""
         if on_cpu := isinstance(error, RuntimeError) and _ON_CPU.search(text):
-            return Failure("cpu", int(on_cpu[1]), NONE, _stack(error), (id(error), text))
+            return OomError("cpu", int(on_cpu[1]), NONE, _stack(error), (id(error), text))
         if isinstance(error, torch.OutOfMemoryError):
             kind = "xpu" if text.startswith("XPU") else "cuda"
             device = f"{kind}:{index[1] if (index := _DEVICE.search(text)) else 0}"
             requested, free = _bytes(_REQUEST.search(text)), _bytes(_FREE.search(text))
             is_rounded = f"allocate {requested} bytes" not in text
-            return Failure(device, requested, free, _stack(error), (id(error), text), is_rounded)
+            return OomError(device, requested, free, _stack(error), (id(error), text), is_rounded)
         error = error.__cause__ or error.__context__
     return None
 

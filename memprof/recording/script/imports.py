@@ -18,16 +18,16 @@ def when_imported(name: str, action: Callable[[], None]) -> None:
 class _Finder:
     def __init__(self, name: str, action: Callable[[], None]) -> None:
         self._name, self._action = name, action
-        self._is_asking = False
+        self._is_searching = False
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if name != self._name or self._is_asking:
+        if name != self._name or self._is_searching:
             return None
-        self._is_asking = True
+        self._is_searching = True
         try:
             spec = importlib.util.find_spec(name)
         finally:
-            self._is_asking = False
+            self._is_searching = False
         if spec and spec.loader:
             spec.loader = _Loader(spec.loader, self._loaded)  # type: ignore[assignment]
         return spec

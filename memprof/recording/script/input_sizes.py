@@ -3,7 +3,7 @@
 from memprof.recording.script.activity import Activity, Kind
 
 _FIRST_MARGIN, _MARGIN_STEP, _LAST_MARGIN = 1.02, 0.04, 1.25
-_MOST_KINDS = 1000  # a script may make a new model for each call
+_MAX_KINDS = 1000  # a script may make a new model for each call
 
 
 class InputSizes:
@@ -13,7 +13,7 @@ class InputSizes:
         self._growing: set[Kind] = set()
         self._margin = _FIRST_MARGIN
 
-    def jumps(self, activity: Activity) -> bool:
+    def is_new_largest(self, activity: Activity) -> bool:
         """Takes each activity, and says whether its input exceeds the largest by the margin.
 
         An input that grows with every call, as in generation, does so only the first time.
@@ -21,7 +21,7 @@ class InputSizes:
         sizes, key = (activity.elements, *activity.axes), (activity.kind, len(activity.axes))
         largest = self._largest.get(key)
         if largest is None:
-            if len(self._largest) < _MOST_KINDS:
+            if len(self._largest) < _MAX_KINDS:
                 self._largest[key] = sizes
             return False
         self._largest[key] = tuple(map(max, sizes, largest))

@@ -8,35 +8,39 @@ from itertools import groupby, pairwise
 import numpy as np
 
 from memprof.recording.script.activity import Kind, Work
-from memprof.recording.script.schedule import FEWEST_TURNS, Reason
+from memprof.recording.script.schedule import MIN_ITERATIONS, Reason
 from memprof.recording.script.step_counter import StepCounter
-from memprof.recording.script.window import Entry, Recorded
+from memprof.recording.script.window import Entry, RecordedWindow
 from memprof.trace import BEFORE, NEVER, Ints, Iterations, Origin, RunSteps, Trace
 from memprof.trace.clock import retimed_trace
 from memprof.trace.joining import Part, joined
 
 _Missed = dict[tuple[int, Kind | None], int]
-_ALIKE = 1.01  # a warm-up that needs this much more than the rest is kept
+_WARM_UP_MARGIN = 1.01  # a warm-up that needs this much more than the rest is kept
 
 
-def needed(windows: list[Recorded], step_counter: StepCounter) -> list[Recorded]:
+def without_redundant(
+    windows: list[RecordedWindow], step_counter: StepCounter
+) -> list[RecordedWindow]:
     """Without a warm-up or a larger input's step that shows no more than the others do."""
-    spare = {Reason.LARGER: 1.0} | ({Reason.WARM_UP: _ALIKE} if step_counter.updates else {})
+    margins = {Reason.LARGER: 1.0} | (
+        {Reason.WARM_UP: _WARM_UP_MARGIN} if step_counter.updates else {}
+    )
     kept = list(windows)
     for window in windows[:-1]:
         reasons = {entry.reason for entry in window.entries}
-        if len(reasons) == 1 and reasons <= spare.keys() and not len(window.part.trace.ooms):
+        if len(reasons) == 1 and reasons <= margins.keys() and not len(window.part.trace.ooms):
             others = [
                 each
                 for each in kept
                 if each is not window and each.entries[0].reason is not Reason.WARM_UP
             ]
-            if _adds_nothing(window, others, spare[reasons.pop()]):
+            if _adds_nothing(window, others, margins[reasons.pop()]):
                 kept.remove(window)
     return kept
 
 
-def _adds_nothing(window: Recorded, others: list[Recorded], margin: float) -> bool:
+def _adds_nothing(window: RecordedWindow, others: list[RecordedWindow], margin: float) -> bool:
     kinds = {entry.kind for each in others for entry in each.entries}
     if not all(entry.kind in kinds for entry in window.entries):
         return False
@@ -45,7 +49,7 @@ def _adds_nothing(window: Recorded, others: list[Recorded], margin: float) -> bo
     return all(own[device] <= margin * max(p[device] for p in peaks) for device in own)
 
 
-def highest(windows: Iterable[Recorded]) -> int:
+def highest_peak(windows: Iterable[RecordedWindow]) -> int:
     return max((_peaks(each.part).total() for each in windows), default=0)
 
 
@@ -67,9 +71,11 @@ def _peaks(part: Part) -> Counter[str]:
     return found
 
 
-def merge_windows(windows: list[Recorded], step_counter: StepCounter, missed: _Missed) -> Trace:
+def merge_windows(
+    windows: list[RecordedWindow], step_counter: StepCounter, missed: _Missed
+) -> Trace:
     def number(entry: Entry) -> int:
-        return entry.updates if step_counter.updates else entry.turn
+        return entry.updates if step_counter.updates else entry.iteration
 
     windows = list(_in_order(windows))
     trace = joined([each.part for each in windows])
@@ -96,23 +102,26 @@ def merge_windows(windows: list[Recorded], step_counter: StepCounter, missed: _M
         gaps=trace.gaps.replace(steps=np.array(between, np.int64).clip(0)),
         steps=RunSteps.from_rows([(start, number(entry)) for start, entry in firsts]),
         iterations=Iterations.from_rows(iterations),
-        notes=(*_numbering([(number(e), e.reason) for _, e in firsts], total), *trace.notes),
+        notes=(
+            *_step_numbering_note([(number(e), e.reason) for _, e in firsts], total),
+            *trace.notes,
+        ),
     )
 
 
-def _in_order(windows: list[Recorded]) -> Iterator[Recorded]:
+def _in_order(windows: list[RecordedWindow]) -> Iterator[RecordedWindow]:
     """The wall clock can be set back, and a thread can fail during another's window."""
     reached = 0
     for window in windows:
-        if (late := reached + 2 - window.part.trace.start) > 0:
-            trace = retimed_trace(window.part.trace, lambda time, by=late: _later(time, by))  # type: ignore[misc]
-            entries = [each._replace(time=each.time + late) for each in window.entries]
-            window = Recorded(window.part._replace(trace=trace), entries)
+        if (shift := reached + 2 - window.part.trace.start) > 0:
+            trace = retimed_trace(window.part.trace, lambda time, by=shift: _shifted(time, by))  # type: ignore[misc]
+            entries = [each._replace(time=each.time + shift) for each in window.entries]
+            window = RecordedWindow(window.part._replace(trace=trace), entries)
         reached = window.part.trace.end
         yield window
 
 
-def _later(time: Ints, by: int) -> Ints:
+def _shifted(time: Ints, by: int) -> Ints:
     return np.where((time == BEFORE) | (time == NEVER), time, time + by)
 
 
@@ -121,16 +130,18 @@ def _loops(
 ) -> Iterator[tuple[list[Entry], int]]:
     """The last entries of a loop's successive turns, and how many more turns it ran unrecorded.
     The loop of the steps comes first, and then each that was cut short."""
-    lasts = [list(turn)[-1] for _, turn in groupby(entries, lambda each: each.turn)]
+    lasts = [list(iteration)[-1] for _, iteration in groupby(entries, lambda each: each.iteration)]
     # Within one stretch of successive turns, the turn less its place in the list is constant.
-    runs = groupby(enumerate(lasts), lambda at: (at[1].turn - at[0], at[1].updates, at[1].kind))
+    runs = groupby(
+        enumerate(lasts), lambda at: (at[1].iteration - at[0], at[1].updates, at[1].kind)
+    )
     loops = [[entry for _, entry in run] for (_, _, kind), run in runs if kind]
     # Where a loop was recorded more than once, its latest stretch tells how it went on.
-    latest = {(e.updates, e.kind): e for *earlier, e in loops if len(earlier) + 1 >= FEWEST_TURNS}
+    latest = {(e.updates, e.kind): e for *earlier, e in loops if len(earlier) + 1 >= MIN_ITERATIONS}
 
     def later(loop: list[Entry]) -> int:
         key = loop[-1].updates, loop[-1].kind
-        return max(missed.get(key, 0) - loop[-1].turn, 0) if latest.get(key) is loop[-1] else 0
+        return max(missed.get(key, 0) - loop[-1].iteration, 0) if latest.get(key) is loop[-1] else 0
 
     if step_counter.updates:
         ends = [each for each in entries if each.ends_step]
@@ -140,8 +151,8 @@ def _loops(
         # A cell may be called many times ahead of one backward pass, and that is no leak.
         ((kind, _),) = Counter(each.kind for each in passes).most_common(1)
         ends = [each for each in passes if each.kind == kind]
-        iterations = max(ends[-1].turn - ends[-2:][0].turn, 1)
-        yield ends, max(missed.get((0, kind), 0) - ends[-1].turn, 0) // iterations
+        iterations = max(ends[-1].iteration - ends[-2:][0].iteration, 1)
+        yield ends, max(missed.get((0, kind), 0) - ends[-1].iteration, 0) // iterations
         loops = [loop for loop in loops if loop[-1].kind != kind]
     elif loops:
         main = max(reversed(loops), key=len)
@@ -150,7 +161,7 @@ def _loops(
     yield from ((loop, later(loop)) for loop in loops if later(loop))
 
 
-def _numbering(steps: list[tuple[int, Reason]], total: int) -> Iterator[str]:
+def _step_numbering_note(steps: list[tuple[int, Reason]], total: int) -> Iterator[str]:
     if len(steps) == total:
         return
     parts = []

@@ -36,9 +36,9 @@ def start() -> None:
 
 def stop() -> None:
     _bootstrap._ModuleLockManager = _ImportLock
-    if (handler := _compiler_callbacks()) and _compile_starts in handler.start_callbacks:
-        handler.remove_start_callback(_compile_starts)
-        handler.remove_end_callback(_compile_ends)
+    if (handler := _compiler_callbacks()) and _start_muting in handler.start_callbacks:
+        handler.remove_start_callback(_start_muting)
+        handler.remove_end_callback(_stop_muting)
 
 
 class _MutedImport(_ImportLock):  # type: ignore[misc]
@@ -63,9 +63,9 @@ class _MutedImport(_ImportLock):  # type: ignore[misc]
 
 @uncompiled
 def _mute_compiler() -> None:
-    if (handler := _compiler_callbacks()) and _compile_starts not in handler.start_callbacks:
-        handler.register_start_callback(_compile_starts)
-        handler.register_end_callback(_compile_ends)
+    if (handler := _compiler_callbacks()) and _start_muting not in handler.start_callbacks:
+        handler.register_start_callback(_start_muting)
+        handler.register_end_callback(_stop_muting)
 
 
 @uncompiled
@@ -73,14 +73,14 @@ def _compiler_callbacks() -> Any:
     return getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
 
 
-def _compile_starts(*_: object) -> None:
+def _start_muting(*_: object) -> None:
     if not _compiling.is_muted and not is_debugged():
         _compiling.is_muted = True
         torch._C._autograd._enable_record_function(False)  # its operators are on fake tensors
         tracing.suspend(tracing.state())
 
 
-def _compile_ends(*_: object) -> None:
+def _stop_muting(*_: object) -> None:
     if _compiling.is_muted:
         _compiling.is_muted = False
         tracing.resume(tracing.state())
@@ -97,10 +97,10 @@ def _mute_sharding() -> None:
     def muted(*arguments: Any, **options: Any) -> Any:
         if _compiling.is_muted or is_debugged() or not torch._C._autograd._profiler_enabled():
             return plan(*arguments, **options)
-        _compile_starts()
+        _start_muting()
         try:
             return plan(*arguments, **options)
         finally:
-            _compile_ends()
+            _stop_muting()
 
     setattr(owner, SHARDING_PLANNER[1], muted)

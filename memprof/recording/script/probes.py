@@ -39,7 +39,7 @@ class Listener(Protocol):
 
     def leave(self, error: BaseException | None) -> None: ...
 
-    def glance(self, frame: FrameType) -> None:
+    def note_inner_call(self, frame: FrameType) -> None:
         """In a recorded step, the user's own code calls a module that is no outermost work."""
 
     def make_way(self) -> None:
@@ -75,7 +75,7 @@ def install(listener: Listener) -> None:
     )
     _replace(torch, "compile", lambda compile_: _probing_compiler(compile_, listener))
     _probe_transforms(listener)
-    _give_way(listener)
+    _patch_conflicting_calls(listener)
     _replace(BaseProcess, "start", lambda start: _noting_process(start, listener))
     # A probe is one frame more for the four of each nested module.
     sys.setrecursionlimit(sys.getrecursionlimit() * 5 // 4 + _LAUNCHER_FRAMES)
@@ -106,7 +106,7 @@ def _probing_results(transform: Function, listener: Listener) -> Function:
         transformed = transform(*args, **kwargs)
         if is_dynamo_compiling():
             return transformed
-        return _probe(transformed, listener, Work.CALL, stands_for=transform)
+        return _probe(transformed, listener, Work.CALL, subject_function=transform)
 
     return uncompiled(probing)
 
@@ -125,7 +125,7 @@ def _noting_process(start: Function, listener: Listener) -> Function:
     return noting
 
 
-def _give_way(listener: Listener) -> None:
+def _patch_conflicting_calls(listener: Listener) -> None:
     def starting() -> None:
         listener.make_way()
         listener.note_profiler(True)
@@ -139,20 +139,20 @@ def _give_way(listener: Listener) -> None:
 
         return stop
 
-    def precede(owner: object, name: str, action: Callable[[], None]) -> None:
-        _replace(owner, name, lambda function: _preceded(function, action))
+    def run_before(owner: object, name: str, action: Callable[[], None]) -> None:
+        _replace(owner, name, lambda function: _with_action_before(function, action))
 
     profiler = torch.autograd.profiler
-    precede(profiler, "_prepare_profiler", starting)
-    precede(profiler, "_enable_profiler", starting)
+    run_before(profiler, "_prepare_profiler", starting)
+    run_before(profiler, "_enable_profiler", starting)
     _replace(profiler, "_disable_profiler", stopping)
-    _replace(profiler, "_enable_profiler", unprobed_start)
-    precede(torch.autograd.profiler_legacy, "_enable_profiler_legacy", listener.make_way)
+    _replace(profiler, "_enable_profiler", with_original_module_call)
+    run_before(torch.autograd.profiler_legacy, "_enable_profiler_legacy", listener.make_way)
     when_imported(
-        "cProfile", lambda: precede(sys.modules["cProfile"].Profile, "enable", listener.make_way)
+        "cProfile", lambda: run_before(sys.modules["cProfile"].Profile, "enable", listener.make_way)
     )
     # It refuses a tensor that the profiler has seen. `Module.to` and `to_empty` call it.
-    precede(torch.utils, "swap_tensors", listener.make_way)
+    run_before(torch.utils, "swap_tensors", listener.make_way)
     if hasattr(os, "register_at_fork"):  # or a loader's workers would record for ever
         os.register_at_fork(before=listener.make_way, after_in_child=listener.abandon)
     hook = threading.excepthook
@@ -164,7 +164,7 @@ def _give_way(listener: Listener) -> None:
     threading.excepthook = thread_failed
 
 
-def unprobed_start(enable: Function) -> Function:
+def with_original_module_call(enable: Function) -> Function:
     """The tracer tells a module's call by the code of `Module.__call__`. It reads that once in a
     process, and so a later start need not disturb other threads."""
 
@@ -192,7 +192,7 @@ def _probe(
     listener: Listener,
     work: Work,
     takes_subject: bool = False,
-    stands_for: Function | None = None,
+    subject_function: Function | None = None,
 ) -> Function:
     is_module_call = function is _MODULE_CALL
 
@@ -204,19 +204,21 @@ def _probe(
         is_outermost = not (
             thread.is_inside or in_compiled_region() or (is_module_call and not is_model(self))
         )
-        is_heard, failure = False, None
+        is_accepted, failure = False, None
         try:
             if is_outermost:
                 thread.is_inside = True
-                subject = self if takes_subject else stands_for or function
-                is_heard = listener.enter(work, subject, [*args, *kwargs.values()], sys._getframe())
+                subject = self if takes_subject else subject_function or function
+                is_accepted = listener.enter(
+                    work, subject, [*args, *kwargs.values()], sys._getframe()
+                )
             elif (
                 is_module_call
                 and thread.is_recorded
                 and not in_compiled_region()
                 and is_own_file(sys._getframe(1).f_code.co_filename)
             ):
-                listener.glance(sys._getframe(1))
+                listener.note_inner_call(sys._getframe(1))
             return function(*args, **kwargs)
         except BaseException as error:
             # A bare `raise` adds no frame, so the script's traceback is as it would have been.
@@ -224,7 +226,7 @@ def _probe(
             raise
         finally:
             try:
-                if is_heard:
+                if is_accepted:
                     listener.leave(failure)
             finally:
                 failure = None  # or the traceback and its tensors would be left in a cycle
@@ -238,10 +240,10 @@ def _probe(
     return uncompiled(probe)
 
 
-def _preceded(function: Function, action: Callable[[], None]) -> Function:
+def _with_action_before(function: Function, action: Callable[[], None]) -> Function:
     @wraps(function)
     @uncompiled
-    def preceded(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling() and not in_compiled_region():
             action()
         try:
@@ -250,7 +252,7 @@ def _preceded(function: Function, action: Callable[[], None]) -> Function:
             error.__traceback__ = error.__traceback__.tb_next  # type: ignore[union-attr]
             raise
 
-    return preceded
+    return wrapper
 
 
 def _probing_compiler(compile_: Function, listener: Listener) -> Function:

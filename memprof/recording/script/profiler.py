@@ -12,18 +12,18 @@ from typing import Any
 import torch
 from torch._C._autograd import _disable_profiler, _enable_profiler, _prepare_profiler
 
-from memprof.recording.script.probes import unprobed_start
-from memprof.recording.weak_references import release_on_death
+from memprof.recording.script.probes import with_original_module_call
+from memprof.recording.weak_references import install_release_override
 
 # Kineto announces each start and stop, and the CPU allocator warns of each older allocation's free.
 # Neither level can be set from Python once torch is loaded.
 _KINETO_LEVEL, _KINETO_SILENT = "_ZN9libkineto6Logger14severityLevel_E", 6
 _C10_LEVEL, _C10_ERRORS = "FLAGS_caffe2_log_level", 2
-_LOADER = threading.get_ident()  # this module is imported as torch is
+_IMPORTING_THREAD = threading.get_ident()  # this module is imported as torch is
 _prepared = threading.Event()
 
 
-def rival() -> str | None:
+def other_profiler() -> str | None:
     """The script's own profiler, if one is running on this thread."""
     if torch._C._autograd._profiler_enabled():
         return "torch profiler"
@@ -42,45 +42,49 @@ class Profiler:
             record_shapes=True, profile_memory=True, with_stack=True, use_kineto=True
         )
         self._tracer: object = None
-        self._levels: tuple[int, int] | None = None
+        self._log_levels: tuple[int, int] | None = None
 
     def start(self) -> None:
         options = self._options
-        release_on_death()
+        install_release_override()
         _prepare(options)
-        self._levels = _level(_KINETO_LEVEL).value, _level(_C10_LEVEL).value
-        _level(_KINETO_LEVEL).value = _KINETO_SILENT
-        unprobed_start(_enable_profiler)(options.config(), options.kineto_activities)
-        _level(_C10_LEVEL).value = max(self._levels[1], _C10_ERRORS)
+        self._log_levels = _log_level(_KINETO_LEVEL).value, _log_level(_C10_LEVEL).value
+        _log_level(_KINETO_LEVEL).value = _KINETO_SILENT
+        with_original_module_call(_enable_profiler)(options.config(), options.kineto_activities)
+        _log_level(_C10_LEVEL).value = max(self._log_levels[1], _C10_ERRORS)
         self._tracer = getprofile()
         # A script that saved the tracer could not put it back: it is no function.
         sys.getprofile = lambda: None if getprofile() is self._tracer else getprofile()
 
-    def is_displaced(self) -> bool:
+    def is_tracer_replaced(self) -> bool:
         return getprofile() is not self._tracer
 
     def stop(self) -> Any:
         """Gives the raw result."""
-        theirs: Any = getprofile()
+        profile_function: Any = getprofile()
         try:
             return _disable_profiler()
         finally:
             self.restore()
-            if callable(theirs):  # not the tracer, and stopping has removed it all the same
-                sys.setprofile(theirs)
+            if callable(
+                profile_function
+            ):  # not the tracer, and stopping has removed it all the same
+                sys.setprofile(profile_function)
 
-    def discard(self, is_overrun: bool) -> None:
+    def discard(self, is_preempted: bool) -> None:
         """From any state, since a signal's handler may have cut `start` short."""
         if not torch._C._autograd._profiler_enabled():
             self.restore()
             return
-        if is_overrun:  # another thread's profiler has ended Kineto's trace, and stopping needs one
+        if (
+            is_preempted
+        ):  # another thread's profiler has ended Kineto's trace, and stopping needs one
             _prepare(self._options)
         self.stop()
 
     def restore(self) -> None:
-        if self._levels:
-            _level(_KINETO_LEVEL).value, _level(_C10_LEVEL).value = self._levels
+        if self._log_levels:
+            _log_level(_KINETO_LEVEL).value, _log_level(_C10_LEVEL).value = self._log_levels
         sys.getprofile = getprofile
 
 
@@ -88,7 +92,11 @@ def _prepare(options: Any) -> None:
     """The first time, Kineto complains through C's stderr unless this thread loaded torch. What it
     then leaves out serves only remote control. Python's stderr is not touched."""
     with ExitStack() as undo:
-        if threading.get_ident() != _LOADER and not _prepared.is_set() and sys.platform == "linux":
+        if (
+            threading.get_ident() != _IMPORTING_THREAD
+            and not _prepared.is_set()
+            and sys.platform == "linux"
+        ):
             libc = ctypes.CDLL(None)
             libc.fopen.restype = ctypes.c_void_p
             stderr = ctypes.c_void_p.in_dll(libc, "stderr")
@@ -99,7 +107,7 @@ def _prepare(options: Any) -> None:
 
 
 @cache
-def _level(symbol: str) -> ctypes.c_int:
+def _log_level(symbol: str) -> ctypes.c_int:
     with suppress(OSError, ValueError):  # a build that does not export it stays talkative
         return ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), symbol)
     return ctypes.c_int()

@@ -13,7 +13,7 @@ from types import CodeType, ModuleType, TracebackType
 from memprof.errors import InputError
 
 # Python uses the globals of its first `__main__` at the end, and holds no reference to them.
-_launchers: list[ModuleType] = []
+_previous_mains: list[ModuleType] = []
 
 
 def _compile(source: bytes, file: str) -> CodeType:
@@ -39,7 +39,7 @@ class Program:
     ) -> None:
         """`at_end` gets any error while its tensors are still alive. Then Python has it, so that
         the hook, the exit status and the shutdown are Python's own."""
-        _launchers.append(sys.modules["__main__"])
+        _previous_mains.append(sys.modules["__main__"])
         main = sys.modules["__main__"] = ModuleType("__main__")
         vars(main).update(__builtins__=builtins, __annotations__={})
         try:
@@ -55,7 +55,7 @@ class Program:
             self._is_interrupted = type(error) is KeyboardInterrupt
             at_end(error)
             if not isinstance(error, SystemExit):
-                _report_only(error.__traceback__ and error.__traceback__.tb_next)
+                _trim_reported_traceback(error.__traceback__ and error.__traceback__.tb_next)
             raise
         at_end(None)
 
@@ -67,7 +67,7 @@ class Program:
                 exec("raise KeyboardInterrupt")
 
 
-def _report_only(own: TracebackType | None) -> None:
+def _trim_reported_traceback(own: TracebackType | None) -> None:
     """The script's hook gets the script's frames, without those that ran it."""
     hook = sys.excepthook
 

@@ -9,7 +9,7 @@ _UNFINISHED = (
     "This was saved before the script finished: it was killed or is still running, or recording "
     "had to stop. What came after the last step here is missing."
 )
-_ELSEWHERE = (
+_OTHER_THREAD = (
     "A model also ran on another thread, and that work was not recorded: the profiler sees one "
     "thread at a time."
 )
@@ -28,16 +28,18 @@ class RunWarnings:
     has_failed: bool = False  # and not just a side thread of it, after the steps asked for
     skipped_work: str | None = None  # the line of what an exit with status 0 kept from running
     cpu_problem: str | None = None  # why CPU memory was not counted
-    rival: str | None = None  # the script's profiler, which kept a wanted step from being recorded
-    ran_elsewhere: bool = False
+    other_profiler: str | None = (
+        None  # the script's profiler, which kept a wanted step from being recorded
+    )
+    ran_on_other_thread: bool = False
     has_threads: bool = False
     was_traced: bool = False
     has_rounded_request: bool = False
     ended_after: int | None = None  # steps, if the script never reached those asked for
     has_children: bool = False
     trained: bool = False
-    has_ignored: bool = False
-    was_cut: bool = False
+    has_ignored_kinds: bool = False
+    was_loop_cut: bool = False
     saw_work: bool = False
 
     def notes(self) -> Iterator[str]:
@@ -56,19 +58,19 @@ class RunWarnings:
             yield "The size of the failed request is from the error's text, which rounds it."
         if self.ended_after and self.saw_work:
             yield self._ended_early()
-        if self.was_cut:
+        if self.was_loop_cut:
             yield (
                 "The recording of a long loop stopped at its limit. --seconds S records such a "
                 "loop for that long instead."
             )
-        if self.has_ignored:
+        if self.has_ignored_kinds:
             yield _IGNORED
         if self.has_children:
             yield _CHILDREN
-        if self.rival and self.saw_work:
-            yield f"Nothing was recorded while the script's own {self.rival} ran."
-        if self.ran_elsewhere:
-            yield _ELSEWHERE
+        if self.other_profiler and self.saw_work:
+            yield f"Nothing was recorded while the script's own {self.other_profiler} ran."
+        if self.ran_on_other_thread:
+            yield _OTHER_THREAD
         elif self.has_threads:
             yield "The script has other threads. Tensors that they made or freed were not recorded."
 
@@ -95,7 +97,7 @@ class RunWarnings:
                 f"memory outside the recorded steps is unknown, since {self.cpu_problem}. "
                 "Check a recording by memprof.record() instead."
             )
-        if not self.saw_work and not self.rival:
+        if not self.saw_work and not self.other_profiler:
             return f"no step was recorded, since {self.why_nothing()}"
         if self.ended_after and self.ended_after > WARM_UP_STEPS:
             return self._ended_early()
@@ -107,8 +109,8 @@ class RunWarnings:
     def why_nothing(self) -> str:
         if not self.is_finished:
             return "recording had to stop before the first step ended."
-        if self.rival:
-            return f"the script's own {self.rival} was running, and only one can. Turn it off."
+        if self.other_profiler:
+            return f"the script's own {self.other_profiler} was running, and only one can. Turn it off."
         if self.was_traced:
             return (
                 "the model ran only under a tracer, a dispatch mode such as that of fake tensors, "

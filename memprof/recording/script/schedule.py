@@ -12,10 +12,10 @@ from memprof.recording.script.input_sizes import InputSizes
 from memprof.recording.script.step_counter import StepCounter
 
 # Limits on one loop inside a step, in operators, so that they are the same on any machine.
-_MOST_OPERATORS, _MOST_OF_A_NEW_PASS = 12_000, 100_000
-FEWEST_TURNS = 3  # enough to see growth
+_MAX_OPERATORS, _MAX_OPERATORS_OF_NEW_PASS = 12_000, 100_000
+MIN_ITERATIONS = 3  # enough to see growth
 WARM_UP_STEPS = 2  # recorded in case the script ends or is killed early
-_MOST_NEW_KINDS = 4  # in each mode, so that none crowds out evaluation
+_MAX_NEW_KINDS = 4  # in each mode, so that none crowds out evaluation
 _LARGER = 1.5
 
 
@@ -40,14 +40,14 @@ class Request(NamedTuple):
 
 
 @dataclass
-class _Loop:
+class _LoopCost:
     """What recording has cost since the step began, or since its last loop was cut short."""
 
     began: float = field(default_factory=time.monotonic)
-    limit: int = _MOST_OPERATORS
+    limit: int = _MAX_OPERATORS
     operators: int = 0
     iterations: int = 0
-    turns_read: int = 0
+    iterations_flushed: int = 0
 
 
 class Schedule:
@@ -59,7 +59,7 @@ class Schedule:
         self._step_counter, self.steady_left = step_counter, request.steps
         # For each step's loop that was cut short, the last turn that it ran unrecorded.
         self.last_missed: dict[tuple[int, Kind | None], int] = {}
-        self.has_ignored = False
+        self.has_ignored_kinds = False
         self._largest: dict[Kind, int] = {}  # each recorded kind's input
         self._input_sizes = InputSizes()
         self._longest: Counter[Kind] = Counter()  # its most calls in a recorded step
@@ -72,25 +72,25 @@ class Schedule:
 
     def begin_step(self) -> None:
         if self.reason is not None:
-            self._forget_trials()
+            self._forget_provisional_kinds()
         self.reason = self.next_reason()
-        self._cut: set[Kind] = set()
+        self._cut_kinds: set[Kind] = set()
         self._calls: Counter[Kind] = Counter()
-        self._granted_until = 0  # a turn
-        self._loop = _Loop()
+        self._record_until = 0  # a turn
+        self._loop = _LoopCost()
 
-    def _forget_trials(self) -> None:
+    def _forget_provisional_kinds(self) -> None:
         """These are recorded again when they next come. A warm-up may have only tried a pass, as
         a sanity check does, and an optimizer has no state until its first step is over."""
-        trials = set()
+        provisional = set()
         if not self.steady_left:
-            trials, self._only_in_warm_up = self._only_in_warm_up, set()
+            provisional, self._only_in_warm_up = self._only_in_warm_up, set()
         first = {kind.subject for kind in self._new_in_step if kind.work is Work.UPDATE}
         if first - self._optimizers and self._step_counter.updates > 1:
-            trials |= self._new_in_step
+            provisional |= self._new_in_step
         self._optimizers |= first
         self._new_in_step = set()
-        self._largest = {kind: n for kind, n in self._largest.items() if kind not in trials}
+        self._largest = {kind: n for kind, n in self._largest.items() if kind not in provisional}
 
     def next_reason(self) -> Reason | None:
         """Why the step that begins is recorded from its start."""
@@ -100,42 +100,44 @@ class Schedule:
             Reason.STEADY if self._step_counter.updates >= self.skip and self.steady_left else None
         )
 
-    def wants(self, activity: Activity, has_grown: bool = False) -> bool:
+    def should_record(self, activity: Activity, has_grown: bool = False) -> bool:
         kind, step_counter = activity.kind, self._step_counter
         is_new = kind not in self._largest
         is_larger = not is_new and (has_grown or activity.elements > self._largest[kind] * _LARGER)
         if not is_new:
             self._calls[kind] += 1
-        if self._input_sizes.jumps(activity) and (self.reason is None or kind in self._cut):
+        if self._input_sizes.is_new_largest(activity) and (
+            self.reason is None or kind in self._cut_kinds
+        ):
             self._input_sizes.raise_margin()
             is_larger = not is_new
         if self.reason is not None and not is_new:
             self._longest[kind] = max(self._longest[kind], self._calls[kind])
-        if kind in self._cut:
+        if kind in self._cut_kinds:
             if not step_counter.updates and step_counter.iterations == self.skip:
-                self.reason, self._granted_until = (
+                self.reason, self._record_until = (
                     Reason.STEADY,
                     step_counter.iterations + self._steps,
                 )
-            elif is_larger and step_counter.iterations >= self._granted_until:
-                self.reason, self._granted_until = Reason.LARGER, step_counter.iterations + 1
-            if step_counter.iterations >= self._granted_until:
+            elif is_larger and step_counter.iterations >= self._record_until:
+                self.reason, self._record_until = Reason.LARGER, step_counter.iterations + 1
+            if step_counter.iterations >= self._record_until:
                 self.last_missed[step_counter.updates, kind] = step_counter.iterations
-            return step_counter.iterations < self._granted_until
-        if is_new and kind.work is not Work.BACKWARD and (self.reason is None or self._cut):
+            return step_counter.iterations < self._record_until
+        if is_new and kind.work is not Work.BACKWARD and (self.reason is None or self._cut_kinds):
             return self._admits(kind)
         is_longer = self._calls[kind] > (self._longest[kind] + 1) * _LARGER
         if (is_larger or is_longer) and self.reason is None:
             self.reason = Reason.LARGER
-            self._loop.limit = _MOST_OF_A_NEW_PASS if is_longer else self._loop.limit
+            self._loop.limit = _MAX_OPERATORS_OF_NEW_PASS if is_longer else self._loop.limit
         return self.reason is not None
 
     def _admits(self, kind: Kind) -> bool:
-        alike = self._admitted[kind.work, kind.trains, kind.has_gradients]
-        if kind not in alike and len(alike) >= _MOST_NEW_KINDS:
-            self.has_ignored = True
+        same_mode = self._admitted[kind.work, kind.trains, kind.has_gradients]
+        if kind not in same_mode and len(same_mode) >= _MAX_NEW_KINDS:
+            self.has_ignored_kinds = True
             return False
-        alike.add(kind)
+        same_mode.add(kind)
         if self.reason in (None, Reason.LARGER):
             trains = kind.trains and kind.has_gradients
             self.reason = Reason.NEW_PASS if trains else Reason.EVALUATION
@@ -151,34 +153,36 @@ class Schedule:
             if self.reason is Reason.WARM_UP:
                 self._only_in_warm_up.add(kind)
             if self._step_counter.updates:
-                self._loop.limit = _MOST_OF_A_NEW_PASS
+                self._loop.limit = _MAX_OPERATORS_OF_NEW_PASS
         self._largest[kind] = max(activity.elements, self._largest.get(kind, 0))
 
-    def should_read(self) -> bool:
+    def should_flush(self) -> bool:
         """Takes the end of a recorded turn. Only reading the profiler tells what it has cost, and
         reading has a cost too, so it is done ever more rarely."""
         loop = self._loop
         loop.iterations += 1
-        unread = loop.iterations - loop.turns_read
-        expected = loop.operators * unread // max(loop.turns_read, 1)
-        is_due = unread * 2 >= loop.turns_read or expected >= _MOST_OPERATORS // 2
-        return is_due or self._is_spent(loop.operators + expected)
+        unflushed = loop.iterations - loop.iterations_flushed
+        expected = loop.operators * unflushed // max(loop.iterations_flushed, 1)
+        is_due = unflushed * 2 >= loop.iterations_flushed or expected >= _MAX_OPERATORS // 2
+        return is_due or self._is_over_budget(loop.operators + expected)
 
     def charge(self, operators: int) -> None:
         self._loop.operators += operators
-        self._loop.turns_read = self._loop.iterations
+        self._loop.iterations_flushed = self._loop.iterations
 
-    def cuts(self, turn: set[Kind]) -> bool:
+    def cuts_loop(self, iteration: set[Kind]) -> bool:
         """Whether the loop of this turn is to go unrecorded from here to the end of the step."""
-        is_over = self._step_counter.iterations >= self._granted_until
-        if not (is_over if turn & self._cut else self._is_spent(self._loop.operators)):
+        is_over = self._step_counter.iterations >= self._record_until
+        if not (
+            is_over if iteration & self._cut_kinds else self._is_over_budget(self._loop.operators)
+        ):
             return False
-        self._cut |= {kind for kind in turn if kind in self._largest}
-        self._loop = _Loop()
+        self._cut_kinds |= {kind for kind in iteration if kind in self._largest}
+        self._loop = _LoopCost()
         return True
 
-    def _is_spent(self, operators: int) -> bool:
-        if self._loop.iterations < FEWEST_TURNS:
+    def _is_over_budget(self, operators: int) -> bool:
+        if self._loop.iterations < MIN_ITERATIONS:
             return False
         if self._seconds is not None:
             return time.monotonic() - self._loop.began > self._seconds

@@ -22,7 +22,7 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
-class Follower(Protocol):
+class WorkObserver(Protocol):
     """Hears of each outermost call, backward pass and update, and may end the process there."""
 
     def before_work(self, work: Work, subject: object, arguments: list[Any]) -> None: ...
@@ -43,34 +43,34 @@ def _guarded(
         try:
             return method(self, *args, **kwargs)
         except BaseException as error:
-            is_own = guard.is_scripts_own(error)
+            is_own = guard.belongs_to_script(error)
             cause = "a signal's handler interrupted it" if is_own else guard.one_line(error)
-            self._give_up(cause)
+            self._stop_after_fault(cause)
             if is_own:
                 raise
             return None
         finally:
             probes.thread.is_inside = was_inside
-            self._controller.signals.release(sys._getframe(1))
+            self._controller.signals.deliver(sys._getframe(1))
 
     return guarded
 
 
 class Session:
-    """One thread at a time is listened to: the one that holds `_turn`."""
+    """One thread at a time is listened to: the one that holds `_lock`."""
 
     def __init__(
         self,
         request: Request,
         deliver: Callable[[Trace], None],
-        complain: Callable[[str], None],
-        follower: Follower | None = None,
+        warn: Callable[[str], None],
+        observer: WorkObserver | None = None,
     ) -> None:
-        self._controller = WindowController(request, deliver, self._pull)
-        self._complain, self._follower = complain, follower
-        self._turn = threading.RLock()
+        self._controller = WindowController(request, deliver, self._on_tracer_budget_spent)
+        self._warn, self._observer = warn, observer
+        self._lock = threading.RLock()
         self._activity: Activity | None = None
-        self._is_over = self._is_child = self._has_complained = False
+        self._has_stopped = self._is_child = self._has_warned = False
 
     @property
     def has_begun(self) -> bool:
@@ -81,79 +81,87 @@ class Session:
     def attach(self) -> None:
         probes.install(self)
         muting.install()
-        if self._follower is None:  # a simulation's CPU memory is not that of a real run
+        if self._observer is None:  # a simulation's CPU memory is not that of a real run
             self._controller.count_cpu_memory()
 
     def enter(self, work: Work, subject: object, arguments: list[Any], frame: FrameType) -> bool:
         if self._is_child:
             return False
-        if not self._turn.acquire(blocking=False):
-            self._controller.run_warnings.ran_elsewhere |= torch._C._current_graph_task_id() == -1
+        if not self._lock.acquire(blocking=False):
+            self._controller.run_warnings.ran_on_other_thread |= (
+                torch._C._current_graph_task_id() == -1
+            )
             return False
-        is_heard = False
+        is_accepted = False
         try:
-            if self._follower:
-                self._follower.before_work(work, subject, arguments)
-            is_heard = bool(self._enter(work, subject, arguments, frame))
+            if self._observer:
+                self._observer.before_work(work, subject, arguments)
+            is_accepted = bool(self._enter(work, subject, arguments, frame))
         except BaseException:  # from a handler of the script's, so the work will not begin
             self._activity = None
             self.make_way()
             raise
         finally:
-            if not is_heard:
-                self._turn.release()
-        return is_heard
+            if not is_accepted:
+                self._lock.release()
+        return is_accepted
 
     @_guarded
     def _enter(self, work: Work, subject: object, arguments: list[Any], frame: FrameType) -> bool:
-        if self._is_over:
-            self._controller.drop()
+        if self._has_stopped:
+            self._controller.discard_window()
             return False
-        if not self._controller.is_free_here():
-            self._controller.run_warnings.ran_elsewhere = True
+        if not self._controller.is_available_to_this_thread():
+            self._controller.run_warnings.ran_on_other_thread = True
             return False
         if not is_safe_point(frame):
             self._controller.run_warnings.was_traced = True
             return False
-        self._controller.untie()
+        self._controller.stop_counting_lines()
         self._activity = describe(work, subject, arguments, frame)
         self._controller.begin(self._activity)
-        self._controller.look(work, frame, arguments)
+        self._controller.search_for_holders(work, frame, arguments)
         return True
 
     @_guarded
-    def glance(self, frame: FrameType) -> None:
-        if not self._is_over:
-            self._controller.glance(frame)
+    def note_inner_call(self, frame: FrameType) -> None:
+        if not self._has_stopped:
+            self._controller.search_caller_locals(frame)
 
     def leave(self, error: BaseException | None) -> None:
         try:
             kind = self._activity and self._activity.kind
             self._leave(error)
-            if self._follower and kind and error is None:
-                self._follower.after_work(kind, self._controller.step_counter)
+            if self._observer and kind and error is None:
+                self._observer.after_work(kind, self._controller.step_counter)
         finally:
-            self._turn.release()
+            self._lock.release()
 
     @_guarded
     def _leave(self, error: BaseException | None) -> None:
         activity, self._activity = self._activity, None
-        if self._is_over:
-            self._controller.drop()
+        if self._has_stopped:
+            self._controller.discard_window()
         elif activity:
             self._controller.end(activity, error)
 
     @_guarded
     def make_way(self) -> None:
-        if not self._is_over and self._controller.is_open_here() and is_safe_point(sys._getframe()):
-            with self._turn:
+        if (
+            not self._has_stopped
+            and self._controller.is_open_on_this_thread()
+            and is_safe_point(sys._getframe())
+        ):
+            with self._lock:
                 self._controller.interrupt(self._activity)
 
     @_guarded
-    def _pull(self, hands_over: bool) -> None:
-        with self._turn:
-            self._controller.run_warnings.has_threads |= hands_over
-            self._controller.drop() if self._is_over else self._controller.interrupt(None)
+    def _on_tracer_budget_spent(self, is_thread_handoff: bool) -> None:
+        with self._lock:
+            self._controller.run_warnings.has_threads |= is_thread_handoff
+            self._controller.discard_window() if self._has_stopped else self._controller.interrupt(
+                None
+            )
 
     def note_profiler(self, is_running: bool) -> None:
         self._controller.note_profiler(is_running)
@@ -161,45 +169,45 @@ class Session:
     @_guarded
     def fail(self, error: BaseException, is_fatal: bool = True) -> None:
         """An exception that ends the script or one of its threads, or one that it was spared."""
-        if is_fatal and not self._is_over:
+        if is_fatal and not self._has_stopped:
             self._controller.note_ending(error)
-        if not self._is_over and self._turn.acquire(blocking=False):
+        if not self._has_stopped and self._lock.acquire(blocking=False):
             try:
                 self._controller.fail(error, is_fatal)
             finally:
-                self._turn.release()
+                self._lock.release()
 
     @_guarded
     def take_stock(self) -> None:
-        if not self._is_over and self._turn.acquire(blocking=False):
+        if not self._has_stopped and self._lock.acquire(blocking=False):
             try:
-                self._controller.take_stock()
+                self._controller.scan_at_exit()
             finally:
-                self._turn.release()
+                self._lock.release()
 
     def note_process(self) -> None:
         self._controller.run_warnings.has_children = True
 
     def abandon(self) -> None:
-        self._is_over = self._is_child = True
-        self._controller.disown()
+        self._has_stopped = self._is_child = True
+        self._controller.abandon_after_fork()
 
     @_guarded
     def finish(self) -> None:
         """A daemon thread may still be at work, and then its window stays as last read."""
-        if not self._is_over:
-            self._is_over = True
+        if not self._has_stopped:
+            self._has_stopped = True
             self._controller.finish()
 
     def why_nothing(self) -> str:
         return self._controller.run_warnings.why_nothing()
 
-    def _give_up(self, cause: str) -> None:
-        self._is_over = True
+    def _stop_after_fault(self, cause: str) -> None:
+        self._has_stopped = True
         try:
-            self._controller.drop()
+            self._controller.discard_window()
         except RuntimeError as error:  # the profiler is off even so
             cause += f"; then {guard.one_line(error)}"
-        if not self._has_complained:
-            self._has_complained = True
-            self._complain(f"recording stopped, and the script goes on without it ({cause}).")
+        if not self._has_warned:
+            self._has_warned = True
+            self._warn(f"recording stopped, and the script goes on without it ({cause}).")

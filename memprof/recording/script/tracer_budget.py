@@ -15,12 +15,12 @@ from typing import Any
 from memprof.recording.safety import is_safe_point
 from memprof.recording.uncompiled import in_compiled_region, uncompiled
 
-MOST_LINES = 50_000
+_MAX_LINES = 50_000
 _RETRY_LINES = 1000
-_OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_POOLS = (threading.__file__, ThreadPoolExecutor.submit.__code__.co_filename)
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_THREAD_RUNNER_FILES = (threading.__file__, ThreadPoolExecutor.submit.__code__.co_filename)
 # After these, it may be another thread that runs the model.
-_HANDOVERS = tuple(
+_THREAD_HANDOFFS = tuple(
     each.__code__
     for each in (threading.Thread.start, threading.Thread.join, ThreadPoolExecutor.submit)
 )
@@ -34,54 +34,62 @@ def is_debugged() -> bool:
 
 
 class TracerBudget:
-    """Calls `pull` on its own thread at a safe point, with whether other threads are the cause."""
+    """Calls `close_window` on its own thread at a safe point, with whether other threads are the cause."""
 
-    def __init__(self, is_displaced: Callable[[], bool], pull: Callable[[bool], None]) -> None:
-        self._is_displaced, self._pull = is_displaced, pull
-        self._left = MOST_LINES
-        self._exit: int | None = None  # the id() of the frame to which this thread's task returns
-        self._is_tied = self._hands_over = False
+    def __init__(
+        self, is_tracer_replaced: Callable[[], bool], close_window: Callable[[bool], None]
+    ) -> None:
+        self._is_tracer_replaced, self._close_window = is_tracer_replaced, close_window
+        self._lines_left = _MAX_LINES
+        self._exit_frame_id: int | None = (
+            None  # the id() of the frame to which this thread's task returns
+        )
+        self._is_counting = self._is_thread_handoff = False
 
-    def tie(self) -> None:
+    def start(self) -> None:
         if is_debugged():
             return
-        self._left, self._exit, self._is_tied = MOST_LINES, None, True
+        self._lines_left, self._exit_frame_id, self._is_counting = _MAX_LINES, None, True
         for frame in _stack():
             frame.f_trace = self._trace
-            if self._exit is None and (frame.f_code.co_filename in _POOLS or not frame.f_back):
-                self._exit = id(frame)
+            if self._exit_frame_id is None and (
+                frame.f_code.co_filename in _THREAD_RUNNER_FILES or not frame.f_back
+            ):
+                self._exit_frame_id = id(frame)
         sys.settrace(self._trace)
 
-    def untie(self) -> None:
-        was_tied, self._is_tied = self._is_tied, False
-        if was_tied and not is_debugged():
+    def stop(self) -> None:
+        was_counting, self._is_counting = self._is_counting, False
+        if was_counting and not is_debugged():
             sys.settrace(None)
             for frame in _stack():
                 frame.f_trace = None
 
     @uncompiled
     def _trace(self, frame: FrameType, event: str, _: object) -> Any:
-        if not self._is_tied or frame.f_code.co_filename.startswith(_OWN):
+        if not self._is_counting or frame.f_code.co_filename.startswith(_OWN_FOLDER):
             return None
-        self._left -= 1
-        if event == "call" and frame.f_code in _HANDOVERS:
-            self._left, self._hands_over = -1, True
+        self._lines_left -= 1
+        if event == "call" and frame.f_code in _THREAD_HANDOFFS:
+            self._lines_left, self._is_thread_handoff = -1, True
         if in_compiled_region():
             return self._trace
-        is_leaving = id(frame) == self._exit and (event == "return" or frame.f_back is not None)
-        if self._left < 0 or is_leaving or self._is_displaced():
+        is_leaving = id(frame) == self._exit_frame_id and (
+            event == "return" or frame.f_back is not None
+        )
+        if self._lines_left < 0 or is_leaving or self._is_tracer_replaced():
             if is_safe_point(frame):
-                self._pull(self._hands_over)
+                self._close_window(self._is_thread_handoff)
                 return None
-            if self._left < 0 and not self._is_displaced():
+            if self._lines_left < 0 and not self._is_tracer_replaced():
                 sys.setprofile(None)  # the tracer alone can be dropped anywhere
-            self._left = _RETRY_LINES
+            self._lines_left = _RETRY_LINES
         return self._trace
 
 
 def _stack() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe()
     while frame:
-        if not frame.f_code.co_filename.startswith(_OWN):
+        if not frame.f_code.co_filename.startswith(_OWN_FOLDER):
             yield frame
         frame = frame.f_back

@@ -14,7 +14,7 @@ from torch import nn
 
 import memprof
 from memprof.recording.holders import program, scanner
-from memprof.recording.holders.naming import Namer, Path
+from memprof.recording.holders.naming import Path, PathNamer
 from memprof.recording.holders.search import Search
 from tests.recording.holders.test_names import SIZE, Slotted, holders, marked
 
@@ -127,7 +127,7 @@ def test_a_large_heap_is_searched_within_bounds(monkeypatch):
         costs.append(len(search.parents))
 
     monkeypatch.setattr(Search, "follow", counting)
-    monkeypatch.setattr(scanner, "_MOST_IN_ALL", 60_000)
+    monkeypatch.setattr(scanner, "_MAX_FOR_FINAL_SEARCH", 60_000)
 
     def main():
         dataset = [[number] for number in range(400_000)]
@@ -169,7 +169,7 @@ def test_a_name_evaluates_to_its_tensor(wrappers):
     search = Search(program.modules(), (type,))
     search.follow([(root, Path.root("root"))], 1000)
     (found,) = search.found
-    assert eval(Namer(program.modules(), search.parents).path(*found).expression) is tensor
+    assert eval(PathNamer(program.modules(), search.parents).path(*found).expression) is tensor
 
 
 def test_a_compiled_model_is_not_compiled_again():

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from memprof.recording.script.failures import failure_in
+from memprof.recording.script.failures import find_oom
 from tests.support import GIB, MIB, line_of
 
 
@@ -18,7 +18,7 @@ from tests.support import GIB, MIB, line_of
     ],
 )
 def test_an_accelerators_message_gives_the_device_and_the_sizes(text, expected):
-    assert failure_in(torch.OutOfMemoryError(text))[:3] == expected
+    assert find_oom(torch.OutOfMemoryError(text))[:3] == expected
 
 
 def test_a_failure_is_found_behind_the_exit_that_it_causes():
@@ -27,7 +27,7 @@ def test_a_failure_is_found_behind_the_exit_that_it_causes():
             torch.empty(1 << 55, dtype=torch.uint8)  # too much
         except RuntimeError:
             raise SystemExit(1) from None
-    failure = failure_in(caught.value)
+    failure = find_oom(caught.value)
     file, line, _ = failure.stack[-1]
     assert failure[:2] == ("cpu", 1 << 55) and f"{file}:{line}".endswith(line_of("too much"))
-    assert failure_in(ValueError("Tried to allocate 2.00 GiB")) is None
+    assert find_oom(ValueError("Tried to allocate 2.00 GiB")) is None

@@ -9,26 +9,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memprof.readers.live.objects import Place, dense_parts, place_of, storage_of
-from memprof.recording.live_scan import Storages, is_plain
+from memprof.readers.live.objects import Location, dense_parts, location_of, storage_of
+from memprof.recording.live_scan import Storages, is_plain_tensor
 from memprof.trace import NEVER, NONE, Ints, Mask, Trace
 
 
-class Serials:
+class StorageIds:
     """Each storage gets a number for its life. Its address would not do, since that is reused."""
 
     def __init__(self) -> None:
-        self._known: dict[Place, tuple[weakref.ref[Any], int]] = {}
+        self._known: dict[Location, tuple[weakref.ref[Any], int]] = {}
         self._numbers = count()
 
-    def living(self, storages: Storages) -> dict[Place, int]:
+    def assign(self, storages: Storages) -> dict[Location, int]:
         """The numbers of `storages`, and of those still alive from before."""
-        known = {place: each for place, each in self._known.items() if each[0]() is not None}
-        for place, storage in storages:
-            if place not in known:
-                known[place] = weakref.ref(storage), next(self._numbers)
+        known = {location: each for location, each in self._known.items() if each[0]() is not None}
+        for location, storage in storages:
+            if location not in known:
+                known[location] = weakref.ref(storage), next(self._numbers)
         self._known = known
-        return {place: number for place, (_, number) in known.items()}
+        return {location: number for location, (_, number) in known.items()}
 
     def storages_on(self, device: str) -> Iterator[torch.UntypedStorage]:
         """Those that have a number and are still alive."""
@@ -36,7 +36,7 @@ class Serials:
             if own == device and (storage := reference()) is not None:
                 yield storage
 
-    def unknown(self, objects: list[Any]) -> Storages:
+    def unassigned(self, objects: list[Any]) -> Storages:
         """The storages of the tensors among `objects`, less most of those already numbered."""
         known = {id(reference()) for reference, _ in self._known.values()}
         with torch._C.DisableTorchFunction():
@@ -44,19 +44,20 @@ class Serials:
                 each
                 for each in objects
                 if issubclass(type(each), Tensor)
-                and not (is_plain(each) and id(each.untyped_storage()) in known)
+                and not (is_plain_tensor(each) and id(each.untyped_storage()) in known)
             ]
-            return [(place_of(each), storage_of(each)) for each in dense_parts(tensors)]
+            return [(location_of(each), storage_of(each)) for each in dense_parts(tensors)]
 
 
-def numbered(trace: Trace, chosen: Mask, serials: dict[Place, int]) -> Ints:
+def ids_of_allocations(trace: Trace, chosen: Mask, storage_ids: dict[Location, int]) -> Ints:
     """A packed weight has no storage, and its made-up address serves as well."""
     allocations = trace.allocations.take(chosen)
-    places = zip(
+    locations = zip(
         trace.strings.decode(allocations.device), allocations.address.tolist(), strict=True
     )
     found = np.full(len(chosen), NONE)
     found[chosen] = [
-        serials.get(place, NONE) if place[1] > 0 else NEVER + place[1] for place in places
+        storage_ids.get(location, NONE) if location[1] > 0 else NEVER + location[1]
+        for location in locations
     ]
     return found

@@ -7,7 +7,7 @@ import torch
 
 from memprof.recording.script.activity import Activity, Kind, Work, describe
 from memprof.recording.script.schedule import Reason, Request, Schedule
-from memprof.recording.script.step_counter import StepCounter, Update
+from memprof.recording.script.step_counter import StepCounter, UpdateOutcome
 
 TRAIN, EVALUATE = Kind(Work.CALL, 1), Kind(Work.CALL, 1, False, False)
 UPDATE = Kind(Work.UPDATE, 2)
@@ -25,15 +25,15 @@ UPDATE = Kind(Work.UPDATE, 2)
 )
 def test_a_step_ends_with_its_last_optimizer(optimizers, steps):
     step_counter = StepCounter()
-    outcomes = [step_counter.updated(ord(name)) for name in optimizers]
-    assert step_counter.updates == outcomes.count(Update.ENDS_STEP) == steps
+    outcomes = [step_counter.count_update(ord(name)) for name in optimizers]
+    assert step_counter.updates == outcomes.count(UpdateOutcome.ENDS_STEP) == steps
 
 
 def test_a_turn_takes_in_every_model_of_a_pipeline():
     step_counter = StepCounter()
     for _ in range(4):
         for model in range(3):
-            step_counter.ended_turn(Kind(Work.CALL, model))
+            step_counter.begin_activity(Kind(Work.CALL, model))
     assert step_counter.step == 3
 
 
@@ -43,11 +43,11 @@ def recorded_steps(steps, skip=2, count=3):
     schedule, found = Schedule(Request(skip, count, None), step_counter), {}
     for calls in steps:
         for activity in (*calls, Activity(UPDATE)):
-            step_counter.ended_turn(activity.kind)
-            if schedule.wants(activity):
+            step_counter.begin_activity(activity.kind)
+            if schedule.should_record(activity):
                 schedule.recorded(activity)
                 found[step_counter.updates] = schedule.reason
-        step_counter.updated(UPDATE.subject)
+        step_counter.count_update(UPDATE.subject)
         schedule.steady_left -= schedule.reason is Reason.STEADY
         schedule.begin_step()
     return found
@@ -97,7 +97,7 @@ def test_a_new_optimizer_takes_the_place_of_one_that_is_gone():
     step_counter = StepCounter()
     for fold in range(3):
         step_counter.replace_optimizer()
-        step_counter.updated(fold)
+        step_counter.count_update(fold)
     assert step_counter.updates == 3
 
 
@@ -112,11 +112,13 @@ def test_a_model_that_joins_a_loop_after_its_cut_is_not_recorded_for_ever():
     schedule = Schedule(Request(2, 3, None), step_counter)
     for request in range(100):
         for activity in [Activity(TRAIN), Activity(EVALUATE)][: 1 + (request >= 50)]:
-            if (turn := step_counter.ended_turn(activity.kind)) and request - 1 in recorded:
-                schedule.should_read()
+            if (
+                iteration := step_counter.begin_activity(activity.kind)
+            ) and request - 1 in recorded:
+                schedule.should_flush()
                 schedule.charge(5000)
-                schedule.cuts(turn)
-            if schedule.wants(activity):
+                schedule.cuts_loop(iteration)
+            if schedule.should_record(activity):
                 schedule.recorded(activity)
                 recorded.append(request)
     assert recorded == [0, 1, 2, 50]

@@ -13,58 +13,58 @@ from typing import Any
 
 from torch._C._profiler import _RecordFunctionFast
 
-from memprof.readers.live.objects import LiveScan, Place
-from memprof.readers.live.walk import COLLECTOR_MARK, DEATH_MARK
+from memprof.readers.live.objects import LiveScan, Location
+from memprof.readers.live.walk import FREE_MARK, GC_MARK
 from memprof.recording.live_scan import Storages
 from memprof.recording.uncompiled import uncompiled
 
 
-class DeathWatch:
+class FreeWatcher:
     """A storage's Python object lives as long as the storage, so a weak reference tells."""
 
     def __init__(self, live_scan: LiveScan, storages: Storages) -> None:
-        self._deaths = live_scan.deaths
+        self._frees = live_scan.frees
         self._references: dict[int, weakref.ref[Any]] = {}  # by the id() of the storage
-        self._living: Counter[int] = Counter()  # several storages may wrap one foreign allocation
-        numbers: dict[Place, int] = {}
-        for place, storage in storages:
-            self._watch(storage, numbers.setdefault(place, len(numbers)))
+        self._alive: Counter[int] = Counter()  # several storages may wrap one foreign allocation
+        numbers: dict[Location, int] = {}
+        for location, storage in storages:
+            self._watch(storage, numbers.setdefault(location, len(numbers)))
         live_scan.watched = list(numbers)
         self._numbers = count(len(numbers))
-        gc.callbacks.append(self._collects)
+        gc.callbacks.append(self._on_gc)
 
-    def add(self, storages: dict[Place, list[Any]]) -> dict[int, Place]:
+    def add(self, storages: dict[Location, list[Any]]) -> dict[int, Location]:
         """Gives the number of each place that has a storage not watched yet."""
         added = {}
-        for place, own in storages.items():
+        for location, own in storages.items():
             number = next(self._numbers)
             if sum(self._watch(storage, number) for storage in own):
-                added[number] = place
+                added[number] = location
         return added
 
     def close(self) -> None:
         self._references.clear()
-        if self._collects in gc.callbacks:
-            gc.callbacks.remove(self._collects)
+        if self._on_gc in gc.callbacks:
+            gc.callbacks.remove(self._on_gc)
 
     def _watch(self, storage: Any, number: int) -> bool:
         known = self._references.get(id(storage))
         if known is not None and known() is storage:
             return False
-        self._living[number] += 1
-        self._references[id(storage)] = weakref.ref(storage, partial(self._died, number))
+        self._alive[number] += 1
+        self._references[id(storage)] = weakref.ref(storage, partial(self._on_free, number))
         return True
 
     @uncompiled
-    def _died(self, number: int, _: object) -> None:
-        self._living[number] -= 1
-        if not self._living[number]:
+    def _on_free(self, number: int, _: object) -> None:
+        self._alive[number] -= 1
+        if not self._alive[number]:
             # The mark is on the profiler's own clock, but other threads cannot leave one.
-            self._deaths[number] = time.time_ns()
-            with _RecordFunctionFast(f"{DEATH_MARK}{number}"):
+            self._frees[number] = time.time_ns()
+            with _RecordFunctionFast(f"{FREE_MARK}{number}"):
                 pass
 
     @uncompiled
-    def _collects(self, phase: str, facts: dict[str, int]) -> None:
-        with _RecordFunctionFast(f"{COLLECTOR_MARK}{phase}#{facts['generation']}"):
+    def _on_gc(self, phase: str, info: dict[str, int]) -> None:
+        with _RecordFunctionFast(f"{GC_MARK}{phase}#{info['generation']}"):
             pass

@@ -8,24 +8,24 @@ from contextlib import suppress
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
-_OF_TYPE: Mapping[str, Any] = vars(type)
+_TYPE_MEMBERS: Mapping[str, Any] = vars(type)
 bases, members, flags, class_name = (
-    _OF_TYPE[name].__get__ for name in ("__mro__", "__dict__", "__flags__", "__name__")
+    _TYPE_MEMBERS[name].__get__ for name in ("__mro__", "__dict__", "__flags__", "__name__")
 )
-_HEAP_TYPE, _HAS_REFERENCES = 1 << 9, 1 << 14
+_HEAP_TYPE, _HAVE_GC = 1 << 9, 1 << 14
 # Other computed attributes may make what they return.
-_STORED = {
+_STORED_ATTRIBUTES = {
     *("__defaults__", "__kwdefaults__", "__traceback__", "__cause__", "__context__"),
     *("args", "tb_next", "_backward_hooks"),
 }
 
 
-def is_made_in_c(kind: type) -> bool:
+def is_static_type(kind: type) -> bool:
     return not flags(kind) & _HEAP_TYPE
 
 
-def has_references(kind: type) -> bool:
-    return bool(flags(kind) & _HAS_REFERENCES)
+def supports_gc(kind: type) -> bool:
+    return bool(flags(kind) & _HAVE_GC)
 
 
 def module_of(kind: type) -> str:
@@ -48,6 +48,8 @@ def slots(instance: object) -> Iterator[tuple[str, object]]:
     for base in bases(type(instance)):
         for name, descriptor in list(members(base).items()):
             kind = type(descriptor)
-            if kind is MemberDescriptorType or (kind is GetSetDescriptorType and name in _STORED):
+            if kind is MemberDescriptorType or (
+                kind is GetSetDescriptorType and name in _STORED_ATTRIBUTES
+            ):
                 with suppress(AttributeError, TypeError):
                     yield name, descriptor.__get__(instance)

@@ -20,12 +20,12 @@ _PROFILER_STARTS = (
 )
 
 
-class YieldingRecording:
+class InterruptibleRecording:
     """A context manager. Afterwards, `result` is the finished profiler, if one could run."""
 
     def __init__(self) -> None:
         self.result: Recording | None = None
-        self.was_displaced = False  # by another profiler, for some or all of the time
+        self.was_interrupted = False  # by another profiler, for some or all of the time
         self.had_threads = False  # whose allocations the profiler does not see
         self._running: Recording | None = None
         self._thread, self._patches = threading.get_ident(), ExitStack()
@@ -33,18 +33,18 @@ class YieldingRecording:
     def __enter__(self) -> None:
         self.had_threads = threading.active_count() > 1
         if torch._C._autograd._profiler_enabled() or profiler._is_profiler_enabled:
-            self.was_displaced = True
+            self.was_interrupted = True
             return
         self._running = Recording()
         self._running.start()
-        self._precede(threading.Thread, "start", self._note_thread)
+        self._patch_before(threading.Thread, "start", self._note_thread)
         for module, name in _PROFILER_STARTS:
-            self._precede(module, name, self._make_way)
+            self._patch_before(module, name, self._stop_for_other_profiler)
 
     def __exit__(self, *_: object) -> None:
         self._patches.close()
         running, self._running = self._running, None
-        if running and self.was_displaced:
+        if running and self.was_interrupted:
             # A profiler on another thread has ended Kineto's one trace, and stopping needs one.
             running.profiler._prepare_trace()  # type: ignore[union-attr]
             running.stop()
@@ -55,20 +55,20 @@ class YieldingRecording:
     def _note_thread(self) -> None:
         self.had_threads = True
 
-    def _make_way(self) -> None:
-        self.was_displaced = True
+    def _stop_for_other_profiler(self) -> None:
+        self.was_interrupted = True
         if self._running and threading.get_ident() == self._thread:
             self.result, self._running = self._running, None
             _end_scopes(instances(profiler.record_function))
             self.result.stop()
 
-    def _precede(self, owner: object, name: str, action: Callable[[], None]) -> None:
+    def _patch_before(self, owner: object, name: str, action: Callable[[], None]) -> None:
         function = getattr(owner, name)
 
         @wraps(function)
-        def preceded(*args: Any, **kwargs: Any) -> Any:
+        def patched(*args: Any, **kwargs: Any) -> Any:
             action()
             return function(*args, **kwargs)
 
-        setattr(owner, name, preceded)
+        setattr(owner, name, patched)
         self._patches.callback(setattr, owner, name, function)
