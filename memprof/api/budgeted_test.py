@@ -125,7 +125,7 @@ class BudgetedTest:
             try:
                 trace = result.read(recording)
             except EvidenceError as error:
-                if str(error) in (result._ON_META, str(no_memory_error(recording, True))):
+                if str(error) in (result.ON_META, str(no_memory_error(recording, True))):
                     return None  # the test's thread allocated nothing, so the counters decide
                 raise
             return budget.without_bystanders(inference.build(trace))

@@ -88,7 +88,7 @@ def is_plain_tensor(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and torch._C._has_storage(tensor)
 
 
-def count(found: list[Any]) -> ScanResult:
+def scan(found: list[Any]) -> ScanResult:
     """The storages of the tensors, modules and optimizers in `found`."""
     tensors = [each for each in found if issubclass(type(each), Tensor)]
     modules = [each for each in found if issubclass(type(each), nn.Module)]

@@ -5,19 +5,19 @@ from typing import Any, TypeVar
 
 import torch
 
+from memprof.readers.live.torch_versions import require_recording_support
+
+require_recording_support()
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _eval_frame: Any = torch._C._dynamo.eval_frame  # importing torch._dynamo itself takes seconds
 
 
 def uncompiled(function: _Function) -> _Function:
     """Dynamo leaves this function's frames alone, but not those that it calls."""
-    if hasattr(_eval_frame, "set_code_exec_strategy"):
-        strategy = _eval_frame._FrameExecStrategy(
-            _eval_frame._FrameAction.SKIP, _eval_frame._FrameAction.DEFAULT
-        )
-        _eval_frame.set_code_exec_strategy(function.__code__, strategy)
-    else:  # before torch 2.7
-        _eval_frame.skip_code(function.__code__)
+    actions = _eval_frame._FrameAction
+    strategy = _eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
+    _eval_frame.set_code_exec_strategy(function.__code__, strategy)
     return function
 
 

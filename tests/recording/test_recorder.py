@@ -1,3 +1,4 @@
+import gc
 import json
 import threading
 import weakref
@@ -8,7 +9,8 @@ from torch.profiler import profile, record_function, schedule
 from torch.testing._internal.two_tensor import TwoTensor
 
 import memprof
-from memprof.readers.live.graphs import CAN_READ_GRAPHS
+from memprof.readers.live import ooms, torch_versions
+from memprof.readers.live.torch_versions import CAN_READ_GRAPHS
 from tests.support import level_at, line_of
 from tests.support.runs import Loop, nbytes, profiled
 
@@ -81,7 +83,7 @@ def test_it_changes_nothing_and_keeps_nothing():
     assert reference() is None and memprof.categorize(prof).peak().bytes
 
 
-def test_each_window_of_a_schedule_has_its_own_census():
+def test_each_window_of_a_schedule_has_its_own_live_scan():
     loop, kept, windows = Loop(), [], []
     plan = schedule(wait=0, warmup=1, active=1)
     with memprof.record(
@@ -95,8 +97,10 @@ def test_each_window_of_a_schedule_has_its_own_census():
     assert [size - opening[0] for size in opening] == [0, 2000, 4000]
 
 
-@pytest.mark.parametrize("caught", [True, False])
-def test_a_real_out_of_memory_error(caught, tmp_path):
+@pytest.mark.parametrize(("caught", "needs_export"), [(True, False), (False, False), (True, True)])
+def test_a_real_out_of_memory_error(caught, needs_export, tmp_path, monkeypatch):
+    if needs_export:  # as before torch 2.13
+        monkeypatch.setattr(ooms, "HAS_TRACE_ACTIVITIES", False)
     loop = Loop()
     recording = memprof.record()
     with pytest.raises(ZeroDivisionError if caught else RuntimeError), recording:
@@ -117,6 +121,20 @@ def test_a_real_out_of_memory_error(caught, tmp_path):
     assert oom.alive.sum() == level_at(result, oom.time_ns).sum()
     assert "out of memory" in [text.get_text() for text in result.plot().texts]
     assert memprof.load(tmp_path / "trace.json").oom().requested_bytes == 1 << 60
+
+
+def test_a_profiler_that_cannot_start_leaves_no_callback(monkeypatch):
+    callbacks = list(gc.callbacks)
+    monkeypatch.setattr(profile, "start_trace", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        memprof.record().start_trace()
+    assert gc.callbacks == callbacks
+
+
+def test_a_torch_that_is_too_old_is_named(monkeypatch):
+    monkeypatch.delattr(torch._C._dynamo.eval_frame, "set_code_exec_strategy")
+    with pytest.raises(memprof.MemprofError, match=r"needs torch 2\.7 or later"):
+        torch_versions.require_recording_support()
 
 
 def test_a_name_that_is_not_utf8_costs_only_that_name():

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-# Without `.data`, a saved tensor can be had only by unpacking it, which may run the user's hooks.
-CAN_READ_GRAPHS = hasattr(torch._C._autograd.SavedTensor, "data")
+from memprof.readers.live.torch_versions import CAN_READ_GRAPHS
+
 _grad_fn = vars(torch._C.TensorBase)["grad_fn"].__get__
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from memprof.allocator.settings import Settings
+from memprof.readers.live.torch_versions import runtime_allocator_settings
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -64,8 +65,7 @@ def cumulative_allocated() -> dict[str, int]:
 def allocator_settings() -> Settings:
     """torch reads the environment for good when it is first asked, and a script that has not
     started its accelerator may still set that."""
-    ask = getattr(torch._C, "_accelerator_getAllocatorSettings", None)
-    return Settings.of(os.environ, ask() if ask and any(_accelerators()) else "")
+    return Settings.of(os.environ, runtime_allocator_settings() if any(_accelerators()) else "")
 
 
 def rank() -> int | None:
@@ -77,5 +77,5 @@ def _accelerators() -> Iterator[tuple[str, Any, int]]:
     """Each one's name, its module of torch, and its number."""
     for kind in ("cuda", "xpu"):
         backend = getattr(torch, kind)
-        if hasattr(backend, "memory_reserved") and backend.is_initialized():
+        if backend.is_initialized():
             yield from ((f"{kind}:{at}", backend, at) for at in range(backend.device_count()))

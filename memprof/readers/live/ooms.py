@@ -1,8 +1,11 @@
 """Out-of-memory events. The event tree shows Python none of their fields."""
 
+import gzip
 import json
+import shutil
 import tempfile
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,7 @@ from memprof.readers import chrome
 from memprof.readers.chrome.devices import device_name
 from memprof.readers.live.names import text_of
 from memprof.readers.live.objects import OomDetails
+from memprof.readers.live.torch_versions import HAS_TRACE_ACTIVITIES
 from memprof.semantics.marks import FAILURE_EVENT
 from memprof.trace import Ooms, Strings
 
@@ -30,25 +34,48 @@ def read(rows: list[tuple[int, int, int]], known: list[OomDetails], strings: Str
     )
 
 
+class ChromeExport:
+    """A profiler's Chrome trace in a temporary file, since torch can export a result only once."""
+
+    def __init__(self, export: Callable[[str], object]) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="memprof-")
+        self._path = Path(self._folder.name, "trace.json")
+        export(str(self._path))
+
+    def oom_details(self) -> list[OomDetails]:
+        with self._path.open("rb") as stream:
+            trace = chrome.read(stream)
+        sizes = trace.ooms.requested.tolist(), trace.ooms.reserved.tolist()
+        return list(zip(trace.strings.decode(trace.ooms.device), *sizes, strict=True))
+
+    def copy_to(self, path: str) -> None:
+        opener = gzip.open if str(path).endswith(".gz") else open
+        with self._path.open("rb") as source, opener(path, "wb") as copy:
+            shutil.copyfileobj(source, copy)
+
+    def close(self) -> None:
+        self._folder.cleanup()
+
+
+def needs_export(result: Any) -> bool:
+    """Whether a raw result has an out-of-memory event whose fields only its export shows."""
+    return not HAS_TRACE_ACTIVITIES and any(
+        text_of(event) == FAILURE_EVENT for event in result.events()
+    )
+
+
 def details(result: Any) -> list[OomDetails]:
-    """For a result that no one else will export, since that can be done just once."""
-    if hasattr(result, "trace_activities"):
+    """Returns the fields of each event. This may use up the raw result's only export."""
+    if HAS_TRACE_ACTIVITIES:
         return from_activities(result)
-    with tempfile.TemporaryDirectory(prefix="memprof-") as folder:
-        result.save(str(Path(folder, "trace.json")))
-        return from_export(Path(folder, "trace.json"))
-
-
-def from_export(path: Path) -> list[OomDetails]:
-    """Older versions of torch give the fields only in the Chrome export."""
-    with path.open("rb") as stream:
-        trace = chrome.read(stream)
-    sizes = trace.ooms.requested.tolist(), trace.ooms.reserved.tolist()
-    return list(zip(trace.strings.decode(trace.ooms.device), *sizes, strict=True))
+    with closing(ChromeExport(result.save)) as export:
+        return export.oom_details()
 
 
 def from_activities(result: Any) -> list[OomDetails]:
-    """Newer versions of torch give the fields as a fragment of JSON."""
+    """Returns the fields of each event without an export, or [] if torch does not show them."""
+    if not HAS_TRACE_ACTIVITIES:
+        return []
     found = []
     with suppress(AttributeError, RuntimeError, ValueError, KeyError):
         failed = [each for each in result.trace_activities() if text_of(each) == FAILURE_EVENT]

@@ -1,25 +1,31 @@
 """A finished profiler, as a `Trace`."""
 
+import gc
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from memprof.errors import EvidenceError, InputError
 from memprof.readers.events import MemoryEvents, pair
-from memprof.readers.live import holds, machine, ooms, profiler, storages, wrappers
+from memprof.readers.live import graphs, holds, machine, ooms, profiler, storages, wrappers
 from memprof.readers.live import live_scan as merge
 from memprof.readers.live.objects import (
     LiveScan,
     OomDetails,
     RootModule,
     StorageRecord,
+    dense_parts,
     describe,
+    location_of,
     prefixes,
     qualified,
 )
-from memprof.readers.live.reachable import reachable_addresses
 from memprof.readers.live.tensors import TensorReferences
 from memprof.readers.live.walk import EventTreeWalk
 from memprof.semantics.marks import PROFILER_STEP
@@ -43,8 +49,9 @@ from memprof.trace import (
 from memprof.trace.columns import mask_of
 from memprof.trace.shapes import LARGEST_NUMBER
 
+_use_count = vars(torch._C.TensorBase)["_use_count"]
 _NO_EVENTS = "No memory event was recorded: this shows only what was alive beforehand."
-_ON_META = (
+ON_META = (
     "Most operators ran on meta or fake tensors, which hold no memory, so this measures nothing "
     "of them. Run on a real device."
 )
@@ -81,48 +88,48 @@ def read(result: Any, model: object = None, strict: bool = True) -> Trace:
         profiler.require_flags(flags, strict)
     if flags is None or not (has_memory or (live_scan and walk.ops)):
         if walk.on_meta:
-            raise EvidenceError(_ON_META)
+            raise EvidenceError(ON_META)
         raise profiler.no_memory_error(result, bool(walk.ops))
 
-    failures = (live_scan and live_scan.failures) or (
-        ooms.from_activities(raw) if walk.ooms else []
-    )
-    trace = _tables(walk, failures, live_scan, model)
+    notes = [note for flag, note in _MISSING_FLAG_NOTES.items() if not flags[flag]]
+    notes += [_NO_EVENTS] * (not has_memory)
+    failures = ooms.from_activities(raw) if walk.ooms else []
+    trace = assemble(walk, live_scan, model, failures, flags["record_shapes"], notes)
     if unreported := _device_without_events(trace):
         raise EvidenceError(_NO_ALLOCATOR_EVENTS.format(unreported))
     # A window may well allocate nothing, but then it uses only what the census found.
     if not has_memory and (trace.allocations.origin == Origin.SEEN).any():
         raise profiler.no_memory_error(result, True)
-    notes = [loss for flag, loss in _MISSING_FLAG_NOTES.items() if not flags[flag]]
-    notes += [_NO_EVENTS] * (not has_memory)
-    return _finished(trace, walk, live_scan, flags["record_shapes"], notes)
+    return trace
 
 
-def assemble(walk: EventTreeWalk, live_scan: LiveScan) -> Trace:
-    """For a recorder that sets the profiler's flags and reads its results itself."""
-    return _finished(_tables(walk, live_scan.failures, live_scan, None), walk, live_scan, True, [])
-
-
-def _finished(
-    trace: Trace,
+def assemble(
     walk: EventTreeWalk,
     live_scan: LiveScan | None,
-    has_tensors: bool,
-    notes: list[str],
+    model: nn.Module | None = None,
+    failures: Sequence[OomDetails] = (),
+    has_tensors: bool = True,
+    first_notes: Sequence[str] = (),
 ) -> Trace:
+    """Joins the profiler's events with a capture window's `live_scan`, or with `model`.
+
+    `failures` are the fields of the out-of-memory events, for when `live_scan` has none.
+    """
+    trace = _tables(walk, (live_scan and live_scan.failures) or list(failures), live_scan, model)
     evidence = {Evidence.TIMES, Evidence.ADDRESSES, Evidence.OPERATORS, Evidence.LIVE_PROCESS}
     evidence |= {Evidence.TENSORS} if has_tensors else set()
     evidence |= {Evidence.LIVE_SCAN} if live_scan else set()
     evidence |= {Evidence.HOLDERS} if live_scan and live_scan.searches else set()
+    caveat = None
     if _ran_on_meta(walk, trace):
-        trace, notes = replace(trace, caveat=_ON_META), [_ON_META, *notes]
+        caveat = ON_META
     elif unreported := _device_without_events(trace):
-        trace, notes = (
-            replace(trace, caveat=_NO_ALLOCATOR_EVENTS.format(unreported)),
-            [_NO_ALLOCATOR_EVENTS.format(unreported), *notes],
-        )
-    notes += [*trace.notes, *(live_scan.notes if live_scan else ())]
-    return replace(trace, evidence=frozenset(evidence), notes=tuple(notes))
+        caveat = _NO_ALLOCATOR_EVENTS.format(unreported)
+    notes = [caveat] if caveat else []
+    notes += [*first_notes, *trace.notes, *(live_scan.notes if live_scan else ())]
+    return replace(
+        trace, evidence=frozenset(evidence), notes=tuple(notes), caveat=caveat or trace.caveat
+    )
 
 
 def _device_without_events(trace: Trace) -> str | None:
@@ -232,7 +239,7 @@ def _tables(
         return trace
     # A recorder's last search saw the program as it was at the end, and it may have run on since.
     held = allocations.address[trace.holds.allocation[trace.holds.time == end]].tolist()
-    return wrappers.with_estimated_ends(trace, on_wrappers, held + reachable_addresses())
+    return wrappers.with_estimated_ends(trace, on_wrappers, held + _reachable_addresses())
 
 
 def _ops(walk: EventTreeWalk) -> tuple[Ops, Ints]:
@@ -276,3 +283,27 @@ def _calls(walk: EventTreeWalk, models: dict[int, RootModule], prefix: dict[int,
 def _opening_totals(live_scan: LiveScan | None, start: int, walk: EventTreeWalk) -> Totals:
     totals = live_scan.totals.items() if live_scan else ()
     return Totals.from_rows([(walk.strings.code(device), start, *pair) for device, pair in totals])
+
+
+def _reachable_addresses() -> list[int]:
+    """The storages of the tensors that Python refers to, with their gradients and graphs."""
+    with torch._C.DisableTorchFunction():
+        tensors, gradients = _referred_to(), []
+        for tensor in filter(graphs.is_leaf, tensors):
+            with suppress(RuntimeError, AttributeError):  # half built
+                gradients.append(tensor.grad)
+        saved = list(graphs.saved_in_graphs(tensors))
+        return [location_of(part)[1] for part in dense_parts([tensors, gradients, saved])]
+
+
+def _referred_to() -> list[Tensor]:
+    """A tensor's Python object lives for as long as C++ has the tensor, which takes one reference
+    to it. That one does not count here."""
+    tensors = [each for each in gc.get_objects() if issubclass(type(each), Tensor)]
+    tensors.append(Tensor())  # nothing else refers to it
+    *counts, unreferred = map(sys.getrefcount, tensors)
+    return [
+        tensor
+        for tensor, count in zip(tensors, counts, strict=False)
+        if count - unreferred > (_use_count(tensor) > 1)
+    ]

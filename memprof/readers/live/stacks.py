@@ -17,7 +17,10 @@ from memprof.trace import NONE, Frames, Strings
 _PYTHON_CALL = _profiler._ExtraFields_PyCall
 _CALLS = (_PYTHON_CALL, _profiler._ExtraFields_PyCCall)
 _Site = tuple[str, int, str]  # file, line and function
-_RUNNER = re.compile(r"memprof[/\\](?:recording[/\\]script|simulation)[/\\](\w+)\.py$")
+# The files that launch and observe a script. The group is the module's name.
+_RUNNER = re.compile(
+    r"memprof[/\\](?:recording[/\\](?:script[/\\]|(?=capture\.))|simulation[/\\])(\w+)\.py$"
+)
 
 
 class PythonCall:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from memprof.readers.live.torch_versions import sharding_planner_class
 from memprof.recording import tracing
 from memprof.recording.script import probes
 from memprof.recording.script.imports import when_imported
@@ -89,9 +90,9 @@ def _stop_muting(*_: object) -> None:
 
 def _mute_sharding() -> None:
     """DTensor plans each new call on fake tensors, and one on a list in quadratic time."""
-    owner = getattr(sys.modules[SHARDING_MODULE], SHARDING_PLANNER[0], None)
-    if (plan := getattr(owner, SHARDING_PLANNER[1], None)) is None:
+    if (owner := sharding_planner_class()) is None:
         return
+    plan = getattr(owner, SHARDING_PLANNER[1])
 
     @wraps(plan)
     def muted(*arguments: Any, **options: Any) -> Any:

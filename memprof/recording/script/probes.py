@@ -20,6 +20,7 @@ from torch._functorch import apis, eager_transforms
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
+from memprof.readers.live.torch_versions import keep_unwrappable_by_dynamo
 from memprof.recording.holders.program import is_own_file
 from memprof.recording.script.activity import Work, is_model
 from memprof.recording.script.imports import when_imported
@@ -93,8 +94,7 @@ def _probe_transforms(listener: Listener) -> None:
         (eager_transforms, "_vjp_with_argnums"),
         (eager_transforms, "_jvp_with_argnums"),
     ):
-        if hasattr(module, name):
-            _replace(module, name, lambda transform: _probe(transform, listener, Work.CALL))
+        _replace(module, name, lambda transform: _probe(transform, listener, Work.CALL))
     _replace(torch.func, "functionalize", lambda transform: _probing_results(transform, listener))
 
 
@@ -268,8 +268,7 @@ def _probing_compiler(compile_: Function, listener: Listener) -> Function:
         if model is None or compiled is model or type(compiled) is not FunctionType:
             return compiled
         probe = _probe(compiled, listener, Work.CALL)
-        if hasattr(probe, "_torchdynamo_wrapper_id"):  # so that Dynamo can still unwrap it
-            probe._torchdynamo_wrapper_id = id(probe)
+        keep_unwrappable_by_dynamo(probe)
         return probe
 
     return uncompiled(probing)

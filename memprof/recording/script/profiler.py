@@ -13,7 +13,6 @@ import torch
 from torch._C._autograd import _disable_profiler, _enable_profiler, _prepare_profiler
 
 from memprof.recording.script.probes import with_original_module_call
-from memprof.recording.weak_references import install_release_override
 
 # Kineto announces each start and stop, and the CPU allocator warns of each older allocation's free.
 # Neither level can be set from Python once torch is loaded.
@@ -46,7 +45,6 @@ class Profiler:
 
     def start(self) -> None:
         options = self._options
-        install_release_override()
         _prepare(options)
         self._log_levels = _log_level(_KINETO_LEVEL).value, _log_level(_C10_LEVEL).value
         _log_level(_KINETO_LEVEL).value = _KINETO_SILENT

@@ -8,7 +8,6 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from memprof.recording.script.activity import Activity, Kind, Work
-from memprof.recording.script.input_sizes import InputSizes
 from memprof.recording.script.step_counter import StepCounter
 
 # Limits on one loop inside a step, in operators, so that they are the same on any machine.
@@ -17,6 +16,8 @@ MIN_ITERATIONS = 3  # enough to see growth
 WARM_UP_STEPS = 2  # recorded in case the script ends or is killed early
 _MAX_NEW_KINDS = 4  # in each mode, so that none crowds out evaluation
 _LARGER = 1.5
+_FIRST_MARGIN, _MARGIN_STEP, _LAST_MARGIN = 1.02, 0.04, 1.25
+_MAX_KINDS = 1000  # a script may make a new model for each call
 
 
 class Reason(StrEnum):
@@ -50,6 +51,40 @@ class _LoopCost:
     iterations_flushed: int = 0
 
 
+class _InputSizes:
+    """Notices an input that is larger than every earlier one, in elements or along an axis."""
+
+    def __init__(self) -> None:
+        # Inputs are compared with those that have as many axes, so that the axes correspond.
+        self._largest: dict[tuple[Kind, int], tuple[int, ...]] = {}
+        self._growing: set[Kind] = set()
+        self._margin = _FIRST_MARGIN
+
+    def is_new_largest(self, activity: Activity) -> bool:
+        """Takes each activity, and says whether its input exceeds the largest by the margin.
+
+        An input that grows with every call, as in generation, does so only the first time.
+        """
+        sizes, key = (activity.elements, *activity.axes), (activity.kind, len(activity.axes))
+        largest = self._largest.get(key)
+        if largest is None:
+            if len(self._largest) < _MAX_KINDS:
+                self._largest[key] = sizes
+            return False
+        self._largest[key] = tuple(map(max, sizes, largest))
+        if self._largest[key] == largest:
+            self._growing.discard(activity.kind)
+            return False
+        was_growing = activity.kind in self._growing
+        self._growing.add(activity.kind)
+        pairs = zip(sizes, largest, strict=True)
+        return not was_growing and any(new > old * self._margin for new, old in pairs)
+
+    def raise_margin(self) -> None:
+        """After each jump that is recorded, so that batches of random lengths cost little."""
+        self._margin = min(self._margin + _MARGIN_STEP, _LAST_MARGIN)
+
+
 class Schedule:
     """A step is recorded if it is one of the first, one of those asked for, or brings something
     new. Inside it, a loop is recorded until it ends or has cost too much."""
@@ -61,7 +96,7 @@ class Schedule:
         self.last_missed: dict[tuple[int, Kind | None], int] = {}
         self.has_ignored_kinds = False
         self._largest: dict[Kind, int] = {}  # each recorded kind's input
-        self._input_sizes = InputSizes()
+        self._input_sizes = _InputSizes()
         self._longest: Counter[Kind] = Counter()  # its most calls in a recorded step
         self._only_in_warm_up: set[Kind] = set()
         self._admitted: defaultdict[tuple[Work, bool, bool], set[Kind]] = defaultdict(set)

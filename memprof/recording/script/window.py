@@ -11,7 +11,6 @@ from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch._C._profiler import _RecordFunctionFast
 from torch.optim import Optimizer
@@ -19,9 +18,7 @@ from torch.profiler import record_function
 
 from memprof.readers.live import ooms, result
 from memprof.readers.live.walk import TIME_MARK, EventTreeWalk
-from memprof.recording import bookends
-from memprof.recording.free_watcher import FreeWatcher
-from memprof.recording.holders.scanner import ReferrerScanner
+from memprof.recording.capture import CaptureWindow, end_open_scopes
 from memprof.recording.live_scan import instances
 from memprof.recording.script.activity import Kind
 from memprof.recording.script.failures import OomError
@@ -59,22 +56,20 @@ class Window:
         self.entries: list[Entry] = []
         self.profiler: Profiler | None = None
         self._storage_ids, self._walk = storage_ids, EventTreeWalk()
-        self._live_scan, storages = bookends.opening(instances(Tensor, nn.Module, Optimizer))
-        self._live_scan.prefixes = prefixes
-        self._watch = FreeWatcher(self._live_scan, storages)
-        self.scanner = ReferrerScanner(self._live_scan, self._watch)
-        self._opening = self._closing = storage_ids.assign(storages)
+        self.capture, storages = CaptureWindow.open()
+        self.capture.live_scan.prefixes = prefixes
+        self._opening_ids = self._closing_ids = storage_ids.assign(storages)
         self._marks = count()
         self._edges: list[int] = []  # the marks at which the profiler started and stopped
-        self._failure: OomError | None = None
+        self._oom: OomError | None = None
 
     @property
-    def failures(self) -> int:
+    def oom_count(self) -> int:
         return len(self._walk.ooms)
 
     def start(self) -> None:
         self.profiler = Profiler()
-        self.profiler.start()
+        self.capture.start(self.profiler.start)
         self._edges.append(self.mark())
 
     def mark(self) -> int:
@@ -84,53 +79,51 @@ class Window:
             return number
 
     def stop(self, is_final: bool) -> int:
-        """Gives the number of operators since `start`."""
+        """Stops and reads the profiler. Returns the number of operators since `start`."""
         profiler, self.profiler = self.profiler, None
         if profiler is None:
             return 0
         try:
             self._edges.append(self.mark())
             objects = instances(record_function, nn.Module, Optimizer, *[Tensor] * is_final)
-            _end_scopes(objects)
-        finally:
-            if is_final:
-                self.unwatch()
-            raw = profiler.stop()
-        operators, failures = self._walk.op_count, self.failures
-        self._walk.add(raw)
-        if self.failures > failures:
-            self._live_scan.failures += ooms.details(raw)
+            end_open_scopes(objects)
+        except BaseException:
+            profiler.stop()
+            raise
+        operators_before = self._walk.op_count
+        storages = self.capture.stop(lambda: self._read(profiler.stop()), objects, is_final)
         if is_final:
-            self.scanner.finish(lambda _: objects)
-        owned = bookends.close(self._live_scan, objects)
-        if is_final:
-            self._closing = self._storage_ids.assign(owned + self._storage_ids.unassigned(objects))
-        return self._walk.op_count - operators
+            storages += self._storage_ids.unassigned(objects)
+            self._closing_ids = self._storage_ids.assign(storages)
+        return self._walk.op_count - operators_before
 
-    def unwatch(self) -> None:
-        self._watch.close()
+    def _read(self, raw: Any) -> None:
+        ooms_before = self.oom_count
+        self._walk.add(raw)
+        if self.oom_count > ooms_before:
+            self.capture.live_scan.failures += ooms.details(raw)
 
     def discard(self, is_preempted: bool) -> None:
-        self.unwatch()
+        self.capture.abandon()
         profiler, self.profiler = self.profiler, None
         if profiler:
-            _end_scopes(instances(record_function))
+            end_open_scopes(instances(record_function))
             profiler.discard(is_preempted)
 
-    def fail(self, failure: OomError | None) -> int:
-        """For a window that is never started: its census is all that it shows."""
-        self.unwatch()
-        self.scanner.finish(lambda _: instances(Tensor))
-        self._failure, number = failure, next(self._marks)
+    def close_unstarted(self, oom: OomError | None) -> int:
+        """Ends a window that shows only its live-tensor scan and `oom`. Returns a mark for now."""
+        self.capture.close_unstarted()
+        self._oom, number = oom, next(self._marks)
         self._walk.marks[number] = time.time_ns()
         return number
 
     def recorded(self) -> RecordedWindow:
+        """Returns what has been read so far, with memprof's own pauses cut from the clock."""
         marks = self._walk.marks
-        frame = self._walk.stacks.of_stack(self._failure.stack) if self._failure else NONE
-        trace = result.assemble(self._walk, self._live_scan)
-        if self._failure:
-            trace = replace(trace, ooms=self._ooms(trace, self._failure, frame))
+        frame = self._walk.stacks.of_stack(self._oom.stack) if self._oom else NONE
+        trace = result.assemble(self._walk, self.capture.live_scan)
+        if self._oom:
+            trace = replace(trace, ooms=self._ooms(trace, self._oom, frame))
         edges = np.array([marks[number] for number in self._edges], np.int64)
         searches = np.array(list(self._walk.searches.values()), np.int64).reshape(-1, 2)
         pauses = (
@@ -142,10 +135,12 @@ class Window:
         entries = [each for each in self.entries if each.time in marks]
         times = warp(np.array([marks[each.time] for each in entries], np.int64)).tolist()
         allocations = trace.allocations
-        opening = ids_of_allocations(trace, allocations.start == BEFORE, self._opening)
+        opening = ids_of_allocations(trace, allocations.start == BEFORE, self._opening_ids)
         return RecordedWindow(
             Part(
-                trace, opening, ids_of_allocations(trace, allocations.end == NEVER, self._closing)
+                trace,
+                opening,
+                ids_of_allocations(trace, allocations.end == NEVER, self._closing_ids),
             ),
             [each._replace(time=at) for each, at in zip(entries, times, strict=True)],
         )
@@ -156,14 +151,6 @@ class Window:
             time=trace.end - 1,
             requested=failure.requested,
             free=failure.free,
-            reserved=self._live_scan.totals.get(failure.device, (NONE, NONE))[1],
+            reserved=self.capture.live_scan.totals.get(failure.device, (NONE, NONE))[1],
             frame=frame,
         )
-
-
-def _end_scopes(objects: list[Any]) -> None:
-    """A scope that outlives its profiler would later write into that one's freed records."""
-    with torch._C.DisableTorchFunction():
-        for scope in objects:
-            if issubclass(type(scope), record_function) and vars(scope).get("record") is not None:
-                torch.ops.profiler._record_function_exit._RecordFunction(scope.record)

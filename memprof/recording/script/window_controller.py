@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -11,7 +12,7 @@ from memprof.readers.live import machine
 from memprof.recording.guard import DeferredSignals
 from memprof.recording.holders.scanner import SearchTrigger
 from memprof.recording.live_scan import plain_tensor_bytes
-from memprof.recording.script import exits, merging, muting, probes, profiler, threads
+from memprof.recording.script import exits, merging, muting, probes, profiler
 from memprof.recording.script.activity import Activity, Kind, Work
 from memprof.recording.script.counters import Counters
 from memprof.recording.script.failures import find_oom
@@ -108,7 +109,7 @@ class WindowController:
     def search_for_holders(self, work: Work, frame: FrameType, arguments: list[object]) -> None:
         if self._window and self._window.profiler and not self._is_preempted:
             passed = () if work is Work.UPDATE else arguments
-            self._window.scanner.search(_TRIGGERS[work], frame, passed)
+            self._window.capture.scanner.search(_TRIGGERS[work], frame, passed)
 
     def search_caller_locals(self, frame: FrameType) -> None:
         if (
@@ -117,7 +118,7 @@ class WindowController:
             and self.is_open_on_this_thread()
             and not self._is_preempted
         ):
-            self._window.scanner.search(SearchTrigger.INNER_CALL, frame)
+            self._window.capture.scanner.search(SearchTrigger.INNER_CALL, frame)
 
     def end(self, activity: Activity, error: BaseException | None) -> None:
         if self._peak_samples < _MAX_PEAK_SAMPLES and activity.kind.work is not Work.UPDATE:
@@ -168,14 +169,16 @@ class WindowController:
             return
         self._last_oom = failure.identity
         if window:
-            seen = window.failures
+            seen = window.oom_count
             window.entries.append(self._entry(window.mark(), None, Reason.FAILURE))
             self._close()
-            if window.failures > seen:
+            if window.oom_count > seen:
                 return
         with self._script_paused():
             scan_only = Window(self._storage_ids, self._prefixes)
-            scan_only.entries.append(self._entry(scan_only.fail(failure), None, Reason.FAILURE))
+            scan_only.entries.append(
+                self._entry(scan_only.close_unstarted(failure), None, Reason.FAILURE)
+            )
             self.run_warnings.has_rounded_request = failure.is_rounded
             self.run_warnings.saw_work = True
             self._store(scan_only)
@@ -199,7 +202,7 @@ class WindowController:
             return
         with self._script_paused():
             scan_only = Window(self._storage_ids, self._prefixes)
-            entry = self._entry(scan_only.fail(None), None, Reason.END)
+            entry = self._entry(scan_only.close_unstarted(None), None, Reason.END)
             scan_only.entries.append(entry._replace(updates=max(entry.updates - 1, 0)))
             found = scan_only.recorded()
             is_higher = merging.highest_peak([found]) > merging.highest_peak(
@@ -232,7 +235,7 @@ class WindowController:
             muting.stop()
             sys.setprofile(None)
             self._window.profiler.restore()
-            self._window.unwatch()
+            self._window.capture.abandon()
         self._window = None
 
     def _end_iteration(self, iteration: set[Kind]) -> None:
@@ -308,7 +311,7 @@ class WindowController:
             )
             return
         with self._script_paused():
-            self.run_warnings.has_threads |= threads.others_at_work()
+            self.run_warnings.has_threads |= _other_threads_may_use_torch()
             self._window = Window(self._storage_ids, self._prefixes)
             self._counters.include(self._storage_ids.storages_on("cpu"))
             muting.start()
@@ -335,7 +338,7 @@ class WindowController:
                 self._schedule.charge(window.stop(is_final=True))
                 self._window = None
                 self._counters.include(self._storage_ids.storages_on("cpu"))
-                self.run_warnings.has_threads |= threads.others_at_work()
+                self.run_warnings.has_threads |= _other_threads_may_use_torch()
                 if window.entries:
                     self._store(window, delivers)
 
@@ -385,3 +388,17 @@ class WindowController:
                 caveat=self.run_warnings.caveat(self._counters.has_accelerator) or trace.caveat,
             )
         )
+
+
+def _other_threads_may_use_torch() -> bool:
+    """A daemon, such as a progress bar's, counts only if it runs code that imports torch."""
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]  # or this frame holds itself, and the script's tensors too
+    return any(
+        not thread.daemon
+        or any(
+            "torch" in frame.f_globals for frame, _ in traceback.walk_stack(frames[thread.ident])
+        )
+        for thread in threading.enumerate()
+        if thread.ident in frames
+    )

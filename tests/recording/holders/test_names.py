@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import memprof
-from memprof.readers.live.graphs import CAN_READ_GRAPHS
+from memprof.readers.live.torch_versions import CAN_READ_GRAPHS
 from tests.support.runs import Loop
 from tests.support.scripts import python
 

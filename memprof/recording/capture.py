@@ -1,0 +1,120 @@
+"""The capture window that `record()` and `memprof run` share.
+
+A window surrounds a profiler with what the profiler cannot see:
+
+1. `open` scans the live tensors, and starts to watch for their frees.
+2. `start` starts the profiler. While it runs, the caller triggers `scanner` to search for holders.
+3. `stop` stops the profiler, makes the final search, and scans the modules and optimizers.
+
+All of this is collected in `live_scan`, which `readers.live.result.assemble` joins with the
+profiler's events. The caller supplies the profiler, because `record()` must be a
+`torch.profiler.profile`, while `memprof run` needs one that the script cannot notice.
+"""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.profiler import record_function
+
+from memprof.readers.live import machine
+from memprof.readers.live.objects import LiveScan
+from memprof.readers.live.torch_versions import CAN_READ_GRAPHS
+from memprof.recording.free_watcher import FreeWatcher
+from memprof.recording.holders.scanner import ReferrerScanner
+from memprof.recording.live_scan import InstanceCache, Storages, instances, scan
+from memprof.recording.weak_references import install_release_override
+from memprof.trace.collector import collector_paused
+
+_SAVED_TENSORS_HIDDEN = (
+    "Tensors that only an earlier autograd graph keeps alive are missing, because torch does not "
+    "expose saved tensors before version 2.10."
+)
+
+
+class CaptureWindow:
+    """Holds no tensor, and no reference to the profiler."""
+
+    def __init__(self, live_scan: LiveScan, watcher: FreeWatcher, cache: InstanceCache) -> None:
+        self.live_scan, self._watcher, self._cache = live_scan, watcher, cache
+        self.scanner = ReferrerScanner(live_scan, watcher)
+
+    @classmethod
+    def open(cls) -> tuple[Self, Storages]:
+        """Returns a new window, and the live storages, which the caller must drop at once."""
+        install_release_override()
+        objects = instances(Tensor, nn.Module, Optimizer)
+        cache = InstanceCache(objects)
+        found = scan(objects)
+        live_scan = LiveScan(
+            found.records,
+            models=found.models,
+            totals=machine.allocator_totals(),
+            rank=machine.rank(),
+        )
+        if found.has_graphs and not CAN_READ_GRAPHS:
+            live_scan.notes.append(_SAVED_TENSORS_HIDDEN)
+        return cls(live_scan, FreeWatcher(live_scan, found.storages), cache), found.storages
+
+    def start(self, start_profiler: Callable[[], None]) -> None:
+        """Starts the profiler, or restarts it after a `stop` that was not final."""
+        try:
+            start_profiler()
+        except BaseException:
+            self.abandon()
+            raise
+
+    def stop(
+        self,
+        stop_profiler: Callable[[], None],
+        objects: list[Any] | None = None,
+        is_final: bool = True,
+    ) -> Storages:
+        """Returns the storages of the modules and optimizers, which the caller must drop at once.
+
+        A caller that has listed the live modules and optimizers, and for a final stop the live
+        tensors, passes them as `objects` to save a pass over the heap. No other list of the
+        caller's may hold a tensor, or the search would take that list for a holder.
+        """
+        # A tensor that the collector freed between the profiler and the search would go unseen.
+        with collector_paused():
+            if is_final:
+                self._watcher.close()
+            stop_profiler()
+            if objects is None:
+                if is_final:
+                    self.scanner.finish(self._cache.tensors_unless_all_found)
+                return self._scan_at_close(self._cache.modules_and_optimizers())
+            if is_final:
+                self.scanner.finish(lambda _: objects)
+            return self._scan_at_close(objects)
+
+    def close_unstarted(self) -> None:
+        """Ends a window that ran no profiler. It shows the live tensors and their holders."""
+        self._watcher.close()
+        self.scanner.finish(lambda _: instances(Tensor))
+
+    def abandon(self) -> None:
+        """Removes the window's callbacks from the process, without a closing scan."""
+        self._watcher.close()
+
+    def _scan_at_close(self, objects: list[Any]) -> Storages:
+        found = scan([each for each in objects if issubclass(type(each), nn.Module | Optimizer)])
+        self.live_scan.closing = found.records
+        self.live_scan.models |= found.models
+        if self.live_scan.rank is None:
+            self.live_scan.rank = machine.rank()
+        return found.storages
+
+
+def end_open_scopes(objects: list[Any]) -> None:
+    """Ends each `record_function` among `objects`, for a profiler that stops inside its scope.
+
+    A scope that outlived the profiler would later write into the profiler's freed records.
+    """
+    with torch._C.DisableTorchFunction():
+        for scope in objects:
+            if issubclass(type(scope), record_function) and vars(scope).get("record") is not None:
+                torch.ops.profiler._record_function_exit._RecordFunction(scope.record)
