@@ -25,7 +25,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_fixture_setup(request: pytest.FixtureRequest) -> Generator[None, object, object]:
-    """A fixture of a wider scope is left out: which test pays for it depends on their order."""
+    """Counts only function-scoped fixtures: which test sets up a wider one depends on the order."""
     item = request.node
     if request.scope == "function" and _BUDGETED_TEST not in item.stash:
         _start_counting_fixtures(item)
@@ -72,7 +72,7 @@ def _start_counting_fixtures(item: pytest.Item) -> None:
         del item.stash[_BUDGETED_TEST]
         _fail_if_any(test.teardown_failures())
 
-    item.addfinalizer(after_fixtures)  # ahead of the fixtures' finalizers, so it runs after them
+    item.addfinalizer(after_fixtures)  # added first, so it runs after the fixtures' finalizers
     test.start_counter()
 
 

@@ -36,7 +36,7 @@ EXPECTED = {
     "test_a_spike_in_setup": f"{OVER}.*fixtures' setup on cpu is 20.0 MiB",
     "test_a_spike_in_teardown": f"{OVER}.*fixtures' teardown on cpu is 20.0 MiB",
     "test_a_thread_beside_an_older_tensor": f"{REFUSED}: the peak may be up to 14.0 MiB",
-    "test_a_thread_reads_a_global": f"{REFUSED}.*30.0 MiB of older tensors",
+    "test_a_thread_reads_a_global": f"{REFUSED}.*30.0 MiB of earlier tensors",
     "test_a_category_beside_a_thread": f"{REFUSED}: the activation peak may be up to 6.00 MiB",
     "test_in_another_process": f"{REFUSED}.*other processes",
     "test_a_thread_without_the_counter": f"{REFUSED}.*other threads ran, and there is no counter",

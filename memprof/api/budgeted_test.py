@@ -1,4 +1,4 @@
-"""Measuring one test, and holding it to the limits of its marker."""
+"""Measures one test, and checks it against the limits of its marker."""
 
 import gc
 import os
@@ -16,8 +16,8 @@ from memprof.inference import AllocationTable
 from memprof.readers.live import machine, result
 from memprof.readers.live.profiler import no_memory_error
 from memprof.recording.cpu_counter import CounterUnavailableError, CpuCounter
-from memprof.recording.reachable import reachable_storages
 from memprof.recording.interruptible import InterruptibleRecording
+from memprof.recording.reachable import reachable_storages
 from memprof.trace.collector import collector_paused
 from memprof.trace.names import TOTAL
 from memprof.units import format_size, parse_size
@@ -84,9 +84,9 @@ class BudgetedTest:
             self._counted["cpu"] = Counted(counter.total, counter.peak)
 
     def failures(self) -> list[Check | Excess]:
-        """The limits that the setup or the body is over.
+        """Returns the limits that the setup or the body exceeds.
 
-        Raises EvidenceError if there are none, but memory that was not recorded may be over one.
+        Raises EvidenceError if none is exceeded, but unrecorded memory may exceed a limit.
         """
         used = self._used_allocations()
         device = self._chosen_device(used)
@@ -110,14 +110,14 @@ class BudgetedTest:
         return []
 
     def teardown_failures(self) -> list[Excess]:
-        """Stops the counter, which also runs on if the setup has failed."""
+        """Stops the counter and checks the teardown. Also call this after a failed setup."""
         counter, limit = self._stop_counter(), self._limits.get(TOTAL)
         if counter and self._checks_teardown and limit is not None and counter.peak > limit:
             return [Excess("The peak of the fixtures' teardown", "cpu", counter.peak, limit)]
         return []
 
     def _used_allocations(self) -> AllocationTable | None:
-        """The recording, without the older tensors that it does not use."""
+        """Returns the recording without the preexisting tensors that the test does not use."""
         recording, self._recording.result = self._recording.result, None
         if recording is None:
             return None
@@ -131,7 +131,7 @@ class BudgetedTest:
             return budget.without_bystanders(inference.build(trace))
 
     def _chosen_device(self, used: AllocationTable | None) -> str:
-        """As in a profile, an accelerator comes first, even if only a counter saw it in use."""
+        """Prefers an accelerator, as a profile does, even if only a counter saw it in use."""
         busy = [name for name, each in self._counted.items() if each.total and name != "cpu"]
         if used and (self._device is not None or not busy or devices(used) != ["cpu"]):
             return choose(used, self._device)
@@ -153,7 +153,10 @@ class BudgetedTest:
         return None
 
     def _require_headroom(self, missing: Unrecorded, recorded: Mapping[str, int]) -> None:
-        """Without a thread or a profiler of the test's, all that is missing is kernels' scratch."""
+        """Raises EvidenceError if the unrecorded memory could exceed a limit.
+
+        If no other thread or profiler ran, only the scratch memory of kernels is unrecorded.
+        """
         cause = self._why_incomplete()
         is_code_missed = self._recording.was_interrupted or (cause and missing.total)
         extra = missing.older_possible if is_code_missed else 0
@@ -162,9 +165,9 @@ class BudgetedTest:
             bound = (missing.peak_bound if name == TOTAL else bound) + extra
             if bound > limit:
                 subject = "the peak" if name == TOTAL else f"the {name} peak"
-                preexisting = f", with {format_size(extra)} of older tensors that it may have used"
+                earlier = f", with {format_size(extra)} of earlier tensors that it may have used"
                 raise EvidenceError(
-                    f"{subject} may be up to {format_size(bound)}{preexisting if extra else ''}, and the "
+                    f"{subject} may be up to {format_size(bound)}{earlier if extra else ''}, and the "
                     f"limit is {format_size(limit)}. Part of the test was not recorded, since "
                     f"{cause or 'kernels allocated on their own threads'}. Do that work on the "
                     "test's thread and outside a profiler, or raise the limit."

@@ -1,4 +1,4 @@
-"""Running a script under the recorder. Nothing heavy is imported until the script imports torch."""
+"""Runs a script under the recorder. Nothing heavy is imported until the script imports torch."""
 
 import atexit
 import os
@@ -32,7 +32,7 @@ def find_program(command: list[str], is_module: bool) -> Program:
 
 
 class Job:
-    """The script, its output file and its summary."""
+    """Runs the script when called, saves its recording, and shows the summary at exit."""
 
     def __init__(
         self, options: Order, show: Callable[["Summary"], None], warn: Callable[[str], None]
@@ -48,7 +48,7 @@ class Job:
         self._output = OutputClaim(options.path, warn)
 
     def __call__(self) -> None:
-        # Ahead of the script's own, so that they run after them, the last one first.
+        # Registered before the script's exit handlers, so these run after them, in reverse order.
         atexit.register(self._program.restore_exit)
         atexit.register(self._output.release)
         atexit.register(self._finish)
@@ -56,7 +56,7 @@ class Job:
         self._program.run(self._ended)
 
     def _ended(self, error: BaseException | None) -> None:
-        """The script's threads and exit handlers may still go on."""
+        """Called when the script's main code ends. Its threads and exit handlers may still run."""
         self._has_exited = error is not None
         self._has_failed = bool(error.code) if isinstance(error, SystemExit) else self._has_exited
         if self._session:
@@ -102,8 +102,11 @@ class Job:
         return self._has_failed and not self._has_begun()
 
     def _is_complete(self, trace: "Trace") -> bool:
-        """Whether this recording is worth the loss of the earlier one. A script may call its model
-        once and then exit at `--help`, so after any exit it must have run several steps."""
+        """Whether this recording may replace the earlier file.
+
+        A script may call its model once and then exit at `--help`, so after any exit it must have
+        run several steps.
+        """
         has_trained = trace.caveat is None and len(trace.steps) > 1
         return self._has_begun() and (has_trained or not self._has_exited)
 

@@ -1,1 +1,1 @@
-"""Recording a run, with what the profiler alone cannot see."""
+"""Records a run with the profiler, and adds what the profiler alone cannot see."""

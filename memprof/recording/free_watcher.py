@@ -1,6 +1,7 @@
-"""Noting when storages die, and when the garbage collector runs.
+"""Records when storages are freed, and when the garbage collector runs.
 
-On the CPU, the profiler misses the end of a storage that is older than it, or that wraps NumPy's.
+On the CPU, the profiler misses the free of a preexisting storage, or of one that wraps NumPy
+memory.
 """
 
 import gc
@@ -20,7 +21,7 @@ from memprof.recording.uncompiled import uncompiled
 
 
 class FreeWatcher:
-    """A storage's Python object lives as long as the storage, so a weak reference tells."""
+    """Watches storages by weak reference, since a storage's Python object lives as long as it."""
 
     def __init__(self, live_scan: LiveScan, storages: Storages) -> None:
         self._frees = live_scan.frees
@@ -34,7 +35,8 @@ class FreeWatcher:
         gc.callbacks.append(self._on_gc)
 
     def add(self, storages: dict[Location, list[Any]]) -> dict[int, Location]:
-        """Gives the number of each place that has a storage not watched yet."""
+        """Watches more storages. Returns the locations that had an unwatched one, by mark
+        number."""
         added = {}
         for location, own in storages.items():
             number = next(self._numbers)
@@ -59,7 +61,8 @@ class FreeWatcher:
     def _on_free(self, number: int, _: object) -> None:
         self._alive[number] -= 1
         if not self._alive[number]:
-            # The mark is on the profiler's own clock, but other threads cannot leave one.
+            # The mark is on the profiler's clock, but only the profiled thread can record a mark,
+            # so the wall clock is kept too.
             self._frees[number] = time.time_ns()
             with _RecordFunctionFast(f"{FREE_MARK}{number}"):
                 pass

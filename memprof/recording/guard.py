@@ -1,4 +1,4 @@
-"""Keeping memprof's faults from the script, and the script's signals from memprof."""
+"""Shields the script from memprof's errors, and memprof from the script's signal handlers."""
 
 import signal
 import threading
@@ -9,8 +9,11 @@ from typing import Any
 
 
 class DeferredSignals:
-    """Holds the script's handlers back during slow work. A library there could swallow what a
-    handler raises: a TimeoutError, for one, is an OSError."""
+    """Defers the script's signal handlers during slow work.
+
+    A library that memprof calls could swallow what a handler raises. TimeoutError, for example, is
+    an OSError.
+    """
 
     def __init__(self) -> None:
         self._handlers: dict[int, Any] = {}
@@ -38,7 +41,7 @@ class DeferredSignals:
 
 
 def _call_each(calls: list[tuple[Any, int]], frame: FrameType) -> None:
-    """Each runs, even if one before it raises."""
+    """Calls every handler, even if an earlier handler raises."""
     if calls:
         try:
             calls[0][0](calls[0][1], frame)
@@ -47,7 +50,8 @@ def _call_each(calls: list[tuple[Any, int]], frame: FrameType) -> None:
 
 
 def belongs_to_script(error: BaseException) -> bool:
-    """A signal handler runs in whatever code is running, and its exception is for the script."""
+    """Whether the error must reach the script: an exit, an interrupt, or an exception from one of
+    its signal handlers, which can run in the middle of memprof's code."""
     if not isinstance(error, Exception):
         return True
     handlers = {_code(signal.getsignal(number)) for number in signal.valid_signals()}

@@ -21,7 +21,8 @@ _PROFILER_STARTS = (
 
 
 class InterruptibleRecording:
-    """A context manager. Afterwards, `result` is the finished profiler, if one could run."""
+    """A context manager. Afterwards, `result` is the finished recording, or None if none could
+    run."""
 
     def __init__(self) -> None:
         self.result: Recording | None = None
@@ -45,7 +46,7 @@ class InterruptibleRecording:
         self._patches.close()
         running, self._running = self._running, None
         if running and self.was_interrupted:
-            # A profiler on another thread has ended Kineto's one trace, and stopping needs one.
+            # A profiler on another thread has ended Kineto's only trace, and `stop` needs a trace.
             running.profiler._prepare_trace()  # type: ignore[union-attr]
             running.stop()
         elif running:

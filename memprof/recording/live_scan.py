@@ -1,4 +1,4 @@
-"""Listing the tensors that are alive, with their roles."""
+"""The live-tensor scan, which lists the tensors that are alive and their roles."""
 
 import gc
 import sys
@@ -26,7 +26,7 @@ from memprof.readers.live.objects import (
 )
 from memprof.trace import Category
 
-Storages = list[tuple[Location, torch.UntypedStorage]]  # whoever gets them must not keep them
+Storages = list[tuple[Location, torch.UntypedStorage]]  # callers must not keep these alive
 
 
 class ScanResult(NamedTuple):
@@ -37,8 +37,11 @@ class ScanResult(NamedTuple):
 
 
 class InstanceCache:
-    """Spares a second pass over the heap, which is most of what recording costs. Each instance
-    refers to its class, so the classes' reference counts tell when one comes or goes."""
+    """Avoids a second pass over the heap, which is most of the cost of recording.
+
+    Each instance refers to its class, so a class's reference count changes when an instance is
+    created or destroyed.
+    """
 
     def __init__(self, objects: list[Any]) -> None:
         own = [each for each in objects if issubclass(type(each), nn.Module | Optimizer)]
@@ -47,7 +50,6 @@ class InstanceCache:
         self._other_tensor_class_refs = sum(_class_refcounts(Tensor)) - (len(objects) - len(own))
 
     def modules_and_optimizers(self) -> list[Any]:
-        """The modules and optimizers."""
         known = [reference() for reference in self._modules_and_optimizers]
         is_same = _class_refcounts(nn.Module, Optimizer) == self._refcounts
         if is_same and all(each is not None for each in known):
@@ -55,7 +57,7 @@ class InstanceCache:
         return instances(nn.Module, Optimizer)
 
     def tensors_unless_all_found(self, count: int) -> list[Any]:
-        """Every tensor, or none if there are just as many as the caller has found."""
+        """Returns every live tensor, or [] if there are only the `count` that the caller found."""
         is_all = sum(_class_refcounts(Tensor)) - self._other_tensor_class_refs == count
         return [] if is_all else instances(Tensor)
 
@@ -65,7 +67,7 @@ def _class_refcounts(*kinds: type) -> list[int]:
 
 
 def instances(*kinds: type) -> list[Any]:
-    """Every live object of these classes. The pass stays in C."""
+    """Returns every live instance of these classes. The loop over the heap runs in C, for speed."""
     objects = gc.get_objects()
     return list(compress(objects, map(_subclasses(*kinds).__contains__, map(type, objects))))
 
@@ -78,7 +80,7 @@ def _subclasses(*kinds: type) -> dict[type, None]:
 
 
 def plain_tensor_bytes() -> int:
-    """A quick sum over the ordinary tensors that Python holds, to see if a census is worth it."""
+    """Returns the bytes of Python's plain tensors, a quick test of whether a scan is worthwhile."""
     with torch._C.DisableTorchFunction():
         storages = [each.untyped_storage() for each in instances(Tensor) if is_plain_tensor(each)]
     return sum({id(each): each.nbytes() for each in storages}.values())
@@ -89,11 +91,11 @@ def is_plain_tensor(tensor: Tensor) -> bool:
 
 
 def scan(found: list[Any]) -> ScanResult:
-    """The storages of the tensors, modules and optimizers in `found`."""
+    """Describes the storages of the tensors, modules and optimizers in `found`."""
     tensors = [each for each in found if issubclass(type(each), Tensor)]
     modules = [each for each in found if issubclass(type(each), nn.Module)]
     optimizers = [each for each in found if issubclass(type(each), Optimizer)]
-    with torch._C.DisableTorchFunction():  # a subclass or a mode must not notice the census
+    with torch._C.DisableTorchFunction():  # a subclass or a mode must not notice the scan
         models, records = _root_modules(modules)
         for optimizer in optimizers:
             records += _optimizer_records(optimizer)
@@ -140,7 +142,7 @@ def _first_location(tensor: Tensor) -> Location | None:
 
 
 def _root_modules(modules: list[nn.Module]) -> tuple[dict[int, RootModule], list[StorageRecord]]:
-    modules = [each for each in modules if "_modules" in vars(each)]  # the rest are half built
+    modules = [each for each in modules if "_modules" in vars(each)]  # the rest are not initialized
     children = {id(child) for module in modules for child in module._modules.values()}
     models, records = {}, []
     for module in modules:
@@ -152,7 +154,7 @@ def _root_modules(modules: list[nn.Module]) -> tuple[dict[int, RootModule], list
 
 
 def _optimizer_records(optimizer: Optimizer) -> Iterator[StorageRecord]:
-    attributes = vars(optimizer)  # a wrapper forwards these to an optimizer that is found too
+    attributes = vars(optimizer)  # a wrapper forwards to an optimizer that is scanned too
     for group in attributes.get("param_groups", ()):
         yield from storage_records(group["params"], role=Category.PARAMETER)
     for weight, state in list(attributes.get("state", {}).items()):

@@ -1,4 +1,4 @@
-"""The tensors that a piece of code could use, found without running any of it."""
+"""Finds the tensors that a piece of code could use, without running the code."""
 
 import gc
 from collections.abc import Iterable, Iterator
@@ -12,13 +12,14 @@ from memprof.recording.holders import introspection
 from memprof.recording.holders.program import is_own_file
 
 _MAX_OBJECTS = 1_000_000
-_TEST_RUNNER_PACKAGES = "_pytest", "pluggy"  # their objects lead to every other test's
+_TEST_RUNNER_PACKAGES = "_pytest", "pluggy"  # their objects refer to every other test
 
 
 def reachable_storages(roots: Iterable[object]) -> dict[Location, int]:
-    """The bytes of each storage that `roots` refer to, directly or through other objects.
+    """Returns the bytes of each storage that `roots` refer to, directly or through other objects.
 
-    A function of the user's refers to the globals that it names. Modules and classes end a path.
+    A user's function counts as referring to the globals that it names. Modules and classes are not
+    followed.
     """
     found = {id(each): each for each in roots}
     pending, tensors = list(found.values()), []

@@ -1,4 +1,4 @@
-"""Whether the profiler may be switched, and tensors be looked at, at this point of a program."""
+"""Tells whether it is safe, at this point of a program, to switch the profiler or scan tensors."""
 
 import os
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from memprof.semantics.compilers import ENTRANCES, SUBCLASS_KERNEL, TRACING_FILE
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_kernel_code_ids: set[int] = set()  # the id() of their code
+_kernel_code_ids: set[int] = set()  # of the functions marked as running inside operators
 
 
 def inside_operators(function: _Function) -> _Function:
@@ -22,8 +22,11 @@ def inside_operators(function: _Function) -> _Function:
 
 
 def is_safe_point(frame: FrameType | None) -> bool:
-    """The profiler's state belongs to one thread, and backward and tracers run on copies of it.
-    The census, for its part, must not be seen by a mode or a transform."""
+    """Whether the profiler may be started or stopped, and tensors be scanned, in `frame`.
+
+    The profiler's state is thread-local, and backward and tracers run on copies of that state. The
+    live-tensor scan must not be seen by a dispatch mode or a transform.
+    """
     if (
         torch._C._current_graph_task_id() != -1
         or _is_below_autograd()
@@ -43,7 +46,10 @@ def is_safe_point(frame: FrameType | None) -> bool:
 
 
 def _is_below_autograd() -> bool:
-    """Then an operator has called Python, as one on a DTensor does. Inference mode hides that."""
+    """Whether an operator has called back into Python, as one on a DTensor does.
+
+    Returns False in inference mode, which always excludes autograd's dispatch key.
+    """
     autograd = torch._C.DispatchKey.AutogradFunctionality
     is_off = torch._C._dispatch_tls_is_dispatch_key_excluded(autograd)
     return is_off and not torch.is_inference_mode_enabled()

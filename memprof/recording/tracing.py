@@ -1,7 +1,7 @@
-"""Hiding a stretch of Python from the profiler's tracer, and from any trace function.
+"""Hides Python code from the profiler's tracer, and from any trace function.
 
-These are foreign functions, whose calls the tracer does not see. So `suspend(state())` and
-`resume(state())` in one frame leave its stack as it was.
+These are ctypes functions, whose calls the tracer does not see. So `suspend(state())` and
+`resume(state())` in the same frame leave the tracer's call stack balanced.
 """
 
 import ctypes

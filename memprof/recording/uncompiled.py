@@ -1,4 +1,4 @@
-"""Keeping `torch.compile` away from memprof's own code."""
+"""Keeps `torch.compile` away from memprof's own code."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,7 +14,7 @@ _eval_frame: Any = torch._C._dynamo.eval_frame  # importing torch._dynamo itself
 
 
 def uncompiled(function: _Function) -> _Function:
-    """Dynamo leaves this function's frames alone, but not those that it calls."""
+    """Makes Dynamo skip this function's frames. The functions that it calls are not skipped."""
     actions = _eval_frame._FrameAction
     strategy = _eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
     _eval_frame.set_code_exec_strategy(function.__code__, strategy)

@@ -1,9 +1,11 @@
-"""Making a tensor free its memory when it dies, although the profiler has a weak reference to it.
+"""Makes a tensor free its memory when it dies, although the profiler has a weak reference to it.
 
 The profiler keeps a weak reference to the `TensorImpl` of each operator's inputs. When a tensor
-with one dies, torch calls its virtual `release_resources()`, and puts off the destructor until the
-last weak reference goes. The classes below hold other tensors as members, and do not override that
-method. So what they hold stays allocated for as long as the profiler's result exists.
+with such a reference dies, torch calls its virtual `release_resources()`, but runs the destructor
+only when the last weak reference goes.
+
+The classes below hold other tensors as members, and do not override that method. So their
+members stay allocated for as long as the profiler's result exists.
 
 This module gives them the missing override, in their virtual tables. It runs the destructor, as
 torch does at that moment when there is no weak reference, and leaves only the object's own bytes to
@@ -11,7 +13,7 @@ be deleted later. It cannot be a Python callback: tensors die on threads without
 an exception is being raised, which a callback would lose.
 
 The override stays for the life of the process, since a result keeps its weak references after the
-profiler has stopped. Torch never calls it for a tensor that has none.
+profiler has stopped. Torch never calls it for a tensor without a weak reference.
 """
 
 import ctypes
@@ -45,14 +47,17 @@ _BASE_METHODS = (
 _OPERATOR_DELETE = "_ZdlPv"
 _RELEASE_ENTRY = 2
 _TABLE_HEADER = 16  # the bytes between a table's symbol and its first entry
-_DESTROYED_TABLE = 64  # where that follows the override, in their page
+_DESTROYED_TABLE = 64  # the offset of the destroyed objects' table in the override's page
 _Entries = ctypes.c_uint64 * len(_BASE_METHODS)
 
 
 @cache
 def install_release_override() -> None:
-    """Installs the override. It does nothing on a system or a build of torch that it does not know,
-    and `wrappers` then estimates the lifetimes as the result is read."""
+    """Installs the override, once for the process.
+
+    On an unknown system or build of torch this does nothing, and `readers.live.wrappers` estimates
+    the lifetimes when the result is read.
+    """
     # A debug build asserts in the destructor that no weak reference is left.
     if (sys.platform, platform.machine()) != ("linux", "x86_64") or torch.version.debug:
         return
@@ -93,7 +98,7 @@ def _load_override(delete: int) -> int | None:
 
     The same page has the virtual table of destroyed objects. Their only remaining call is the
     deleting destructor, which is plain `operator delete` there. The page is not a Python object,
-    because a profiler's result may be freed after the interpreter has freed those.
+    because a profiler's result may be freed after the interpreter has freed its objects.
     """
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
     page: int = _libc().mmap(None, mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)
@@ -106,7 +111,8 @@ def _load_override(delete: int) -> int | None:
 
 
 def _overwrite(address: int, value: int) -> None:
-    """Stores one word in a page that may be read-only. Other threads can read it throughout."""
+    """Stores one word in a page that may be read-only. The page stays readable for other
+    threads."""
     protection = _protection_at(address)
     if protection is not None and _protect(address, protection | mmap.PROT_WRITE):
         ctypes.c_uint64.from_address(address).value = value

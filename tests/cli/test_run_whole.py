@@ -28,7 +28,7 @@ def test_a_late_evaluation_is_recorded_to_its_end(tmp_path):
     assert peak["activation"] == 100 * MIB and peak["parameter"] == LOOP_WEIGHTS
     assert check(tmp_path, "50MiB") == 1 and check(tmp_path, "102MiB") == 0
     assert len(profile.parameters) == 4 and profile.leaks().empty  # one row each, across the gap
-    assert "step 3 here is its step 30" in " ".join(profile.notes)
+    assert "step 3 here is the script's step 30" in " ".join(profile.notes)
     ax = profile.plot()
     assert "25 steps" in [text.get_text() for text in ax.texts]
     assert "not recorded" in [text.get_text() for text in ax.get_legend().get_texts()]
@@ -59,7 +59,7 @@ def test_running_out_of_memory_long_after_the_recording(tmp_path):
 def test_a_killed_job_leaves_its_last_finished_step(tmp_path):
     (tmp_path / "run.memprof").write_text("older")
     profile = recorded(tmp_path, "late.py", "killed", status=-signal.SIGKILL)
-    assert "its steps 2 to 3" in " ".join(profile.notes) and "killed" in profile.notes[0]
+    assert "script's steps 2 to 3" in " ".join(profile.notes) and "killed" in profile.notes[0]
     assert check(tmp_path, "1GiB") == 2
     assert [path.name for path in tmp_path.iterdir()] == ["run.memprof"]
 

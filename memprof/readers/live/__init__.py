@@ -1,1 +1,1 @@
-"""Reading profiler objects. Importing this package imports torch."""
+"""Reads live profiler objects. Its modules import torch."""

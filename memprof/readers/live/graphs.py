@@ -1,4 +1,4 @@
-"""What a live autograd graph keeps."""
+"""Reads the nodes and saved tensors of a live autograd graph."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -27,7 +27,7 @@ def grad_fn_of(tensor: torch.Tensor) -> Any:
 
 
 def sequence_number_of(node: Any) -> int:
-    """A later node has a higher one."""
+    """Returns a node's sequence number, which is higher for a later node."""
     try:
         return int(node._sequence_nr())
     except RuntimeError:  # a custom function's ctx has outlived its node
@@ -42,7 +42,7 @@ def next_nodes(node: Any) -> list[Any]:
 
 
 def saved_by(node: Any) -> Iterator[object]:
-    """Tensors, or what a hook has packed them into. Python may not refer to them at all."""
+    """Yields a node's saved tensors, or what a saved-tensor hook has packed them into."""
     for name in _saved_names(type(node)) if CAN_READ_GRAPHS else ():  # type: ignore[arg-type]
         with suppress(RuntimeError):  # backward has released it
             value = getattr(node, name)
@@ -52,7 +52,7 @@ def saved_by(node: Any) -> Iterator[object]:
 
 
 def saved_in_graphs(results: list[torch.Tensor]) -> Iterator[object]:
-    """What the graphs behind `results` keep for backward."""
+    """Yields what the autograd graphs of `results` have saved for backward."""
     pending, visited = list(map(grad_fn_of, results)), {None}
     while pending and CAN_READ_GRAPHS:
         node = pending.pop()

@@ -1,4 +1,4 @@
-"""What the searches for holders found, as rows of the trace."""
+"""Turns the results of the holder searches into rows of the trace."""
 
 import numpy as np
 
@@ -21,7 +21,7 @@ def with_external_frees(
     found: Ints,
     end: int,
 ) -> Allocations:
-    """Memory such as NumPy's ends with the last storage that a search saw around it."""
+    """Ends external memory, such as NumPy's, when the last watched storage around it is freed."""
     frees = live_scan.frees | walk.frees
     watched = [
         (address, time, min(frees[number], end - 1) if number in frees else NEVER)
@@ -57,7 +57,7 @@ def holds(allocations: Allocations, live_scan: LiveScan, walk: EventTreeWalk, en
 def _timed_searches(
     live_scan: LiveScan, walk: EventTreeWalk, end: int
 ) -> list[tuple[HolderSearch, int]]:
-    """The last search comes after the profiler, and any other has its mark."""
+    """Returns each search with its time: that of its mark, or `end` for the final search."""
     times = {None: end} | {number: start for number, (start, _) in walk.searches.items()}
     return [
         (search, times[search.number]) for search in live_scan.searches if search.number in times
@@ -65,8 +65,11 @@ def _timed_searches(
 
 
 def _freed_by_gc(allocations: Allocations, walk: EventTreeWalk, searches: Ints) -> Holds:
-    """What the collector freed was in a cycle. That costs nothing where a full collection, which
-    a script asks for, comes ahead of the next pass anyway."""
+    """Returns a reference cycle as the holder of each allocation that the collector freed.
+
+    The cycle is harmless, and is left out, if a full collection that the script asks for comes
+    before the next pass anyway.
+    """
     time, starts, generation = np.array(sorted(walk.collections), np.int64).reshape(-1, 3).T
     mark = np.searchsorted(time, allocations.end, "right") - 1
     is_freed = (pick(starts, mark, 0) > 0) & (pick(np.append(starts[1:], 1), mark, 1) == 0)

@@ -1,4 +1,4 @@
-"""Telling the user's own files from installed ones, in the process that ran them."""
+"""Tells the user's own files from installed ones, in the process that ran them."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _TYPED = re.compile(r"<(ipython-input|stdin|python-input|console|doctest|string)
 
 
 def is_installed(file: str) -> bool:
-    """An editable install is the user's own, since they can change it."""
+    """Whether a file belongs to Python or a package. An editable install counts as the user's."""
     if file.startswith("<"):
         return not _TYPED.match(file)
     if not os.path.isabs(file):  # the profiler has cut off its folder on `sys.path`

@@ -1,7 +1,7 @@
-"""The line of an operator that was written with a symbol, such as `a * b` or `x[i]`.
+"""Finds the source line of an operator that was written with a symbol, as `a * b` or `x[i]`.
 
-The Python tracer records calls, and a symbol is not one: its operator hangs directly under the
-function. Following the function's calls through its source tells where execution had got to.
+The Python tracer records calls, and a symbol is not a call, so its operator appears directly under
+the enclosing function. Matching that function's recorded calls to its source gives the line.
 """
 
 import ast
@@ -45,7 +45,7 @@ class Site(NamedTuple):
 
 
 class Sources:
-    """Reads each function once."""
+    """Parses each function's source once, and caches the results."""
 
     def __init__(self) -> None:
         self._sites: dict[tuple[str, str, int], list[Site]] = {}
@@ -55,8 +55,12 @@ class Sources:
     def operator_lines(
         self, file: str, function: str, line: int, events: tuple[int | str, ...]
     ) -> list[int]:
-        """A line for each operator in `events`: the lines of calls and the names of operators,
-        in the order in which the function at `line` ran them. A negative line is only reached."""
+        """Returns the line of each operator in `events`.
+
+        `events` has the line of each call and the name of each operator, in the order in which the
+        function at `line` ran them. A negative line was reached, but its call has not yet been
+        made.
+        """
         key = (file, function, line)
         if key not in self._sites:
             scope = self._function(*key)
@@ -66,7 +70,7 @@ class Sources:
         return self._lines[key, events]
 
     def outline(self, file: str, function: str, line: int) -> str | None:
-        """Of the function that `line` is in."""
+        """Returns the outline of the function that contains `line`."""
         key = (file, function, _def_line_above(linecache.getlines(file), function, line))
         if key not in self._outlines:
             scope = self._function(*key) if key[2] else None
@@ -81,7 +85,7 @@ class Sources:
 
 
 def _def_line_above(source: list[str], function: str, line: int) -> int:
-    """0 for a lambda or a comprehension, which binds nothing."""
+    """Returns the line of the function's `def`, or 0 for a lambda or a comprehension."""
     if function == "<module>":
         return 1
     head = re.compile(rf"\s*(async )?def {re.escape(function)}\b")
@@ -91,7 +95,7 @@ def _def_line_above(source: list[str], function: str, line: int) -> int:
 
 
 def _function_at(source: list[str], line: int) -> str:
-    """Just the function that starts at `line`, since parsing a library's whole file is slow."""
+    """Returns the source of the function at `line` alone, since parsing a whole file is slow."""
     head = _DEFINITION_START.match(source[line - 1]) if 0 < line <= len(source) else None
     if head is None:
         return ""

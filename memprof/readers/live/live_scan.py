@@ -1,4 +1,4 @@
-"""Merging what live objects said, through `record()` or `model=`, into the tables."""
+"""Merges a live-tensor scan, or the tensors of `model=`, into the trace's tables."""
 
 import numpy as np
 
@@ -26,7 +26,8 @@ def add_opening(
     window: tuple[int, int],
     strings: Strings,
 ) -> Allocations:
-    """Adds what was alive when the window opened, each allocation with the moment it died."""
+    """Adds the allocations that were alive when the window opened, with the times of their
+    frees."""
     frees = [each for each in (live_scan.frees | marks).items() if each[0] < len(live_scan.watched)]
     freed = {
         live_scan.watched[at]: min(max(time, window[0] + 1), window[1] - 1) for at, time in frees
@@ -40,7 +41,7 @@ def add_opening(
 def add_model(
     allocations: Allocations, records: list[StorageRecord], end: int, strings: Strings
 ) -> Allocations:
-    """Gives a model's tensors their true sizes, and adds those that no event mentions."""
+    """Corrects the sizes of a model's tensors, and adds those that no event refers to."""
     counted = _counted(_sizes(records), strings)
     now = np.full(len(counted), end)
     live = allocation_at(allocations, counted.address, now)

@@ -1,4 +1,4 @@
-"""What this process can tell about the machine it ran on."""
+"""Reads the devices, allocator statistics and rank of this process."""
 
 import os
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ def capacities() -> dict[str, int]:
 
 
 def allocator_totals() -> dict[str, tuple[int, int]]:
-    """Allocated and reserved bytes on each accelerator that holds any."""
+    """Returns the allocated and reserved bytes of each accelerator that has reserved memory."""
     try:
         return {
             name: (backend.memory_allocated(index), reserved)
@@ -46,7 +46,8 @@ def allocator_levels(device: str) -> tuple[int, int]:
     backend, index = getattr(torch, kind), int(number)
     if kind != "cuda":
         return backend.memory_allocated(index), backend.max_memory_allocated(index)
-    # Each of those two flattens all the statistics, which takes five times as long.
+    # `memory_allocated` and `max_memory_allocated` each flatten all the statistics, which takes
+    # five times as long.
     levels = torch.cuda.memory_stats_as_nested_dict(index)["allocated_bytes"]["all"]
     return levels["current"], levels["peak"]
 
@@ -63,8 +64,11 @@ def cumulative_allocated() -> dict[str, int]:
 
 
 def allocator_settings() -> Settings:
-    """torch reads the environment for good when it is first asked, and a script that has not
-    started its accelerator may still set that."""
+    """Returns the allocator's settings.
+
+    torch is asked only once an accelerator is initialized. It reads the environment variable at the
+    first request and never again, and the script may still set that variable.
+    """
     return Settings.of(os.environ, runtime_allocator_settings() if any(_accelerators()) else "")
 
 
@@ -74,7 +78,7 @@ def rank() -> int | None:
 
 
 def _accelerators() -> Iterator[tuple[str, Any, int]]:
-    """Each one's name, its module of torch, and its number."""
+    """Yields the name, the torch module and the index of each initialized accelerator."""
     for kind in ("cuda", "xpu"):
         backend = getattr(torch, kind)
         if backend.is_initialized():

@@ -1,4 +1,4 @@
-"""What live Python objects say about storages. Nothing here keeps a tensor alive."""
+"""Describes the storages of live tensors and modules. Nothing here keeps a tensor alive."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -22,7 +22,7 @@ _is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 
 
 class StorageRecord(NamedTuple):
-    """A storage, and one thing that it is."""
+    """A storage that a scan found, in one of its roles."""
 
     location: Location
     bytes: int
@@ -35,7 +35,7 @@ class StorageRecord(NamedTuple):
 
 
 class RootModule(NamedTuple):
-    """A module that no other module holds."""
+    """A module that is not a child of another module."""
 
     label: str
     weight_bytes: int
@@ -44,7 +44,7 @@ class RootModule(NamedTuple):
 
 
 class Hold(NamedTuple):
-    """A row of `Holds`, in words."""
+    """A row of `Holds`, with strings in place of their codes."""
 
     location: Location
     grip: int
@@ -63,28 +63,26 @@ class Hold(NamedTuple):
 class HolderSearch(NamedTuple):
     """One search for holders."""
 
-    number: int | None  # of its mark; None for the one at the end
+    number: int | None  # of its mark; None for the final search
     holds: list[Hold]
-    watched: dict[
-        int, Location
-    ]  # foreign memory that it was first to see, by its death mark's number
+    watched: dict[int, Location]  # external memory first seen here, by its free mark's number
 
 
 @dataclass
 class LiveScan:
-    """What `record()` adds to one window of the profiler."""
+    """What a capture window collects in addition to the profiler's events."""
 
     opening: list[StorageRecord] = field(default_factory=list)
     closing: list[StorageRecord] = field(default_factory=list)
     searches: list[HolderSearch] = field(default_factory=list)
-    watched: list[Location] = field(default_factory=list)  # a death mark gives an index in this
+    watched: list[Location] = field(default_factory=list)  # indexed by the number of a free mark
     frees: dict[int, int] = field(default_factory=dict)  # by the wall clock, for other threads
     models: dict[int, RootModule] = field(default_factory=dict)
     totals: dict[str, tuple[int, int]] = field(default_factory=dict)  # allocated and reserved
     failures: list[OomDetails] = field(default_factory=list)
     prefixes: dict[int, str] | None = None  # shared by the windows of one run, and added to
     rank: int | None = None
-    stepped: bool = True  # whether the step marks mean anything
+    stepped: bool = True  # False if step() was never called, and there is no schedule
     notes: list[str] = field(default_factory=list)
 
 
@@ -115,7 +113,7 @@ def _quantization_parameters(tensor: Any) -> list[Tensor]:
 
 
 def inner_tensors(tensor: Any) -> list[Any] | None:
-    """What `tensor` wraps, or None if the storage is its own."""
+    """Returns the tensors that `tensor` wraps, or None if it has a storage of its own."""
     try:
         if type(tensor) is not Tensor and hasattr(type(tensor), "__tensor_flatten__"):
             return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
@@ -132,13 +130,15 @@ def inner_tensors(tensor: Any) -> list[Any] | None:
         storage = tensor.untyped_storage()
         if storage.device != _META and storage.nbytes() and storage.data_ptr():
             return None
-    except (RuntimeError, TypeError, AttributeError, ValueError):  # fake, lazy, half built, opaque
+    # Fake, lazy, uninitialized, opaque.
+    except (RuntimeError, TypeError, AttributeError, ValueError):
         pass
     return [item for item in vars(tensor).values() if issubclass(type(item), Tensor)]
 
 
 def storage_of(tensor: Tensor) -> Any:
-    """What lives as long as the memory of a dense part. An MKLDNN tensor has no storage."""
+    """Returns the object that lives as long as a dense part's memory: its storage, or for MKLDNN,
+    which has no storage, the tensor."""
     return tensor if tensor.is_mkldnn else tensor.untyped_storage()
 
 
@@ -168,7 +168,7 @@ def storage_record(tensor: Tensor, location: Location, **fields: Any) -> Storage
 
 
 def describe(root: nn.Module) -> tuple[RootModule, list[StorageRecord]]:
-    """The module names of `root`, and its parameters and buffers."""
+    """Returns the module names of `root`, and the records of its parameters and buffers."""
     found: list[StorageRecord] = []
     members: list[tuple[Category, Iterable[tuple[str, Tensor]]]] = [
         (Category.PARAMETER, nn.Module.named_parameters(root)),
@@ -190,7 +190,7 @@ def _packed_weights(module: nn.Module, name: str, root: int) -> Iterator[Storage
     for attribute, packed in packed_weights_of(module).items():
         size, held = measure_packed(packed, module)
         fields: dict[str, Any] = {"role": Category.PARAMETER, "name": qualified(name, attribute)}
-        location = "cpu", -id(packed)  # its address is hidden, and no real one is negative there
+        location = "cpu", -id(packed)  # a made-up address: no real CPU address is negative
         yield StorageRecord(location, size, f"[{size}]", "uint8", root=root, **fields)
         yield from storage_records(held, root=root, **fields)
 
@@ -198,10 +198,11 @@ def _packed_weights(module: nn.Module, name: str, root: int) -> Iterator[Storage
 def prefixes(
     models: dict[int, RootModule], called: set[int], chosen: int | None, given: dict[int, str]
 ) -> dict[int, str]:
-    """What to put before the names in each model, best model first.
+    """Returns the prefix for the names in each model, with the main model first.
 
-    The `chosen` one, or else the largest that ran, keeps the names that its user knows.
-    The others get their class. A model in `given` keeps its own, and the rest are added.
+    The `chosen` model, or else the largest that ran, has no prefix. The others are prefixed with
+    their class name. A model in `given` keeps its prefix, and the new prefixes are added to
+    `given`.
     """
     ranked = sorted(
         models,

@@ -1,4 +1,4 @@
-"""Out-of-memory events. The event tree shows Python none of their fields."""
+"""Reads out-of-memory events, whose fields the event tree does not expose to Python."""
 
 import gzip
 import json
@@ -21,7 +21,8 @@ from memprof.trace import Ooms, Strings
 
 
 def read(rows: list[tuple[int, int, int]], known: list[OomDetails], strings: Strings) -> Ooms:
-    """`rows` are the time, operator and frame of each event, and `known` the rest."""
+    """Returns the table from each event's time, operator and frame in `rows`, and `known`
+    fields."""
     if not rows:
         return Ooms.of()
     time, op, frame = np.array(sorted(rows), np.int64).T

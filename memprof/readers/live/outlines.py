@@ -1,4 +1,4 @@
-"""Reading from a function's source which variables each statement binds, and to what."""
+"""Reads from a function's source which variables each statement binds, and to what."""
 
 import ast
 
@@ -64,7 +64,7 @@ def _items(node: ast.expr) -> list[ast.expr]:
 
 
 def _fields(node: ast.expr | None) -> list[ast.keyword]:
-    """Of a class that is called with keywords alone, as a model's output is."""
+    """Returns the arguments of a class that is called with keywords alone, as a model output is."""
     match node:
         case ast.Call(ast.Name(name), [], named) if name[0].isupper():
             return named
@@ -72,7 +72,7 @@ def _fields(node: ast.expr | None) -> list[ast.keyword]:
 
 
 def _names(target: ast.expr) -> list[str]:
-    """An attribute or an item is no variable of this function."""
+    """Returns the local variables that `target` assigns. An attribute or an item assigns none."""
     stored = (each for each in ast.walk(target) if isinstance(each, ast.Name))
     return [] if isinstance(target, ast.Attribute | ast.Subscript) else [each.id for each in stored]
 

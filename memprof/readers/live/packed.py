@@ -1,4 +1,4 @@
-"""Quantized weights, which torch packs into objects that are no tensors."""
+"""Measures quantized weights, which torch packs into objects that are not tensors."""
 
 from typing import Any
 
@@ -13,9 +13,9 @@ def packed_weights_of(module: nn.Module) -> dict[str, Any]:
 
 
 def measure_packed(packed: object, module: nn.Module) -> tuple[int, list[Tensor]]:
-    """Its own bytes, without padding for the kernels, and the plain tensors that it holds.
+    """Returns a packed weight's bytes, without kernel padding, and the plain tensors in it.
 
-    The only way to measure one is to unpack a copy.
+    The only way to measure a packed weight is to unpack a copy.
     """
     is_half = vars(module).get("dtype") is torch.float16  # these unpack to float32
     size, held, pending = 0, [], [packed]
@@ -26,7 +26,7 @@ def measure_packed(packed: object, module: nn.Module) -> tuple[int, list[Tensor]
         elif _is_packed(item):
             pending.append(item.__getstate__())
         elif isinstance(item, Tensor) and item._use_count() > 1:  # type: ignore[attr-defined]
-            held.append(item)  # no copy: a bias, say
+            held.append(item)  # not a copy, such as a bias
         elif isinstance(item, Tensor):
             size += item.nbytes // (2 if is_half else 1)
     return size, held

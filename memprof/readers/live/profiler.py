@@ -1,4 +1,4 @@
-"""Finding the raw result in a profiler object, or saying why there is none."""
+"""Finds the raw result in a profiler object, or explains why there is none."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def require_flags(given: dict[str, bool], strict: bool) -> None:
 
 
 def flags_of(profiler: Any) -> dict[str, bool] | None:
-    """The profiler's options. A raw result does not keep them."""
+    """Returns the profiler's options, or None for a raw result, which does not keep them."""
     if not hasattr(profiler, "profile_memory"):
         return None
     return {flag: bool(getattr(profiler, flag, False)) for flag in _FLAGS}

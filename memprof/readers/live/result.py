@@ -1,4 +1,4 @@
-"""A finished profiler, as a `Trace`."""
+"""Converts a finished profiler to a `Trace`."""
 
 import gc
 import sys
@@ -52,17 +52,17 @@ from memprof.trace.shapes import LARGEST_NUMBER
 _use_count = vars(torch._C.TensorBase)["_use_count"]
 _NO_EVENTS = "No memory event was recorded: this shows only what was alive beforehand."
 ON_META = (
-    "Most operators ran on meta or fake tensors, which hold no memory, so this measures nothing "
-    "of them. Run on a real device."
+    "Most operators ran on meta or fake tensors, which hold no memory, so their memory was not "
+    "measured. Run on a real device."
 )
 _NO_ALLOCATOR_EVENTS = (
-    "The allocator of {} gave no memory events, so its peak is unknown. That is so on MPS, with "
+    "The allocator of {} gave no memory events, so its peak is unknown. This happens on MPS, with "
     "backend:cudaMallocAsync and with pluggable allocators. Use the default allocator, or record "
     "on the CPU, or run `memprof simulate`."
 )
 _MISSING_FLAG_NOTES = {
     "record_shapes": "Recorded without record_shapes=True: there are no tensor ids, shapes or "
-    "data flow, so categories are inferred from lifetimes and older memory may be missing.",
+    "data flow, so categories are inferred from lifetimes and earlier tensors may be missing.",
     "with_stack": "Recorded without with_stack=True: there are no modules or source lines, and "
     "parameters and optimizer state are inferred from data flow.",
 }
@@ -97,7 +97,7 @@ def read(result: Any, model: object = None, strict: bool = True) -> Trace:
     trace = assemble(walk, live_scan, model, failures, flags["record_shapes"], notes)
     if unreported := _device_without_events(trace):
         raise EvidenceError(_NO_ALLOCATOR_EVENTS.format(unreported))
-    # A window may well allocate nothing, but then it uses only what the census found.
+    # A window without allocations is valid only if the live-tensor scan found all that it uses.
     if not has_memory and (trace.allocations.origin == Origin.SEEN).any():
         raise profiler.no_memory_error(result, True)
     return trace
@@ -133,7 +133,7 @@ def assemble(
 
 
 def _device_without_events(trace: Trace) -> str | None:
-    """An accelerator on which layers ran, though its allocator told of none of their results."""
+    """Returns an accelerator on which layers ran without any allocator event, or None."""
     allocations, uses = trace.allocations, trace.uses
     is_layer = trace.strings.where(trace.ops.name, LAYERS.match)
     computing = np.unique(allocations.device[uses.allocation[is_layer[uses.op]]])
@@ -142,7 +142,10 @@ def _device_without_events(trace: Trace) -> str | None:
 
 
 def _ran_on_meta(walk: EventTreeWalk, trace: Trace) -> bool:
-    """A model that is only built there, or offloaded, runs on real tensors."""
+    """Whether most of the model's operators ran on meta or fake tensors.
+
+    A model that is only built on the meta device, or is offloaded, still runs on real tensors.
+    """
     if not walk.on_meta:
         return False
     in_model = (trace.ops.call >= 0) | (len(trace.calls) == 0)
@@ -237,13 +240,14 @@ def _tables(
         on_wrappers |= ops.name == strings.find(QUANTIZE_PER_CHANNEL)
     if not on_wrappers.any():
         return trace
-    # A recorder's last search saw the program as it was at the end, and it may have run on since.
+    # The final holder search shows what was held at the end. The program may have freed it since.
     held = allocations.address[trace.holds.allocation[trace.holds.time == end]].tolist()
     return wrappers.with_estimated_ends(trace, on_wrappers, held + _reachable_addresses())
 
 
 def _ops(walk: EventTreeWalk) -> tuple[Ops, Ints]:
-    """The operators of all threads by start time, and the new row of each one walked."""
+    """Returns the operators of all threads by start time, and the new row for each row of the
+    walk."""
     ops = Ops.from_packed(walk.ops)
     order = np.argsort(ops.start, kind="stable")
     row = np.argsort(order)
@@ -286,19 +290,21 @@ def _opening_totals(live_scan: LiveScan | None, start: int, walk: EventTreeWalk)
 
 
 def _reachable_addresses() -> list[int]:
-    """The storages of the tensors that Python refers to, with their gradients and graphs."""
+    """Returns the addresses of Python's live tensors, their gradients and their saved tensors."""
     with torch._C.DisableTorchFunction():
         tensors, gradients = _referred_to(), []
         for tensor in filter(graphs.is_leaf, tensors):
-            with suppress(RuntimeError, AttributeError):  # half built
+            with suppress(RuntimeError, AttributeError):  # not initialized
                 gradients.append(tensor.grad)
         saved = list(graphs.saved_in_graphs(tensors))
         return [location_of(part)[1] for part in dense_parts([tensors, gradients, saved])]
 
 
 def _referred_to() -> list[Tensor]:
-    """A tensor's Python object lives for as long as C++ has the tensor, which takes one reference
-    to it. That one does not count here."""
+    """Returns the tensors that Python code refers to.
+
+    While C++ holds a tensor, it keeps one reference to the Python object, which does not count.
+    """
     tensors = [each for each in gc.get_objects() if issubclass(type(each), Tensor)]
     tensors.append(Tensor())  # nothing else refers to it
     *counts, unreferred = map(sys.getrefcount, tensors)

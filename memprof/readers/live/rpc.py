@@ -1,4 +1,4 @@
-"""The legacy profiler, which alone returns the operators of RPC workers.
+"""Reads the legacy profiler, the only one that returns the operators of RPC workers.
 
 It has no addresses, so each operator gives its net bytes and there is no timeline.
 """
@@ -80,7 +80,7 @@ def _is_operator(event: Any) -> bool:
 
 
 def _is_outermost_operator(event: Any) -> bool:
-    """An operator's bytes include those of the operators inside it."""
+    """Inner operators are left out, since an operator's bytes include theirs."""
     above = event.cpu_parent
     while above is not None and not _is_operator(above):
         above = above.cpu_parent
@@ -88,7 +88,7 @@ def _is_outermost_operator(event: Any) -> bool:
 
 
 def _unanswered(events: list[Any]) -> list[str]:
-    """Calls with no remote events. Each answer starts with a mark, or else is told by time."""
+    """Returns the names of the RPC calls during which no remote event of that call began."""
     answers: dict[str, list[float]] = {}
     for event in events:
         if event.is_remote:

@@ -1,4 +1,4 @@
-"""What an operator's schema says about the tensors it is given."""
+"""Reads from an operator's schema the names of its arguments, and which it writes to."""
 
 from functools import cache
 from typing import Any, NamedTuple

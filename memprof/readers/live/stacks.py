@@ -24,7 +24,7 @@ _RUNNER = re.compile(
 
 
 class PythonCall:
-    """A call in progress. Its frames are looked up only if something below it asks."""
+    """A call in progress. Its frames are looked up only if an event inside it needs them."""
 
     __slots__ = ("above", "children", "fields", "frame", "operator_frames")
 
@@ -67,8 +67,10 @@ class Stacks:
         return self._added(NONE, stack)[-1]
 
     def _added(self, above: int, stack: list[_Site]) -> list[int]:
-        """`above`, and the frame of each site below it. A script's stacks leave out the code that
-        launches it and watches it."""
+        """Adds `stack` below the frame `above`. Returns `above`, and the frame of each site.
+
+        The frames of memprof's code that launches and observes a script are left out.
+        """
         own = [_runner_part(file) for file, _, _ in stack]
         launched = len(own) - own[::-1].index("program") if "program" in own else 0
         frames = [above] + [NONE] * launched
@@ -129,7 +131,7 @@ def _runner_part(file: str) -> str | None:
 
 
 def _cell_names(files: list[str]) -> dict[str, str]:
-    """Notebook cells run from temporary files, and users know them as In[3]."""
+    """Returns names such as In[3] for the temporary files from which notebook cells run."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if shell is None:
         return {}

@@ -1,7 +1,7 @@
-"""Which allocation each mention means.
+"""Resolves each reference to a tensor to its allocation.
 
 An address and a time identify an allocation. The profiler's own ids do not: on the CPU it misses
-the free of one from before the window, and gives the next one at that address the same ids.
+the free of a preexisting allocation, and gives the next allocation at that address the same ids.
 """
 
 import networkx as nx
@@ -20,7 +20,7 @@ def allocation_at(allocations: Allocations, address: Ints, time: Ints) -> Ints:
 
 
 def add_counted(allocations: Allocations, counted: Allocations, on_cpu: Mask) -> Allocations:
-    """`allocations` and those `counted` from live objects, with what is in both taken once."""
+    """Returns `allocations` with the `counted` ones of a live-tensor scan, without duplicates."""
     existing = np.flatnonzero(allocations.start == BEFORE)
     duplicate = pick(
         existing, allocation_at(allocations.take(existing), counted.address, counted.start)
@@ -36,9 +36,9 @@ def add_counted(allocations: Allocations, counted: Allocations, on_cpu: Mask) ->
 def resolve(
     allocations: Allocations, references: TensorReferences, wraps: Mask, cpu: int
 ) -> tuple[Allocations, Ints]:
-    """Adds the allocations that are only mentioned, and gives each mention's allocation.
+    """Adds the allocations that no memory event reports, and returns each reference's allocation.
 
-    `wraps` marks mentions by `aten::lift_fresh`, which is where `torch.from_numpy` shows.
+    `wraps` marks the references by `aten::lift_fresh`, which is how `torch.from_numpy` appears.
     """
     found = allocation_at(allocations, references.address, references.time)
     seen = scatter_max(found, references.extent, len(allocations), 0)
@@ -112,8 +112,11 @@ def tensor_ids(
 def _resizes(
     allocations: Allocations, references: TensorReferences, found: Ints
 ) -> tuple[Ints, Ints]:
-    """A resize allocates, copies and frees, with no other allocation in between. It shows as an
-    operator that frees what it writes to, or as two allocations with the same id."""
+    """Returns the old and the new allocation of each resize.
+
+    A resize allocates, copies and frees, with no other allocation in between. It appears as an
+    operator that frees what it writes to, or as two allocations with the same id.
+    """
     existing = np.flatnonzero(allocations.end < NEVER)
     new = latest(
         allocations.device,

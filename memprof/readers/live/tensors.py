@@ -1,4 +1,4 @@
-"""Every mention of a tensor: by an operator, a module, an optimizer or a census."""
+"""Logs every reference to a tensor by an operator, a module or an optimizer."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -22,7 +22,7 @@ _REPORTED = _pack_view(NONE, NONE, NONE)
 class TensorReferences(Table):
     address: Ints
     time: Ints
-    op: Ints  # NONE for a statement of a role
+    op: Ints  # NONE if a module or an optimizer reported the tensor's role
     impl: Ints  # the address of the tensor itself; the profiler keeps it from being reused
     dtype: Ints
     # These three are read only where the allocator has not reported the allocation.
@@ -56,7 +56,7 @@ def takes_meta(fields: Any) -> bool:
 class TensorLog:
     def __init__(self, strings: Strings) -> None:
         self.reported: set[int] = set()  # addresses of the allocations known to be allocated now
-        # mention, role, witness, module call, the owner's mention
+        # The columns are: reference, role, witness, module call, and the owner's reference.
         self.roles: list[tuple[int, int, int, int, int]] = []
         self.on_wrappers: set[int] = set()  # operators given a wrapper that the profiler keeps
         self._strings = strings
@@ -67,7 +67,7 @@ class TensorLog:
         self._first_id = self._next_id = 0
 
     def begin_result(self) -> None:
-        """Each result counts its tensors from 0."""
+        """Offsets the tensor ids of the next result, since each result counts from 0."""
         self._first_id = self._next_id
         self._views.clear()
 
@@ -82,7 +82,7 @@ class TensorLog:
         return TensorReferences.from_packed(self._rows)
 
     def use(self, op: int, name: str, fields: Any, time: int) -> tuple[int, bool]:
-        """Logs an operator's inputs. Gives their shapes, and whether one had no storage."""
+        """Logs an operator's inputs. Returns their shapes, and whether any input has no storage."""
         inputs = fields.inputs
         if not inputs:
             return NONE, False
@@ -153,7 +153,10 @@ class TensorLog:
         return code(str(shown)), slots
 
     def _add_references(self, tensors: list[Any], slots: list[bytes], time: int, op: int) -> bool:
-        """Whether all have a storage. An empty or sparse tensor or a subclass has none."""
+        """Logs `tensors`, and returns whether all have a storage.
+
+        An empty tensor, a sparse tensor and a wrapper subclass have no storage.
+        """
         rows, has_storage = self._rows, True
         for at, tensor in enumerate(tensors):
             if not (address := tensor.storage_data_ptr):

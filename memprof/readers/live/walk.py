@@ -1,7 +1,7 @@
 """One pass over the profiler's event tree, copying what matters into plain rows.
 
 This is the hot loop. Each attribute of a torch event costs about a microsecond, so stacks are
-read only when an operator needs them, and operators inside an `aten::` one are not read at all.
+read only when an operator needs them, and operators inside an `aten::` operator are not read.
 """
 
 from collections.abc import Iterator
@@ -44,7 +44,7 @@ class EventTreeWalk:
         self.calls: list[tuple[int, int, int, int, int]] = []  # the last is the module's id()
         self.ooms: list[tuple[int, int, int]] = []  # time, op, frame
         self.frees: dict[int, int] = {}
-        self.marks: dict[int, int] = {}  # the times of a recorder's own, by number
+        self.marks: dict[int, int] = {}  # the time of each of the recorder's marks, by number
         self.searches: dict[int, tuple[int, int]] = {}  # when each search began and ended
         self.collections: list[tuple[int, bool, int]] = []  # time, is a start, generation
         self.on_meta: set[int] = set()  # the starts of operators on meta or fake tensors
@@ -55,7 +55,7 @@ class EventTreeWalk:
         self._optimizers: set[int] = set()
 
     def add(self, result: Any) -> None:
-        """A raw result. Several that follow each other without a break read as one."""
+        """Adds the events of a raw result. Consecutive results without a gap read as one."""
         self.tensors.begin_result()
         for root in result.experimental_event_tree():
             self._read(root)
@@ -99,7 +99,10 @@ class EventTreeWalk:
     def _operator(
         self, event: Any, fields: Any, python: PythonCall | None, op: int, call: int
     ) -> int | None:
-        """Adds the event's row. Gives the operator for its children, or None if they are read."""
+        """Adds the event's row.
+
+        Returns the parent operator for the event's children, or None if they have been read here.
+        """
         try:
             name = event.name
         except UnicodeDecodeError:
@@ -133,7 +136,8 @@ class EventTreeWalk:
             self.on_meta.add(start)
         if not is_aten:
             return row
-        # An event's name costs a third of its fields, and tells the two kinds that matter here.
+        # Reading an event's name costs a third as much as its fields, and identifies the two kinds
+        # of event that matter here.
         pending = event.children
         pending.reverse()
         while pending:
@@ -192,7 +196,7 @@ class EventTreeWalk:
             self.tensors.reported.add(address)
         else:
             self.tensors.reported.discard(address)
-        if not on_cpu:  # the CPU's totals carry over from earlier profiles, so they say nothing
+        if not on_cpu:  # the CPU's totals include earlier profiles, so they are useless
             allocated, reserved = fields.total_allocated, fields.total_reserved
         self.memory += _pack_event(
             event.start_time_ns, size, device, address, tensor, allocated, reserved,

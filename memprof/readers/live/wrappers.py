@@ -1,4 +1,4 @@
-"""Estimating when memory would have been freed that only the profiler kept.
+"""Estimates when memory that only the profiler kept alive would have been freed.
 
 A wrapper is a tensor that has other tensors as members, as do those of `torch.func` and
 compressed sparse ones. The profiler's weak reference to a dead wrapper keeps its members allocated.
@@ -23,16 +23,18 @@ destroyed_tables: set[int] = set()
 _RELEASES_ITS_MEMBERS = (torch.sparse_coo, torch._mkldnn)  # type: ignore[attr-defined]
 _REFERENCE_COUNT = 8  # its offset in a TensorImpl, after the address of the virtual table
 _ESTIMATED = (
-    "The profiler itself kept {} alive, in dead torch.func wrappers or sparse tensors. Each such "
-    "tensor is counted until its last use, so the peak is an estimate that may be too low, and a "
-    "leak shows only if its holder is still alive. On Linux x86-64, memprof.record() measures "
-    "both."
+    "The profiler itself kept {} alive, in deleted torch.func wrappers or sparse tensors. Each "
+    "such tensor is counted until its last use, so the peak is an estimate that may be too low, "
+    "and a leak is found only if its holder is still alive. On Linux x86-64, memprof.record() "
+    "measures the peak and leaks exactly."
 )
 
 
 def is_dead_wrapper(tensor: Any) -> bool:
-    """For the profiler's description of an input without a storage. Its weak reference keeps the
-    `TensorImpl` readable."""
+    """Whether the profiler's metadata of an input without a storage describes a dead wrapper.
+
+    The profiler's weak reference keeps the `TensorImpl` readable.
+    """
     impl = tensor.impl_ptr
     if not impl or ctypes.c_uint32.from_address(impl + _REFERENCE_COUNT).value:
         return False
@@ -54,10 +56,10 @@ def _plain_table() -> int:
 
 
 def with_estimated_ends(trace: Trace, on_wrappers: Mask, held: list[int]) -> Trace:
-    """Ends what dead wrappers may have kept at its last use, and says so in a note.
+    """Ends each allocation that dead wrappers may have kept at its last use, and adds a note.
 
-    `on_wrappers` marks the operators that were given one. `held` has the addresses that the program
-    can still reach, which is how a real leak stays one.
+    `on_wrappers` marks the operators that had a dead wrapper as an input. `held` has the addresses
+    that the program can still reach. Those are not ended, so that a real leak is still found.
     """
     allocations, uses = trace.allocations, trace.uses
     last_used = scatter_max(uses.allocation, trace.ops.end[uses.op], len(allocations), BEFORE)
@@ -91,8 +93,10 @@ def with_estimated_ends(trace: Trace, on_wrappers: Mask, held: list[int]) -> Tra
 
 
 def _may_be_kept(trace: Trace, on_wrappers: Mask, last_used: Ints) -> Mask:
-    """The results of operators on wrappers, and whatever a loop has made again since its last use.
-    That can be any tensor, because a wrapper's member keeps the autograd graph behind it."""
+    """Marks the results of operators on wrappers, and what a loop reallocated after its last use.
+
+    The latter can be any tensor, because a wrapper's member keeps its autograd graph alive.
+    """
     allocations = trace.allocations
     site, sites = group_ids(
         allocations.frame, pick(trace.ops.name, allocations.op), allocations.bytes
@@ -116,6 +120,6 @@ def _may_be_kept(trace: Trace, on_wrappers: Mask, last_used: Ints) -> Mask:
 
 
 def _sum_until(event_times: Ints, sizes: Ints, time: Ints) -> Ints:
-    """For each time, the sum of the sizes whose moment is not after it."""
+    """Returns, for each `time`, the sum of the sizes whose event time is not later."""
     order = np.argsort(event_times, kind="stable")
     return np.append(0, np.cumsum(sizes[order]))[np.searchsorted(event_times[order], time, "right")]

@@ -1,4 +1,4 @@
-"""Reading the counter, and adding the storages that PyTorch did not allocate."""
+"""Reads the counter, and adds the storages that PyTorch did not allocate."""
 
 import ctypes
 import weakref
@@ -17,7 +17,7 @@ from memprof.trace import Ints
 _BLOCK_FIELDS = 3  # of `struct block`: its address, its bytes and its counter
 _BUSY = 2  # in place of an address, while a slot is written
 _TEST_BYTES = 12_345
-_keys = count(3, 2)  # odd, and so unlike any address of the allocator's
+_keys = count(3, 2)  # odd, so that no key equals an address from the allocator
 
 
 class CpuCounter:
@@ -49,20 +49,20 @@ class CpuCounter:
 
     @property
     def has_overflowed(self) -> bool:
-        """Millions of blocks were alive at once. `allocated` and `peak` are then too high."""
+        """Whether the table of live blocks filled up. `allocated` and `peak` are then too high."""
         return bool(self._counts.overflows)
 
     def include(self, storages: Iterable[torch.UntypedStorage]) -> None:
-        """Counts the memory of those CPU storages that no counted block holds, until they die.
+        """Counts the memory of `storages` that lies in no counted block, until each is freed.
 
-        Such a storage wraps memory of NumPy or another library, or is older than the counter.
-        They take the place of those from the last call.
+        Such a storage wraps memory of NumPy or another library, or was allocated before the counter
+        started. Each call replaces the storages of the previous call.
         """
         while self._included:
             self._library.memprof_remove(*self._included.popitem())
         ordered = sorted(storages, key=lambda each: (each.data_ptr(), -each.nbytes()))
         starts = np.array([each.data_ptr() for each in ordered], np.int64)
-        reached = 0  # by the storages so far, which may overlap
+        reached = 0  # the highest end so far, since storages may overlap
         for storage, covered in zip(ordered, self._counted_until(starts).tolist(), strict=True):
             start = max(storage.data_ptr(), covered, reached)
             end = storage.data_ptr() + storage.nbytes()
@@ -86,9 +86,12 @@ class CpuCounter:
 
 @cache
 def _tested_library() -> ctypes.PyDLL:
-    """A build of torch may inline the hooked calls, or bring an allocator of its own."""
+    """Returns the library once it has counted a test allocation.
+
+    A build of torch may inline the hooked calls, or have a different allocator.
+    """
     library, counts = hooks.installed(), hooks.new_counts()
-    for _ in range(100):  # another thread's blocks spoil a try
+    for _ in range(100):  # another thread's allocations can spoil an attempt
         total, allocated = counts.total, counts.allocated
         library.memprof_push(counts)
         try:
@@ -97,4 +100,4 @@ def _tested_library() -> ctypes.PyDLL:
             library.memprof_pop(counts)
         if (counts.total - total, counts.allocated) == (_TEST_BYTES, allocated):
             return library
-    raise CounterUnavailableError("this build of torch allocates past the counter")
+    raise CounterUnavailableError("this build of torch bypasses the CPU memory counter")

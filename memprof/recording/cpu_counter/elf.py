@@ -1,4 +1,4 @@
-"""Redirecting a loaded library's calls to a function, through its global offset table."""
+"""Redirects a loaded library's calls to a function, through its global offset table."""
 
 import ctypes
 import mmap
@@ -19,7 +19,7 @@ class _LinkMap(ctypes.Structure):
 
 
 class LoadedLibrary:
-    """A 64-bit ELF library of this process. Raises OSError if none of that name is loaded."""
+    """A 64-bit ELF library of this process. Raises OSError if `name` is not loaded."""
 
     def __init__(self, name: str) -> None:
         self._library = ctypes.CDLL(name, os.RTLD_NOLOAD)
@@ -42,7 +42,7 @@ class LoadedLibrary:
     def call_slot(self, symbol: str) -> int:
         """The address of the pointer through which the library calls `symbol`.
 
-        Raises ValueError if it has none, as when the linker has bound those calls directly.
+        Raises ValueError if there is no such pointer, as when the linker bound the calls directly.
         """
         wanted = symbol.encode() + b"\0"
         symbols, names = self._table(_DT_SYMTAB), self._table(_DT_STRTAB)
@@ -66,13 +66,14 @@ class LoadedLibrary:
         raise ValueError(f"{self._library._name} has no entry for {symbol}")
 
     def _table(self, tag: int) -> int:
-        """glibc has added the library's base to these addresses, and musl has not."""
+        """Returns a table's address. glibc has already added the library's base, and musl has
+        not."""
         address = self._dynamic[tag]
         return address if address >= self._base else self._base + address
 
 
 def write_pointer(slot: int, target: int) -> None:
-    """Also where the loader has made the table read-only. Raises OSError if that is refused."""
+    """Writes `target` to `slot`, even in a read-only page. Raises OSError if that is refused."""
     is_writable = _is_writable(slot)
     if not is_writable:
         _protect(slot, mmap.PROT_READ | mmap.PROT_WRITE)

@@ -1,4 +1,4 @@
-"""Loading the library that `hooks.c` builds, and putting it in front of PyTorch's CPU allocator."""
+"""Loads the library that is built from `hooks.c`, and hooks it into PyTorch's CPU allocator."""
 
 import ctypes
 import platform
@@ -56,7 +56,7 @@ def installed() -> ctypes.PyDLL:
 
 
 def new_counts() -> Counts:
-    """In memory that is never freed: a tensor that was counted may outlive the interpreter."""
+    """Returns zeroed counts that are never freed, since a tensor may outlive the interpreter."""
     calloc = ctypes.CDLL(None).calloc
     calloc.argtypes, calloc.restype = (c_size_t, c_size_t), ctypes.POINTER(Counts)
     counts: Counts = calloc(1, ctypes.sizeof(Counts)).contents
@@ -75,7 +75,7 @@ def _load(path: Path) -> ctypes.PyDLL:
 
 
 def _redirect(library: ctypes.PyDLL) -> None:
-    """Everything is looked up first, so that a build which lacks a part is left as it was."""
+    """Installs the hooks. All symbols are looked up first, so a missing symbol changes nothing."""
     c10 = elf.LoadedLibrary("libc10.so")
     slots = [elf.LoadedLibrary(caller).call_slot(symbol) for caller, symbol, _ in _HOOKS]
     library.memprof_set_originals(*(c10.address_of(symbol) for _, symbol, _ in _HOOKS))

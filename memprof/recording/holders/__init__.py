@@ -1,1 +1,1 @@
-"""Finding what keeps each tensor alive, without running the user's code or keeping anything."""
+"""Finds what keeps each tensor alive, without running the user's code or keeping references."""

@@ -1,6 +1,6 @@
-"""Telling `record()` when a module is called or backward begins, with nothing patched or hooked.
+"""Tells `record()` when a module is called or backward begins, by `sys.settrace`.
 
-A hook would change which kernels some modules run, and Dynamo would compile again for a patch.
+A module hook would change which kernels some modules run, and a patch would make Dynamo recompile.
 """
 
 import sys
@@ -21,11 +21,12 @@ _BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 
 
 class CallHook:
-    """This thread's trace function, which hears of calls and not of lines."""
+    """This thread's trace function. It receives call events, and no line events."""
 
     def __init__(self, scanner: ReferrerScanner) -> None:
         self._scanner: ReferrerScanner | None = scanner
-        self.is_installed = sys.gettrace() is None  # a debugger or a coverage tool keeps its own
+        # A debugger's or coverage tool's is not replaced.
+        self.is_installed = sys.gettrace() is None
         if self.is_installed:
             sys.settrace(self._trace)
 
@@ -44,7 +45,7 @@ class CallHook:
         caller = above = frame.f_back
         while above and above.f_code is not _MODULE_CALL:
             above = above.f_back
-        if self._scanner is None:  # it was stopped on another thread, or has been put back since
+        if self._scanner is None:  # removed on another thread, or reinstalled since
             self.remove()
         elif frame.f_code is _BACKWARD:
             self._scanner.search(SearchTrigger.BACKWARD, frame, _arguments(frame))
@@ -55,5 +56,5 @@ class CallHook:
 
 
 def _arguments(frame: FrameType) -> Iterator[object]:
-    """Read only if the search is made, and in a long loop most are not."""
+    """Yields the frame's variables lazily, because a long loop skips most searches."""
     yield from variables(frame).values()

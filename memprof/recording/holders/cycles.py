@@ -1,4 +1,4 @@
-"""What holds the objects that no name leads to."""
+"""Finds the holders of objects that no variable leads to: native code and reference cycles."""
 
 import gc
 import sys
@@ -18,15 +18,15 @@ from memprof.recording.holders.search import Search, is_context
 from memprof.trace import Grip
 
 _MAX_OBJECTS, _MAX_CANDIDATES = 100_000, 1_000_000
-_MAX_CONTAINER_LENGTH = 10_000  # a wider container is taken to be alive
+_MAX_CONTAINER_LENGTH = 10_000  # a longer container is assumed to be alive
 
 
 def unnamed_roots(search: Search, modules: Modules, listed: list[Any]) -> list[Root]:
-    """The objects that native code holds, and one of each cycle that is garbage.
+    """Returns the objects that native code holds, and one object of each garbage cycle.
 
-    It is the collector's own argument: where objects account for all references to each other,
-    nothing else can reach them. That holds for any part of the heap, so the youngest will do.
-    `listed` is the caller's own list, and does not count.
+    This is the garbage collector's own method: if a set of objects accounts for all references to
+    its members, nothing else can reach them. That is true of any part of the heap, so only the
+    youngest objects are examined. References from `listed`, the caller's own list, do not count.
     """
     objects = _youngest_objects()
     try:
@@ -44,14 +44,14 @@ def unnamed_roots(search: Search, modules: Modules, listed: list[Any]) -> list[R
 
 
 def _youngest_objects() -> list[Any]:
-    """The youngest generation is listed first, so that it has none of these lists."""
+    """Lists the youngest generation first, so that the result contains none of these lists."""
     young, middle, old = map(gc.get_objects, range(3))
     return (old[-_MAX_CANDIDATES:] + middle + young[-_MAX_CANDIDATES:])[-_MAX_CANDIDATES:]
 
 
 def _reference_graph(objects: list[Any], listed: list[Any]) -> tuple["nx.DiGraph[int]", list[int]]:
-    """Those among `objects`, by position, and how many more there are to each."""
-    objects.append([])  # nothing refers to it, so its count is what counting itself adds
+    """Returns the references among `objects` by index, and each object's count of other ones."""
+    objects.append([])  # an unreferenced object, to measure the references that counting adds
     counts = list(map(sys.getrefcount, objects))
     external_counts = [count - counts[-1] for count in counts]
     index = {id(each): at for at, each in enumerate(objects)}
@@ -77,7 +77,7 @@ def _reached(graph: "nx.DiGraph[int]", sources: list[int]) -> set[int]:
 
 
 def _native_roots(modules: Modules, alive: list[Any]) -> Iterator[Root]:
-    """C++ holds these, or a running expression does, as `for` holds its loader."""
+    """Yields objects that only C++ or a running expression holds, as `for` holds its loader."""
     for each in alive:
         if is_context(type(each)):
             yield each, Path.root("ctx", is_users=False, context_suffix=f" of {context_name(each)}")

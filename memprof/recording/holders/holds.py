@@ -1,4 +1,4 @@
-"""What a finished search says about each storage."""
+"""Turns a finished search into the holders of each storage."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -19,7 +19,10 @@ _alias = torch._C.TensorBase._make_subclass
 
 
 def plain_parts(tensor: Tensor) -> Iterator[Tensor]:
-    """Without asking a subclass, whose inner tensors the search finds among its attributes."""
+    """Returns a tensor's dense parts without calling a subclass's code.
+
+    The search finds a subclass's inner tensors among its attributes.
+    """
     if type(tensor) is Tensor or type(tensor) is torch.nn.Parameter:
         is_whole = inner_tensors(tensor) is None and not tensor.is_quantized
         return iter((tensor,)) if is_whole else dense_parts(tensor)
@@ -29,7 +32,11 @@ def plain_parts(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def holds_of(search: Search, namer: PathNamer, storages: dict[Location, list[Any]]) -> list[Hold]:
-    """`storages` gets those that torch's allocator has not made, and so will not report."""
+    """Returns the holders that `search` found.
+
+    Adds to `storages` those that torch's allocator did not allocate, and whose frees the profiler
+    will therefore not report.
+    """
     paths: defaultdict[Location, dict[str, tuple[Path, Grip, Tensor]]] = defaultdict(dict)
     views: defaultdict[Location, dict[object, int]] = defaultdict(dict)
     for tensor, parent in search.found:

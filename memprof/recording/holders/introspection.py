@@ -1,4 +1,4 @@
-"""Looking at classes and instances through the interpreter's own descriptors.
+"""Inspects classes and instances through the interpreter's own descriptors.
 
 `getattr`, `vars`, `isinstance` and even `hash` of a class can all run the user's code.
 """
@@ -13,7 +13,7 @@ bases, members, flags, class_name = (
     _TYPE_MEMBERS[name].__get__ for name in ("__mro__", "__dict__", "__flags__", "__name__")
 )
 _HEAP_TYPE, _HAVE_GC = 1 << 9, 1 << 14
-# Other computed attributes may make what they return.
+# Getters that return a stored object. Other getters may create their result.
 _STORED_ATTRIBUTES = {
     *("__defaults__", "__kwdefaults__", "__traceback__", "__cause__", "__context__"),
     *("args", "tb_next", "_backward_hooks"),
@@ -44,7 +44,8 @@ def namespace(instance: object) -> dict[Any, Any] | None:
 
 
 def slots(instance: object) -> Iterator[tuple[str, object]]:
-    """What `__slots__` declares, and the fields of built-in classes."""
+    """Yields the name and value of each `__slots__` entry, and of each field of a built-in
+    class."""
     for base in bases(type(instance)):
         for name, descriptor in list(members(base).items()):
             kind = type(descriptor)

@@ -1,4 +1,4 @@
-"""Spelling a chain of references as the script would. Only names are kept, never a value."""
+"""Writes a chain of references as a Python expression. Only names are kept, never a value."""
 
 import sys
 from collections import deque
@@ -20,12 +20,15 @@ from memprof.trace.names import ANY_ITEM
 
 _GRAPH = "the graph"
 _MAX_NAMED_ITEMS = 8  # the keys of a larger dictionary are data
-_REGISTRIES = ("_modules", "_parameters", "_buffers")  # a module shows their items as attributes
+_REGISTRIES = ("_modules", "_parameters", "_buffers")  # a module exposes their items as attributes
 _data_key_hashes: set[int] = set()
 
 
 class Path(NamedTuple):
-    """`text + context_suffix` is its name. The script can spell `expression`, from `variable` on."""
+    """How an object is reached. Its name is `text + context_suffix`, such as `cache[*] in main`.
+
+    `expression` is the part that is valid Python in the script, and starts with `variable`.
+    """
 
     text: str
     context_suffix: str = ""
@@ -37,9 +40,9 @@ class Path(NamedTuple):
     via: int = NONE
     detail: str | None = None
     is_expression: bool = True  # whether `text` is still `expression`
-    is_final: bool = False  # what lies further in has no name of its own
+    is_final: bool = False  # whether objects behind this one share its name
     is_namespace: bool = False  # a dictionary whose keys are attributes
-    owner: str | None = None  # the user's class that it is the namespace of
+    owner: str | None = None  # the user's class whose instance has this namespace
 
     @classmethod
     def root(cls, variable: str, function: str | None = None, **fields: Any) -> "Path":
@@ -55,7 +58,7 @@ class Path(NamedTuple):
         return self._replace(text=self.text + step, expression=expression, is_namespace=False)
 
     def inside(self, text: str, relation: str, **fields: Any) -> "Path":
-        """From here on the names are those of another scope. A chain of closures is cut short."""
+        """Returns a path that continues in another scope. A chain of closures is abbreviated."""
         context_suffix = f" {relation} {self.name}"
         if self.context_suffix.startswith(f" {relation} "):
             start = f"{self.expression} in {self.function}" if self.function else self.expression
@@ -82,7 +85,7 @@ class PathNamer:
         self._keys: dict[int, dict[int, Any]] = {}
 
     def path(self, tensor: Tensor, parent: Any) -> Path:
-        """By way of `parent`. The many tensors of a list have the same one."""
+        """Returns the path to `tensor` through `parent`. All tensors of a list share one path."""
         if type(parent) is not list:
             return self._path(tensor, parent)
         if id(parent) not in self._list_item_paths:
@@ -123,7 +126,7 @@ class PathNamer:
         return named or self._plain(path, parent, child)
 
     def _of_class(self, path: Path, item: Any) -> Path | None:
-        """However it was reached, a class of the user's goes by its own name."""
+        """Returns a user's class as a new root, whichever path led to it."""
         is_own = issubclass(type(item), type) and self._modules.is_user_class(item)
         return (
             Path.root(introspection.class_name(item))
@@ -231,12 +234,15 @@ def _field(items: Any, child: object) -> str | None:
 
 
 def _is_source_literal(key: object) -> bool:
-    """Whether some code spells it. Python interns those texts, and not the ones that a program
-    reads or builds, such as a prompt or a user's id."""
+    """Whether a dictionary key appears in source code.
+
+    Python interns such strings. It does not intern those that a program reads or builds, such as a
+    prompt or a user's id.
+    """
     if type(key) is not str or not key.isidentifier() or hash(key) in _data_key_hashes:
         return False
     copy = key.encode().decode()
-    if sys.intern(copy) is copy and len(key) > 1:  # and Python 3.12 will now keep that copy
+    if sys.intern(copy) is copy and len(key) > 1:  # Python 3.12 now keeps the copy interned
         _data_key_hashes.add(hash(key))
         return False
     return True

@@ -1,4 +1,4 @@
-"""Which modules, classes and frames are the user's own."""
+"""Tells which modules, classes and frames are the user's own code."""
 
 import os
 import sys
@@ -17,10 +17,10 @@ _NO_GLOBALS: dict[Any, Any] = {}
 class Modules(NamedTuple):
     own: tuple[str, ...]
     installed: frozenset[str]
-    namespaces: frozenset[int]  # the id() of each one's globals
+    namespaces: frozenset[int]  # the id() of each module's globals
 
     def is_user_class(self, kind: type) -> bool:
-        """Code that is run without a module says that it is from `builtins`."""
+        """Whether the user defined this class. Code run without a module reports `builtins`."""
         name = introspection.module_of(kind)
         if name == "builtins":
             return "__module__" in introspection.members(kind) and not introspection.is_static_type(
@@ -60,12 +60,12 @@ def is_own_file(file: str) -> bool:
 
 @cache
 def is_library_file(file: str) -> bool:
-    """Of a package other than torch, whose variables may still tell the user something."""
+    """Whether a file is in an installed package, other than torch and memprof."""
     return is_installed(file) and is_users(file) and not file.startswith(MEMPROF_FOLDER)
 
 
 def stack(frame: FrameType | None) -> list[FrameType]:
-    """Outermost first."""
+    """Returns `frame` and its callers, outermost first."""
     found = []
     while frame:
         found.append(frame)

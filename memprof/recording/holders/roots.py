@@ -1,4 +1,4 @@
-"""Where a search starts: the names that a program has, the user's own first."""
+"""The variables from which a search starts. The user's own come first."""
 
 import sys
 import threading
@@ -22,7 +22,7 @@ def of_frame(frame: FrameType, is_users: bool = True) -> Iterator[Root]:
 
 
 def of_user(search: Search, frames: list[FrameType]) -> Iterator[Root]:
-    """Longer-lived names come first, so that an object has the same one in every search."""
+    """Yields the user's globals, then locals, so an object gets the same name in every search."""
     own = [frame for frame in frames if program.is_own_file(frame.f_code.co_filename)]
     spaces = [frame.f_globals for frame in own]
     spaces += map(program.globals_of, program.modules().own)
@@ -35,7 +35,7 @@ def of_user(search: Search, frames: list[FrameType]) -> Iterator[Root]:
 
 
 def of_called_libraries(frames: list[FrameType]) -> Iterator[Root]:
-    """Of the libraries that the user's code has called, and not of those that launched it."""
+    """Yields the locals of libraries that the user's code called, but not of its launcher."""
     is_own = [program.is_own_file(frame.f_code.co_filename) for frame in frames]
     for frame in frames[is_own.index(True) if any(is_own) else 0 :]:
         if program.is_library_file(frame.f_code.co_filename):
@@ -64,7 +64,7 @@ def _of_globals(space: dict[Any, Any], is_users: bool) -> Iterator[Root]:
     is_imported = type(module) is str and module != "__main__" and module in sys.modules
     prefix = f"{module.rpartition('.')[2] if is_users else module}." if is_imported else ""  # type: ignore[union-attr]
     named = [(name, value) for name, value in list(dict.items(space)) if type(name) is str]
-    # A notebook's `_` and `_3` are second names for what the user calls something else.
+    # A notebook's `_` and `_3` are aliases, so names with an underscore come last.
     for name, value in sorted(named, key=lambda item: item[0].startswith("_")):
         if name.isidentifier() and not (name.startswith("__") and name[2:].endswith("__")):
             yield value, Path.root(prefix + name, is_users=is_users)

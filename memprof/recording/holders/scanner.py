@@ -1,4 +1,4 @@
-"""The searches of one window: when each is worth its cost, and how far it goes."""
+"""Runs the holder searches of one window, and decides how often and how far to search."""
 
 import sys
 import traceback
@@ -26,19 +26,20 @@ from memprof.recording.holders.search import Search
 from memprof.recording.safety import is_safe_point
 from memprof.trace.collector import collector_paused
 
-TensorLister = Callable[[int], list[Any]]  # of every live tensor, given how many have been found
+TensorLister = Callable[[int], list[Any]]  # takes the number found, and lists all tensors
 # Limits in objects searched, so that they are the same on any machine.
 _MAX_FOR_LOCALS, _MAX_PER_SEARCH, _MAX_FOR_FINAL_SEARCH = 200, 40_000, 1_000_000
-_BACKOFF_COST = 100_000  # each time that an occasion has cost this much, it is taken half as often
+_BACKOFF_COST = 100_000  # a trigger is used half as often each time that it has cost this much
 _FIXED_COST, _NAMING_COST = 50, 30
-_NEGLIGIBLE = 100  # a hundredth of all tensors, if older than the window, is not worth the heap
+# Unexplained preexisting tensors below 1/100 of all bytes are not worth searching the heap for..
+_NEGLIGIBLE = 100
 _TRUNCATED = (
-    "The search for holders stopped at its limit of a million objects, so some tensors have none."
+    "The search for holders stopped at its limit of a million objects, so some holders are unknown."
 )
 
 
 class SearchTrigger(StrEnum):
-    """Each with a name for what is passed there."""
+    """What starts a search. The value is the holder's name for the arguments of that call."""
 
     CALL = "the model's input"
     BACKWARD = "the loss"
@@ -47,21 +48,24 @@ class SearchTrigger(StrEnum):
 
 
 class ReferrerScanner:
-    """Most holders are a few references from the user's own names, and a look goes no further.
-    Only the last one searches the libraries too, if tensors are still unexplained."""
+    """Searches near the user's variables, where most holders are.
+
+    Only the final search also covers the libraries, and only if some tensors have no holder yet.
+    """
 
     def __init__(self, live_scan: LiveScan, watcher: FreeWatcher) -> None:
         self._live_scan, self._watcher = live_scan, watcher
         self._numbers = count()
         self._trigger_counts: Counter[SearchTrigger] = Counter()
         self._costs: Counter[SearchTrigger] = Counter()
-        self._exception_id: int | None = None  # the id() of the exception at the last look
+        self._exception_id: int | None = None  # of the exception being handled at the last search
         self._has_failed = False
 
     def search(
         self, trigger: SearchTrigger, frame: FrameType, passed: Iterable[object] = ()
     ) -> None:
-        """While the profiler runs. Inside a model, only the variables of `frame` are read."""
+        """Searches while the profiler runs. Inside a model, only the locals of `frame` are
+        roots."""
         self._trigger_counts[trigger] += 1
         if self._trigger_counts[trigger] % 2 ** (self._costs[trigger] // _BACKOFF_COST):
             return
@@ -75,7 +79,10 @@ class ReferrerScanner:
             tracing.resume(tracing.state())
 
     def finish(self, list_tensors: TensorLister) -> None:
-        """Once the profiler has stopped. No other list of the caller's may hold a tensor."""
+        """Makes the final search, after the profiler has stopped.
+
+        The caller must hold no tensor in a list other than the one that `list_tensors` returns.
+        """
         self._run(None, partial(self._search_everywhere, list_tensors))
 
     def _run(self, number: int | None, search: Callable[[], Search]) -> None:
@@ -98,7 +105,7 @@ class ReferrerScanner:
     def _search_nearby(
         self, trigger: SearchTrigger, frame: FrameType, passed: Iterable[object]
     ) -> Search:
-        """Weights and their state last to the end, and are named then."""
+        """Skips parameters and optimizer state, which persist and are named by the final search."""
         if trigger is SearchTrigger.INNER_CALL:
             search = Search(program.modules(), (nn.Module, nn.Parameter, Optimizer, type), False)
             search.follow(roots.of_frame(frame), _MAX_FOR_LOCALS)
@@ -122,7 +129,7 @@ class ReferrerScanner:
     def _search_everywhere(self, list_tensors: TensorLister) -> Search:
         modules, frames = program.modules(), program.stack(sys._getframe(1))
         if (error := sys.exception()) and id(error) != self._exception_id:
-            # It has just been raised, so its frames are the stack at the failure.
+            # The exception is new, so its traceback has the stack at the failure.
             frames += [each for each, _ in traceback.walk_tb(error.__traceback__)]
         search = Search(modules)
         self._follow_names(search, frames)
@@ -149,7 +156,7 @@ class ReferrerScanner:
 
 
 class _Unexplained:
-    """The storages that Python has tensors of, and that a search has not come to yet."""
+    """The storages of Python's tensors that a search has not reached yet."""
 
     def __init__(self, search: Search, objects: list[Any], live_scan: LiveScan) -> None:
         self._search, self._counted = search, 0

@@ -20,9 +20,7 @@ from memprof.recording.holders import introspection
 from memprof.recording.holders.program import Modules
 
 _SEQUENCES, _COLLECTIONS = (list, tuple, deque), (dict, set, frozenset)
-_LARGE_CONTAINER = (
-    64  # the items of a wider container wait, so that a dataset cannot crowd out a model
-)
+_LARGE_CONTAINER = 64  # a larger container's items wait, so a dataset cannot crowd out a model
 _SAMPLE = 500  # at each end of a long container
 _NODE_COST = 8  # in plain objects
 _array_base = vars(np.ndarray)["base"].__get__
@@ -35,7 +33,7 @@ class Role(Enum):
     IGNORED = auto()
     PLAIN = auto()
     OPTIMIZER = auto()
-    BUILTIN = auto()  # a container of no subclass, whose length is safe to ask for
+    BUILTIN = auto()  # an exact built-in container, so `len` runs no user code
     CONTAINER = auto()
     CLASS = auto()
     FUNCTION = auto()
@@ -56,7 +54,8 @@ def is_node(kind: type) -> bool:
 
 
 def is_context(kind: type) -> bool:
-    """Of a custom function, whose `ctx` is its node."""
+    """Whether this is the `ctx` class of a custom autograd function, which is also its
+    `grad_fn`."""
     return issubclass(kind, torch._C._FunctionBase)
 
 
@@ -69,33 +68,34 @@ def closure_of(function: FunctionType) -> dict[str, object]:
 
 
 class Search:
-    """It holds what it finds, so it must be dropped before the script goes on.
+    """One search. It references the objects that it finds, so drop it before the script continues.
 
-    No module's globals are entered but as roots. Any function leads to some, and they to all.
+    A module's globals are searched only when given as roots. Otherwise any function would lead to
+    its globals, and from there to the whole heap.
     """
 
     def __init__(
         self, modules: Modules, ignored: tuple[type, ...] = (), follows_graphs: bool = True
     ) -> None:
-        self.parents: dict[int, Any] = {}  # by the id() of each object met; a root's is its path
+        self.parents: dict[int, Any] = {}  # by each visited object's id(); a root's is its Path
         self.found: list[tuple[Tensor, Any]] = []  # once for each object that refers to a tensor
         self.cost = 0
         self.is_truncated = False
-        self.enters_libraries = False  # their classes, that is
+        self.enters_libraries = False  # whether the classes of libraries are searched too
         self._modules, self._ignored, self._follows_graphs = modules, ignored, follows_graphs
         self._roles: dict[int, Role] = {}
         self._queue: deque[tuple[Role, Any]] = deque()
         self._deferred: deque[tuple[Role, Any]] = deque()
-        self._graphs: list[tuple[int, int, Any, Any]] = []  # a heap of their first nodes
+        self._graphs: list[tuple[int, int, Any, Any]] = []  # a heap of each graph's entry node
         self._sampled: list[Any] = []
-        self._nodes: list[Any] = []  # Python's wrapper of one would go, and its id() be reused
+        self._nodes: list[Any] = []  # kept alive, or the id() of a node would be reused
 
     def exclude(self, namespace: object) -> None:
-        """Its items are given as roots."""
+        """Keeps the search out of a namespace whose items are given as roots."""
         self.parents.setdefault(id(namespace), None)
 
     def follow(self, roots: Iterable[tuple[object, object]], limit: int) -> None:
-        """Takes objects with their paths, and stops once `cost` has reached `limit`."""
+        """Searches from `roots`, pairs of an object and its path, until `cost` reaches `limit`."""
         for value, path in roots:
             self._visit((value,), path, self._queue)
         while self._has_pending() and self.cost < limit:
@@ -111,13 +111,13 @@ class Search:
         self.is_truncated |= self._has_pending()
 
     def abandon(self) -> None:
-        """Gives up what is still waiting, so that new roots need not queue behind it."""
+        """Drops the pending objects, so that new roots need not queue behind them."""
         self._queue.clear()
         self._deferred.clear()
         self._graphs.clear()
 
     def collect_container_tensors(self) -> None:
-        """Of those that were read only at their ends, takes the items that are tensors."""
+        """Visits every tensor in the long containers that were sampled only at their ends."""
         tensors = {kind for kind, role in self._roles.items() if role is Role.TENSOR} | {id(Tensor)}
         for container in self._sampled:
             items = gc.get_referents(container)
@@ -138,7 +138,7 @@ class Search:
         return bool(self._queue or self._graphs or self._deferred)
 
     def _enter_latest_graph(self) -> None:
-        """Then the graph behind a loss is named after it, and not after the logits on its way."""
+        """Takes the latest graph first, so that it is named after the loss and not the logits."""
         *_, node, parent = heappop(self._graphs)
         if id(node) not in self.parents:
             self.parents[id(node)] = parent
@@ -149,7 +149,8 @@ class Search:
         ignored, builtin, tensor, node, a_class, optimizer = _HOT_ROLES
         for child in children:
             role = roles.get(id(type(child))) or self._role(type(child))
-            if role is ignored or (role is builtin and not child):  # a module has a dozen of those
+            # A module has a dozen empty containers.
+            if role is ignored or (role is builtin and not child):
                 continue
             if role is tensor:
                 self.found.append((child, parent))
@@ -202,7 +203,10 @@ class Search:
         return ()
 
     def _kept_by_node(self, node: Any) -> list[Any]:
-        """A saved tensor leads only to nodes of the same graph, and is not searched."""
+        """Records a node's saved tensors as found, and returns its other children.
+
+        A saved tensor is not searched, since it leads only to nodes of the same graph.
+        """
         self.cost += _NODE_COST
         children = graphs.next_nodes(node)
         saved: list[Any] = list(graphs.saved_by(node))

@@ -1,4 +1,4 @@
-"""Reading a frame's variables without a trace of it.
+"""Reads a frame's variables without side effects.
 
 Before Python 3.13, `frame.f_locals` copies them to a dictionary that the frame keeps. A tensor
 would outlive its `del` there, and a debugger's next stop would write the copy back.
@@ -13,7 +13,7 @@ from types import CellType, CodeType, FrameType
 def variables(frame: FrameType) -> dict[str, object]:
     found = {}
     for slot, name in enumerate(_names(frame.f_code)):
-        with suppress(NameError, ValueError):  # it has no value now
+        with suppress(NameError, ValueError):  # the variable is unbound
             if name.isidentifier():
                 found[name] = _read(frame, slot, name)
     return found
@@ -30,7 +30,7 @@ if sys.version_info >= (3, 12):
         return _get(frame, name)
 
 else:
-    # Python 3.11 has no call for it, but its layout of frames will not change again.
+    # Python 3.11 has no API for this, but its frame layout will not change again.
     class _Running(ctypes.Structure):
         _fields_ = (
             ("function_and_namespaces", ctypes.c_void_p * 4),
@@ -50,7 +50,7 @@ else:
 
     def _read(frame: FrameType, slot: int, name: str) -> object:
         view, code = _Frame.from_address(id(frame)), id(frame.f_code)
-        # No call from here to the reading, so no other thread can end the frame in between.
+        # There is no call until the slot is read, so no other thread can end the frame meanwhile.
         running = view.running[0]
         if running.code != code or 0 <= running.top <= slot:
             raise NameError(name)

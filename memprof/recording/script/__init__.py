@@ -1,1 +1,1 @@
-"""Running an unmodified script, and recording parts of it. docs/architecture.md has the plan."""
+"""Runs an unmodified script, and records parts of it. See docs/architecture.md."""

@@ -1,4 +1,4 @@
-"""What a script is about to do."""
+"""Describes an activity: a script's outermost model call, backward pass or optimizer step."""
 
 import os
 import weakref
@@ -25,7 +25,7 @@ class Work(Enum):
 
 
 class Kind(NamedTuple):
-    """Activities of one kind are taken to need alike, for inputs of one size."""
+    """Activities of the same kind are assumed to need the same memory for the same input size."""
 
     work: Work
     subject: int  # the id() of the model, function or optimizer
@@ -58,7 +58,8 @@ def describe(work: Work, subject: Any, arguments: list[Any], frame: FrameType) -
 
 
 def _tensors_in(arguments: list[Any]) -> list[Tensor]:
-    """A batch is given as tensors, in containers, or in an object such as a `BatchEncoding`."""
+    """Returns the tensors in `arguments`, in containers, or in objects such as a
+    `BatchEncoding`."""
     given = level = arguments
     for _ in range(_MAX_DEPTH):
         level = [inner for each in level for inner in _contents(each)][:_MAX_ARGUMENTS]
@@ -67,7 +68,7 @@ def _tensors_in(arguments: list[Any]) -> list[Tensor]:
 
 
 def _contents(value: Any) -> Iterable[Any]:
-    """Through the built-in classes' own methods, so that none of the script's code runs."""
+    """Returns an object's items or attributes, without running any of the script's code."""
     kind = type(value)
     if issubclass(kind, list | tuple):
         return islice((list if issubclass(kind, list) else tuple).__iter__(value), _MAX_ARGUMENTS)
@@ -79,7 +80,7 @@ def _contents(value: Any) -> Iterable[Any]:
 
 
 def is_model(module: nn.Module) -> bool:
-    """Losses, metrics and transforms of data are modules too, but have no weights."""
+    """Whether a module has weights. Losses, metrics and data transforms are modules without any."""
     pending = [module]
     for each in pending:
         own = vars(each)

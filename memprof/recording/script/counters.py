@@ -1,4 +1,4 @@
-"""Reading each device's allocated bytes and peak in every step. Nothing here resets them."""
+"""Reads each device's allocated bytes and peak in every step, and never resets them."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -35,7 +35,7 @@ class Counters:
             self._cpu_problem = str(error)
 
     def include(self, storages: Iterable[torch.UntypedStorage]) -> None:
-        """Takes live CPU storages, some of which may wrap memory that torch did not allocate."""
+        """Adds live CPU storages to the count, in case torch did not allocate their memory."""
         if self._cpu:
             self._cpu.include(storages)
 
@@ -45,7 +45,7 @@ class Counters:
 
     @property
     def cpu_problem(self) -> str | None:
-        """Why the CPU has no readings, though they were asked for."""
+        """Why CPU memory could not be counted, or None."""
         if self._cpu and self._cpu.has_overflowed:
             return "more tensors were alive at once than the counter has room for"
         return self._cpu_problem
@@ -56,12 +56,16 @@ class Counters:
         return sum(self._run_peaks.values())
 
     def sample_peaks(self) -> None:
-        """The script may reset the peak at any time, so it is also read inside a step."""
+        """Reads the peaks in the middle of a step, since the script may reset them at any time."""
         for device, peak in self._step_peaks.items():
             self._step_peaks[device] = max(peak, machine.allocator_levels(device)[1])
 
     def read(self, step: int, is_last: bool = False) -> None:
-        """At the end of a step, or of the script, whose level says nothing about growth."""
+        """Adds a reading at the end of a step.
+
+        With `is_last`, at the script's end, only the peak is kept: the allocated bytes then say
+        nothing about growth.
+        """
         self._count += 1
         # Asking every device of a machine is slow, so that is done ever more rarely.
         if is_last or self._count.bit_count() == 1 or not self._step_peaks:
@@ -84,7 +88,7 @@ class Counters:
             own[:] = _thinned(own)
 
     def restart_steps(self) -> None:
-        """An optimizer has appeared, so all the turns so far belong to its first step."""
+        """Merges the iterations so far into the first step, once an optimizer has appeared."""
         for device, own in self._readings.items():
             iterations = [each.peak for each in own if each.step != NONE]
             if device in self._step_peaks:  # no script can reset the CPU's peak
@@ -97,7 +101,7 @@ class Counters:
 
 
 def _thinned(readings: list[_Reading]) -> list[_Reading]:
-    """Half as many, evenly spread, and the first to show the peak."""
+    """Returns half of the readings, evenly spread, and the first reading with the highest peak."""
     width = (readings[-1].step - readings[0].step) * 2 // _MAX_READINGS + 1
     kept = {each.step // width: each for each in readings}
     return sorted({*kept.values(), max(readings, key=lambda each: each.peak)})

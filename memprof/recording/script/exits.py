@@ -1,7 +1,7 @@
-"""What the exception that ends a script says about whether the script did its work.
+"""Decides from the exception that ends a script whether the script finished its work.
 
-A script may call `sys.exit(0)` when it is done, or halfway. The difference is in the code that
-the exit kept from running, so that is read from the source of each frame in the traceback.
+A script may call `sys.exit(0)` when it is done, or halfway. The difference is in the code that the
+exit skipped, so the source of each frame in the traceback is read.
 """
 
 import ast
@@ -38,13 +38,13 @@ _UNKNOWN = object()
 class Progress(NamedTuple):
     """How far the script had come."""
 
-    has_all_steps: bool  # those that were asked for, which may be passes without training
-    has_all_updates: bool  # as many steps of an optimizer
+    has_all_steps: bool  # the requested steps ran, perhaps as passes without training
+    has_all_updates: bool  # the optimizer stepped that many times
     has_trained: bool  # any backward pass or update
 
 
 class _Workload(IntEnum):
-    """The most that some code seems to do."""
+    """The heaviest work that a piece of code seems to do."""
 
     NOTHING = 0
     UNKNOWN = 1  # a call into a library
@@ -53,7 +53,7 @@ class _Workload(IntEnum):
 
 
 def failure_name(error: BaseException) -> str | None:
-    """The exception's class, or the exit status. None for `sys.exit(0)`."""
+    """Returns the exception's class name or the exit status, or None for `sys.exit(0)`."""
     if not isinstance(error, SystemExit):
         return type(error).__name__
     if error.code is None:
@@ -88,7 +88,7 @@ def skipped_work(error: BaseException, progress: Progress) -> str | None:
 
 
 def _entries(error: BaseException | None) -> Iterator[TracebackType]:
-    """Also those of exceptions that were turned into the exit, as click's `Exit` is."""
+    """Yields the traceback's entries, and those of exceptions that led to it, as click's `Exit`."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -108,8 +108,7 @@ def _parsed(file: str) -> ast.Module:
 
 
 def _path_in_scope(entry: TracebackType) -> list[tuple[ast.AST, ast.AST]]:
-    """Each node around the running instruction, with its child that leads there. They go from
-    the innermost out to the frame's function, class or module."""
+    """Returns (parent, child) pairs from the running instruction out to the frame's scope."""
     code = entry.tb_frame.f_code
     first, last, start, end = next(islice(code.co_positions(), entry.tb_lasti // 2, None))
     # Python can be told to keep no columns. Then any node on the line will do.
@@ -146,7 +145,7 @@ def _is_loop_iteration(node: ast.AST, child: ast.AST) -> TypeGuard[ast.stmt | as
 
 
 def _code_after(path: list[tuple[ast.AST, ast.AST]]) -> Iterator[ast.AST]:
-    """What would have run next in this frame, once the loops in progress had ended."""
+    """Yields what would have run next in this frame, after the loops in progress had ended."""
     loops = [at for at, (node, child) in enumerate(path) if _is_loop_iteration(node, child)]
     for node, child in path[max(loops, default=0) :]:
         if isinstance(child, ast.Return):
@@ -172,8 +171,10 @@ def _code_after(path: list[tuple[ast.AST, ast.AST]]) -> Iterator[ast.AST]:
 
 
 class _WorkloadEstimator:
-    """Judges code by what its names mean now, and follows it into the user's own functions.
-    None of the script's code runs."""
+    """Estimates the workload of source code from the current values of its names.
+
+    It follows calls into the user's own functions, and runs none of the script's code.
+    """
 
     def __init__(
         self, names: Mapping[str, object], followed: dict[FunctionType, _Workload] | None = None
@@ -216,7 +217,7 @@ class _WorkloadEstimator:
         return _Workload.NOTHING if name in _REPORTING_NAMES else _Workload.UNKNOWN
 
     def _workload_of_user_function(self, value: object) -> _Workload | None:
-        """None for anything but a function of the user's whose source can be read."""
+        """Returns None unless `value` is a user's function whose source can be read."""
         value = inspect.getattr_static(value, "__wrapped__", value)  # as by `torch.no_grad()`
         if type(value) is not FunctionType or not is_own_file(value.__code__.co_filename):
             return None
@@ -251,7 +252,7 @@ def _definition_of(function: FunctionType) -> ast.FunctionDef | ast.AsyncFunctio
 
 
 def _is_stdlib(value: object) -> bool:
-    """Whether it is a function or a class of Python's own library."""
+    """Whether `value` is a function or a class of the standard library."""
     if type(value) in (FunctionType, BuiltinFunctionType) or issubclass(type(value), type):
         module = value.__module__
     else:  # a method that is written in C

@@ -1,4 +1,4 @@
-"""Reading a failed request for memory from its exception, for when no profiler saw it."""
+"""Parses an out-of-memory exception, for a failed allocation that no profiler recorded."""
 
 import os
 import re
@@ -29,7 +29,7 @@ class OomError(NamedTuple):
 
 
 def find_oom(error: BaseException | None) -> OomError | None:
-    """A script may turn the error into another, or into its exit."""
+    """Returns the out-of-memory error in the chain of `error`, which a script may have wrapped."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -58,6 +58,6 @@ def _stack(error: BaseException) -> list[tuple[str, int, str]]:
 
 
 def _shortened(file: str) -> str:
-    """As the profiler gives it: without its folder on `sys.path`."""
+    """Returns the file name as the profiler reports it, without its folder on `sys.path`."""
     folders = (os.path.join(os.path.abspath(folder), "") for folder in sys.path)
     return min((file, *map(file.removeprefix, folders)), key=len)

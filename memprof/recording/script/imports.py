@@ -1,4 +1,8 @@
-"""Acting when the script imports a module. It may first set what the module reads as it loads."""
+"""Runs an action when the script imports a module.
+
+memprof must not import the module earlier: the script may first set environment variables that the
+module reads as it loads.
+"""
 
 import importlib.util
 import sys
@@ -39,7 +43,7 @@ class _Finder:
 
 
 class _Loader:
-    """Stands in until the module runs, which a script that only looks for it never asks."""
+    """Wraps the real loader until the module is executed, which `find_spec` alone never does."""
 
     def __init__(self, loader: Any, loaded: Callable[[], None]) -> None:
         self._loader, self._loaded = loader, loaded

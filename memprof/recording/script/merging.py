@@ -1,4 +1,4 @@
-"""The windows of a run as one trace, with its steps, its loops and what was left out."""
+"""Merges the windows of a run into one trace, with its steps, loops and gaps."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -22,7 +22,7 @@ _WARM_UP_MARGIN = 1.01  # a warm-up that needs this much more than the rest is k
 def without_redundant(
     windows: list[RecordedWindow], step_counter: StepCounter
 ) -> list[RecordedWindow]:
-    """Without a warm-up or a larger input's step that shows no more than the others do."""
+    """Drops the windows of a warm-up or a larger input that add no peak and no kind of pass."""
     margins = {Reason.LARGER: 1.0} | (
         {Reason.WARM_UP: _WARM_UP_MARGIN} if step_counter.updates else {}
     )
@@ -54,8 +54,11 @@ def highest_peak(windows: Iterable[RecordedWindow]) -> int:
 
 
 def _peaks(part: Part) -> Counter[str]:
-    """Of what the allocator counted, or else of the memory whose lifetime is a fact. A lasting
-    tensor that no census finds, such as a bucket of DDP, shows only in the window that made it."""
+    """Returns each device's peak, from the allocator's totals or from the measured lifetimes.
+
+    A persistent tensor that no scan finds, such as a DDP bucket, is left out, because it shows only
+    in the window that allocated it.
+    """
     trace, allocations = part.trace, part.trace.allocations
     is_hidden = (allocations.end == NEVER) & (part.closing < 0)
     allocations = allocations.take(
@@ -110,7 +113,10 @@ def merge_windows(
 
 
 def _in_order(windows: list[RecordedWindow]) -> Iterator[RecordedWindow]:
-    """The wall clock can be set back, and a thread can fail during another's window."""
+    """Shifts the windows in time so that none overlaps the one before.
+
+    The wall clock can be set back, and a thread can fail during another thread's window.
+    """
     reached = 0
     for window in windows:
         if (shift := reached + 2 - window.part.trace.start) > 0:
@@ -128,15 +134,18 @@ def _shifted(time: Ints, by: int) -> Ints:
 def _loops(
     entries: list[Entry], step_counter: StepCounter, missed: _Missed
 ) -> Iterator[tuple[list[Entry], int]]:
-    """The last entries of a loop's successive turns, and how many more turns it ran unrecorded.
-    The loop of the steps comes first, and then each that was cut short."""
+    """Yields for each loop the last entry of each iteration, and its count of later iterations.
+
+    The later iterations were not recorded. The step loop comes first, and then each loop whose
+    recording was cut short.
+    """
     lasts = [list(iteration)[-1] for _, iteration in groupby(entries, lambda each: each.iteration)]
-    # Within one stretch of successive turns, the turn less its place in the list is constant.
+    # Within a run of consecutive iterations, the iteration minus its index is constant.
     runs = groupby(
         enumerate(lasts), lambda at: (at[1].iteration - at[0], at[1].updates, at[1].kind)
     )
     loops = [[entry for _, entry in run] for (_, _, kind), run in runs if kind]
-    # Where a loop was recorded more than once, its latest stretch tells how it went on.
+    # Of a loop that was recorded more than once, the latest recording shows how it continued.
     latest = {(e.updates, e.kind): e for *earlier, e in loops if len(earlier) + 1 >= MIN_ITERATIONS}
 
     def later(loop: list[Entry]) -> int:
@@ -148,7 +157,7 @@ def _loops(
         ends = [each for each in ends if each.reason is Reason.STEADY] or ends[:1]
         yield ends, step_counter.updates - 1 - ends[-1].updates if ends else 0
     elif passes := [each for each in entries if each.kind and each.kind.work is Work.BACKWARD]:
-        # A cell may be called many times ahead of one backward pass, and that is no leak.
+        # An RNN cell may be called many times before one backward pass, and that is not a leak.
         ((kind, _),) = Counter(each.kind for each in passes).most_common(1)
         ends = [each for each in passes if each.kind == kind]
         iterations = max(ends[-1].iteration - ends[-2:][0].iteration, 1)
@@ -162,6 +171,7 @@ def _loops(
 
 
 def _step_numbering_note(steps: list[tuple[int, Reason]], total: int) -> Iterator[str]:
+    """Yields a note that maps the file's step numbers to the script's, if they differ."""
     if len(steps) == total:
         return
     parts = []
@@ -175,5 +185,5 @@ def _step_numbering_note(steps: list[tuple[int, Reason]], total: int) -> Iterato
         why = (
             f", for {reason}" if reason and (reason is not Reason.WARM_UP or len(rest) < 2) else ""
         )
-        parts.append(f"{here} here {'are' if rest else 'is'} its {there}{why}")
+        parts.append(f"{here} here {'are' if rest else 'is'} the script's {there}{why}")
     yield f"{len(steps):,} of the script's {total:,} steps were recorded: {'; '.join(parts)}."

@@ -1,4 +1,4 @@
-"""Hiding imports, compiling and sharding from the Python tracer: they make millions of calls."""
+"""Hides imports, compilation and sharding from the Python tracer: they make millions of calls."""
 
 import sys
 import threading
@@ -43,8 +43,11 @@ def stop() -> None:
 
 
 class _MutedImport(_ImportLock):  # type: ignore[misc]
-    """Python holds this around each import. The tracer sees the call of `__enter__` and the
-    return of `__exit__`, which it takes for one call. Between passes the tether limits imports."""
+    """The lock that Python holds around each import.
+
+    The tracer sees the call of `__enter__` and the return of `__exit__`, and takes them for one
+    call. Between passes, imports are limited by `TracerBudget` instead.
+    """
 
     @uncompiled
     def __enter__(self) -> None:
@@ -89,7 +92,8 @@ def _stop_muting(*_: object) -> None:
 
 
 def _mute_sharding() -> None:
-    """DTensor plans each new call on fake tensors, and one on a list in quadratic time."""
+    """Hides DTensor's sharding propagation, which runs each new call on fake tensors, and takes
+    quadratic time for a list of tensors."""
     if (owner := sharding_planner_class()) is None:
         return
     plan = getattr(owner, SHARDING_PLANNER[1])

@@ -36,30 +36,30 @@ _probes: WeakSet[Function] = WeakSet()
 
 class Listener(Protocol):
     def enter(self, work: Work, subject: object, arguments: list[Any], frame: FrameType) -> bool:
-        """Outermost work begins. Says whether `leave` is to follow."""
+        """An outermost activity begins. Returns whether `leave` must be called at its end."""
 
     def leave(self, error: BaseException | None) -> None: ...
 
     def note_inner_call(self, frame: FrameType) -> None:
-        """In a recorded step, the user's own code calls a module that is no outermost work."""
+        """In a recorded step, the user's code calls a module, and this is not an activity."""
 
     def make_way(self) -> None:
-        """What comes next cannot run beside the profiler."""
+        """Stops the profiler, because the next call cannot run under it."""
 
     def note_profiler(self, is_running: bool) -> None:
-        """The script's own has been started or stopped."""
+        """The script has started or stopped a torch profiler of its own."""
 
     def note_process(self) -> None:
-        """One that is no mere worker of a pool or a loader has been started."""
+        """The script has started a process, other than a worker of a pool or a data loader."""
 
     def fail(self, error: BaseException) -> None: ...
 
     def abandon(self) -> None:
-        """This is a forked child."""
+        """Stops recording for good, in a forked child."""
 
 
 class _Thread(threading.local):
-    is_inside = False  # of outermost work
+    is_inside = False  # whether an outermost activity is running
     is_recorded = False
 
 
@@ -99,7 +99,10 @@ def _probe_transforms(listener: Listener) -> None:
 
 
 def _probing_results(transform: Function, listener: Listener) -> Function:
-    """Its results are one kind of pass, since a script may make a new one for each call."""
+    """Probes each function that `transform` returns.
+
+    They all count as one kind of pass, since a script may make a new function for each call.
+    """
 
     @wraps(transform)
     def probing(*args: Any, **kwargs: Any) -> Any:
@@ -151,7 +154,8 @@ def _patch_conflicting_calls(listener: Listener) -> None:
     when_imported(
         "cProfile", lambda: run_before(sys.modules["cProfile"].Profile, "enable", listener.make_way)
     )
-    # It refuses a tensor that the profiler has seen. `Module.to` and `to_empty` call it.
+    # `swap_tensors` refuses a tensor that the profiler has seen. `Module.to` and `to_empty` call
+    # it.
     run_before(torch.utils, "swap_tensors", listener.make_way)
     if hasattr(os, "register_at_fork"):  # or a loader's workers would record for ever
         os.register_at_fork(before=listener.make_way, after_in_child=listener.abandon)
@@ -165,8 +169,11 @@ def _patch_conflicting_calls(listener: Listener) -> None:
 
 
 def with_original_module_call(enable: Function) -> Function:
-    """The tracer tells a module's call by the code of `Module.__call__`. It reads that once in a
-    process, and so a later start need not disturb other threads."""
+    """Wraps `enable` so that the profiler's first start sees the original `Module.__call__`.
+
+    The tracer recognizes a module call by that function's code. It reads the code once in a
+    process, so later starts need not remove the probe from under other threads.
+    """
 
     @wraps(enable)
     def start(*arguments: Any) -> None:
@@ -233,7 +240,7 @@ def _probe(
                 if is_outermost:
                     thread.is_inside = False
 
-    if is_module_call:  # if the tracer does find this code there, it takes `self` for a module
+    if is_module_call:  # if the tracer is given this code, it takes `self` for a module
         probe.__code__ = probe.__code__.replace(co_name="probe_module")  # type: ignore[attr-defined]
         probe.__qualname__ = "Module.__call__"  # where pickle will look for it
     _probes.add(probe)

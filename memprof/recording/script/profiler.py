@@ -1,4 +1,4 @@
-"""Switching PyTorch's profiler on and off, without a word on the script's stderr."""
+"""Starts and stops PyTorch's profiler without printing to the script's stderr."""
 
 import ctypes
 import os
@@ -14,16 +14,16 @@ from torch._C._autograd import _disable_profiler, _enable_profiler, _prepare_pro
 
 from memprof.recording.script.probes import with_original_module_call
 
-# Kineto announces each start and stop, and the CPU allocator warns of each older allocation's free.
-# Neither level can be set from Python once torch is loaded.
+# Kineto logs each start and stop, and the CPU allocator warns when a preexisting block is freed.
+# Neither log level can be set from Python once torch is loaded.
 _KINETO_LEVEL, _KINETO_SILENT = "_ZN9libkineto6Logger14severityLevel_E", 6
 _C10_LEVEL, _C10_ERRORS = "FLAGS_caffe2_log_level", 2
-_IMPORTING_THREAD = threading.get_ident()  # this module is imported as torch is
+_IMPORTING_THREAD = threading.get_ident()  # this module is imported together with torch
 _prepared = threading.Event()
 
 
 def other_profiler() -> str | None:
-    """The script's own profiler, if one is running on this thread."""
+    """Returns the kind of profiler that the script runs on this thread, or None."""
     if torch._C._autograd._profiler_enabled():
         return "torch profiler"
     monitoring = getattr(sys, "monitoring", None)  # where cProfile lives from Python 3.12 on
@@ -33,7 +33,7 @@ def other_profiler() -> str | None:
 
 
 class Profiler:
-    """One stretch of profiling, from `start` to `stop` on the same thread."""
+    """One run of the profiler, from `start` to `stop` on the same thread."""
 
     def __init__(self) -> None:
         # Memory events of every device come with the CPU activity, and kernels are not needed.
@@ -51,32 +51,29 @@ class Profiler:
         with_original_module_call(_enable_profiler)(options.config(), options.kineto_activities)
         _log_level(_C10_LEVEL).value = max(self._log_levels[1], _C10_ERRORS)
         self._tracer = getprofile()
-        # A script that saved the tracer could not put it back: it is no function.
+        # Hide the tracer from the script, which could not restore it: the tracer is not callable.
         sys.getprofile = lambda: None if getprofile() is self._tracer else getprofile()
 
     def is_tracer_replaced(self) -> bool:
         return getprofile() is not self._tracer
 
     def stop(self) -> Any:
-        """Gives the raw result."""
+        """Returns the raw result."""
         profile_function: Any = getprofile()
         try:
             return _disable_profiler()
         finally:
             self.restore()
-            if callable(
-                profile_function
-            ):  # not the tracer, and stopping has removed it all the same
+            if callable(profile_function):  # the script's function, which stopping has removed too
                 sys.setprofile(profile_function)
 
     def discard(self, is_preempted: bool) -> None:
-        """From any state, since a signal's handler may have cut `start` short."""
+        """Stops the profiler from any state, since a signal handler may have interrupted
+        `start`."""
         if not torch._C._autograd._profiler_enabled():
             self.restore()
             return
-        if (
-            is_preempted
-        ):  # another thread's profiler has ended Kineto's trace, and stopping needs one
+        if is_preempted:  # another thread's profiler ended the Kineto trace that `stop` needs
             _prepare(self._options)
         self.stop()
 
@@ -87,8 +84,11 @@ class Profiler:
 
 
 def _prepare(options: Any) -> None:
-    """The first time, Kineto complains through C's stderr unless this thread loaded torch. What it
-    then leaves out serves only remote control. Python's stderr is not touched."""
+    """Prepares the profiler, and silences Kineto's error about the initializing thread.
+
+    The first time, Kineto writes that error to C's stderr unless this thread loaded torch. It then
+    skips only the setup for on-demand profiling. Python's stderr is not touched.
+    """
     with ExitStack() as undo:
         if (
             threading.get_ident() != _IMPORTING_THREAD
@@ -106,6 +106,6 @@ def _prepare(options: Any) -> None:
 
 @cache
 def _log_level(symbol: str) -> ctypes.c_int:
-    with suppress(OSError, ValueError):  # a build that does not export it stays talkative
+    with suppress(OSError, ValueError):  # a build without the symbol keeps logging
         return ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), symbol)
     return ctypes.c_int()

@@ -1,4 +1,4 @@
-"""Running a script or a module as `__main__`, the way that Python would."""
+"""Runs a script or a module as `__main__`, the way that Python would."""
 
 import builtins
 import os
@@ -37,8 +37,11 @@ class Program:
         at_end: Callable[[BaseException | None], None],
         compile_source: Callable[[bytes, str], CodeType] = _compile,
     ) -> None:
-        """`at_end` gets any error while its tensors are still alive. Then Python has it, so that
-        the hook, the exit status and the shutdown are Python's own."""
+        """Runs the script, and calls `at_end` with its exception or None.
+
+        The exception's tensors are still alive at that call. The exception is then raised again, so
+        that the excepthook, the exit status and the shutdown are Python's own.
+        """
         _previous_mains.append(sys.modules["__main__"])
         main = sys.modules["__main__"] = ModuleType("__main__")
         vars(main).update(__builtins__=builtins, __annotations__={})
@@ -60,15 +63,17 @@ class Program:
         at_end(None)
 
     def restore_exit(self) -> None:
-        """Python ends an interrupted script with SIGINT, but forgets to once any text has been
-        executed since, as some imports do."""
+        """Makes an interrupted script end with SIGINT, as Python would.
+
+        Python forgets the interrupt once it has executed any source string, as some imports do.
+        """
         if self._is_interrupted:
             with suppress(KeyboardInterrupt):
                 exec("raise KeyboardInterrupt")
 
 
 def _trim_reported_traceback(own: TracebackType | None) -> None:
-    """The script's hook gets the script's frames, without those that ran it."""
+    """Makes `sys.excepthook` receive only the script's frames, without memprof's."""
     hook = sys.excepthook
 
     def report(kind: type[BaseException], error: BaseException, _: object) -> None:
@@ -87,7 +92,10 @@ def _read(path: str) -> bytes:
 
 
 def check_program(target: str, is_module: bool) -> None:
-    """A module is known by its package, since looking inside one would run it."""
+    """Raises InputError if there is no such script or module.
+
+    Only a module's top-level package is checked, since looking inside a package would import it.
+    """
     if not is_module:
         _read(target)
         return

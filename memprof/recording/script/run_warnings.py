@@ -1,4 +1,4 @@
-"""What the user must be told about a run, beyond what was recorded."""
+"""The notes and the caveat that tell the user what a run's recording lacks."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,16 +7,19 @@ from memprof.recording.script.schedule import WARM_UP_STEPS
 
 _UNFINISHED = (
     "This was saved before the script finished: it was killed or is still running, or recording "
-    "had to stop. What came after the last step here is missing."
+    "had to stop. Everything after the last recorded step is missing."
 )
 _OTHER_THREAD = (
     "A model also ran on another thread, and that work was not recorded: the profiler sees one "
     "thread at a time."
 )
-_IGNORED = "The script ran more kinds of pass than are recorded. --skip N records any step."
+_IGNORED = (
+    "The script ran too many different kinds of pass to record them all. Use --skip N to record "
+    "step N."
+)
 _CHILDREN = (
-    "The script started processes, which were not recorded. If they do its work, run each under "
-    "memprof, as `torchrun -m memprof run` does."
+    "The script started processes, which were not recorded. If they do the training, run each "
+    "under memprof, as `torchrun -m memprof run` does."
 )
 
 
@@ -24,18 +27,16 @@ _CHILDREN = (
 class RunWarnings:
     is_finished: bool = False
     error: str | None = None  # the class of the exception that ended the script, or its status
-    error_step: int | None = None  # if that step was not recorded
-    has_failed: bool = False  # and not just a side thread of it, after the steps asked for
-    skipped_work: str | None = None  # the line of what an exit with status 0 kept from running
+    error_step: int | None = None  # the step that failed, if it was not recorded
+    has_failed: bool = False  # False if only another thread failed, after the requested steps
+    skipped_work: str | None = None  # the first line of work that `sys.exit(0)` skipped
     cpu_problem: str | None = None  # why CPU memory was not counted
-    other_profiler: str | None = (
-        None  # the script's profiler, which kept a wanted step from being recorded
-    )
+    other_profiler: str | None = None  # the script's, if it kept a step from being recorded
     ran_on_other_thread: bool = False
     has_threads: bool = False
     was_traced: bool = False
     has_rounded_request: bool = False
-    ended_after: int | None = None  # steps, if the script never reached those asked for
+    ended_after: int | None = None  # the step count, if it ended before the requested steps
     has_children: bool = False
     trained: bool = False
     has_ignored_kinds: bool = False
@@ -55,13 +56,13 @@ class RunWarnings:
                 f"Record it with --skip {self.error_step}."
             )
         if self.has_rounded_request:
-            yield "The size of the failed request is from the error's text, which rounds it."
+            yield "The size of the failed request is rounded, as in torch's error message."
         if self.ended_after and self.saw_work:
             yield self._ended_early()
         if self.was_loop_cut:
             yield (
-                "The recording of a long loop stopped at its limit. --seconds S records such a "
-                "loop for that long instead."
+                "The recording of a long loop stopped at its limit. Use --seconds S to record "
+                "such a loop for S seconds instead."
             )
         if self.has_ignored_kinds:
             yield _IGNORED
@@ -75,7 +76,7 @@ class RunWarnings:
             yield "The script has other threads. Tensors that they made or freed were not recorded."
 
     def caveat(self, has_accelerator: bool) -> str | None:
-        """Why a peak within a limit would prove nothing."""
+        """Returns why the recorded peak may be too low to check a limit against, or None."""
         if not self.is_finished:
             return _UNFINISHED
         if self.has_children and not self.trained:
@@ -110,7 +111,7 @@ class RunWarnings:
         if not self.is_finished:
             return "recording had to stop before the first step ended."
         if self.other_profiler:
-            return f"the script's own {self.other_profiler} was running, and only one can. Turn it off."
+            return f"the script's own {self.other_profiler} was running. Turn it off to record."
         if self.was_traced:
             return (
                 "the model ran only under a tracer, a dispatch mode such as that of fake tensors, "

@@ -1,4 +1,4 @@
-"""Which of a script's activities to record."""
+"""Decides which of a script's activities to record."""
 
 import time
 from collections import Counter, defaultdict
@@ -14,7 +14,7 @@ from memprof.recording.script.step_counter import StepCounter
 _MAX_OPERATORS, _MAX_OPERATORS_OF_NEW_PASS = 12_000, 100_000
 MIN_ITERATIONS = 3  # enough to see growth
 WARM_UP_STEPS = 2  # recorded in case the script ends or is killed early
-_MAX_NEW_KINDS = 4  # in each mode, so that none crowds out evaluation
+_MAX_NEW_KINDS = 4  # per mode, so that training passes cannot crowd out evaluation
 _LARGER = 1.5
 _FIRST_MARGIN, _MARGIN_STEP, _LAST_MARGIN = 1.02, 0.04, 1.25
 _MAX_KINDS = 1000  # a script may make a new model for each call
@@ -35,8 +35,8 @@ class Request(NamedTuple):
     skip: int
     steps: int
     seconds: float | None
-    # A simulation's count of operators so far. It has a loop recorded again as that raises the
-    # device's peak, and wants the trace only at its end.
+    # Returns a simulation's count of operators so far. If given, a loop is recorded again when it
+    # raises the device's peak, and the trace is delivered only at the end.
     simulated_operators: Callable[[], int] | None = None
 
 
@@ -61,9 +61,9 @@ class _InputSizes:
         self._margin = _FIRST_MARGIN
 
     def is_new_largest(self, activity: Activity) -> bool:
-        """Takes each activity, and says whether its input exceeds the largest by the margin.
+        """Notes an activity's input, and returns whether it exceeds the largest by the margin.
 
-        An input that grows with every call, as in generation, does so only the first time.
+        An input that grows with every call, as in generation, counts only the first time.
         """
         sizes, key = (activity.elements, *activity.axes), (activity.kind, len(activity.axes))
         largest = self._largest.get(key)
@@ -81,23 +81,23 @@ class _InputSizes:
         return not was_growing and any(new > old * self._margin for new, old in pairs)
 
     def raise_margin(self) -> None:
-        """After each jump that is recorded, so that batches of random lengths cost little."""
+        """Called for each larger input that is recorded, so that random lengths cost little."""
         self._margin = min(self._margin + _MARGIN_STEP, _LAST_MARGIN)
 
 
 class Schedule:
-    """A step is recorded if it is one of the first, one of those asked for, or brings something
-    new. Inside it, a loop is recorded until it ends or has cost too much."""
+    """Records the warm-up, the requested steps, and any step with a new kind of pass or a larger
+    input. Inside a step, a loop is recorded until it ends or has cost too much."""
 
     def __init__(self, request: Request, step_counter: StepCounter) -> None:
         self.skip, self._steps, self._seconds, _ = request
         self._step_counter, self.steady_left = step_counter, request.steps
-        # For each step's loop that was cut short, the last turn that it ran unrecorded.
+        # For each loop whose recording was cut short, by step: its last unrecorded iteration.
         self.last_missed: dict[tuple[int, Kind | None], int] = {}
         self.has_ignored_kinds = False
-        self._largest: dict[Kind, int] = {}  # each recorded kind's input
+        self._largest: dict[Kind, int] = {}  # each recorded kind's largest input, in elements
         self._input_sizes = _InputSizes()
-        self._longest: Counter[Kind] = Counter()  # its most calls in a recorded step
+        self._longest: Counter[Kind] = Counter()  # each kind's most calls in a recorded step
         self._only_in_warm_up: set[Kind] = set()
         self._admitted: defaultdict[tuple[Work, bool, bool], set[Kind]] = defaultdict(set)
         self._optimizers: set[int] = set()
@@ -111,12 +111,15 @@ class Schedule:
         self.reason = self.next_reason()
         self._cut_kinds: set[Kind] = set()
         self._calls: Counter[Kind] = Counter()
-        self._record_until = 0  # a turn
+        self._record_until = 0  # an iteration
         self._loop = _LoopCost()
 
     def _forget_provisional_kinds(self) -> None:
-        """These are recorded again when they next come. A warm-up may have only tried a pass, as
-        a sanity check does, and an optimizer has no state until its first step is over."""
+        """Forgets the kinds that must be recorded again when they next run.
+
+        A pass in the warm-up may have been only a sanity check, and an optimizer has no state until
+        its first step is over.
+        """
         provisional = set()
         if not self.steady_left:
             provisional, self._only_in_warm_up = self._only_in_warm_up, set()
@@ -128,7 +131,7 @@ class Schedule:
         self._largest = {kind: n for kind, n in self._largest.items() if kind not in provisional}
 
     def next_reason(self) -> Reason | None:
-        """Why the step that begins is recorded from its start."""
+        """Returns why the next step is recorded from its start, or None if it is not."""
         if self._step_counter.updates < min(self.skip, WARM_UP_STEPS):
             return Reason.WARM_UP
         return (
@@ -192,8 +195,11 @@ class Schedule:
         self._largest[kind] = max(activity.elements, self._largest.get(kind, 0))
 
     def should_flush(self) -> bool:
-        """Takes the end of a recorded turn. Only reading the profiler tells what it has cost, and
-        reading has a cost too, so it is done ever more rarely."""
+        """Counts a recorded iteration, and returns whether to read the profiler now.
+
+        Only reading the profiler tells what a loop has cost. Reading has a cost too, so the
+        intervals grow.
+        """
         loop = self._loop
         loop.iterations += 1
         unflushed = loop.iterations - loop.iterations_flushed
@@ -206,7 +212,7 @@ class Schedule:
         self._loop.iterations_flushed = self._loop.iterations
 
     def cuts_loop(self, iteration: set[Kind]) -> bool:
-        """Whether the loop of this turn is to go unrecorded from here to the end of the step."""
+        """Whether to stop recording this iteration's loop until the end of the step."""
         is_over = self._step_counter.iterations >= self._record_until
         if not (
             is_over if iteration & self._cut_kinds else self._is_over_budget(self._loop.operators)

@@ -1,4 +1,4 @@
-"""Recording a script that knows nothing of memprof: the probes' listener."""
+"""The probes' listener, which records an unmodified script."""
 
 import sys
 import threading
@@ -23,7 +23,7 @@ _Result = TypeVar("_Result")
 
 
 class WorkObserver(Protocol):
-    """Hears of each outermost call, backward pass and update, and may end the process there."""
+    """Is called around each outermost activity, and may end the process there."""
 
     def before_work(self, work: Work, subject: object, arguments: list[Any]) -> None: ...
 
@@ -33,7 +33,7 @@ class WorkObserver(Protocol):
 def _guarded(
     method: Callable[Concatenate["Session", _Arguments], _Result],
 ) -> Callable[Concatenate["Session", _Arguments], _Result | None]:
-    """A fault ends the recording with one line, and the script goes on."""
+    """Makes an error in `method` end the recording with one line, while the script continues."""
 
     @wraps(method)
     def guarded(
@@ -44,7 +44,7 @@ def _guarded(
             return method(self, *args, **kwargs)
         except BaseException as error:
             is_own = guard.belongs_to_script(error)
-            cause = "a signal's handler interrupted it" if is_own else guard.one_line(error)
+            cause = "a signal handler interrupted it" if is_own else guard.one_line(error)
             self._stop_after_fault(cause)
             if is_own:
                 raise
@@ -57,7 +57,7 @@ def _guarded(
 
 
 class Session:
-    """One thread at a time is listened to: the one that holds `_lock`."""
+    """Follows one thread at a time: the thread that holds `_lock`."""
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class Session:
             if self._observer:
                 self._observer.before_work(work, subject, arguments)
             is_accepted = bool(self._enter(work, subject, arguments, frame))
-        except BaseException:  # from a handler of the script's, so the work will not begin
+        except BaseException:  # from the script's signal handler, so the activity will not begin
             self._activity = None
             self.make_way()
             raise
@@ -168,7 +168,10 @@ class Session:
 
     @_guarded
     def fail(self, error: BaseException, is_fatal: bool = True) -> None:
-        """An exception that ends the script or one of its threads, or one that it was spared."""
+        """Records an exception that ends the script or one of its threads.
+
+        Without `is_fatal`, it is an out-of-memory error that a simulation did not raise.
+        """
         if is_fatal and not self._has_stopped:
             self._controller.note_ending(error)
         if not self._has_stopped and self._lock.acquire(blocking=False):
@@ -194,7 +197,7 @@ class Session:
 
     @_guarded
     def finish(self) -> None:
-        """A daemon thread may still be at work, and then its window stays as last read."""
+        """Delivers the final trace. A window on a running daemon thread stays as last read."""
         if not self._has_stopped:
             self._has_stopped = True
             self._controller.finish()

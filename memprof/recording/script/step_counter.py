@@ -1,20 +1,20 @@
-"""Counting a script's steps as they happen.
+"""Counts a script's steps as they happen.
 
-A step ends with an optimizer's update. A turn ends when an activity comes round again, and where
-no optimizer runs, each turn is a step.
+A step ends with an optimizer's update. An iteration ends when a kind of activity repeats. If no
+optimizer runs, each iteration is a step.
 """
 
 from enum import Enum, auto
 
 from memprof.recording.script.activity import Kind, Work
 
-_MAX_KINDS_PER_ITERATION = 1000  # a script that makes a new model for each call repeats nothing
+_MAX_KINDS_PER_ITERATION = 1000  # a script that makes a new model for each call never repeats
 
 
 class UpdateOutcome(Enum):
     WITHIN_STEP = auto()
     ENDS_STEP = auto()
-    EXTENDS_FIRST = auto()  # the first step, taken for finished, had another optimizer to come
+    EXTENDS_FIRST = auto()  # the first step seemed finished, but another optimizer followed
 
 
 class StepCounter:
@@ -28,11 +28,11 @@ class StepCounter:
 
     @property
     def step(self) -> int:
-        """The one in progress."""
+        """The number of the step in progress."""
         return self.updates or self.iterations
 
     def begin_activity(self, kind: Kind) -> set[Kind]:
-        """Takes an activity that begins. Gives the kinds of the turn that this ends, if any."""
+        """Counts an activity. If it starts a new iteration, returns the last iteration's kinds."""
         ended: set[Kind] = set()
         is_repeat = (
             kind in self._in_iteration or len(self._in_iteration) >= _MAX_KINDS_PER_ITERATION
@@ -44,12 +44,15 @@ class StepCounter:
         return ended
 
     def replace_optimizer(self) -> None:
-        """The one that ended steps is gone, as when the next fold begins."""
+        """Forgets the optimizer that ended steps, once it is deleted, as between two folds."""
         self._last_optimizer, self._in_first_step = None, set()
 
     def count_update(self, optimizer: int) -> UpdateOutcome:
-        """With several optimizers, a step ends with the last one to run before any runs again.
-        If that one rests, the one that goes on takes its place."""
+        """Counts an optimizer's update, and returns whether it ends a step.
+
+        With several optimizers, a step ends with the last to run before any runs again. If that
+        optimizer stops running, the optimizer that repeats ends the steps instead.
+        """
         is_new_optimizer = self._in_first_step and optimizer not in self._in_first_step
         if self.updates == 1 and is_new_optimizer and not self._in_step:
             outcome = UpdateOutcome.EXTENDS_FIRST

@@ -1,4 +1,4 @@
-"""Telling, in one window, the storages of another."""
+"""Identifies the same storage in different windows."""
 
 import weakref
 from collections.abc import Iterator
@@ -15,14 +15,14 @@ from memprof.trace import NEVER, NONE, Ints, Mask, Trace
 
 
 class StorageIds:
-    """Each storage gets a number for its life. Its address would not do, since that is reused."""
+    """Gives each storage an id for its lifetime. An address would not do, since it is reused."""
 
     def __init__(self) -> None:
         self._known: dict[Location, tuple[weakref.ref[Any], int]] = {}
         self._numbers = count()
 
     def assign(self, storages: Storages) -> dict[Location, int]:
-        """The numbers of `storages`, and of those still alive from before."""
+        """Assigns ids to the new ones among `storages`. Returns the ids of all that are alive."""
         known = {location: each for location, each in self._known.items() if each[0]() is not None}
         for location, storage in storages:
             if location not in known:
@@ -31,13 +31,13 @@ class StorageIds:
         return {location: number for location, (_, number) in known.items()}
 
     def storages_on(self, device: str) -> Iterator[torch.UntypedStorage]:
-        """Those that have a number and are still alive."""
+        """Yields the live storages on `device` that have an id."""
         for (own, _), (reference, _) in self._known.items():
             if own == device and (storage := reference()) is not None:
                 yield storage
 
     def unassigned(self, objects: list[Any]) -> Storages:
-        """The storages of the tensors among `objects`, less most of those already numbered."""
+        """Returns the storages of the tensors in `objects`, without most of those with an id."""
         known = {id(reference()) for reference, _ in self._known.values()}
         with torch._C.DisableTorchFunction():
             tensors = [
@@ -50,7 +50,10 @@ class StorageIds:
 
 
 def ids_of_allocations(trace: Trace, chosen: Mask, storage_ids: dict[Location, int]) -> Ints:
-    """A packed weight has no storage, and its made-up address serves as well."""
+    """Returns the storage id of each `chosen` allocation, and NONE for the rest.
+
+    A packed weight has no storage, so its id is derived from its made-up address.
+    """
     allocations = trace.allocations.take(chosen)
     locations = zip(
         trace.strings.decode(allocations.device), allocations.address.tolist(), strict=True

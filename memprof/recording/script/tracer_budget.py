@@ -1,7 +1,7 @@
-"""Ending a window between passes, where the script may do anything for any time.
+"""Limits how long a window stays open between passes, where the script may do anything.
 
-The tracer stores every Python call. So lines are counted while it runs outside a pass, which
-gives the same limit on any machine, and a safe point at each line.
+The profiler's tracer stores every Python call. So a trace function counts the lines that run
+outside a pass. That gives the same limit on any machine, and a chance to stop at each line.
 """
 
 import os
@@ -19,7 +19,7 @@ _MAX_LINES = 50_000
 _RETRY_LINES = 1000
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _THREAD_RUNNER_FILES = (threading.__file__, ThreadPoolExecutor.submit.__code__.co_filename)
-# After these, it may be another thread that runs the model.
+# After these calls, another thread may run the model.
 _THREAD_HANDOFFS = tuple(
     each.__code__
     for each in (threading.Thread.start, threading.Thread.join, ThreadPoolExecutor.submit)
@@ -28,22 +28,23 @@ _THREAD_HANDOFFS = tuple(
 
 @uncompiled
 def is_debugged() -> bool:
-    """Whether a debugger or a coverage tool has this thread's trace function."""
+    """Whether this thread's trace function belongs to a debugger or a coverage tool."""
     current = sys.gettrace()
     return current is not None and type(getattr(current, "__self__", None)) is not TracerBudget
 
 
 class TracerBudget:
-    """Calls `close_window` on its own thread at a safe point, with whether other threads are the cause."""
+    """Calls `close_window` at a safe point of the traced thread, once the window must end.
+
+    The argument says whether the cause is a handoff to another thread.
+    """
 
     def __init__(
         self, is_tracer_replaced: Callable[[], bool], close_window: Callable[[bool], None]
     ) -> None:
         self._is_tracer_replaced, self._close_window = is_tracer_replaced, close_window
         self._lines_left = _MAX_LINES
-        self._exit_frame_id: int | None = (
-            None  # the id() of the frame to which this thread's task returns
-        )
+        self._exit_frame_id: int | None = None  # the frame to which this thread's task returns
         self._is_counting = self._is_thread_handoff = False
 
     def start(self) -> None:
@@ -82,7 +83,7 @@ class TracerBudget:
                 self._close_window(self._is_thread_handoff)
                 return None
             if self._lines_left < 0 and not self._is_tracer_replaced():
-                sys.setprofile(None)  # the tracer alone can be dropped anywhere
+                sys.setprofile(None)  # unlike the profiler, the tracer can be removed anywhere
             self._lines_left = _RETRY_LINES
         return self._trace
 

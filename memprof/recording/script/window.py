@@ -1,7 +1,7 @@
-"""One unbroken stretch of recording, with a census at each end.
+"""A capture window of `memprof run`, which is read in parts and joined with other windows.
 
-The profiler gives its events only as it stops. So it is stopped and started again to read them,
-while the script stands still: nothing is missed, and that time is cut from the clock.
+The profiler returns its events only when it stops. So it is stopped and restarted to read them
+while the script is paused. No event is missed, and the pause is cut from the clock.
 """
 
 import threading
@@ -39,7 +39,7 @@ class Entry(NamedTuple):
     time: int  # of its end; until the profiler is read, the number of a mark
     updates: int
     iteration: int
-    kind: Kind | None  # None for a failure
+    kind: Kind | None  # None for an out-of-memory error, or the scan at exit
     reason: Reason
     ends_step: bool = False
 
@@ -73,7 +73,7 @@ class Window:
         self._edges.append(self.mark())
 
     def mark(self) -> int:
-        """The present, on the profiler's own clock."""
+        """Records the present on the profiler's clock, and returns the number of that mark."""
         number = next(self._marks)
         with _RecordFunctionFast(f"{TIME_MARK}{number}"):
             return number

@@ -1,4 +1,4 @@
-"""Opening and closing windows as the plan asks, and delivering the run so far after each."""
+"""Opens and closes windows as the schedule asks, and delivers the trace so far after each."""
 
 import sys
 import threading
@@ -25,9 +25,9 @@ from memprof.recording.script.window import Entry, RecordedWindow, Window
 from memprof.trace import NONE, Strings, Trace
 from memprof.trace.collector import collector_paused
 
-_WINDOW_COST_IN_OPERATORS = 2500  # what opening and closing a window costs, about
+_WINDOW_COST_IN_OPERATORS = 2500  # the approximate cost of opening and closing a window
 _MAX_CAUGHT_OOMS = 4
-_MAX_PEAK_SAMPLES = 3  # in a turn
+_MAX_PEAK_SAMPLES = 3  # per iteration
 _GROWN, _GROWN_MUCH = 1.01, 1.5
 _TRIGGERS = {
     Work.CALL: SearchTrigger.CALL,
@@ -45,7 +45,7 @@ class WindowController:
     ) -> None:
         self.run_warnings, self.signals = RunWarnings(), DeferredSignals()
         self._has_other_profiler = False  # the script's torch profiler is prepared or running
-        self._is_preempted = False  # it was started on another thread during this window
+        self._is_preempted = False  # another thread started a torch profiler in this window
         self._deliver = deliver
         self.step_counter = StepCounter()
         self._schedule = Schedule(request, self.step_counter)
@@ -57,7 +57,8 @@ class WindowController:
         self._last_optimizer: Callable[[], object] | None = (
             None  # the optimizer that ended the last step
         )
-        self._last_oom: tuple[int, str] | None = None  # a recorded failure that may come by again
+        # Recorded already, and may still be propagating.
+        self._last_oom: tuple[int, str] | None = None
         self._active_thread: int | None = None  # the thread of the latest activity
         self.has_begun = self._has_trained = self._is_iteration_recorded = False
         self._peak_samples = self._oom_count = self._delivered_peak = self._recorded_peak = 0
@@ -95,7 +96,10 @@ class WindowController:
             self._close()
 
     def _has_grown(self) -> bool:
-        """A small rise is recorded only once as much work has run as another window costs."""
+        """Whether a simulation's peak has grown enough to be recorded again.
+
+        A small rise counts only after as many operators have run as another window costs.
+        """
         if self._simulated_operators is None:
             return False
         operators = self._simulated_operators()
@@ -135,14 +139,14 @@ class WindowController:
             self._tracer_budget.start()
 
     def interrupt(self, activity: Activity | None) -> None:
-        """The window closes early, perhaps inside `activity`. The next activity opens another."""
+        """Closes the window early, perhaps inside `activity`. The next activity opens another."""
         if activity:
             self._add_entry(activity)
         self._close()
         self._schedule.charge(_WINDOW_COST_IN_OPERATORS)
 
     def note_ending(self, error: BaseException) -> None:
-        """Takes an exception that ends the script, or the calling thread."""
+        """Notes an exception that ends the script, or the calling thread."""
         run_warnings, is_early = self.run_warnings, self.step_counter.step < self._steps_asked
         is_training_thread = threading.get_ident() in (
             self._active_thread,
@@ -194,8 +198,8 @@ class WindowController:
         self._deliver_trace()
 
     def scan_at_exit(self) -> None:
-        """As the script's main code ends. What is alive then is recorded if it is more than any
-        window has shown, which gives away a leak that is too rare for them."""
+        """Records the tensors that are alive when the script's main code ends, if they exceed every
+        window's peak. That reveals a leak which is too rare to show in the windows."""
         if self._window or (
             self._recorded and plain_tensor_bytes() <= merging.highest_peak(self._recorded.values())
         ):
@@ -212,7 +216,7 @@ class WindowController:
                 self._recorded[scan_only.number] = found
 
     def discard_window(self) -> None:
-        """Switches everything off, and reads nothing."""
+        """Stops this thread's profiler and hooks, without reading the events."""
         if not (self._window and self.is_open_on_this_thread()):
             return
         self._tracer_budget.stop()
@@ -220,7 +224,7 @@ class WindowController:
         probes.thread.is_recorded = False
         if (
             self._is_preempted and self._has_other_profiler
-        ):  # Kineto has one trace, which is now the script's
+        ):  # Kineto's only trace is now the script's
             if self._window.profiler and not self._window.profiler.is_tracer_replaced():
                 sys.setprofile(None)
             return
@@ -229,7 +233,7 @@ class WindowController:
         window.discard(is_preempted)
 
     def abandon_after_fork(self) -> None:
-        """In a forked child, stopping the profiler could wait for a lock that no one will free."""
+        """Removes the hooks in a forked child, where stopping the profiler could deadlock."""
         if self._window and self._window.profiler and self.is_open_on_this_thread():
             self._tracer_budget.stop()
             muting.stop()
@@ -278,9 +282,8 @@ class WindowController:
         else:
             self._close()
         schedule.begin_step()
-        if (
-            schedule.reason is not None
-        ):  # from here, so that the step has its batch and its zero_grad
+        # Open now, so that the window includes the next step's batch and its zero_grad.
+        if schedule.reason is not None:
             if schedule.reason is Reason.STEADY and not self._window and ended is Reason.WARM_UP:
                 self._prefixes = {}
             self._open()
@@ -306,9 +309,8 @@ class WindowController:
             self.run_warnings.other_profiler = other_profiler
             return
         if is_debugged() and threading.current_thread() is not threading.main_thread():
-            self.run_warnings.other_profiler = (
-                "debugger or coverage tool"  # nothing would tell the thread's end
-            )
+            # Without the trace function, nothing would close the window when this thread ends.
+            self.run_warnings.other_profiler = "debugger or coverage tool"
             return
         with self._script_paused():
             self.run_warnings.has_threads |= _other_threads_may_use_torch()
@@ -343,7 +345,7 @@ class WindowController:
                     self._store(window, delivers)
 
     def _script_paused(self) -> AbstractContextManager[None]:
-        """The profiler is off, and would miss a tensor that the collector freed."""
+        """Defers signals, and pauses the collector, whose frees the stopped profiler would miss."""
         self.signals.defer()
         return collector_paused()
 
@@ -353,7 +355,10 @@ class WindowController:
         )
 
     def _read_counters(self, step: int) -> None:
-        """A job that is killed later should leave its peak too, but saving takes time."""
+        """Reads the counters, and delivers a new peak in case the job is killed later.
+
+        Saving takes time, so a peak is delivered only at steps that are powers of two.
+        """
         self._counters.read(step)
         if (
             not self._window
@@ -391,7 +396,7 @@ class WindowController:
 
 
 def _other_threads_may_use_torch() -> bool:
-    """A daemon, such as a progress bar's, counts only if it runs code that imports torch."""
+    """A daemon thread, such as a progress bar's, counts only if its code imports torch."""
     frames = sys._current_frames()
     del frames[threading.get_ident()]  # or this frame holds itself, and the script's tensors too
     return any(

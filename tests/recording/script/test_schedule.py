@@ -29,7 +29,7 @@ def test_a_step_ends_with_its_last_optimizer(optimizers, steps):
     assert step_counter.updates == outcomes.count(UpdateOutcome.ENDS_STEP) == steps
 
 
-def test_a_turn_takes_in_every_model_of_a_pipeline():
+def test_an_iteration_includes_every_model_of_a_pipeline():
     step_counter = StepCounter()
     for _ in range(4):
         for model in range(3):
