@@ -167,8 +167,8 @@ class BudgetedTest:
                 subject = "the peak" if name == TOTAL else f"the {name} peak"
                 earlier = f", with {format_size(extra)} of earlier tensors that it may have used"
                 raise EvidenceError(
-                    f"{subject} may be up to {format_size(bound)}{earlier if extra else ''}, and the "
-                    f"limit is {format_size(limit)}. Part of the test was not recorded, since "
+                    f"{subject} may be up to {format_size(bound)}{earlier if extra else ''}, and "
+                    f"the limit is {format_size(limit)}. Part of the test was not recorded, since "
                     f"{cause or 'kernels allocated on their own threads'}. Do that work on the "
                     "test's thread and outside a profiler, or raise the limit."
                 )

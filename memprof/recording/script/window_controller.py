@@ -54,11 +54,8 @@ class WindowController:
         self._window: Window | None = None
         self._recorded: dict[int, RecordedWindow] = {}  # by the number of the window
         self._prefixes: dict[int, str] = {}
-        self._last_optimizer: Callable[[], object] | None = (
-            None  # the optimizer that ended the last step
-        )
-        # Recorded already, and may still be propagating.
-        self._last_oom: tuple[int, str] | None = None
+        self._last_optimizer: Callable[[], object] | None = None  # which ended the last step
+        self._last_oom: tuple[int, str] | None = None  # recorded, and perhaps still propagating
         self._active_thread: int | None = None  # the thread of the latest activity
         self.has_begun = self._has_trained = self._is_iteration_recorded = False
         self._peak_samples = self._oom_count = self._delivered_peak = self._recorded_peak = 0
@@ -104,9 +101,8 @@ class WindowController:
             return False
         operators = self._simulated_operators()
         is_due = operators - self._operators_at_growth >= _WINDOW_COST_IN_OPERATORS
-        has_grown = self._counters.total_peak > self._recorded_peak * (
-            _GROWN if is_due else _GROWN_MUCH
-        )
+        growth = _GROWN if is_due else _GROWN_MUCH
+        has_grown = self._counters.total_peak > self._recorded_peak * growth
         self._operators_at_growth = operators if has_grown else self._operators_at_growth
         return has_grown
 
@@ -116,13 +112,9 @@ class WindowController:
             self._window.capture.scanner.search(_TRIGGERS[work], frame, passed)
 
     def search_caller_locals(self, frame: FrameType) -> None:
-        if (
-            self._window
-            and self._window.profiler
-            and self.is_open_on_this_thread()
-            and not self._is_preempted
-        ):
-            self._window.capture.scanner.search(SearchTrigger.INNER_CALL, frame)
+        window = self._window if self.is_open_on_this_thread() else None
+        if window and window.profiler and not self._is_preempted:
+            window.capture.scanner.search(SearchTrigger.INNER_CALL, frame)
 
     def end(self, activity: Activity, error: BaseException | None) -> None:
         if self._peak_samples < _MAX_PEAK_SAMPLES and activity.kind.work is not Work.UPDATE:
@@ -148,10 +140,8 @@ class WindowController:
     def note_ending(self, error: BaseException) -> None:
         """Notes an exception that ends the script, or the calling thread."""
         run_warnings, is_early = self.run_warnings, self.step_counter.step < self._steps_asked
-        is_training_thread = threading.get_ident() in (
-            self._active_thread,
-            threading.main_thread().ident,
-        )
+        training_threads = self._active_thread, threading.main_thread().ident
+        is_training_thread = threading.get_ident() in training_threads
         if name := exits.failure_name(error):
             run_warnings.error, run_warnings.error_step = name, None
             run_warnings.has_failed |= is_training_thread or is_early
@@ -180,9 +170,8 @@ class WindowController:
                 return
         with self._script_paused():
             scan_only = Window(self._storage_ids, self._prefixes)
-            scan_only.entries.append(
-                self._entry(scan_only.close_unstarted(failure), None, Reason.FAILURE)
-            )
+            mark = scan_only.close_unstarted(failure)
+            scan_only.entries.append(self._entry(mark, None, Reason.FAILURE))
             self.run_warnings.has_rounded_request = failure.is_rounded
             self.run_warnings.saw_work = True
             self._store(scan_only)
@@ -209,9 +198,8 @@ class WindowController:
             entry = self._entry(scan_only.close_unstarted(None), None, Reason.END)
             scan_only.entries.append(entry._replace(updates=max(entry.updates - 1, 0)))
             found = scan_only.recorded()
-            is_higher = merging.highest_peak([found]) > merging.highest_peak(
-                self._recorded.values()
-            )
+            recorded_peak = merging.highest_peak(self._recorded.values())
+            is_higher = merging.highest_peak([found]) > recorded_peak
             if is_higher or (not self._recorded and machine.allocator_totals()):
                 self._recorded[scan_only.number] = found
 
@@ -222,9 +210,7 @@ class WindowController:
         self._tracer_budget.stop()
         muting.stop()
         probes.thread.is_recorded = False
-        if (
-            self._is_preempted and self._has_other_profiler
-        ):  # Kineto's only trace is now the script's
+        if self._is_preempted and self._has_other_profiler:  # Kineto's only trace is the script's
             if self._window.profiler and not self._window.profiler.is_tracer_replaced():
                 sys.setprofile(None)
             return
@@ -301,12 +287,8 @@ class WindowController:
     def _open(self) -> None:
         if self._window:
             return
-        if (
-            other_profiler := "torch profiler"
-            if self._has_other_profiler
-            else profiler.other_profiler()
-        ):
-            self.run_warnings.other_profiler = other_profiler
+        if other := "torch profiler" if self._has_other_profiler else profiler.other_profiler():
+            self.run_warnings.other_profiler = other
             return
         if is_debugged() and threading.current_thread() is not threading.main_thread():
             # Without the trace function, nothing would close the window when this thread ends.
@@ -360,11 +342,8 @@ class WindowController:
         Saving takes time, so a peak is delivered only at steps that are powers of two.
         """
         self._counters.read(step)
-        if (
-            not self._window
-            and step.bit_count() == 1
-            and self._counters.total_peak > self._delivered_peak
-        ):
+        is_due = not self._window and step.bit_count() == 1
+        if is_due and self._counters.total_peak > self._delivered_peak:
             with self._script_paused():
                 self._deliver_trace()
 

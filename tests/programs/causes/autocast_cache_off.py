@@ -1,4 +1,4 @@
-"""With autocast's cache off, each iteration of a loop casts one weight again, and backward keeps it."""
+"""With autocast's cache off, each loop iteration casts one weight again, and backward keeps it."""
 
 import sys
 
