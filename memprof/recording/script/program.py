@@ -45,6 +45,7 @@ class Program:
         _previous_mains.append(sys.modules["__main__"])
         main = sys.modules["__main__"] = ModuleType("__main__")
         vars(main).update(__builtins__=builtins, __annotations__={})
+        is_compiling = False
         try:
             if self._source is None:
                 sys.argv = ["-m", *self._arguments]
@@ -53,12 +54,16 @@ class Program:
                 sys.argv = [self._target, *self._arguments]
                 loader = SourceFileLoader("__main__", self._file)
                 vars(main).update(__file__=self._file, __cached__=None, __loader__=loader)
-                exec(compile_source(self._source, self._file), vars(main))
+                is_compiling = True
+                code = compile_source(self._source, self._file)
+                is_compiling = False
+                exec(code, vars(main))
         except BaseException as error:
             self._is_interrupted = type(error) is KeyboardInterrupt
             at_end(error)
             if not isinstance(error, SystemExit):
-                _trim_reported_traceback(error.__traceback__ and error.__traceback__.tb_next)
+                own = error.__traceback__ and error.__traceback__.tb_next
+                _trim_reported_traceback(None if is_compiling else own)
             raise
         at_end(None)
 
