@@ -61,7 +61,8 @@ def test_a_killed_job_leaves_its_last_finished_step(tmp_path):
     profile = recorded(tmp_path, "late.py", "killed", status=-signal.SIGKILL)
     assert "script's steps 2 to 3" in " ".join(profile.notes) and "killed" in profile.notes[0]
     assert check(tmp_path, "1GiB") == 2
-    assert [path.name for path in tmp_path.iterdir()] == ["run.memprof"]
+    left = sorted(path.name for path in tmp_path.iterdir())
+    assert left == [".run.memprof.lock", ".run.memprof.old", "run.memprof"]
 
 
 def test_a_loop_without_an_optimizer_has_steps_and_leaks(tmp_path):
