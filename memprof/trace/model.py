@@ -30,7 +30,9 @@ class Evidence(StrEnum):
     TIMES = "times"  # allocations have lifetimes
     ADDRESSES = "addresses"  # allocations are the allocator's own, and not a summary of them
     ALLOCATOR_HISTORY = "allocator_history"  # its blocks and segments, and each request's stack
-    LIVE_PROCESS = "live_process"  # read in the process that ran, where tensors can be seen
+    LIVE_PROCESS = (
+        "live_process"  # read in the process that ran, where tensors can be seen
+    )
     OPERATORS = "operators"  # operators have durations; a snapshot has only instants
     TENSORS = "tensors"  # operators name the storages they were given
     KERNELS = "kernels"  # work ran on an accelerator, whether or not its memory is here
