@@ -1,4 +1,4 @@
-"""Measuring one test, and holding it to the limits of its marker."""
+"""Measures one test, and checks it against the limits of its marker."""
 
 import gc
 import os
@@ -16,8 +16,8 @@ from memprof.inference import AllocationTable
 from memprof.readers.live import machine, result
 from memprof.readers.live.profiler import no_memory_error
 from memprof.recording.cpu_counter import CounterUnavailableError, CpuCounter
+from memprof.recording.interruptible import InterruptibleRecording
 from memprof.recording.reachable import reachable_storages
-from memprof.recording.yielding import YieldingRecording
 from memprof.trace.collector import collector_paused
 from memprof.trace.names import TOTAL
 from memprof.units import format_size, parse_size
@@ -43,7 +43,7 @@ class BudgetedTest:
         self._device = device
         self._counter: CpuCounter | None = None
         self._counter_problem: str | None = None
-        self._recording = YieldingRecording()
+        self._recording = InterruptibleRecording()
         self._reachable: Mapping[tuple[str, int], int] = {}
         self._counted: dict[str, Counted] = {}
         self._setup_peak = self._setup_kept = 0
@@ -68,15 +68,15 @@ class BudgetedTest:
         if setup := self._stop_counter():
             self._setup_peak, self._setup_kept = setup.peak, setup.allocated
         self._reachable = reachable_storages(roots)
-        before, children = machine.allocated_so_far(), _time_of_children()
+        before, children = machine.cumulative_allocated(), _child_cpu_seconds()
         self.start_counter()
         try:
             with self._recording:
                 yield
         finally:
             counter = self._stop_counter()
-        self._has_children = _time_of_children() > children
-        for name, total in machine.allocated_so_far().items():
+        self._has_children = _child_cpu_seconds() > children
+        for name, total in machine.cumulative_allocated().items():
             self._counted[name] = Counted(total - before.get(name, 0), None)
         if counter and counter.has_overflowed:
             self._counter_problem = "more tensors were alive at once than the counter has room for"
@@ -84,11 +84,11 @@ class BudgetedTest:
             self._counted["cpu"] = Counted(counter.total, counter.peak)
 
     def failures(self) -> list[Check | Excess]:
-        """The limits that the setup or the body is over.
+        """Returns the limits that the setup or the body exceeds.
 
-        Raises EvidenceError if there are none, but memory that was not recorded may be over one.
+        Raises EvidenceError if none is exceeded, but unrecorded memory may exceed a limit.
         """
-        used = self._used()
+        used = self._used_allocations()
         device = self._chosen_device(used)
         checks = []
         if used and device in devices(used):
@@ -98,26 +98,26 @@ class BudgetedTest:
         if failed:
             return failed
         if counted is None:
-            self._require_whole_recording(device)
+            self._require_complete_recording(device)
         else:
             missing = unrecorded(used, device, counted, self._reachable)
             if excess := self._excess(device, counted, missing):
                 return [excess]
-            self._require_room(missing, {each.name: each.bytes for each in checks})
+            self._require_headroom(missing, {each.name: each.bytes for each in checks})
         if not checks and not (counted and counted.total):
             self._report_no_tensors()
         self._checks_teardown = device == "cpu"
         return []
 
     def teardown_failures(self) -> list[Excess]:
-        """Stops the counter, which also runs on if the setup has failed."""
+        """Stops the counter and checks the teardown. Also call this after a failed setup."""
         counter, limit = self._stop_counter(), self._limits.get(TOTAL)
         if counter and self._checks_teardown and limit is not None and counter.peak > limit:
             return [Excess("The peak of the fixtures' teardown", "cpu", counter.peak, limit)]
         return []
 
-    def _used(self) -> AllocationTable | None:
-        """The recording, without the older tensors that it does not use."""
+    def _used_allocations(self) -> AllocationTable | None:
+        """Returns the recording without the preexisting tensors that the test does not use."""
         recording, self._recording.result = self._recording.result, None
         if recording is None:
             return None
@@ -125,13 +125,13 @@ class BudgetedTest:
             try:
                 trace = result.read(recording)
             except EvidenceError as error:
-                if str(error) in (result._ON_META, str(no_memory_error(recording, True))):
+                if str(error) in (result.ON_META, str(no_memory_error(recording, True))):
                     return None  # the test's thread allocated nothing, so the counters decide
                 raise
             return budget.without_bystanders(inference.build(trace))
 
     def _chosen_device(self, used: AllocationTable | None) -> str:
-        """As in a profile, an accelerator comes first, even if only a counter saw it in use."""
+        """Prefers an accelerator, as a profile does, even if only a counter saw it in use."""
         busy = [name for name, each in self._counted.items() if each.total and name != "cpu"]
         if used and (self._device is not None or not busy or devices(used) != ["cpu"]):
             return choose(used, self._device)
@@ -152,25 +152,28 @@ class BudgetedTest:
             return Excess("The peak of the fixtures' setup", device, setup, limit)
         return None
 
-    def _require_room(self, missing: Unrecorded, recorded: Mapping[str, int]) -> None:
-        """Without a thread or a profiler of the test's, all that is missing is kernels' scratch."""
+    def _require_headroom(self, missing: Unrecorded, recorded: Mapping[str, int]) -> None:
+        """Raises EvidenceError if the unrecorded memory could exceed a limit.
+
+        If no other thread or profiler ran, only the scratch memory of kernels is unrecorded.
+        """
         cause = self._why_incomplete()
-        is_code_missed = self._recording.was_displaced or (cause and missing.total)
+        is_code_missed = self._recording.was_interrupted or (cause and missing.total)
         extra = missing.older_possible if is_code_missed else 0
         for name, limit in self._limits.items():
             bound = recorded.get(name, 0) + (missing.at_once if is_code_missed else 0)
             bound = (missing.peak_bound if name == TOTAL else bound) + extra
             if bound > limit:
                 subject = "the peak" if name == TOTAL else f"the {name} peak"
-                older = f", with {format_size(extra)} of older tensors that it may have used"
+                earlier = f", with {format_size(extra)} of earlier tensors that it may have used"
                 raise EvidenceError(
-                    f"{subject} may be up to {format_size(bound)}{older if extra else ''}, and the "
-                    f"limit is {format_size(limit)}. Part of the test was not recorded, since "
+                    f"{subject} may be up to {format_size(bound)}{earlier if extra else ''}, and "
+                    f"the limit is {format_size(limit)}. Part of the test was not recorded, since "
                     f"{cause or 'kernels allocated on their own threads'}. Do that work on the "
                     "test's thread and outside a profiler, or raise the limit."
                 )
 
-    def _require_whole_recording(self, device: str) -> None:
+    def _require_complete_recording(self, device: str) -> None:
         if cause := self._why_incomplete():
             problem = self._counter_problem if device == "cpu" else f"{device} has no counters"
             raise EvidenceError(
@@ -179,7 +182,7 @@ class BudgetedTest:
             )
 
     def _why_incomplete(self) -> str | None:
-        if self._recording.was_displaced:
+        if self._recording.was_interrupted:
             return "another torch profiler ran"
         return "other threads ran" if self._recording.had_threads else None
 
@@ -192,7 +195,7 @@ class BudgetedTest:
         warnings.warn("memprof_budget: the test used no tensor.", MemprofWarning, 1)
 
 
-def _time_of_children() -> float:
+def _child_cpu_seconds() -> float:
     """CPU seconds of the child processes that have ended."""
     times = os.times()
     return times.children_user + times.children_system

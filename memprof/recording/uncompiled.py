@@ -1,27 +1,29 @@
-"""Keeping `torch.compile` away from memprof's own code."""
+"""Keeps `torch.compile` away from memprof's own code."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
+from memprof.readers.live.torch_versions import require_recording_support
+
+require_recording_support()
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-frames: Any = torch._C._dynamo.eval_frame  # importing torch._dynamo itself takes seconds
+_eval_frame: Any = torch._C._dynamo.eval_frame  # importing torch._dynamo itself takes seconds
 
 
 def uncompiled(function: _Function) -> _Function:
-    """Dynamo leaves this function's frames alone, but not those that it calls."""
-    if hasattr(frames, "set_code_exec_strategy"):
-        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-        frames.set_code_exec_strategy(function.__code__, strategy)
-    else:  # before torch 2.7
-        frames.skip_code(function.__code__)
+    """Makes Dynamo skip this function's frames. The functions that it calls are not skipped."""
+    actions = _eval_frame._FrameAction
+    strategy = _eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
+    _eval_frame.set_code_exec_strategy(function.__code__, strategy)
     return function
 
 
 @uncompiled
 def in_compiled_region() -> bool:
     """Whether Dynamo would compile the next function that is called."""
-    callback = frames.set_eval_frame(None)
-    frames.set_eval_frame(callback)
+    callback = _eval_frame.set_eval_frame(None)
+    _eval_frame.set_eval_frame(callback)
     return callback is not None

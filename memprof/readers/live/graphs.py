@@ -1,4 +1,4 @@
-"""What a live autograd graph keeps."""
+"""Reads the nodes and saved tensors of a live autograd graph."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,34 +7,34 @@ from typing import Any
 
 import torch
 
-# Without `.data`, a saved tensor can be had only by unpacking it, which may run the user's hooks.
-CAN_READ_GRAPHS = hasattr(torch._C._autograd.SavedTensor, "data")
+from memprof.readers.live.torch_versions import CAN_READ_GRAPHS
+
 _grad_fn = vars(torch._C.TensorBase)["grad_fn"].__get__
 
 
 def is_leaf(tensor: torch.Tensor) -> bool:
     try:
         return _grad_fn(tensor) is None
-    except RuntimeError:  # as in `node_behind`
+    except RuntimeError:  # as in `grad_fn_of`
         return False
 
 
-def node_behind(tensor: torch.Tensor) -> Any:
+def grad_fn_of(tensor: torch.Tensor) -> Any:
     try:
         return _grad_fn(tensor)
     except RuntimeError:  # a view whose base has been written to
         return None
 
 
-def number_of(node: Any) -> int:
-    """A later node has a higher one."""
+def sequence_number_of(node: Any) -> int:
+    """Returns a node's sequence number, which is higher for a later node."""
     try:
         return int(node._sequence_nr())
     except RuntimeError:  # a custom function's ctx has outlived its node
         return 0
 
 
-def nodes_behind(node: Any) -> list[Any]:
+def next_nodes(node: Any) -> list[Any]:
     try:
         return [parent for parent, _ in node.next_functions if parent is not None]
     except RuntimeError:  # a custom function's ctx has outlived its node
@@ -42,7 +42,7 @@ def nodes_behind(node: Any) -> list[Any]:
 
 
 def saved_by(node: Any) -> Iterator[object]:
-    """Tensors, or what a hook has packed them into. Python may not refer to them at all."""
+    """Yields a node's saved tensors, or what a saved-tensor hook has packed them into."""
     for name in _saved_names(type(node)) if CAN_READ_GRAPHS else ():  # type: ignore[arg-type]
         with suppress(RuntimeError):  # backward has released it
             value = getattr(node, name)
@@ -51,14 +51,14 @@ def saved_by(node: Any) -> Iterator[object]:
                     yield saved
 
 
-def saved_behind(results: list[torch.Tensor]) -> Iterator[object]:
-    """What the graphs behind `results` keep for backward."""
-    pending, visited = list(map(node_behind, results)), {None}
+def saved_in_graphs(results: list[torch.Tensor]) -> Iterator[object]:
+    """Yields what the autograd graphs of `results` have saved for backward."""
+    pending, visited = list(map(grad_fn_of, results)), {None}
     while pending and CAN_READ_GRAPHS:
         node = pending.pop()
         if node not in visited:
             visited.add(node)
-            pending += nodes_behind(node)
+            pending += next_nodes(node)
             yield from saved_by(node)
 
 

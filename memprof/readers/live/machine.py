@@ -1,4 +1,4 @@
-"""What this process can tell about the machine it ran on."""
+"""Reads the devices, allocator statistics and rank of this process."""
 
 import os
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from memprof.allocator.settings import Settings
+from memprof.readers.live.torch_versions import runtime_allocator_settings
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -28,7 +29,7 @@ def capacities() -> dict[str, int]:
 
 
 def allocator_totals() -> dict[str, tuple[int, int]]:
-    """Allocated and reserved bytes on each accelerator that holds any."""
+    """Returns the allocated and reserved bytes of each accelerator that has reserved memory."""
     try:
         return {
             name: (backend.memory_allocated(index), reserved)
@@ -45,12 +46,13 @@ def allocator_levels(device: str) -> tuple[int, int]:
     backend, index = getattr(torch, kind), int(number)
     if kind != "cuda":
         return backend.memory_allocated(index), backend.max_memory_allocated(index)
-    # Each of those two flattens all the statistics, which takes five times as long.
+    # `memory_allocated` and `max_memory_allocated` each flatten all the statistics, which takes
+    # five times as long.
     levels = torch.cuda.memory_stats_as_nested_dict(index)["allocated_bytes"]["all"]
     return levels["current"], levels["peak"]
 
 
-def allocated_so_far() -> dict[str, int]:
+def cumulative_allocated() -> dict[str, int]:
     """For each accelerator in use, the sum of all its allocations, freed or not."""
     try:
         return {
@@ -62,10 +64,12 @@ def allocated_so_far() -> dict[str, int]:
 
 
 def allocator_settings() -> Settings:
-    """torch reads the environment for good when it is first asked, and a script that has not
-    started its accelerator may still set that."""
-    ask = getattr(torch._C, "_accelerator_getAllocatorSettings", None)
-    return Settings.of(os.environ, ask() if ask and any(_accelerators()) else "")
+    """Returns the allocator's settings.
+
+    torch is asked only once an accelerator is initialized. It reads the environment variable at the
+    first request and never again, and the script may still set that variable.
+    """
+    return Settings.of(os.environ, runtime_allocator_settings() if any(_accelerators()) else "")
 
 
 def rank() -> int | None:
@@ -74,8 +78,8 @@ def rank() -> int | None:
 
 
 def _accelerators() -> Iterator[tuple[str, Any, int]]:
-    """Each one's name, its module of torch, and its number."""
+    """Yields the name, the torch module and the index of each initialized accelerator."""
     for kind in ("cuda", "xpu"):
         backend = getattr(torch, kind)
-        if hasattr(backend, "memory_reserved") and backend.is_initialized():
+        if backend.is_initialized():
             yield from ((f"{kind}:{at}", backend, at) for at in range(backend.device_count()))

@@ -1,4 +1,4 @@
-"""What live Python objects say about storages. Nothing here keeps a tensor alive."""
+"""Describes the storages of live tensors and modules. Nothing here keeps a tensor alive."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -9,33 +9,33 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from memprof.readers.live.packed import measure, packed_in
+from memprof.readers.live.packed import measure_packed, packed_weights_of
 from memprof.readers.live.tensors import device_name, dtype_name
 from memprof.trace import Category
 
-Place = tuple[str, int]  # device and address
-Failure = tuple[str, int, int]  # device, requested bytes and reserved bytes
+Location = tuple[str, int]  # device and address
+OomDetails = tuple[str, int, int]  # device, requested bytes and reserved bytes
 _BY_ROW, _BY_COLUMN = {torch.sparse_csr, torch.sparse_bsr}, {torch.sparse_csc, torch.sparse_bsc}
 _META = torch.device("meta")
 _MKLDNN = torch._mkldnn  # type: ignore[attr-defined]
 _is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 
 
-class Sighting(NamedTuple):
-    """A storage, and one thing that it is."""
+class StorageRecord(NamedTuple):
+    """A storage that a scan found, in one of its roles."""
 
-    place: Place
+    location: Location
     bytes: int
     shape: str
     dtype: str
     role: str | None = None
     name: str | None = None  # below its root module
     root: int | None = None  # the id() of that module
-    owner: Place | None = None
+    owner: Location | None = None
 
 
-class Model(NamedTuple):
-    """A module that no other module holds."""
+class RootModule(NamedTuple):
+    """A module that is not a child of another module."""
 
     label: str
     weight_bytes: int
@@ -44,9 +44,9 @@ class Model(NamedTuple):
 
 
 class Hold(NamedTuple):
-    """A row of `Holds`, in words."""
+    """A row of `Holds`, with strings in place of their codes."""
 
-    place: Place
+    location: Location
     grip: int
     via: int
     name: str
@@ -60,29 +60,29 @@ class Hold(NamedTuple):
     viewed: int
 
 
-class Look(NamedTuple):
+class HolderSearch(NamedTuple):
     """One search for holders."""
 
-    number: int | None  # of its mark; None for the one at the end
+    number: int | None  # of its mark; None for the final search
     holds: list[Hold]
-    watched: dict[int, Place]  # foreign memory that it was first to see, by its death mark's number
+    watched: dict[int, Location]  # external memory first seen here, by its free mark's number
 
 
 @dataclass
 class LiveScan:
-    """What `record()` adds to one window of the profiler."""
+    """What a capture window collects in addition to the profiler's events."""
 
-    opening: list[Sighting] = field(default_factory=list)
-    closing: list[Sighting] = field(default_factory=list)
-    looks: list[Look] = field(default_factory=list)
-    watched: list[Place] = field(default_factory=list)  # a death mark gives an index in this
-    deaths: dict[int, int] = field(default_factory=dict)  # by the wall clock, for other threads
-    models: dict[int, Model] = field(default_factory=dict)
+    opening: list[StorageRecord] = field(default_factory=list)
+    closing: list[StorageRecord] = field(default_factory=list)
+    searches: list[HolderSearch] = field(default_factory=list)
+    watched: list[Location] = field(default_factory=list)  # indexed by the number of a free mark
+    frees: dict[int, int] = field(default_factory=dict)  # by the wall clock, for other threads
+    models: dict[int, RootModule] = field(default_factory=dict)
     totals: dict[str, tuple[int, int]] = field(default_factory=dict)  # allocated and reserved
-    failures: list[Failure] = field(default_factory=list)
+    failures: list[OomDetails] = field(default_factory=list)
     prefixes: dict[int, str] | None = None  # shared by the windows of one run, and added to
     rank: int | None = None
-    stepped: bool = True  # whether the step marks mean anything
+    stepped: bool = True  # False if step() was never called, and there is no schedule
     notes: list[str] = field(default_factory=list)
 
 
@@ -113,7 +113,7 @@ def _quantization_parameters(tensor: Any) -> list[Tensor]:
 
 
 def inner_tensors(tensor: Any) -> list[Any] | None:
-    """What `tensor` wraps, or None if the storage is its own."""
+    """Returns the tensors that `tensor` wraps, or None if it has a storage of its own."""
     try:
         if type(tensor) is not Tensor and hasattr(type(tensor), "__tensor_flatten__"):
             return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
@@ -130,13 +130,15 @@ def inner_tensors(tensor: Any) -> list[Any] | None:
         storage = tensor.untyped_storage()
         if storage.device != _META and storage.nbytes() and storage.data_ptr():
             return None
-    except (RuntimeError, TypeError, AttributeError, ValueError):  # fake, lazy, half built, opaque
+    # Fake, lazy, uninitialized, opaque.
+    except (RuntimeError, TypeError, AttributeError, ValueError):
         pass
     return [item for item in vars(tensor).values() if issubclass(type(item), Tensor)]
 
 
 def storage_of(tensor: Tensor) -> Any:
-    """What lives as long as the memory of a dense part. An MKLDNN tensor has no storage."""
+    """Returns the object that lives as long as a dense part's memory: its storage, or for MKLDNN,
+    which has no storage, the tensor."""
     return tensor if tensor.is_mkldnn else tensor.untyped_storage()
 
 
@@ -147,7 +149,7 @@ def bytes_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().nbytes()
 
 
-def place_of(tensor: Tensor) -> Place:
+def location_of(tensor: Tensor) -> Location:
     if tensor.is_mkldnn:
         return "cpu", torch.ops.mkldnn.data_ptr(tensor)
     storage = tensor.untyped_storage()
@@ -155,49 +157,52 @@ def place_of(tensor: Tensor) -> Place:
     return device_name(storage.device), address - (address >> 63 << 64)  # the profiler's is signed
 
 
-def sight(value: object, **facts: Any) -> Iterator[Sighting]:
+def storage_records(value: object, **fields: Any) -> Iterator[StorageRecord]:
     for tensor in dense_parts(value):
-        yield sighting(tensor, place_of(tensor), **facts)
+        yield storage_record(tensor, location_of(tensor), **fields)
 
 
-def sighting(tensor: Tensor, place: Place, **facts: Any) -> Sighting:
+def storage_record(tensor: Tensor, location: Location, **fields: Any) -> StorageRecord:
     shape = "[]" if tensor.is_nested else str(list(tensor.shape))
-    return Sighting(place, bytes_of(tensor), shape, dtype_name(tensor.dtype), **facts)
+    return StorageRecord(location, bytes_of(tensor), shape, dtype_name(tensor.dtype), **fields)
 
 
-def describe(root: nn.Module) -> tuple[Model, list[Sighting]]:
-    """The module names of `root`, and its parameters and buffers."""
-    found: list[Sighting] = []
+def describe(root: nn.Module) -> tuple[RootModule, list[StorageRecord]]:
+    """Returns the module names of `root`, and the records of its parameters and buffers."""
+    found: list[StorageRecord] = []
     members: list[tuple[Category, Iterable[tuple[str, Tensor]]]] = [
         (Category.PARAMETER, nn.Module.named_parameters(root)),
         (Category.BUFFER, nn.Module.named_buffers(root)),
     ]
     for role, tensors in members:
         for name, tensor in tensors:
-            found += sight(tensor, role=role, name=name, root=id(root))
+            found += storage_records(tensor, role=role, name=name, root=id(root))
     names, training = {}, {}
     for name, module in root.named_modules():
         names[id(module)], training[id(module)] = name, vars(module).get("training") is True
         found += _packed_weights(module, name, id(root))
-    return Model(type(root).__name__, sum(each.bytes for each in found), names, training), found
+    return RootModule(
+        type(root).__name__, sum(each.bytes for each in found), names, training
+    ), found
 
 
-def _packed_weights(module: nn.Module, name: str, root: int) -> Iterator[Sighting]:
-    for attribute, packed in packed_in(module).items():
-        size, held = measure(packed, module)
-        facts: dict[str, Any] = {"role": Category.PARAMETER, "name": qualified(name, attribute)}
-        place = "cpu", -id(packed)  # its address is hidden, and no real one is negative there
-        yield Sighting(place, size, f"[{size}]", "uint8", root=root, **facts)
-        yield from sight(held, root=root, **facts)
+def _packed_weights(module: nn.Module, name: str, root: int) -> Iterator[StorageRecord]:
+    for attribute, packed in packed_weights_of(module).items():
+        size, held = measure_packed(packed, module)
+        fields: dict[str, Any] = {"role": Category.PARAMETER, "name": qualified(name, attribute)}
+        location = "cpu", -id(packed)  # a made-up address: no real CPU address is negative
+        yield StorageRecord(location, size, f"[{size}]", "uint8", root=root, **fields)
+        yield from storage_records(held, root=root, **fields)
 
 
 def prefixes(
-    models: dict[int, Model], called: set[int], chosen: int | None, given: dict[int, str]
+    models: dict[int, RootModule], called: set[int], chosen: int | None, given: dict[int, str]
 ) -> dict[int, str]:
-    """What to put before the names in each model, best model first.
+    """Returns the prefix for the names in each model, with the main model first.
 
-    The `chosen` one, or else the largest that ran, keeps the names that its user knows.
-    The others get their class. A model in `given` keeps its own, and the rest are added.
+    The `chosen` model, or else the largest that ran, has no prefix. The others are prefixed with
+    their class name. A model in `given` keeps its prefix, and the new prefixes are added to
+    `given`.
     """
     ranked = sorted(
         models,

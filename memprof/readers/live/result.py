@@ -1,27 +1,33 @@
-"""A finished profiler, as a `Trace`."""
+"""Converts a finished profiler to a `Trace`."""
 
+import gc
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from memprof.errors import EvidenceError, InputError
 from memprof.readers.events import MemoryEvents, pair
-from memprof.readers.live import holds, machine, ooms, profiler, storages, wrappers
+from memprof.readers.live import graphs, holds, machine, ooms, profiler, storages, wrappers
 from memprof.readers.live import live_scan as merge
 from memprof.readers.live.objects import (
-    Failure,
     LiveScan,
-    Model,
-    Sighting,
+    OomDetails,
+    RootModule,
+    StorageRecord,
+    dense_parts,
     describe,
+    location_of,
     prefixes,
     qualified,
 )
-from memprof.readers.live.reachable import reachable_addresses
-from memprof.readers.live.tensors import Mentions
-from memprof.readers.live.walk import Walk
+from memprof.readers.live.tensors import TensorReferences
+from memprof.readers.live.walk import EventTreeWalk
 from memprof.semantics.marks import PROFILER_STEP
 from memprof.semantics.operators import LAYERS, QUANTIZE_PER_CHANNEL, WRAP_FOREIGN_MEMORY
 from memprof.trace import (
@@ -43,19 +49,20 @@ from memprof.trace import (
 from memprof.trace.columns import mask_of
 from memprof.trace.shapes import LARGEST_NUMBER
 
+_use_count = vars(torch._C.TensorBase)["_use_count"]
 _NO_EVENTS = "No memory event was recorded: this shows only what was alive beforehand."
-_ON_META = (
-    "Most operators ran on meta or fake tensors, which hold no memory, so this measures nothing "
-    "of them. Run on a real device."
+ON_META = (
+    "Most operators ran on meta or fake tensors, which hold no memory, so their memory was not "
+    "measured. Run on a real device."
 )
-_SILENT = (
-    "The allocator of {} gave no memory events, so its peak is unknown. That is so on MPS, with "
+_NO_ALLOCATOR_EVENTS = (
+    "The allocator of {} gave no memory events, so its peak is unknown. This happens on MPS, with "
     "backend:cudaMallocAsync and with pluggable allocators. Use the default allocator, or record "
     "on the CPU, or run `memprof simulate`."
 )
-_LOSSES = {
+_MISSING_FLAG_NOTES = {
     "record_shapes": "Recorded without record_shapes=True: there are no tensor ids, shapes or "
-    "data flow, so categories are inferred from lifetimes and older memory may be missing.",
+    "data flow, so categories are inferred from lifetimes and earlier tensors may be missing.",
     "with_stack": "Recorded without with_stack=True: there are no modules or source lines, and "
     "parameters and optimizer state are inferred from data flow.",
 }
@@ -68,9 +75,9 @@ def read(result: Any, model: object = None, strict: bool = True) -> Trace:
     if flags:
         profiler.require_flags(flags, strict)
     raw = profiler.raw_result(result)
-    walk = Walk()
+    walk = EventTreeWalk()
     walk.add(raw)
-    live_scan: LiveScan | None = getattr(result, "_memprof_census", None)
+    live_scan: LiveScan | None = getattr(result, "_memprof_live_scan", None)
     has_memory = bool(walk.memory or walk.ooms)
     if flags is None and walk.ops:  # a raw result shows its options only by what it holds
         flags = {
@@ -81,70 +88,80 @@ def read(result: Any, model: object = None, strict: bool = True) -> Trace:
         profiler.require_flags(flags, strict)
     if flags is None or not (has_memory or (live_scan and walk.ops)):
         if walk.on_meta:
-            raise EvidenceError(_ON_META)
+            raise EvidenceError(ON_META)
         raise profiler.no_memory_error(result, bool(walk.ops))
 
-    failures = (live_scan and live_scan.failures) or (
-        ooms.from_activities(raw) if walk.ooms else []
-    )
-    trace = _tables(walk, failures, live_scan, model)
-    if silent := _silent_device(trace):
-        raise EvidenceError(_SILENT.format(silent))
-    # A window may well allocate nothing, but then it uses only what the census found.
+    notes = [note for flag, note in _MISSING_FLAG_NOTES.items() if not flags[flag]]
+    notes += [_NO_EVENTS] * (not has_memory)
+    failures = ooms.from_activities(raw) if walk.ooms else []
+    trace = assemble(walk, live_scan, model, failures, flags["record_shapes"], notes)
+    if unreported := _device_without_events(trace):
+        raise EvidenceError(_NO_ALLOCATOR_EVENTS.format(unreported))
+    # A window without allocations is valid only if the live-tensor scan found all that it uses.
     if not has_memory and (trace.allocations.origin == Origin.SEEN).any():
         raise profiler.no_memory_error(result, True)
-    notes = [loss for flag, loss in _LOSSES.items() if not flags[flag]]
-    notes += [_NO_EVENTS] * (not has_memory)
-    return _finished(trace, walk, live_scan, flags["record_shapes"], notes)
+    return trace
 
 
-def assemble(walk: Walk, live_scan: LiveScan) -> Trace:
-    """For a recorder that sets the profiler's flags and reads its results itself."""
-    return _finished(_tables(walk, live_scan.failures, live_scan, None), walk, live_scan, True, [])
-
-
-def _finished(
-    trace: Trace, walk: Walk, live_scan: LiveScan | None, has_tensors: bool, notes: list[str]
+def assemble(
+    walk: EventTreeWalk,
+    live_scan: LiveScan | None,
+    model: nn.Module | None = None,
+    failures: Sequence[OomDetails] = (),
+    has_tensors: bool = True,
+    first_notes: Sequence[str] = (),
 ) -> Trace:
+    """Joins the profiler's events with a capture window's `live_scan`, or with `model`.
+
+    `failures` are the fields of the out-of-memory events, for when `live_scan` has none.
+    """
+    trace = _tables(walk, (live_scan and live_scan.failures) or list(failures), live_scan, model)
     evidence = {Evidence.TIMES, Evidence.ADDRESSES, Evidence.OPERATORS, Evidence.LIVE_PROCESS}
     evidence |= {Evidence.TENSORS} if has_tensors else set()
     evidence |= {Evidence.LIVE_SCAN} if live_scan else set()
-    evidence |= {Evidence.HOLDERS} if live_scan and live_scan.looks else set()
+    evidence |= {Evidence.HOLDERS} if live_scan and live_scan.searches else set()
+    caveat = None
     if _ran_on_meta(walk, trace):
-        trace, notes = replace(trace, caveat=_ON_META), [_ON_META, *notes]
-    elif silent := _silent_device(trace):
-        trace, notes = (
-            replace(trace, caveat=_SILENT.format(silent)),
-            [_SILENT.format(silent), *notes],
-        )
-    notes += [*trace.notes, *(live_scan.notes if live_scan else ())]
-    return replace(trace, evidence=frozenset(evidence), notes=tuple(notes))
+        caveat = ON_META
+    elif unreported := _device_without_events(trace):
+        caveat = _NO_ALLOCATOR_EVENTS.format(unreported)
+    notes = [caveat] if caveat else []
+    notes += [*first_notes, *trace.notes, *(live_scan.notes if live_scan else ())]
+    return replace(
+        trace, evidence=frozenset(evidence), notes=tuple(notes), caveat=caveat or trace.caveat
+    )
 
 
-def _silent_device(trace: Trace) -> str | None:
-    """An accelerator on which layers ran, though its allocator told of none of their results."""
-    made, uses = trace.allocations, trace.uses
+def _device_without_events(trace: Trace) -> str | None:
+    """Returns an accelerator on which layers ran without any allocator event, or None."""
+    allocations, uses = trace.allocations, trace.uses
     is_layer = trace.strings.where(trace.ops.name, LAYERS.match)
-    computing = np.unique(made.device[uses.allocation[is_layer[uses.op]]])
-    silent = np.setdiff1d(computing, made.device[made.origin == Origin.REPORTED])
-    return next((name for name in trace.strings.decode(silent) if name != "cpu"), None)
+    computing = np.unique(allocations.device[uses.allocation[is_layer[uses.op]]])
+    unreported = np.setdiff1d(computing, allocations.device[allocations.origin == Origin.REPORTED])
+    return next((name for name in trace.strings.decode(unreported) if name != "cpu"), None)
 
 
-def _ran_on_meta(walk: Walk, trace: Trace) -> bool:
-    """A model that is only built there, or offloaded, runs on real tensors."""
+def _ran_on_meta(walk: EventTreeWalk, trace: Trace) -> bool:
+    """Whether most of the model's operators ran on meta or fake tensors.
+
+    A model that is only built on the meta device, or is offloaded, still runs on real tensors.
+    """
     if not walk.on_meta:
         return False
     in_model = (trace.ops.call >= 0) | (len(trace.calls) == 0)
     on_meta = np.isin(trace.ops.start, list(walk.on_meta))
     # Forward-mode autograd works out shapes on meta tensors, inside operators with real results.
-    made = trace.allocations
-    on_meta &= ~mask_of(made.op[made.bytes > LARGEST_NUMBER], len(trace.ops))
+    allocations = trace.allocations
+    on_meta &= ~mask_of(allocations.op[allocations.bytes > LARGEST_NUMBER], len(trace.ops))
     is_real = mask_of(trace.uses.op, len(trace.ops)) & ~on_meta
     return bool((on_meta & in_model).sum() > (is_real & in_model).sum())
 
 
 def _tables(
-    walk: Walk, known: list[Failure], live_scan: LiveScan | None, model: nn.Module | None
+    walk: EventTreeWalk,
+    known: list[OomDetails],
+    live_scan: LiveScan | None,
+    model: nn.Module | None,
 ) -> Trace:
     strings = walk.strings
     ops, op_row = _ops(walk)
@@ -152,25 +169,27 @@ def _tables(
     events = events.replace(op=pick(op_row, events.op)).in_order()
     failures = ooms.read(walk.ooms, known, strings)
     scopes = Spans.from_rows(sorted(walk.scopes, key=lambda scope: scope[1]))
-    mentions = walk.tensors.mentions()
-    mentions = mentions.replace(op=pick(op_row, mentions.op))
-    marks = np.array([*walk.deaths.values(), *walk.marks.values()], np.int64)
-    marks = np.append(marks, np.array(list(walk.looks.values()), np.int64))
-    times = [events.time, ops.start, ops.end, scopes.start, scopes.end, mentions.time]
+    references = walk.tensors.references()
+    references = references.replace(op=pick(op_row, references.op))
+    marks = np.array([*walk.frees.values(), *walk.marks.values()], np.int64)
+    marks = np.append(marks, np.array(list(walk.searches.values()), np.int64))
+    times = [events.time, ops.start, ops.end, scopes.start, scopes.end, references.time]
     moments = np.concatenate([*times, failures.time, marks])
     start, end = int(moments.min()) - 1, int(moments.max()) + 1
 
     allocations, _ = pair(events)
     if live_scan:
-        allocations = merge.add_opening(allocations, live_scan, walk.deaths, (start, end), strings)
-    wraps = pick(ops.name, mentions.op) == strings.find(WRAP_FOREIGN_MEMORY)
-    allocations, found = storages.resolve(allocations, mentions, wraps, strings.find("cpu"))
+        allocations = merge.add_opening(allocations, live_scan, walk.frees, (start, end), strings)
+    wraps = pick(ops.name, references.op) == strings.find(WRAP_FOREIGN_MEMORY)
+    allocations, found = storages.resolve(allocations, references, wraps, strings.find("cpu"))
     if live_scan:
-        allocations = holds.with_foreign_ends(allocations, live_scan, walk, mentions, found, end)
+        allocations = holds.with_external_frees(
+            allocations, live_scan, walk, references, found, end
+        )
 
     called = {call[4] for call in walk.calls}
     models = dict(live_scan.models) if live_scan else {}
-    given: list[Sighting] = []
+    given: list[StorageRecord] = []
     notes = []
     if model is not None:
         described, given = describe(model)
@@ -191,7 +210,7 @@ def _tables(
         )
         if not live_scan.stepped:
             scopes = scopes.take(~strings.where(scopes.name, PROFILER_STEP.match))
-    roles = roles.concat(_traced_roles(walk, mentions, found))
+    roles = roles.concat(_traced_roles(walk, references, found))
     is_tensor = mask_of(np.append(found, roles.allocation), len(allocations))
     trace = Trace(
         source="profiler",
@@ -200,10 +219,10 @@ def _tables(
         end=end,
         strings=strings,
         allocations=allocations.replace(
-            tensor=storages.tensor_ids(allocations, mentions, found, is_tensor)
+            tensor=storages.tensor_ids(allocations, references, found, is_tensor)
         ),
         ops=ops,
-        uses=_uses(mentions, found),
+        uses=_uses(references, found),
         roles=roles,
         holds=holds.holds(allocations, live_scan, walk, end) if live_scan else Holds.of(),
         calls=_calls(walk, models, prefix),
@@ -221,37 +240,38 @@ def _tables(
         on_wrappers |= ops.name == strings.find(QUANTIZE_PER_CHANNEL)
     if not on_wrappers.any():
         return trace
-    # A recorder's last search saw the program as it was at the end, and it may have run on since.
+    # The final holder search shows what was held at the end. The program may have freed it since.
     held = allocations.address[trace.holds.allocation[trace.holds.time == end]].tolist()
-    return wrappers.with_estimated_ends(trace, on_wrappers, held + reachable_addresses())
+    return wrappers.with_estimated_ends(trace, on_wrappers, held + _reachable_addresses())
 
 
-def _ops(walk: Walk) -> tuple[Ops, Ints]:
-    """The operators of all threads by start time, and the new row of each one walked."""
+def _ops(walk: EventTreeWalk) -> tuple[Ops, Ints]:
+    """Returns the operators of all threads by start time, and the new row for each row of the
+    walk."""
     ops = Ops.from_packed(walk.ops)
     order = np.argsort(ops.start, kind="stable")
     row = np.argsort(order)
     return ops.replace(parent=pick(row, ops.parent)).take(order), row
 
 
-def _uses(mentions: Mentions, found: Ints) -> Uses:
-    rows = np.flatnonzero((mentions.op >= 0) & (found >= 0))
-    rows = rows[np.argsort(mentions.op[rows], kind="stable")]
-    used = mentions.take(rows)
+def _uses(references: TensorReferences, found: Ints) -> Uses:
+    rows = np.flatnonzero((references.op >= 0) & (found >= 0))
+    rows = rows[np.argsort(references.op[rows], kind="stable")]
+    used = references.take(rows)
     return Uses(used.op, found[rows], used.name, used.position, used.writes, used.shape, used.dtype)
 
 
-def _traced_roles(walk: Walk, mentions: Mentions, found: Ints) -> Roles:
-    row, role, witness, call, owner = np.array(walk.tensors.statements, np.int64).reshape(-1, 5).T
-    said = mentions.take(row)
+def _traced_roles(walk: EventTreeWalk, references: TensorReferences, found: Ints) -> Roles:
+    row, role, witness, call, owner = np.array(walk.tensors.roles, np.int64).reshape(-1, 5).T
+    stated = references.take(row)
     roles = Roles(
-        found[row], role, witness, said.time, said.name, call, pick(found, owner),
-        said.shape, said.dtype,
+        found[row], role, witness, stated.time, stated.name, call, pick(found, owner),
+        stated.shape, stated.dtype,
     )  # fmt: skip
     return roles.take(roles.allocation >= 0)
 
 
-def _calls(walk: Walk, models: dict[int, Model], prefix: dict[int, str]) -> Calls:
+def _calls(walk: EventTreeWalk, models: dict[int, RootModule], prefix: dict[int, str]) -> Calls:
     names = {
         module: qualified(prefix[root], name)
         for root in reversed(prefix)
@@ -264,6 +284,32 @@ def _calls(walk: Walk, models: dict[int, Model], prefix: dict[int, str]) -> Call
     )
 
 
-def _opening_totals(live_scan: LiveScan | None, start: int, walk: Walk) -> Totals:
+def _opening_totals(live_scan: LiveScan | None, start: int, walk: EventTreeWalk) -> Totals:
     totals = live_scan.totals.items() if live_scan else ()
     return Totals.from_rows([(walk.strings.code(device), start, *pair) for device, pair in totals])
+
+
+def _reachable_addresses() -> list[int]:
+    """Returns the addresses of Python's live tensors, their gradients and their saved tensors."""
+    with torch._C.DisableTorchFunction():
+        tensors, gradients = _referred_to(), []
+        for tensor in filter(graphs.is_leaf, tensors):
+            with suppress(RuntimeError, AttributeError):  # not initialized
+                gradients.append(tensor.grad)
+        saved = list(graphs.saved_in_graphs(tensors))
+        return [location_of(part)[1] for part in dense_parts([tensors, gradients, saved])]
+
+
+def _referred_to() -> list[Tensor]:
+    """Returns the tensors that Python code refers to.
+
+    While C++ holds a tensor, it keeps one reference to the Python object, which does not count.
+    """
+    tensors = [each for each in gc.get_objects() if issubclass(type(each), Tensor)]
+    tensors.append(Tensor())  # nothing else refers to it
+    *counts, unreferred = map(sys.getrefcount, tensors)
+    return [
+        tensor
+        for tensor, count in zip(tensors, counts, strict=False)
+        if count - unreferred > (_use_count(tensor) > 1)
+    ]

@@ -1,6 +1,6 @@
-"""Telling `record()` when a module is called or backward begins, with nothing patched or hooked.
+"""Tells `record()` when a module is called or backward begins, by `sys.settrace`.
 
-A hook would change which kernels some modules run, and Dynamo would compile again for a patch.
+A module hook would change which kernels some modules run, and a patch would make Dynamo recompile.
 """
 
 import sys
@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from memprof.recording.holders.program import is_own_file
-from memprof.recording.holders.scanner import Occasion, ReferrerScanner
+from memprof.recording.holders.scanner import ReferrerScanner, SearchTrigger
 from memprof.recording.holders.variables import variables
 from memprof.recording.uncompiled import in_compiled_region, uncompiled
 
@@ -21,12 +21,13 @@ _BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 
 
 class CallHook:
-    """This thread's trace function, which hears of calls and not of lines."""
+    """This thread's trace function. It receives call events, and no line events."""
 
     def __init__(self, scanner: ReferrerScanner) -> None:
         self._scanner: ReferrerScanner | None = scanner
-        self.is_set = sys.gettrace() is None  # a debugger or a coverage tool keeps its own
-        if self.is_set:
+        # A debugger's or coverage tool's is not replaced.
+        self.is_installed = sys.gettrace() is None
+        if self.is_installed:
             sys.settrace(self._trace)
 
     def remove(self) -> None:
@@ -38,22 +39,22 @@ class CallHook:
     def _trace(self, frame: FrameType, _event: str, _argument: Any) -> None:
         code = frame.f_code
         if (code is _MODULE_CALL or code is _BACKWARD) and not in_compiled_region():
-            self._trip(frame)
+            self._on_call(frame)
 
-    def _trip(self, frame: FrameType) -> None:
+    def _on_call(self, frame: FrameType) -> None:
         caller = above = frame.f_back
         while above and above.f_code is not _MODULE_CALL:
             above = above.f_back
-        if self._scanner is None:  # it was stopped on another thread, or has been put back since
+        if self._scanner is None:  # removed on another thread, or reinstalled since
             self.remove()
         elif frame.f_code is _BACKWARD:
-            self._scanner.look(Occasion.BACKWARD, frame, _arguments(frame))
+            self._scanner.search(SearchTrigger.BACKWARD, frame, _arguments(frame))
         elif above is None:
-            self._scanner.look(Occasion.CALL, frame, _arguments(frame))
+            self._scanner.search(SearchTrigger.CALL, frame, _arguments(frame))
         elif caller and is_own_file(caller.f_code.co_filename):
-            self._scanner.look(Occasion.INNER_CALL, caller)
+            self._scanner.search(SearchTrigger.INNER_CALL, caller)
 
 
 def _arguments(frame: FrameType) -> Iterator[object]:
-    """Read only if the search is made, and in a long loop most are not."""
+    """Yields the frame's variables lazily, because a long loop skips most searches."""
     yield from variables(frame).values()

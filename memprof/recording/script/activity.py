@@ -1,4 +1,4 @@
-"""What a script is about to do."""
+"""Describes an activity: a script's outermost model call, backward pass or optimizer step."""
 
 import os
 import weakref
@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from memprof.readers.live.packed import packed_in
+from memprof.readers.live.packed import packed_weights_of
 from memprof.recording.safety import TORCH_FOLDER
 
-_OWN = os.path.dirname(__file__) + os.sep
-_MOST_ARGUMENTS, _DEEPEST = 64, 2
+_OWN_FOLDER = os.path.dirname(__file__) + os.sep
+_MAX_ARGUMENTS, _MAX_DEPTH = 64, 2
 
 
 class Work(Enum):
@@ -25,7 +25,7 @@ class Work(Enum):
 
 
 class Kind(NamedTuple):
-    """Activities of one kind are taken to need alike, for inputs of one size."""
+    """Activities of the same kind are assumed to need the same memory for the same input size."""
 
     work: Work
     subject: int  # the id() of the model, function or optimizer
@@ -44,7 +44,7 @@ class Activity(NamedTuple):
 def describe(work: Work, subject: Any, arguments: list[Any], frame: FrameType) -> Activity:
     if work is Work.UPDATE:
         return Activity(Kind(work, id(subject)), optimizer=weakref.ref(subject))
-    while frame.f_back and frame.f_code.co_filename.startswith((TORCH_FOLDER, _OWN)):
+    while frame.f_back and frame.f_code.co_filename.startswith((TORCH_FOLDER, _OWN_FOLDER)):
         frame = frame.f_back
     site = frame.f_code.co_filename, frame.f_lineno
     if work is Work.BACKWARD:
@@ -58,32 +58,37 @@ def describe(work: Work, subject: Any, arguments: list[Any], frame: FrameType) -
 
 
 def _tensors_in(arguments: list[Any]) -> list[Tensor]:
-    """A batch is given as tensors, in containers, or in an object such as a `BatchEncoding`."""
+    """Returns the tensors in `arguments`, in containers, or in objects such as a
+    `BatchEncoding`."""
     given = level = arguments
-    for _ in range(_DEEPEST):
-        level = [inner for each in level for inner in _contents(each)][:_MOST_ARGUMENTS]
+    for _ in range(_MAX_DEPTH):
+        level = [inner for each in level for inner in _contents(each)][:_MAX_ARGUMENTS]
         given = given + level
     return [each for each in given if issubclass(type(each), Tensor)]
 
 
 def _contents(value: Any) -> Iterable[Any]:
-    """Through the built-in classes' own methods, so that none of the script's code runs."""
+    """Returns an object's items or attributes, without running any of the script's code."""
     kind = type(value)
     if issubclass(kind, list | tuple):
-        return islice((list if issubclass(kind, list) else tuple).__iter__(value), _MOST_ARGUMENTS)
+        return islice((list if issubclass(kind, list) else tuple).__iter__(value), _MAX_ARGUMENTS)
     if not issubclass(kind, dict):
         if not kind.__dictoffset__ or issubclass(kind, Tensor | nn.Module | type):
             return ()
         value = object.__getattribute__(value, "__dict__")
-    return islice(dict.values(value), _MOST_ARGUMENTS)
+    return islice(dict.values(value), _MAX_ARGUMENTS)
 
 
 def is_model(module: nn.Module) -> bool:
-    """Losses, metrics and transforms of data are modules too, but have no weights."""
+    """Whether a module has weights. Losses, metrics and data transforms are modules without any."""
     pending = [module]
     for each in pending:
         own = vars(each)
-        if isinstance(each, torch.jit.ScriptModule) or own.get("_parameters") or packed_in(each):
+        if (
+            isinstance(each, torch.jit.ScriptModule)
+            or own.get("_parameters")
+            or packed_weights_of(each)
+        ):
             return True
         pending += [c for c in own.get("_modules", {}).values() if c is not None and c is not each]
     return False

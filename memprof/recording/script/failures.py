@@ -1,4 +1,4 @@
-"""Reading a failed request for memory from its exception, for when no profiler saw it."""
+"""Parses an out-of-memory exception, for a failed allocation that no profiler recorded."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _DEVICE = re.compile(r"GPU (\d+)")
 _UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB")
 
 
-class Failure(NamedTuple):
+class OomError(NamedTuple):
     device: str
     requested: int
     free: int
@@ -28,20 +28,20 @@ class Failure(NamedTuple):
     is_rounded: bool = False
 
 
-def failure_in(error: BaseException | None) -> Failure | None:
-    """A script may turn the error into another, or into its exit."""
+def find_oom(error: BaseException | None) -> OomError | None:
+    """Returns the out-of-memory error in the chain of `error`, which a script may have wrapped."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         text = error.args[0] if error.args and type(error.args[0]) is str else ""
         if on_cpu := isinstance(error, RuntimeError) and _ON_CPU.search(text):
-            return Failure("cpu", int(on_cpu[1]), NONE, _stack(error), (id(error), text))
+            return OomError("cpu", int(on_cpu[1]), NONE, _stack(error), (id(error), text))
         if isinstance(error, torch.OutOfMemoryError):
             kind = "xpu" if text.startswith("XPU") else "cuda"
             device = f"{kind}:{index[1] if (index := _DEVICE.search(text)) else 0}"
             requested, free = _bytes(_REQUEST.search(text)), _bytes(_FREE.search(text))
             is_rounded = f"allocate {requested} bytes" not in text
-            return Failure(device, requested, free, _stack(error), (id(error), text), is_rounded)
+            return OomError(device, requested, free, _stack(error), (id(error), text), is_rounded)
         error = error.__cause__ or error.__context__
     return None
 
@@ -58,6 +58,6 @@ def _stack(error: BaseException) -> list[tuple[str, int, str]]:
 
 
 def _shortened(file: str) -> str:
-    """As the profiler gives it: without its folder on `sys.path`."""
+    """Returns the file name as the profiler reports it, without its folder on `sys.path`."""
     folders = (os.path.join(os.path.abspath(folder), "") for folder in sys.path)
     return min((file, *map(file.removeprefix, folders)), key=len)

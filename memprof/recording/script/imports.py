@@ -1,4 +1,8 @@
-"""Acting when the script imports a module. It may first set what the module reads as it loads."""
+"""Runs an action when the script imports a module.
+
+memprof must not import the module earlier: the script may first set environment variables that the
+module reads as it loads.
+"""
 
 import importlib.util
 import sys
@@ -18,16 +22,16 @@ def when_imported(name: str, action: Callable[[], None]) -> None:
 class _Finder:
     def __init__(self, name: str, action: Callable[[], None]) -> None:
         self._name, self._action = name, action
-        self._is_asking = False
+        self._is_searching = False
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if name != self._name or self._is_asking:
+        if name != self._name or self._is_searching:
             return None
-        self._is_asking = True
+        self._is_searching = True
         try:
             spec = importlib.util.find_spec(name)
         finally:
-            self._is_asking = False
+            self._is_searching = False
         if spec and spec.loader:
             spec.loader = _Loader(spec.loader, self._loaded)  # type: ignore[assignment]
         return spec
@@ -39,7 +43,7 @@ class _Finder:
 
 
 class _Loader:
-    """Stands in until the module runs, which a script that only looks for it never asks."""
+    """Wraps the real loader until the module is executed, which `find_spec` alone never does."""
 
     def __init__(self, loader: Any, loaded: Callable[[], None]) -> None:
         self._loader, self._loaded = loader, loaded

@@ -1,4 +1,4 @@
-"""The windows of a run as one trace, with its steps, its loops and what was left out."""
+"""Merges the windows of a run into one trace, with its steps, loops and gaps."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -8,35 +8,39 @@ from itertools import groupby, pairwise
 import numpy as np
 
 from memprof.recording.script.activity import Kind, Work
-from memprof.recording.script.schedule import FEWEST_TURNS, Reason
+from memprof.recording.script.schedule import MIN_ITERATIONS, Reason
 from memprof.recording.script.step_counter import StepCounter
-from memprof.recording.script.window import Entry, Recorded
+from memprof.recording.script.window import Entry, RecordedWindow
 from memprof.trace import BEFORE, NEVER, Ints, Iterations, Origin, RunSteps, Trace
 from memprof.trace.clock import retimed_trace
 from memprof.trace.joining import Part, joined
 
 _Missed = dict[tuple[int, Kind | None], int]
-_ALIKE = 1.01  # a warm-up that needs this much more than the rest is kept
+_WARM_UP_MARGIN = 1.01  # a warm-up that needs this much more than the rest is kept
 
 
-def needed(windows: list[Recorded], step_counter: StepCounter) -> list[Recorded]:
-    """Without a warm-up or a larger input's step that shows no more than the others do."""
-    spare = {Reason.LARGER: 1.0} | ({Reason.WARM_UP: _ALIKE} if step_counter.updates else {})
+def without_redundant(
+    windows: list[RecordedWindow], step_counter: StepCounter
+) -> list[RecordedWindow]:
+    """Drops the windows of a warm-up or a larger input that add no peak and no kind of pass."""
+    margins = {Reason.LARGER: 1.0} | (
+        {Reason.WARM_UP: _WARM_UP_MARGIN} if step_counter.updates else {}
+    )
     kept = list(windows)
     for window in windows[:-1]:
         reasons = {entry.reason for entry in window.entries}
-        if len(reasons) == 1 and reasons <= spare.keys() and not len(window.part.trace.ooms):
+        if len(reasons) == 1 and reasons <= margins.keys() and not len(window.part.trace.ooms):
             others = [
                 each
                 for each in kept
                 if each is not window and each.entries[0].reason is not Reason.WARM_UP
             ]
-            if _adds_nothing(window, others, spare[reasons.pop()]):
+            if _adds_nothing(window, others, margins[reasons.pop()]):
                 kept.remove(window)
     return kept
 
 
-def _adds_nothing(window: Recorded, others: list[Recorded], margin: float) -> bool:
+def _adds_nothing(window: RecordedWindow, others: list[RecordedWindow], margin: float) -> bool:
     kinds = {entry.kind for each in others for entry in each.entries}
     if not all(entry.kind in kinds for entry in window.entries):
         return False
@@ -45,13 +49,16 @@ def _adds_nothing(window: Recorded, others: list[Recorded], margin: float) -> bo
     return all(own[device] <= margin * max(p[device] for p in peaks) for device in own)
 
 
-def highest(windows: Iterable[Recorded]) -> int:
+def highest_peak(windows: Iterable[RecordedWindow]) -> int:
     return max((_peaks(each.part).total() for each in windows), default=0)
 
 
 def _peaks(part: Part) -> Counter[str]:
-    """Of what the allocator counted, or else of the memory whose lifetime is a fact. A lasting
-    tensor that no census finds, such as a bucket of DDP, shows only in the window that made it."""
+    """Returns each device's peak, from the allocator's totals or from the measured lifetimes.
+
+    A persistent tensor that no scan finds, such as a DDP bucket, is left out, because it shows only
+    in the window that allocated it.
+    """
     trace, allocations = part.trace, part.trace.allocations
     is_hidden = (allocations.end == NEVER) & (part.closing < 0)
     allocations = allocations.take(
@@ -67,9 +74,11 @@ def _peaks(part: Part) -> Counter[str]:
     return found
 
 
-def merge_windows(windows: list[Recorded], step_counter: StepCounter, missed: _Missed) -> Trace:
+def merge_windows(
+    windows: list[RecordedWindow], step_counter: StepCounter, missed: _Missed
+) -> Trace:
     def number(entry: Entry) -> int:
-        return entry.updates if step_counter.updates else entry.turn
+        return entry.updates if step_counter.updates else entry.iteration
 
     windows = list(_in_order(windows))
     trace = joined([each.part for each in windows])
@@ -96,52 +105,63 @@ def merge_windows(windows: list[Recorded], step_counter: StepCounter, missed: _M
         gaps=trace.gaps.replace(steps=np.array(between, np.int64).clip(0)),
         steps=RunSteps.from_rows([(start, number(entry)) for start, entry in firsts]),
         iterations=Iterations.from_rows(iterations),
-        notes=(*_numbering([(number(e), e.reason) for _, e in firsts], total), *trace.notes),
+        notes=(
+            *_step_numbering_note([(number(e), e.reason) for _, e in firsts], total),
+            *trace.notes,
+        ),
     )
 
 
-def _in_order(windows: list[Recorded]) -> Iterator[Recorded]:
-    """The wall clock can be set back, and a thread can fail during another's window."""
+def _in_order(windows: list[RecordedWindow]) -> Iterator[RecordedWindow]:
+    """Shifts the windows in time so that none overlaps the one before.
+
+    The wall clock can be set back, and a thread can fail during another thread's window.
+    """
     reached = 0
     for window in windows:
-        if (late := reached + 2 - window.part.trace.start) > 0:
-            trace = retimed_trace(window.part.trace, lambda time, by=late: _later(time, by))  # type: ignore[misc]
-            entries = [each._replace(time=each.time + late) for each in window.entries]
-            window = Recorded(window.part._replace(trace=trace), entries)
+        if (shift := reached + 2 - window.part.trace.start) > 0:
+            trace = retimed_trace(window.part.trace, lambda time, by=shift: _shifted(time, by))  # type: ignore[misc]
+            entries = [each._replace(time=each.time + shift) for each in window.entries]
+            window = RecordedWindow(window.part._replace(trace=trace), entries)
         reached = window.part.trace.end
         yield window
 
 
-def _later(time: Ints, by: int) -> Ints:
+def _shifted(time: Ints, by: int) -> Ints:
     return np.where((time == BEFORE) | (time == NEVER), time, time + by)
 
 
 def _loops(
     entries: list[Entry], step_counter: StepCounter, missed: _Missed
 ) -> Iterator[tuple[list[Entry], int]]:
-    """The last entries of a loop's successive turns, and how many more turns it ran unrecorded.
-    The loop of the steps comes first, and then each that was cut short."""
-    lasts = [list(turn)[-1] for _, turn in groupby(entries, lambda each: each.turn)]
-    # Within one stretch of successive turns, the turn less its place in the list is constant.
-    runs = groupby(enumerate(lasts), lambda at: (at[1].turn - at[0], at[1].updates, at[1].kind))
+    """Yields for each loop the last entry of each iteration, and its count of later iterations.
+
+    The later iterations were not recorded. The step loop comes first, and then each loop whose
+    recording was cut short.
+    """
+    lasts = [list(iteration)[-1] for _, iteration in groupby(entries, lambda each: each.iteration)]
+    # Within a run of consecutive iterations, the iteration minus its index is constant.
+    runs = groupby(
+        enumerate(lasts), lambda at: (at[1].iteration - at[0], at[1].updates, at[1].kind)
+    )
     loops = [[entry for _, entry in run] for (_, _, kind), run in runs if kind]
-    # Where a loop was recorded more than once, its latest stretch tells how it went on.
-    latest = {(e.updates, e.kind): e for *earlier, e in loops if len(earlier) + 1 >= FEWEST_TURNS}
+    # Of a loop that was recorded more than once, the latest recording shows how it continued.
+    latest = {(e.updates, e.kind): e for *earlier, e in loops if len(earlier) + 1 >= MIN_ITERATIONS}
 
     def later(loop: list[Entry]) -> int:
         key = loop[-1].updates, loop[-1].kind
-        return max(missed.get(key, 0) - loop[-1].turn, 0) if latest.get(key) is loop[-1] else 0
+        return max(missed.get(key, 0) - loop[-1].iteration, 0) if latest.get(key) is loop[-1] else 0
 
     if step_counter.updates:
         ends = [each for each in entries if each.ends_step]
         ends = [each for each in ends if each.reason is Reason.STEADY] or ends[:1]
         yield ends, step_counter.updates - 1 - ends[-1].updates if ends else 0
     elif passes := [each for each in entries if each.kind and each.kind.work is Work.BACKWARD]:
-        # A cell may be called many times ahead of one backward pass, and that is no leak.
+        # An RNN cell may be called many times before one backward pass, and that is not a leak.
         ((kind, _),) = Counter(each.kind for each in passes).most_common(1)
         ends = [each for each in passes if each.kind == kind]
-        iterations = max(ends[-1].turn - ends[-2:][0].turn, 1)
-        yield ends, max(missed.get((0, kind), 0) - ends[-1].turn, 0) // iterations
+        iterations = max(ends[-1].iteration - ends[-2:][0].iteration, 1)
+        yield ends, max(missed.get((0, kind), 0) - ends[-1].iteration, 0) // iterations
         loops = [loop for loop in loops if loop[-1].kind != kind]
     elif loops:
         main = max(reversed(loops), key=len)
@@ -150,7 +170,8 @@ def _loops(
     yield from ((loop, later(loop)) for loop in loops if later(loop))
 
 
-def _numbering(steps: list[tuple[int, Reason]], total: int) -> Iterator[str]:
+def _step_numbering_note(steps: list[tuple[int, Reason]], total: int) -> Iterator[str]:
+    """Yields a note that maps the file's step numbers to the script's, if they differ."""
     if len(steps) == total:
         return
     parts = []
@@ -164,5 +185,5 @@ def _numbering(steps: list[tuple[int, Reason]], total: int) -> Iterator[str]:
         why = (
             f", for {reason}" if reason and (reason is not Reason.WARM_UP or len(rest) < 2) else ""
         )
-        parts.append(f"{here} here {'are' if rest else 'is'} its {there}{why}")
+        parts.append(f"{here} here {'are' if rest else 'is'} the script's {there}{why}")
     yield f"{len(steps):,} of the script's {total:,} steps were recorded: {'; '.join(parts)}."

@@ -1,4 +1,4 @@
-"""Hiding imports, compiling and sharding from the Python tracer: they make millions of calls."""
+"""Hides imports, compilation and sharding from the Python tracer: they make millions of calls."""
 
 import sys
 import threading
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from memprof.readers.live.torch_versions import sharding_planner_class
 from memprof.recording import tracing
 from memprof.recording.script import probes
 from memprof.recording.script.imports import when_imported
@@ -36,14 +37,17 @@ def start() -> None:
 
 def stop() -> None:
     _bootstrap._ModuleLockManager = _ImportLock
-    if (handler := _compiler_callbacks()) and _compile_starts in handler.start_callbacks:
-        handler.remove_start_callback(_compile_starts)
-        handler.remove_end_callback(_compile_ends)
+    if (handler := _compiler_callbacks()) and _start_muting in handler.start_callbacks:
+        handler.remove_start_callback(_start_muting)
+        handler.remove_end_callback(_stop_muting)
 
 
 class _MutedImport(_ImportLock):  # type: ignore[misc]
-    """Python holds this around each import. The tracer sees the call of `__enter__` and the
-    return of `__exit__`, which it takes for one call. Between passes the tether limits imports."""
+    """The lock that Python holds around each import.
+
+    The tracer sees the call of `__enter__` and the return of `__exit__`, and takes them for one
+    call. Between passes, imports are limited by `TracerBudget` instead.
+    """
 
     @uncompiled
     def __enter__(self) -> None:
@@ -63,9 +67,9 @@ class _MutedImport(_ImportLock):  # type: ignore[misc]
 
 @uncompiled
 def _mute_compiler() -> None:
-    if (handler := _compiler_callbacks()) and _compile_starts not in handler.start_callbacks:
-        handler.register_start_callback(_compile_starts)
-        handler.register_end_callback(_compile_ends)
+    if (handler := _compiler_callbacks()) and _start_muting not in handler.start_callbacks:
+        handler.register_start_callback(_start_muting)
+        handler.register_end_callback(_stop_muting)
 
 
 @uncompiled
@@ -73,14 +77,14 @@ def _compiler_callbacks() -> Any:
     return getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
 
 
-def _compile_starts(*_: object) -> None:
+def _start_muting(*_: object) -> None:
     if not _compiling.is_muted and not is_debugged():
         _compiling.is_muted = True
         torch._C._autograd._enable_record_function(False)  # its operators are on fake tensors
         tracing.suspend(tracing.state())
 
 
-def _compile_ends(*_: object) -> None:
+def _stop_muting(*_: object) -> None:
     if _compiling.is_muted:
         _compiling.is_muted = False
         tracing.resume(tracing.state())
@@ -88,19 +92,20 @@ def _compile_ends(*_: object) -> None:
 
 
 def _mute_sharding() -> None:
-    """DTensor plans each new call on fake tensors, and one on a list in quadratic time."""
-    owner = getattr(sys.modules[SHARDING_MODULE], SHARDING_PLANNER[0], None)
-    if (plan := getattr(owner, SHARDING_PLANNER[1], None)) is None:
+    """Hides DTensor's sharding propagation, which runs each new call on fake tensors, and takes
+    quadratic time for a list of tensors."""
+    if (owner := sharding_planner_class()) is None:
         return
+    plan = getattr(owner, SHARDING_PLANNER[1])
 
     @wraps(plan)
     def muted(*arguments: Any, **options: Any) -> Any:
         if _compiling.is_muted or is_debugged() or not torch._C._autograd._profiler_enabled():
             return plan(*arguments, **options)
-        _compile_starts()
+        _start_muting()
         try:
             return plan(*arguments, **options)
         finally:
-            _compile_ends()
+            _stop_muting()
 
     setattr(owner, SHARDING_PLANNER[1], muted)

@@ -20,6 +20,7 @@ from torch._functorch import apis, eager_transforms
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
+from memprof.readers.live.torch_versions import keep_unwrappable_by_dynamo
 from memprof.recording.holders.program import is_own_file
 from memprof.recording.script.activity import Work, is_model
 from memprof.recording.script.imports import when_imported
@@ -35,30 +36,30 @@ _probes: WeakSet[Function] = WeakSet()
 
 class Listener(Protocol):
     def enter(self, work: Work, subject: object, arguments: list[Any], frame: FrameType) -> bool:
-        """Outermost work begins. Says whether `leave` is to follow."""
+        """An outermost activity begins. Returns whether `leave` must be called at its end."""
 
     def leave(self, error: BaseException | None) -> None: ...
 
-    def glance(self, frame: FrameType) -> None:
-        """In a recorded step, the user's own code calls a module that is no outermost work."""
+    def note_inner_call(self, frame: FrameType) -> None:
+        """In a recorded step, the user's code calls a module, and this is not an activity."""
 
     def make_way(self) -> None:
-        """What comes next cannot run beside the profiler."""
+        """Stops the profiler, because the next call cannot run under it."""
 
     def note_profiler(self, is_running: bool) -> None:
-        """The script's own has been started or stopped."""
+        """The script has started or stopped a torch profiler of its own."""
 
     def note_process(self) -> None:
-        """One that is no mere worker of a pool or a loader has been started."""
+        """The script has started a process, other than a worker of a pool or a data loader."""
 
     def fail(self, error: BaseException) -> None: ...
 
     def abandon(self) -> None:
-        """This is a forked child."""
+        """Stops recording for good, in a forked child."""
 
 
 class _Thread(threading.local):
-    is_inside = False  # of outermost work
+    is_inside = False  # whether an outermost activity is running
     is_recorded = False
 
 
@@ -75,7 +76,7 @@ def install(listener: Listener) -> None:
     )
     _replace(torch, "compile", lambda compile_: _probing_compiler(compile_, listener))
     _probe_transforms(listener)
-    _give_way(listener)
+    _patch_conflicting_calls(listener)
     _replace(BaseProcess, "start", lambda start: _noting_process(start, listener))
     # A probe is one frame more for the four of each nested module.
     sys.setrecursionlimit(sys.getrecursionlimit() * 5 // 4 + _LAUNCHER_FRAMES)
@@ -93,20 +94,22 @@ def _probe_transforms(listener: Listener) -> None:
         (eager_transforms, "_vjp_with_argnums"),
         (eager_transforms, "_jvp_with_argnums"),
     ):
-        if hasattr(module, name):
-            _replace(module, name, lambda transform: _probe(transform, listener, Work.CALL))
+        _replace(module, name, lambda transform: _probe(transform, listener, Work.CALL))
     _replace(torch.func, "functionalize", lambda transform: _probing_results(transform, listener))
 
 
 def _probing_results(transform: Function, listener: Listener) -> Function:
-    """Its results are one kind of pass, since a script may make a new one for each call."""
+    """Probes each function that `transform` returns.
+
+    They all count as one kind of pass, since a script may make a new function for each call.
+    """
 
     @wraps(transform)
     def probing(*args: Any, **kwargs: Any) -> Any:
         transformed = transform(*args, **kwargs)
         if is_dynamo_compiling():
             return transformed
-        return _probe(transformed, listener, Work.CALL, stands_for=transform)
+        return _probe(transformed, listener, Work.CALL, subject_function=transform)
 
     return uncompiled(probing)
 
@@ -125,7 +128,7 @@ def _noting_process(start: Function, listener: Listener) -> Function:
     return noting
 
 
-def _give_way(listener: Listener) -> None:
+def _patch_conflicting_calls(listener: Listener) -> None:
     def starting() -> None:
         listener.make_way()
         listener.note_profiler(True)
@@ -139,20 +142,21 @@ def _give_way(listener: Listener) -> None:
 
         return stop
 
-    def precede(owner: object, name: str, action: Callable[[], None]) -> None:
-        _replace(owner, name, lambda function: _preceded(function, action))
+    def run_before(owner: object, name: str, action: Callable[[], None]) -> None:
+        _replace(owner, name, lambda function: _with_action_before(function, action))
 
     profiler = torch.autograd.profiler
-    precede(profiler, "_prepare_profiler", starting)
-    precede(profiler, "_enable_profiler", starting)
+    run_before(profiler, "_prepare_profiler", starting)
+    run_before(profiler, "_enable_profiler", starting)
     _replace(profiler, "_disable_profiler", stopping)
-    _replace(profiler, "_enable_profiler", unprobed_start)
-    precede(torch.autograd.profiler_legacy, "_enable_profiler_legacy", listener.make_way)
+    _replace(profiler, "_enable_profiler", with_original_module_call)
+    run_before(torch.autograd.profiler_legacy, "_enable_profiler_legacy", listener.make_way)
     when_imported(
-        "cProfile", lambda: precede(sys.modules["cProfile"].Profile, "enable", listener.make_way)
+        "cProfile", lambda: run_before(sys.modules["cProfile"].Profile, "enable", listener.make_way)
     )
-    # It refuses a tensor that the profiler has seen. `Module.to` and `to_empty` call it.
-    precede(torch.utils, "swap_tensors", listener.make_way)
+    # `swap_tensors` refuses a tensor that the profiler has seen. `Module.to` and `to_empty` call
+    # it.
+    run_before(torch.utils, "swap_tensors", listener.make_way)
     if hasattr(os, "register_at_fork"):  # or a loader's workers would record for ever
         os.register_at_fork(before=listener.make_way, after_in_child=listener.abandon)
     hook = threading.excepthook
@@ -164,9 +168,12 @@ def _give_way(listener: Listener) -> None:
     threading.excepthook = thread_failed
 
 
-def unprobed_start(enable: Function) -> Function:
-    """The tracer tells a module's call by the code of `Module.__call__`. It reads that once in a
-    process, and so a later start need not disturb other threads."""
+def with_original_module_call(enable: Function) -> Function:
+    """Wraps `enable` so that the profiler's first start sees the original `Module.__call__`.
+
+    The tracer recognizes a module call by that function's code. It reads the code once in a
+    process, so later starts need not remove the probe from under other threads.
+    """
 
     @wraps(enable)
     def start(*arguments: Any) -> None:
@@ -192,7 +199,7 @@ def _probe(
     listener: Listener,
     work: Work,
     takes_subject: bool = False,
-    stands_for: Function | None = None,
+    subject_function: Function | None = None,
 ) -> Function:
     is_module_call = function is _MODULE_CALL
 
@@ -204,19 +211,21 @@ def _probe(
         is_outermost = not (
             thread.is_inside or in_compiled_region() or (is_module_call and not is_model(self))
         )
-        is_heard, failure = False, None
+        is_accepted, failure = False, None
         try:
             if is_outermost:
                 thread.is_inside = True
-                subject = self if takes_subject else stands_for or function
-                is_heard = listener.enter(work, subject, [*args, *kwargs.values()], sys._getframe())
+                subject = self if takes_subject else subject_function or function
+                is_accepted = listener.enter(
+                    work, subject, [*args, *kwargs.values()], sys._getframe()
+                )
             elif (
                 is_module_call
                 and thread.is_recorded
                 and not in_compiled_region()
                 and is_own_file(sys._getframe(1).f_code.co_filename)
             ):
-                listener.glance(sys._getframe(1))
+                listener.note_inner_call(sys._getframe(1))
             return function(*args, **kwargs)
         except BaseException as error:
             # A bare `raise` adds no frame, so the script's traceback is as it would have been.
@@ -224,24 +233,24 @@ def _probe(
             raise
         finally:
             try:
-                if is_heard:
+                if is_accepted:
                     listener.leave(failure)
             finally:
                 failure = None  # or the traceback and its tensors would be left in a cycle
                 if is_outermost:
                     thread.is_inside = False
 
-    if is_module_call:  # if the tracer does find this code there, it takes `self` for a module
+    if is_module_call:  # if the tracer is given this code, it takes `self` for a module
         probe.__code__ = probe.__code__.replace(co_name="probe_module")  # type: ignore[attr-defined]
         probe.__qualname__ = "Module.__call__"  # where pickle will look for it
     _probes.add(probe)
     return uncompiled(probe)
 
 
-def _preceded(function: Function, action: Callable[[], None]) -> Function:
+def _with_action_before(function: Function, action: Callable[[], None]) -> Function:
     @wraps(function)
     @uncompiled
-    def preceded(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling() and not in_compiled_region():
             action()
         try:
@@ -250,7 +259,7 @@ def _preceded(function: Function, action: Callable[[], None]) -> Function:
             error.__traceback__ = error.__traceback__.tb_next  # type: ignore[union-attr]
             raise
 
-    return preceded
+    return wrapper
 
 
 def _probing_compiler(compile_: Function, listener: Listener) -> Function:
@@ -266,8 +275,7 @@ def _probing_compiler(compile_: Function, listener: Listener) -> Function:
         if model is None or compiled is model or type(compiled) is not FunctionType:
             return compiled
         probe = _probe(compiled, listener, Work.CALL)
-        if hasattr(probe, "_torchdynamo_wrapper_id"):  # so that Dynamo can still unwrap it
-            probe._torchdynamo_wrapper_id = id(probe)
+        keep_unwrappable_by_dynamo(probe)
         return probe
 
     return uncompiled(probing)

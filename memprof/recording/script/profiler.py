@@ -1,4 +1,4 @@
-"""Switching PyTorch's profiler on and off, without a word on the script's stderr."""
+"""Starts and stops PyTorch's profiler without printing to the script's stderr."""
 
 import ctypes
 import os
@@ -12,19 +12,18 @@ from typing import Any
 import torch
 from torch._C._autograd import _disable_profiler, _enable_profiler, _prepare_profiler
 
-from memprof.recording.script.probes import unprobed_start
-from memprof.recording.weak_references import release_on_death
+from memprof.recording.script.probes import with_original_module_call
 
-# Kineto announces each start and stop, and the CPU allocator warns of each older allocation's free.
-# Neither level can be set from Python once torch is loaded.
+# Kineto logs each start and stop, and the CPU allocator warns when a preexisting block is freed.
+# Neither log level can be set from Python once torch is loaded.
 _KINETO_LEVEL, _KINETO_SILENT = "_ZN9libkineto6Logger14severityLevel_E", 6
 _C10_LEVEL, _C10_ERRORS = "FLAGS_caffe2_log_level", 2
-_LOADER = threading.get_ident()  # this module is imported as torch is
+_IMPORTING_THREAD = threading.get_ident()  # this module is imported together with torch
 _prepared = threading.Event()
 
 
-def rival() -> str | None:
-    """The script's own profiler, if one is running on this thread."""
+def other_profiler() -> str | None:
+    """Returns the kind of profiler that the script runs on this thread, or None."""
     if torch._C._autograd._profiler_enabled():
         return "torch profiler"
     monitoring = getattr(sys, "monitoring", None)  # where cProfile lives from Python 3.12 on
@@ -34,7 +33,7 @@ def rival() -> str | None:
 
 
 class Profiler:
-    """One stretch of profiling, from `start` to `stop` on the same thread."""
+    """One run of the profiler, from `start` to `stop` on the same thread."""
 
     def __init__(self) -> None:
         # Memory events of every device come with the CPU activity, and kernels are not needed.
@@ -42,53 +41,60 @@ class Profiler:
             record_shapes=True, profile_memory=True, with_stack=True, use_kineto=True
         )
         self._tracer: object = None
-        self._levels: tuple[int, int] | None = None
+        self._log_levels: tuple[int, int] | None = None
 
     def start(self) -> None:
         options = self._options
-        release_on_death()
         _prepare(options)
-        self._levels = _level(_KINETO_LEVEL).value, _level(_C10_LEVEL).value
-        _level(_KINETO_LEVEL).value = _KINETO_SILENT
-        unprobed_start(_enable_profiler)(options.config(), options.kineto_activities)
-        _level(_C10_LEVEL).value = max(self._levels[1], _C10_ERRORS)
+        self._log_levels = _log_level(_KINETO_LEVEL).value, _log_level(_C10_LEVEL).value
+        _log_level(_KINETO_LEVEL).value = _KINETO_SILENT
+        with_original_module_call(_enable_profiler)(options.config(), options.kineto_activities)
+        _log_level(_C10_LEVEL).value = max(self._log_levels[1], _C10_ERRORS)
         self._tracer = getprofile()
-        # A script that saved the tracer could not put it back: it is no function.
+        # Hide the tracer from the script, which could not restore it: the tracer is not callable.
         sys.getprofile = lambda: None if getprofile() is self._tracer else getprofile()
 
-    def is_displaced(self) -> bool:
+    def is_tracer_replaced(self) -> bool:
         return getprofile() is not self._tracer
 
     def stop(self) -> Any:
-        """Gives the raw result."""
-        theirs: Any = getprofile()
+        """Returns the raw result."""
+        profile_function: Any = getprofile()
         try:
             return _disable_profiler()
         finally:
             self.restore()
-            if callable(theirs):  # not the tracer, and stopping has removed it all the same
-                sys.setprofile(theirs)
+            if callable(profile_function):  # the script's function, which stopping has removed too
+                sys.setprofile(profile_function)
 
-    def discard(self, is_overrun: bool) -> None:
-        """From any state, since a signal's handler may have cut `start` short."""
+    def discard(self, is_preempted: bool) -> None:
+        """Stops the profiler from any state, since a signal handler may have interrupted
+        `start`."""
         if not torch._C._autograd._profiler_enabled():
             self.restore()
             return
-        if is_overrun:  # another thread's profiler has ended Kineto's trace, and stopping needs one
+        if is_preempted:  # another thread's profiler ended the Kineto trace that `stop` needs
             _prepare(self._options)
         self.stop()
 
     def restore(self) -> None:
-        if self._levels:
-            _level(_KINETO_LEVEL).value, _level(_C10_LEVEL).value = self._levels
+        if self._log_levels:
+            _log_level(_KINETO_LEVEL).value, _log_level(_C10_LEVEL).value = self._log_levels
         sys.getprofile = getprofile
 
 
 def _prepare(options: Any) -> None:
-    """The first time, Kineto complains through C's stderr unless this thread loaded torch. What it
-    then leaves out serves only remote control. Python's stderr is not touched."""
+    """Prepares the profiler, and silences Kineto's error about the initializing thread.
+
+    The first time, Kineto writes that error to C's stderr unless this thread loaded torch. It then
+    skips only the setup for on-demand profiling. Python's stderr is not touched.
+    """
     with ExitStack() as undo:
-        if threading.get_ident() != _LOADER and not _prepared.is_set() and sys.platform == "linux":
+        if (
+            threading.get_ident() != _IMPORTING_THREAD
+            and not _prepared.is_set()
+            and sys.platform == "linux"
+        ):
             libc = ctypes.CDLL(None)
             libc.fopen.restype = ctypes.c_void_p
             stderr = ctypes.c_void_p.in_dll(libc, "stderr")
@@ -99,7 +105,7 @@ def _prepare(options: Any) -> None:
 
 
 @cache
-def _level(symbol: str) -> ctypes.c_int:
-    with suppress(OSError, ValueError):  # a build that does not export it stays talkative
+def _log_level(symbol: str) -> ctypes.c_int:
+    with suppress(OSError, ValueError):  # a build without the symbol keeps logging
         return ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), symbol)
     return ctypes.c_int()

@@ -1,7 +1,7 @@
-"""One unbroken stretch of recording, with a census at each end.
+"""A capture window of `memprof run`, which is read in parts and joined with other windows.
 
-The profiler gives its events only as it stops. So it is stopped and started again to read them,
-while the script stands still: nothing is missed, and that time is cut from the clock.
+The profiler returns its events only when it stops. So it is stopped and restarted to read them
+while the script is paused. No event is missed, and the pause is cut from the clock.
 """
 
 import threading
@@ -11,23 +11,20 @@ from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch._C._profiler import _RecordFunctionFast
 from torch.optim import Optimizer
 from torch.profiler import record_function
 
 from memprof.readers.live import ooms, result
-from memprof.readers.live.walk import MARK, Walk
-from memprof.recording import bookends
-from memprof.recording.deaths import DeathWatch
-from memprof.recording.holders.scanner import ReferrerScanner
+from memprof.readers.live.walk import TIME_MARK, EventTreeWalk
+from memprof.recording.capture import CaptureWindow, end_open_scopes
 from memprof.recording.live_scan import instances
 from memprof.recording.script.activity import Kind
-from memprof.recording.script.failures import Failure
+from memprof.recording.script.failures import OomError
 from memprof.recording.script.profiler import Profiler
 from memprof.recording.script.schedule import Reason
-from memprof.recording.script.serials import Serials, numbered
+from memprof.recording.script.storage_ids import StorageIds, ids_of_allocations
 from memprof.trace import BEFORE, NEVER, NONE, Ooms, Trace
 from memprof.trace.clock import cutting, retimed_trace
 from memprof.trace.joining import Part
@@ -41,124 +38,119 @@ class Entry(NamedTuple):
 
     time: int  # of its end; until the profiler is read, the number of a mark
     updates: int
-    turn: int
-    kind: Kind | None  # None for a failure
+    iteration: int
+    kind: Kind | None  # None for an out-of-memory error, or the scan at exit
     reason: Reason
     ends_step: bool = False
 
 
 @dataclass(frozen=True, eq=False)
-class Recorded:
+class RecordedWindow:
     part: Part
     entries: list[Entry]
 
 
 class Window:
-    def __init__(self, serials: Serials, prefixes: dict[int, str]) -> None:
+    def __init__(self, storage_ids: StorageIds, prefixes: dict[int, str]) -> None:
         self.number, self.thread = next(_numbers), threading.get_ident()
         self.entries: list[Entry] = []
         self.profiler: Profiler | None = None
-        self._serials, self._walk = serials, Walk()
-        self._live_scan, storages = bookends.opening(instances(Tensor, nn.Module, Optimizer))
-        self._live_scan.prefixes = prefixes
-        self._watch = DeathWatch(self._live_scan, storages)
-        self.scanner = ReferrerScanner(self._live_scan, self._watch)
-        self._opening = self._closing = serials.living(storages)
+        self._storage_ids, self._walk = storage_ids, EventTreeWalk()
+        self.capture, storages = CaptureWindow.open()
+        self.capture.live_scan.prefixes = prefixes
+        self._opening_ids = self._closing_ids = storage_ids.assign(storages)
         self._marks = count()
         self._edges: list[int] = []  # the marks at which the profiler started and stopped
-        self._failure: Failure | None = None
+        self._oom: OomError | None = None
 
     @property
-    def failures(self) -> int:
+    def oom_count(self) -> int:
         return len(self._walk.ooms)
 
     def start(self) -> None:
         self.profiler = Profiler()
-        self.profiler.start()
+        self.capture.start(self.profiler.start)
         self._edges.append(self.mark())
 
     def mark(self) -> int:
-        """The present, on the profiler's own clock."""
+        """Records the present on the profiler's clock, and returns the number of that mark."""
         number = next(self._marks)
-        with _RecordFunctionFast(f"{MARK}{number}"):
+        with _RecordFunctionFast(f"{TIME_MARK}{number}"):
             return number
 
-    def stop(self, for_good: bool) -> int:
-        """Gives the number of operators since `start`."""
+    def stop(self, is_final: bool) -> int:
+        """Stops and reads the profiler. Returns the number of operators since `start`."""
         profiler, self.profiler = self.profiler, None
         if profiler is None:
             return 0
         try:
             self._edges.append(self.mark())
-            objects = instances(record_function, nn.Module, Optimizer, *[Tensor] * for_good)
-            _end_scopes(objects)
-        finally:
-            if for_good:
-                self.unwatch()
-            raw = profiler.stop()
-        operators, failures = self._walk.op_count, self.failures
+            objects = instances(record_function, nn.Module, Optimizer, *[Tensor] * is_final)
+            end_open_scopes(objects)
+        except BaseException:
+            profiler.stop()
+            raise
+        operators_before = self._walk.op_count
+        storages = self.capture.stop(lambda: self._read(profiler.stop()), objects, is_final)
+        if is_final:
+            storages += self._storage_ids.unassigned(objects)
+            self._closing_ids = self._storage_ids.assign(storages)
+        return self._walk.op_count - operators_before
+
+    def _read(self, raw: Any) -> None:
+        ooms_before = self.oom_count
         self._walk.add(raw)
-        if self.failures > failures:
-            self._live_scan.failures += ooms.details(raw)
-        if for_good:
-            self.scanner.finish(lambda _: objects)
-        owned = bookends.close(self._live_scan, objects)
-        if for_good:
-            self._closing = self._serials.living(owned + self._serials.unknown(objects))
-        return self._walk.op_count - operators
+        if self.oom_count > ooms_before:
+            self.capture.live_scan.failures += ooms.details(raw)
 
-    def unwatch(self) -> None:
-        self._watch.close()
-
-    def discard(self, is_overrun: bool) -> None:
-        self.unwatch()
+    def discard(self, is_preempted: bool) -> None:
+        self.capture.abandon()
         profiler, self.profiler = self.profiler, None
         if profiler:
-            _end_scopes(instances(record_function))
-            profiler.discard(is_overrun)
+            end_open_scopes(instances(record_function))
+            profiler.discard(is_preempted)
 
-    def fail(self, failure: Failure | None) -> int:
-        """For a window that is never started: its census is all that it shows."""
-        self.unwatch()
-        self.scanner.finish(lambda _: instances(Tensor))
-        self._failure, number = failure, next(self._marks)
+    def close_unstarted(self, oom: OomError | None) -> int:
+        """Ends a window that shows only its live-tensor scan and `oom`. Returns a mark for now."""
+        self.capture.close_unstarted()
+        self._oom, number = oom, next(self._marks)
         self._walk.marks[number] = time.time_ns()
         return number
 
-    def recorded(self) -> Recorded:
+    def recorded(self) -> RecordedWindow:
+        """Returns what has been read so far, with memprof's own pauses cut from the clock."""
         marks = self._walk.marks
-        frame = self._walk.stacks.of_stack(self._failure.stack) if self._failure else NONE
-        trace = result.assemble(self._walk, self._live_scan)
-        if self._failure:
-            trace = replace(trace, ooms=self._ooms(trace, self._failure, frame))
+        frame = self._walk.stacks.of_stack(self._oom.stack) if self._oom else NONE
+        trace = result.assemble(self._walk, self.capture.live_scan)
+        if self._oom:
+            trace = replace(trace, ooms=self._ooms(trace, self._oom, frame))
         edges = np.array([marks[number] for number in self._edges], np.int64)
-        looks = np.array(list(self._walk.looks.values()), np.int64).reshape(-1, 2)
-        pauses = np.append(edges[1:-1:2], looks[:, 0]) + 1, np.append(edges[2::2], looks[:, 1])
+        searches = np.array(list(self._walk.searches.values()), np.int64).reshape(-1, 2)
+        pauses = (
+            np.append(edges[1:-1:2], searches[:, 0]) + 1,
+            np.append(edges[2::2], searches[:, 1]),
+        )
         warp = cutting(*union(*pauses))
         trace = retimed_trace(trace, warp)
         entries = [each for each in self.entries if each.time in marks]
         times = warp(np.array([marks[each.time] for each in entries], np.int64)).tolist()
         allocations = trace.allocations
-        opening = numbered(trace, allocations.start == BEFORE, self._opening)
-        return Recorded(
-            Part(trace, opening, numbered(trace, allocations.end == NEVER, self._closing)),
+        opening = ids_of_allocations(trace, allocations.start == BEFORE, self._opening_ids)
+        return RecordedWindow(
+            Part(
+                trace,
+                opening,
+                ids_of_allocations(trace, allocations.end == NEVER, self._closing_ids),
+            ),
             [each._replace(time=at) for each, at in zip(entries, times, strict=True)],
         )
 
-    def _ooms(self, trace: Trace, failure: Failure, frame: int) -> Ooms:
+    def _ooms(self, trace: Trace, failure: OomError, frame: int) -> Ooms:
         return Ooms.of(
             device=[trace.strings.code(failure.device)],
             time=trace.end - 1,
             requested=failure.requested,
             free=failure.free,
-            reserved=self._live_scan.totals.get(failure.device, (NONE, NONE))[1],
+            reserved=self.capture.live_scan.totals.get(failure.device, (NONE, NONE))[1],
             frame=frame,
         )
-
-
-def _end_scopes(objects: list[Any]) -> None:
-    """A scope that outlives its profiler would later write into that one's freed records."""
-    with torch._C.DisableTorchFunction():
-        for scope in objects:
-            if issubclass(type(scope), record_function) and vars(scope).get("record") is not None:
-                torch.ops.profiler._record_function_exit._RecordFunction(scope.record)

@@ -1,0 +1,66 @@
+"""Identifies the same storage in different windows."""
+
+import weakref
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from memprof.readers.live.objects import Location, dense_parts, location_of, storage_of
+from memprof.recording.live_scan import Storages, is_plain_tensor
+from memprof.trace import NEVER, NONE, Ints, Mask, Trace
+
+
+class StorageIds:
+    """Gives each storage an id for its lifetime. An address would not do, since it is reused."""
+
+    def __init__(self) -> None:
+        self._known: dict[Location, tuple[weakref.ref[Any], int]] = {}
+        self._numbers = count()
+
+    def assign(self, storages: Storages) -> dict[Location, int]:
+        """Assigns ids to the new ones among `storages`. Returns the ids of all that are alive."""
+        known = {location: each for location, each in self._known.items() if each[0]() is not None}
+        for location, storage in storages:
+            if location not in known:
+                known[location] = weakref.ref(storage), next(self._numbers)
+        self._known = known
+        return {location: number for location, (_, number) in known.items()}
+
+    def storages_on(self, device: str) -> Iterator[torch.UntypedStorage]:
+        """Yields the live storages on `device` that have an id."""
+        for (own, _), (reference, _) in self._known.items():
+            if own == device and (storage := reference()) is not None:
+                yield storage
+
+    def unassigned(self, objects: list[Any]) -> Storages:
+        """Returns the storages of the tensors in `objects`, without most of those with an id."""
+        known = {id(reference()) for reference, _ in self._known.values()}
+        with torch._C.DisableTorchFunction():
+            tensors = [
+                each
+                for each in objects
+                if issubclass(type(each), Tensor)
+                and not (is_plain_tensor(each) and id(each.untyped_storage()) in known)
+            ]
+            return [(location_of(each), storage_of(each)) for each in dense_parts(tensors)]
+
+
+def ids_of_allocations(trace: Trace, chosen: Mask, storage_ids: dict[Location, int]) -> Ints:
+    """Returns the storage id of each `chosen` allocation, and NONE for the rest.
+
+    A packed weight has no storage, so its id is derived from its made-up address.
+    """
+    allocations = trace.allocations.take(chosen)
+    locations = zip(
+        trace.strings.decode(allocations.device), allocations.address.tolist(), strict=True
+    )
+    found = np.full(len(chosen), NONE)
+    found[chosen] = [
+        storage_ids.get(location, NONE) if location[1] > 0 else NEVER + location[1]
+        for location in locations
+    ]
+    return found
