@@ -1,7 +1,8 @@
-"""Making a networkx graph from columns.
+"""Builds a networkx graph from columns.
 
 `add_edges_from` checks and hashes both ends of each edge several times, which is slow for a large
-run. A `DiGraph` is three dictionaries, which networkx lets its views and subclasses set.
+run. networkx documents a `DiGraph` as nested dictionaries, which a subclass may supply through its
+`*_dict_factory` hooks. `Builder` supplies them, and fills them in bulk.
 """
 
 from collections import deque
@@ -14,29 +15,21 @@ import networkx as nx
 from memprof.trace import Ints
 
 T = TypeVar("T")
+_ByNode = dict[Any, Any]
 
 
 class Builder:
-    """A node is known by its position among all that were added. Attributes are not copied, so
-    nodes or edges may share them."""
+    """Adds nodes and edges to `graph`. An edge refers to a node by its position among all the
+    nodes that were added. Attributes are not copied, so nodes or edges may share a dictionary."""
 
     def __init__(self) -> None:
-        self.successors: dict[Any, dict[Any, Any]] = {}
-        self.predecessors: dict[Any, dict[Any, Any]] = {}
-        self.graph: nx.DiGraph[Any] = nx.DiGraph()
-        self._attributes: dict[Any, Any] = {}
-        for name, own in (
-            ("_node", self._attributes),
-            ("_succ", self.successors),
-            ("_pred", self.predecessors),
-        ):
-            setattr(self.graph, name, own)
+        self.graph, self._attributes, self.successors, self.predecessors = _empty_graph()
         self._nodes: list[Hashable] = []
         self._after: list[dict[Any, Any]] = []
         self._before: list[dict[Any, Any]] = []
 
     def add_nodes(self, nodes: Sequence[Hashable], attributes: Iterable[dict[str, Any]]) -> int:
-        """Gives the position of the first."""
+        """Returns the position of the first of `nodes`."""
         first = len(self._nodes)
         self._nodes += nodes
         self._attributes.update(zip(nodes, attributes, strict=False))
@@ -49,6 +42,29 @@ class Builder:
     def add_edges(self, tails: Ints, heads: Ints, attributes: Sequence[dict[str, Any]]) -> None:
         for listed, near, far in ((self._after, tails, heads), (self._before, heads, tails)):
             deque(map(setitem, each(listed, near), each(self._nodes, far), attributes), maxlen=0)
+
+
+def _empty_graph() -> tuple["nx.DiGraph[Any]", _ByNode, _ByNode, _ByNode]:
+    """Returns a graph with its dictionaries of node attributes, successors and predecessors."""
+    attributes: _ByNode = {}
+    adjacency: list[_ByNode] = []
+
+    def new_adjacency() -> _ByNode:
+        adjacency.append({})
+        return adjacency[-1]
+
+    hooks = {
+        "node_dict_factory": staticmethod(lambda: attributes),
+        "adjlist_outer_dict_factory": staticmethod(new_adjacency),
+    }
+    graph = type("HookedDiGraph", (nx.DiGraph,), hooks)()
+    graph.__class__ = nx.DiGraph  # so that its copies, views and pickles do not use the hooks
+    # networkx does not document which dictionary it asks for first. One edge shows it.
+    graph.add_edge("tail", "head")
+    (successors,) = (by_node for by_node in adjacency if by_node["tail"])
+    (predecessors,) = (by_node for by_node in adjacency if by_node["head"])
+    graph.remove_nodes_from(["tail", "head"])
+    return graph, attributes, successors, predecessors
 
 
 def each(items: list[T], rows: Ints) -> list[T]:

@@ -1,3 +1,5 @@
+import pickle
+
 import networkx as nx
 import numpy as np
 import pytest
@@ -116,6 +118,16 @@ def test_a_graph_from_columns_is_the_graph_that_networkx_makes(edges):
         graph.add_edge("b", "new")
     assert nx.utils.graphs_equal(builder.graph, expected)
     assert list(builder.graph.in_edges(data=True)) == list(expected.in_edges(data=True))
+
+
+def test_a_graph_from_columns_is_a_plain_digraph():
+    builder = Builder()
+    builder.add_nodes("ab", [{}, {}])
+    builder.add_edges(np.array([0]), np.array([1]), [{}])
+    for other in (builder.graph.copy(), pickle.loads(pickle.dumps(builder.graph))):
+        assert type(other) is nx.DiGraph and list(other.edges) == [("a", "b")]
+        other.clear()
+    assert list(builder.graph.nodes) == ["a", "b"] and list(builder.graph.pred["b"]) == ["a"]
 
 
 @given(st.lists(st.lists(st.integers(0, 99), max_size=3), min_size=1, max_size=15), st.data())
