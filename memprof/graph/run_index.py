@@ -85,7 +85,7 @@ class RunIndex:
             saved = freed_by_backward(
                 self.trace, self.autograd, self.phases, self.nested, self.lifetimes
             )
-        saved |= self.usage.stated("saved") & ~self.lifetimes.is_scratch
+        saved |= self.usage.reported_as("saved") & ~self.lifetimes.is_scratch
         saved.setflags(write=False)
         return saved
 

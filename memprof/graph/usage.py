@@ -30,7 +30,7 @@ class Usage:
         self.in_forward = self.used_by(phases.of_op == FORWARD)
         self.in_update = self.used_by(phases.of_op == OPTIMIZER)
 
-    def stated(self, role: str, *witnesses: Witness) -> Mask:
+    def reported_as(self, role: str, *witnesses: Witness) -> Mask:
         roles = self._trace.roles
         said = roles.role == self._trace.strings.find(role)
         if witnesses:

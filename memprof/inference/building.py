@@ -13,7 +13,7 @@ from memprof.inference.labels import Labels
 from memprof.inference.lifetimes.resolve import settle
 from memprof.inference.notes import notes_on
 from memprof.inference.pairs import Pairs, pair_up
-from memprof.inference.passes import label
+from memprof.inference.passes import label, rules_for
 from memprof.inference.preexisting.rows import with_preexisting
 from memprof.inference.preexisting.saved_rows import with_saved_rows
 from memprof.inference.preexisting.untraced import partial_categories
@@ -28,10 +28,10 @@ def build(trace: Trace, labelled: Collection[EstimatedRow] = ()) -> AllocationTa
     """Labels a trace. `labelled` are estimated rows from a saved file, which it must contain."""
     with collector_paused():
         run = RunIndex.of(trace)
-        labels = label(run)
+        labels, estimate = label(run)
         pairs = pair_up(run, labels)
     allocations, guessed_ends = settle(run, labels, pairs)
-    rows = with_preexisting(run, _rows(run, labels, allocations, pairs))
+    rows = with_preexisting(run, estimate, _rows(run, labels, allocations, pairs))
     rows = with_saved_rows(run, rows, labelled)
     rows = rows.replace(id=np.arange(len(rows)))
     spans, is_caught = run.phases.spans, is_worked_around(run)
@@ -40,6 +40,7 @@ def build(trace: Trace, labelled: Collection[EstimatedRow] = ()) -> AllocationTa
         recorded=rows,
         rows=rows,
         pairs=pairs,
+        preexisting=estimate,
         start=trace.start,
         end=trace.end,
         phases=spans.replace(name=run.strings.codes(PHASES)[spans.name]),
@@ -49,8 +50,8 @@ def build(trace: Trace, labelled: Collection[EstimatedRow] = ()) -> AllocationTa
         gaps=trace.gaps,
         totals=trace.totals,
         ooms=trace.ooms.take(~is_caught),
-        notes=(*trace.notes, *notes_on(run, rows, guessed_ends, int(is_caught.sum()))),
-        partial=tuple(partial_categories(run, rows)),
+        notes=(*trace.notes, *notes_on(run, estimate, rows, guessed_ends, int(is_caught.sum()))),
+        partial=tuple(partial_categories(run, estimate, rows)),
     )
 
 
@@ -78,8 +79,8 @@ def _rows(run: RunIndex, labels: Labels, allocations: Allocations, pairs: Pairs)
         address=allocations.address,
         tensor=allocations.tensor,
         origin=allocations.origin,
-        category=run.strings.codes(rule.category for rule in labels.rules)[labels.rule],
-        reason=_reasons(run, labels)[labels.rule],
+        category=run.strings.codes(labels.categories)[labels.rule],
+        reason=_reasons(run)[labels.rule],
         op=pick(ops.name, op),
         module=np.where(home >= 0, home, module),
         scope=scope_at(trace, allocations.start, allocations.thread),
@@ -104,12 +105,12 @@ def _rows(run: RunIndex, labels: Labels, allocations: Allocations, pairs: Pairs)
     )
 
 
-def _reasons(run: RunIndex, labels: Labels) -> Ints:
+def _reasons(run: RunIndex) -> Ints:
     is_inferred = not run.has_flow and run.trace.has(Evidence.ADDRESSES)
     no_claim = Category.UNKNOWN, Category.UNTRACED
     return run.strings.codes(
         f"inferred: {reason}" if is_inferred and category not in no_claim else reason
-        for category, reason in labels.rules
+        for category, reason, _ in rules_for(run)
     )
 
 

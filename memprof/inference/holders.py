@@ -13,7 +13,7 @@ def telling_holds(run: RunIndex) -> Ints:
     holds, count = run.trace.holds, len(run.trace.allocations)
     if not len(holds):
         return np.full(count, NONE)
-    is_state = run.usage.stated(Category.PARAMETER) | run.usage.stated(Category.BUFFER)
+    is_state = run.usage.reported_as(Category.PARAMETER) | run.usage.reported_as(Category.BUFFER)
     is_beside_the_point = (holds.grip == Grip.GRAPH) & is_state[holds.allocation]
     # The collector's own word names no object, so a search that has named the cycle is better.
     is_named_cycle = (holds.grip == Grip.CYCLE) & (holds.expression != NONE)

@@ -1,24 +1,18 @@
-"""`Labels`: what the passes have decided so far."""
+"""`Labels`: the categories that the rules have assigned so far."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from memprof.trace import NONE, Category, Ints, Mask, pick
 
 
-class Rule(NamedTuple):
-    category: Category
-    reason: str
-
-
 @dataclass(frozen=True, eq=False)
 class Labels:
-    """It never changes, so a pass sees exactly what the passes before it gave."""
+    """Immutable, so a rule can affect later rules only through the allocations that it labels."""
 
-    rule: Ints  # for each allocation, an index into `rules`, or NONE
-    rules: tuple[Rule, ...] = ()
+    rule: Ints  # for each allocation, the position of the rule that labelled it, or NONE
+    categories: tuple[Category, ...] = ()  # the category of each rule that has run
 
     @classmethod
     def none(cls, count: int) -> "Labels":
@@ -30,10 +24,10 @@ class Labels:
         return found
 
     def of(self, *categories: Category) -> Mask:
-        is_wanted = np.array([rule.category in categories for rule in self.rules], bool)
+        is_wanted = np.array([each in categories for each in self.categories], bool)
         return pick(is_wanted, self.rule, False)
 
-    def give(self, category: Category, reason: str, chosen: Mask) -> "Labels":
-        """With `category` on those of `chosen` that have no label yet."""
-        rule = np.where(chosen & self.missing, len(self.rules), self.rule)
-        return Labels(rule, (*self.rules, Rule(category, reason)))
+    def assign(self, category: Category, chosen: Mask) -> "Labels":
+        """Returns new labels, with `category` on the `chosen` allocations that have none yet."""
+        rule = np.where(chosen & self.missing, len(self.categories), self.rule)
+        return Labels(rule, (*self.categories, category))

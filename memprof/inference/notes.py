@@ -1,6 +1,5 @@
 """What the labels cannot show, in plain sentences."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,9 +7,8 @@ import numpy as np
 from memprof.graph.kept import cannot_tell_wrappers, maybe_kept_by_profiler
 from memprof.graph.matching import is_in, scopes_named
 from memprof.graph.run_index import RunIndex
-from memprof.inference.preexisting.layer_calls import is_unconfirmed
+from memprof.inference.preexisting.estimate import PreexistingEstimate
 from memprof.inference.preexisting.untraced import untraced_notes
-from memprof.inference.preexisting.weight_shapes import trained_shapes, weight_shapes
 from memprof.inference.table import Rows, level_at
 from memprof.semantics import marks
 from memprof.trace import BEFORE, Category, Evidence, Mask, Origin, Trace
@@ -24,13 +22,15 @@ _TOLD_BY_SIZE = (Category.PARAMETER, Category.GRADIENT, Category.OPTIMIZER_STATE
 _FEW_KINDS = "Findings can only be leaks, old gradients and key-value caches, with no holders."
 
 
-def notes_on(run: RunIndex, rows: Rows, guessed_ends: Mask, caught: int) -> Iterator[str]:
-    yield from notes_on_labels(run, rows)
+def notes_on(
+    run: RunIndex, estimate: PreexistingEstimate, rows: Rows, guessed_ends: Mask, caught: int
+) -> Iterator[str]:
+    yield from notes_on_labels(run, estimate, rows)
     yield from _notes_on_lifetimes(run, rows, guessed_ends, caught)
     yield from untraced_notes(run, rows)
 
 
-def notes_on_labels(run: RunIndex, rows: Rows) -> Iterator[str]:
+def notes_on_labels(run: RunIndex, estimate: PreexistingEstimate, rows: Rows) -> Iterator[str]:
     """About categories, and memory from before the recording. Neither changes what grows."""
     trace, strings = run.trace, run.strings
     is_exported = trace.has(Evidence.ADDRESSES) and not trace.has(Evidence.LIVE_PROCESS)
@@ -58,9 +58,9 @@ def notes_on_labels(run: RunIndex, rows: Rows) -> Iterator[str]:
                 f"CPU memory from before the recording counts only where {shown}. "
                 "memprof.record() counts every live tensor."
             )
-            yield from _weights_left_out(run)
+            yield from _weights_left_out(run, estimate)
     if not len(trace.calls):
-        yield from _weights_by_order(run, rows)
+        yield from _weights_by_order(run, estimate, rows)
     if is_exported:
         yield from _told_by_size(run, rows)
 
@@ -126,11 +126,11 @@ def kept_by_profiler(run: RunIndex, rows: Rows, any_size: bool = False) -> Itera
         )
 
 
-def _weights_by_order(run: RunIndex, rows: Rows) -> Iterator[str]:
+def _weights_by_order(run: RunIndex, estimate: PreexistingEstimate, rows: Rows) -> Iterator[str]:
     is_guessed = (rows.origin == Origin.INFERRED) & (rows.shape >= 0)
     is_guessed &= rows.category == run.strings.find(Category.PARAMETER)
     size = int(rows.bytes[is_guessed].sum())
-    if size and matters(size - sum(each.bytes for each in trained_shapes(run).elements()), size):
+    if size and matters(size - estimate.bytes_with_shapes(only_trained=True), size):
         yield (
             "With no stacks, weights that get no gradient are counted by the order of the layers. "
             "One that layers share counts for each, and an output layer is taken as tied to an "
@@ -150,10 +150,10 @@ def _told_by_size(run: RunIndex, rows: Rows) -> Iterator[str]:
         )
 
 
-def _weights_left_out(run: RunIndex) -> Iterator[str]:
-    if run.trace.has(Evidence.KERNELS) or run.has_flow or not is_unconfirmed(run):
+def _weights_left_out(run: RunIndex, estimate: PreexistingEstimate) -> Iterator[str]:
+    if run.trace.has(Evidence.KERNELS) or run.has_flow or estimate.is_confirmed:
         return
-    if size := sum(tensor.bytes for tensor, _ in weight_shapes(run, Counter())):
+    if size := estimate.bytes_with_shapes():
         yield (
             f"The layers were given {format_size(size)} of weights, which are not in the peak: one "
             "pass with no stacks does not show that they last. Record with with_stack=True."

@@ -1,69 +1,76 @@
-"""The passes, in order. Each takes the labels so far and gives more, and no label is taken back.
+"""The labelling passes, in order. The first rule that selects an allocation gives it its category.
 
-So surer evidence goes first: what was stated, then the state that lasts from step to step, then
-the data. What a step makes and frees again is whatever remains.
+Stronger evidence therefore goes first: the roles that the source reports, then the state that
+persists from step to step, then the data. What remains is what a step allocates and frees again.
 """
 
-from collections.abc import Callable
+from dataclasses import replace
 
 from memprof.graph.run_index import RunIndex
 from memprof.inference.labels import Labels
+from memprof.inference.preexisting.estimate import PreexistingEstimate, estimate_preexisting
 from memprof.inference.rules import (
     activations,
     communication,
     data,
-    failed,
+    fallback,
     gradients,
-    leftovers,
     moves,
     optimizer_state,
-    scratch,
-    sizes,
-    statements,
+    out_of_memory,
+    preexisting,
+    reported,
+    temporaries,
     weights,
-    without_ids,
 )
+from memprof.inference.rules.rule import Pass, Rule, RuleContext, Traces
 
-Pass = Callable[[RunIndex, Labels], Labels]
-
-OVER_THE_GRAPH: tuple[Pass, ...] = (
-    communication.find_communication,
-    weights.find_averages,
-    statements.take_statements,
-    failed.find_unfinished,
-    gradients.find_gradients,
-    weights.find_weights,
-    moves.find_moved_weights,
-    optimizer_state.find_optimizer_state,
-    sizes.match_sizes,
-    data.find_data,
-    scratch.find_scratch,
-    activations.find_activations,
-    leftovers.label_the_rest,
+# The estimate of preexisting weights and state starts from the labels of these passes.
+BEFORE_ESTIMATE = (
+    communication.COMMUNICATION,
+    weights.WEIGHT_AVERAGES,
+    reported.REPORTED_ROLES,
+    temporaries.WORKSPACES_WITHOUT_IDS,
+    moves.MOVES_WITHOUT_IDS,
+    out_of_memory.INTERRUPTED_PHASE,
+    gradients.GRADIENTS,
+    gradients.GRADIENTS_WITHOUT_IDS,
+    weights.WEIGHTS,
+    weights.WEIGHTS_WITHOUT_IDS,
+    moves.MOVES,
+    optimizer_state.OPTIMIZER_STATE,
+    optimizer_state.OPTIMIZER_STATE_WITHOUT_IDS,
 )
-WITHOUT_TENSOR_IDS: tuple[Pass, ...] = (
-    communication.find_communication,
-    statements.take_statements,
-    without_ids.infer_workspaces,
-    without_ids.infer_moved_weights,
-    failed.find_unfinished,
-    without_ids.infer_accumulated,
-    without_ids.infer_gradients,
-    without_ids.infer_state,
-    sizes.match_sizes,
-    sizes.match_wider_sizes,
-    without_ids.infer_layers,
-    without_ids.infer_by_stacks,
-    without_ids.infer_data,
-    scratch.find_scratch,
-    without_ids.infer_activations,
-    failed.find_last_activations,
-    leftovers.label_the_rest,
+AFTER_ESTIMATE = (
+    preexisting.BLOCK_SIZES,
+    preexisting.BLOCK_SIZES_WITHOUT_IDS,
+    preexisting.BLOCK_STACKS,
+    data.DATA_LOADER,
+    data.DATA,
+    data.DATA_WITHOUT_IDS,
+    temporaries.TEMPORARIES,
+    activations.ACTIVATIONS,
+    activations.ACTIVATIONS_WITHOUT_IDS,
+    out_of_memory.INTERRUPTED_FORWARD,
+    fallback.FALLBACK,
 )
+PASSES = (*BEFORE_ESTIMATE, *AFTER_ESTIMATE)
 
 
-def label(run: RunIndex) -> Labels:
-    labels = Labels.none(len(run.trace.allocations))
-    for each in OVER_THE_GRAPH if run.has_flow else WITHOUT_TENSOR_IDS:
-        labels = each(run, labels)
-    return labels
+def rules_for(run: RunIndex, passes: tuple[Pass, ...] = PASSES) -> list[Rule]:
+    """Returns the rules that apply to a run, in order. `Labels.rule` indexes this list."""
+    skipped = Traces.WITHOUT_IDS if run.has_flow else Traces.WITH_IDS
+    return [rule for each in passes if each.traces is not skipped for rule in each.rules]
+
+
+def label(run: RunIndex) -> tuple[Labels, PreexistingEstimate]:
+    """Returns a label for every allocation, and the run's estimate of preexisting memory."""
+    labels = _apply(BEFORE_ESTIMATE, RuleContext(run, Labels.none(len(run.trace.allocations))))
+    estimate = estimate_preexisting(run, labels)
+    return _apply(AFTER_ESTIMATE, RuleContext(run, labels, estimate)), estimate
+
+
+def _apply(passes: tuple[Pass, ...], context: RuleContext) -> Labels:
+    for rule in rules_for(context.run, passes):
+        context = replace(context, labels=context.labels.assign(rule.category, rule.find(context)))
+    return context.labels

@@ -6,6 +6,7 @@ import numpy as np
 
 from memprof.graph.run_index import RunIndex
 from memprof.inference.pairs import Pairs
+from memprof.inference.preexisting.estimate import PreexistingEstimate
 from memprof.trace import Category, Gaps, Ints, Mask, Ooms, Spans, Strings, Table, Totals, Trace
 
 
@@ -66,6 +67,7 @@ class AllocationTable:
     recorded: Rows  # of the whole run, with memprof's own labels
     rows: Rows
     pairs: Pairs
+    preexisting: PreexistingEstimate
     start: int
     end: int
     phases: Spans  # `name` holds a text code

@@ -2,33 +2,35 @@
 
 from typing import NamedTuple
 
+from memprof.semantics.scratch import USUAL_WORKSPACE
 from memprof.trace import Origin
 from memprof.trace.names import TIMELINE_FILE_CATEGORIES
 
 
 class Case(NamedTuple):
     reason: str
-    applies: dict[str, str]  # each tensor's category
+    applies: dict[str, str]  # the expected category of each tensor, by name
     must_not: dict[str, str]
     text: str
-    options: dict
+    fails: bool  # whether an out-of-memory error follows the last operator
+    options: dict  # for `Writer`
 
 
 CASES = []
 
 
-def case(reason, applies, must_not, text, **options):
+def case(reason, applies, must_not, text, fails=False, **options):
     applies, must_not = (
         dict(pair.split(":") for pair in each.split()) for each in (applies, must_not)
     )
-    CASES.append(Case(reason, applies, must_not, text, options))
+    CASES.append(Case(reason, applies, must_not, text, fails, options))
 
 
-# Statements
+# Reported roles
 
 KINDS = TIMELINE_FILE_CATEGORIES
 case(
-    "labelled so in the file",
+    "the category that the file gives it",
     " ".join(f"{kind}:{kind}" for kind in KINDS),
     "live:parameter",
     "old live:parameter " + " ".join(f"{kind}:file_{kind}" for kind in KINDS),
@@ -70,7 +72,7 @@ case(
 # Between ranks
 
 case(
-    "made by FSDP to gather or reduce",
+    "allocated by FSDP for an all-gather or a reduce-scatter",
     "whole:communication staged:communication",
     "reduced:gradient",
     """
@@ -86,7 +88,7 @@ case(
     """,
 )
 case(
-    "a bucket that backward reduces across ranks",
+    "a bucket that backward all-reduces across ranks",
     "bucket:communication rebuilt:communication",
     "views:gradient g:gradient",
     """
@@ -104,7 +106,7 @@ case(
 # Gradients
 
 case(
-    "kept or added to by AccumulateGrad",
+    "stored or added to by AccumulateGrad",
     "kept:gradient earlier:gradient copy:gradient",
     "added:autograd_detail ill:autograd_detail passing:autograd_detail",
     """
@@ -123,7 +125,7 @@ case(
     """,
 )
 case(
-    "filled by backward and read by the optimizer",
+    "written by backward and read by the optimizer",
     "g:gradient flat:gradient",
     "t:autograd_detail",
     """
@@ -147,7 +149,7 @@ case(
     """,
 )
 case(
-    "made by backward and alive after it",
+    "allocated by backward, and alive after it",
     "g:gradient",
     "t:autograd_detail space:temporary again:activation",
     """
@@ -165,7 +167,7 @@ case(
 # Weights
 
 case(
-    "a copy of a weight that is updated but never run",
+    "a copy of a weight that is updated, but never used by forward",
     "average:buffer",
     "master:parameter",
     """
@@ -177,7 +179,7 @@ case(
     """,
 )
 case(
-    "run by forward and updated after backward",
+    "used by forward and updated after backward",
     "scale:parameter",
     "x:input",
     """
@@ -189,7 +191,7 @@ case(
     """,
 )
 case(
-    "given to a layer as its weight or bias",
+    "passed to a layer as its weight or bias",
     "w:parameter b:parameter",
     "factors:input mask:input",
     """
@@ -200,7 +202,7 @@ case(
     """,
 )
 case(
-    "the lasting right side of a matrix product",
+    "the preexisting right operand of a matrix multiplication",
     "w:parameter bias:parameter v:parameter",
     "x:input",
     """
@@ -209,7 +211,7 @@ case(
     """,
 )
 case(
-    "a lasting tensor that receives a gradient",
+    "a persistent tensor that receives a gradient",
     "scale:parameter",
     "x:input",
     """
@@ -224,7 +226,7 @@ case(
     """,
 )
 case(
-    "made once in forward, and kept as a weight",
+    "created once in forward, and kept as a weight",
     "lazy:parameter bare:parameter",
     "cast:activation unpacked:activation cache:activation noise:activation",
     """
@@ -246,7 +248,7 @@ case(
 # Optimizer state
 
 case(
-    "made by the optimizer and kept",
+    "allocated by the optimizer step, and kept after it",
     "m:optimizer_state",
     "t:temporary local:temporary",
     """
@@ -258,7 +260,7 @@ case(
     """,
 )
 case(
-    "lasting, and used only by the optimizer",
+    "persistent, and used only by the optimizer",
     "m:optimizer_state",
     "x:input",
     """
@@ -269,7 +271,7 @@ case(
     """,
 )
 
-# Sizes alone
+# Block sizes
 
 SIZED = """
     old earlier more a b c d e odd[3]
@@ -282,17 +284,21 @@ SIZED = """
         add_()
     """
 case(
-    "old, freed, and sized like a gradient",
+    "preexisting, freed during the recording, and the size of a gradient",
     "more:gradient",
     "earlier:untraced",
     SIZED,
     source="chrome",
 )
 case(
-    "old, lasting, and sized like a gradient", "a:parameter", "odd:untraced", SIZED, source="chrome"
+    "preexisting, kept between steps, and the size of a gradient",
+    "a:parameter",
+    "odd:untraced",
+    SIZED,
+    source="chrome",
 )
 case(
-    "sized like a gradient, and more than its weight",
+    "preexisting, and a further block with the size of a trained weight",
     "b:optimizer_state c:optimizer_state",
     "d:untraced",
     SIZED,
@@ -300,7 +306,7 @@ case(
 )
 
 case(
-    "shaped like a weight, and copied for an update",
+    "has a weight's shape, and was copied for an optimizer step",
     "m:optimizer_state",
     "near:parameter",
     """
@@ -317,7 +323,7 @@ case(
 )
 
 case(
-    "a copy of a tensor shaped like a weight",
+    "a copy of a tensor with a weight's shape",
     "near:parameter",
     "data:activation",
     """
@@ -332,7 +338,7 @@ case(
 # Data
 
 case(
-    "made by a DataLoader",
+    "allocated by a DataLoader",
     "unused:input",
     "t:temporary",
     """
@@ -341,7 +347,7 @@ case(
     """,
 )
 case(
-    "lasting, private to modules, and unlike the batch",
+    "persistent, used only inside modules, and not shaped like the batch",
     "table:buffer mean:buffer queue:buffer shift:buffer factors:buffer classes:buffer",
     "mask:input shown:input labels:input odd:input",
     """
@@ -369,16 +375,16 @@ case(
     """,
 )
 
-# Scratch
+# Temporaries
 
 case(
-    "freed inside the operator that made it",
+    "freed inside the operator that allocated it",
     "t:temporary",
     "h:activation",
     "old w:parameter x; h, t~ = linear(x, w); del h",
 )
 case(
-    "a number wrapped for one operator",
+    "a Python number wrapped in a tensor for one operator",
     "two:temporary",
     "kept:activation large:activation",
     """
@@ -392,7 +398,7 @@ case(
     """,
 )
 case(
-    "scratch of the optimizer's step",
+    "a temporary of the optimizer step",
     "t:temporary",
     "m:optimizer_state",
     """
@@ -416,12 +422,17 @@ case("recomputed in backward", "again:activation", "t:autograd_detail", RECOMPUT
 SAVED = """
     old w:parameter x
     *h = linear(x, w); *a = gelu(h); *b = add(a, a); del a; *y = sum(b)
-    *side = linear(x, w); *unrun = gelu(side); *last = add(unrun, x); item(last)
+    *side = linear(x, w); *unexecuted = gelu(side); *last = add(unexecuted, x); item(last)
     node y():
     node a():
         t = gelu_backward(h); del h t
     """
-case("saved for backward", "h:activation side:activation", "b:activation unrun:activation", SAVED)
+case(
+    "saved for backward",
+    "h:activation side:activation",
+    "b:activation unexecuted:activation",
+    SAVED,
+)
 FORWARD = """
     old w:parameter x
     aside = mul(x)
@@ -434,7 +445,7 @@ case(
     "mask:activation aside:unknown",
     FORWARD,
 )
-case("made by a forward pass", "mask:activation bare:activation", "aside:unknown", FORWARD)
+case("allocated by a forward pass", "mask:activation bare:activation", "aside:unknown", FORWARD)
 DOUBLE = """
     old w:parameter x
     *h = linear(x, w)
@@ -454,12 +465,22 @@ AFTER_BACKWARD = """
     step:
         sub_(w!, g)
     """
-case("computed from the model's results", "guess:activation", "idle:unknown", AFTER_BACKWARD)
+case("computed from the model's outputs", "guess:activation", "idle:unknown", AFTER_BACKWARD)
 
-# The rest
+# Fallback
 
-case("made by backward and not a gradient", "t:autograd_detail", "g:gradient", AFTER_BACKWARD)
-case("scratch between backward and what follows", "norm:temporary", "idle:unknown", AFTER_BACKWARD)
+case(
+    "allocated by backward, and not a parameter's gradient",
+    "t:autograd_detail",
+    "g:gradient",
+    AFTER_BACKWARD,
+)
+case(
+    "a temporary between backward and the next phase",
+    "norm:temporary",
+    "idle:unknown",
+    AFTER_BACKWARD,
+)
 case(
     "the result of an earlier forward pass",
     "state:activation",
@@ -487,14 +508,14 @@ ON_A_GPU = {"source": "chrome", "device": "cuda:0"}
 case("copied by AccumulateGrad", "copy:gradient", "scratch:temporary", CHROME, **ON_A_GPU)
 case("cleared by zero_grad", "dropped:gradient", "other:untraced", CHROME, **ON_A_GPU)
 case(
-    "made by backward and alive after it",
+    "allocated by backward, and alive after it",
     "g:gradient",
     "space:autograd_detail t:autograd_detail",
     CHROME,
     **ON_A_GPU,
 )
 case(
-    "alive as backward ends, and sized like a weight",
+    "alive at the end of backward, and the size of a weight",
     "g:gradient",
     "odd:autograd_detail early:autograd_detail",
     """
@@ -521,18 +542,30 @@ BUILT = """
         step:
             m, t = zeros_like(); del t
     """
-case("made as a module was built or moved", "w:parameter", "moved:unknown", BUILT, source="chrome")
-case("made by the optimizer and kept", "m:optimizer_state", "t:temporary", BUILT, source="chrome")
 case(
-    "made ahead of a forward pass and alive in it",
+    "allocated while a module was built or moved",
+    "w:parameter",
+    "moved:unknown",
+    BUILT,
+    source="chrome",
+)
+case(
+    "allocated by the optimizer step, and kept after it",
+    "m:optimizer_state",
+    "t:temporary",
+    BUILT,
+    source="chrome",
+)
+case(
+    "allocated before a forward pass, and alive when it starts",
     "x:input",
     "gone:unknown like_w:unknown",
     BUILT,
     source="chrome",
 )
-case("made by a forward pass", "h:activation", "between:unknown", BUILT, source="chrome")
+case("allocated by a forward pass", "h:activation", "between:unknown", BUILT, source="chrome")
 case(
-    "made by a DataLoader",
+    "allocated by a DataLoader",
     "x:input",
     "t:temporary",
     """
@@ -549,4 +582,143 @@ case(
     "t:autograd_detail",
     DOUBLE,
     source="chrome",
+)
+case(
+    "the workspace of a math library",
+    "space:temporary",
+    "h:activation",
+    f"h = linear(); space[{USUAL_WORKSPACE // 4}] = linear()",
+    **ON_A_GPU,
+)
+
+# Moves
+
+MOVED = """
+    old w:parameter b:buffer g:gradient@w x
+    frame torch/nn/modules/module.py _apply:
+        w2 = to(w); b2 = to(b); g2 = to(g)
+    cast = to(w2); table = to(b2); *h = linear(x, cast, table)
+    """
+case("moved with its module", "b2:buffer g2:gradient", "table:activation", MOVED)
+case("a weight that was moved or copied", "w2:parameter", "cast:activation", MOVED)
+case(
+    "allocated while a module was built or moved",
+    "w2:parameter",
+    "cast:unknown",
+    MOVED.replace(":parameter", "").replace(":buffer", "").replace(":gradient@w", ""),
+    source="chrome",
+)
+
+# Out of memory
+
+case(
+    "a temporary of the optimizer step",
+    "root:temporary",
+    "m:optimizer_state",
+    """
+    old w:parameter
+    step:
+        m = zeros_like(w); root = sqrt(m)
+    """,
+    fails=True,
+)
+case(
+    "allocated by backward, and not a parameter's gradient",
+    "t:autograd_detail",
+    "g:gradient",
+    """
+    old w[4,4]:parameter x
+    *h = linear(x, w)
+    node h():
+        g[4,4] = mm(x); t[9] = mul(x)
+    """,
+    fails=True,
+)
+case(
+    "allocated by a forward pass",
+    "loss:activation",
+    "x:input",
+    """
+    frame train.py main:
+        x[9] = randn()
+        module Net:
+            h = linear()
+        loss = log_softmax()
+    """,
+    fails=True,
+    source="chrome",
+)
+
+# A snapshot's preexisting blocks
+
+ACCUMULATING = """
+    old w v w_grad v_grad odd[3]
+    frame torch/nn/modules/module.py _call_impl:
+        h[5] = linear()
+    frame torch/autograd/__init__.py backward:
+        t = mm(); del t; u = mm(); del u; last[7] = mm(); del last
+    """
+case(
+    "preexisting, and the size of a gradient that backward accumulates",
+    "w_grad:gradient v_grad:gradient",
+    "w:parameter v:parameter odd:untraced",
+    ACCUMULATING,
+    source="snapshot",
+)
+case(
+    "allocated by backward, and not a parameter's gradient",
+    "t:autograd_detail u:autograd_detail",
+    "w_grad:gradient",
+    ACCUMULATING,
+    source="snapshot",
+)
+case(
+    "preexisting, never freed, and twice the size of a gradient",
+    "master:parameter m:optimizer_state v:optimizer_state",
+    "w:parameter odd:untraced",
+    """
+    old w master[8,8] m[8,8] v[8,8] odd[3]
+    *h[2] = linear()
+    node h():
+        g = mm()
+    step:
+        add_()
+    """,
+    source="chrome",
+)
+case(
+    "never freed, and of a size that repeats with the layers",
+    "w1:parameter w3:parameter b1:parameter b3:parameter",
+    "data:untraced",
+    """
+    old w1[64,64] w2[64,64] w3[64,64] b1[64] b2[64] b3[64] data[1001]
+    frame torch/nn/modules/module.py _call_impl:
+        h[5] = linear()
+    """,
+    source="snapshot",
+)
+STACKS = """
+    frame torch/nn/modules/linear.py __init__:
+        old w
+    frame torch/nn/modules/module.py _call_impl:
+        old h
+    frame torch/autograd/__init__.py backward:
+        old g t[3]
+    frame train.py main:
+        old other
+    """
+case("allocated by a forward pass", "h:activation", "other:unknown", STACKS, source="snapshot")
+case(
+    "allocated by backward, and the size of a weight",
+    "g:gradient",
+    "t:autograd_detail",
+    STACKS,
+    source="snapshot",
+)
+case(
+    "allocated by backward, and not a parameter's gradient",
+    "t:autograd_detail",
+    "g:gradient",
+    STACKS,
+    source="snapshot",
 )

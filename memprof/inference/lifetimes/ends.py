@@ -6,7 +6,7 @@ from memprof.graph.matching import ops_named, scopes_named
 from memprof.graph.run_index import RunIndex
 from memprof.inference.labels import Labels
 from memprof.inference.pairs import Pairs
-from memprof.inference.rules.communication import made_as_bucket
+from memprof.inference.rules.communication import allocated_as_bucket
 from memprof.semantics.distributed import ALL_REDUCE
 from memprof.semantics.optimizers import ZERO_GRAD
 from memprof.trace import BEFORE, NEVER, Category, Evidence, Ints, Mask, Origin, pick
@@ -36,7 +36,7 @@ def of_old_gradients(run: RunIndex, labels: Labels, pairs: Pairs, last_seen: Int
 def of_old_buckets(run: RunIndex, last_seen: Ints) -> Ints:
     """DDP drops its first buckets just before it makes the ones that stay."""
     rebuilt = np.sort(
-        run.trace.allocations.start[made_as_bucket(run) & ~run.lifetimes.is_preexisting]
+        run.trace.allocations.start[allocated_as_bucket(run) & ~run.lifetimes.is_preexisting]
     )
     reduces = ops_named(run.trace, ALL_REDUCE) & (run.autograd.node >= 0)
     return np.where(

@@ -1,4 +1,4 @@
-"""The weights that layers were given, with each layer once however often it ran."""
+"""Lists the weights that layers received, counting each layer once however often it ran."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,58 +8,53 @@ import numpy as np
 
 from memprof.graph.matching import ops_named
 from memprof.graph.run_index import RunIndex
-from memprof.inference.rules.without_ids.shapes import Shaped, layer_weights
+from memprof.inference.shapes import TensorShape, layer_weights
 from memprof.semantics.operators import EMBEDDINGS
 from memprof.trace import Ints, Mask
 from memprof.trace.columns import group_ids, mask_of, run_starts, scatter_max, scatter_min
 
-_LONGEST_BLOCK = 64  # operators with weights, in a part of a model that is repeated
+_LONGEST_BLOCK = 64  # the most operators with weights in one repeated block of a model
 
 
-def given_to_layers(run: RunIndex) -> Iterator[tuple[int, Shaped]]:
-    """Each weight, with its operator. Python's module frames tell two layers from one that is
-    called twice. Without them, the order of the layers has to."""
+def distinct_layer_weights(run: RunIndex) -> Iterator[tuple[int, TensorShape]]:
+    """Yields each weight with its operator. Module frames distinguish two layers from one layer
+    that is called twice. Without those frames, the order of the layers decides."""
     ops, calls = run.trace.ops, run.trace.calls
     if not len(calls):
-        return _in_one_turn(run)
+        return _in_one_iteration(run)
     first_call = scatter_min(calls.label, np.arange(len(calls)), len(run.strings.texts))
     is_first = np.append(first_call[calls.label] == np.arange(len(calls)), False)
     return layer_weights(run, np.flatnonzero(is_first[ops.call]))
 
 
-def is_unconfirmed(run: RunIndex) -> bool:
-    """Neither stacks, gradients nor a second turn say that the layers' arguments are weights, and
-    whose. That is too little to raise a peak that no allocator's total bounds."""
-    if len(run.trace.calls) or run.phases.trains():
-        return False
-    every = layer_weights(run, np.arange(len(run.trace.ops)))
-    return sum(1 for _ in every) == sum(1 for _ in given_to_layers(run))
-
-
-def _in_one_turn(run: RunIndex) -> Iterator[tuple[int, Shaped]]:
-    """Of each shape, as many as any one turn of the model has."""
+def _in_one_iteration(run: RunIndex) -> Iterator[tuple[int, TensorShape]]:
+    """Yields as many weights of each shape as any single iteration of the model uses."""
     given = list(layer_weights(run, np.arange(len(run.trace.ops))))
     if not given:
         return
     op = np.array([row for row, _ in given], np.int64)
-    numbers: dict[Shaped, int] = {}
+    numbers: dict[TensorShape, int] = {}
     shape = np.array([numbers.setdefault(tensor, len(numbers)) for _, tensor in given], np.int64)
     kind, _ = group_ids(run.trace.ops.name[op], shape)
     is_embedding = ops_named(run.trace, EMBEDDINGS)[op]
     edges = [*np.flatnonzero(run_starts(run.phases.span_of_op[op])).tolist(), len(op)]
-    most = Counter[Shaped]()
+    most = Counter[TensorShape]()
     for first, stop in pairwise(edges):
-        seen = Counter[Shaped]()
-        for at in first + _last_turn(kind[first:stop], is_embedding[first:stop]):
+        seen = Counter[TensorShape]()
+        for at in first + _last_iteration(kind[first:stop], is_embedding[first:stop]):
             seen[tensor := given[at][1]] += 1
             if seen[tensor] > most[tensor]:
                 most[tensor] += 1
                 yield given[at]
 
 
-def _last_turn(kind: Ints, is_embedding: Mask) -> Ints:
-    """A model's blocks are alike, but its ends are not. So it has started again where an embedding
-    comes again, or its rarest layer, or one that is further from its like than blocks are long."""
+def _last_iteration(kind: Ints, is_embedding: Mask) -> Ints:
+    """Returns the positions of the layers that remain once earlier iterations are removed.
+
+    A model's blocks are alike, but its first and last layers are not. So a new iteration starts
+    where an embedding recurs, or the rarest layer, or a layer whose occurrences are further apart
+    than a block is long.
+    """
     kept = np.arange(len(kind))
     while True:
         own, count = kind[kept], np.bincount(kind[kept])

@@ -1,51 +1,65 @@
-"""Rows for memory from before the window that no event describes.
+"""Adds rows for preexisting memory that no event describes.
 
-Shapes show part of it. On an accelerator the allocator's total gives the rest, as `untraced`.
+The estimate explains part of it. On an accelerator, the rest of the allocator's total is
+`untraced`.
 """
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from memprof.graph.matching import ops_named
 from memprof.graph.phases import FORWARD
 from memprof.graph.run_index import RunIndex
-from memprof.inference.preexisting.guesses import guesses
-from memprof.inference.preexisting.layer_calls import is_unconfirmed
+from memprof.inference.preexisting.estimate import PreexistingEstimate, Weight
+from memprof.inference.shapes import TensorShape, arguments, has_input_shapes
 from memprof.inference.table import Rows, level_at
+from memprof.semantics import operators
 from memprof.trace import BEFORE, NEVER, NONE, Category, Evidence, Ints, Origin
 from memprof.trace.columns import run_starts
-from memprof.trace.shapes import dtype_name
+from memprof.trace.shapes import dtype_name, holds_one_of
 
-_REASONS = {
-    Category.PARAMETER: "inferred: sized by the shapes of gradients and of layers' weights",
+REASONS = {
+    Category.PARAMETER: "inferred: a weight, sized from the shapes of gradients and of layers' inputs",
     Category.GRADIENT: "inferred: an earlier gradient, which backward adds to or zero_grad frees",
-    Category.OPTIMIZER_STATE: "inferred: what this optimizer keeps for a weight of this shape",
-    Category.INPUT: "inferred: sized by the shape given to the first layer or the loss",
+    Category.OPTIMIZER_STATE: "inferred: the state that this optimizer keeps for a weight of this shape",
+    Category.INPUT: "inferred: sized from the input shape of the first layer or the loss",
 }
 
 
-def with_preexisting(run: RunIndex, rows: Rows) -> Rows:
-    """`rows`, and after them rows for what they leave unexplained."""
+class _Tensor(NamedTuple):
+    category: Category
+    bytes: int
+    shape: TensorShape | None
+    module: int = NONE
+    end: int = NEVER
+
+
+def with_preexisting(run: RunIndex, estimate: PreexistingEstimate, rows: Rows) -> Rows:
+    """Returns `rows`, followed by rows for the memory that they leave unexplained."""
     totals, cpu = run.trace.totals, run.strings.find("cpu")
     totals = totals.take((totals.allocated >= 0) & (totals.device != cpu))
     accelerators = np.unique(np.append(totals.device, rows.device[rows.device != cpu]))
-    # Shapes name no device. With several accelerators they cannot be placed, nor in a GPU run
-    # that has only CPU events.
+    # Shapes name no device. So estimated tensors cannot be placed if there are several
+    # accelerators, or in a GPU run that has only CPU memory events.
     if not len(accelerators) and not run.trace.has(Evidence.KERNELS):
-        if is_unconfirmed(run):
+        if not estimate.is_confirmed:  # no allocator total bounds the error on the CPU
             return rows
-        return rows.concat(_from_shapes(run, rows, cpu, room=NEVER))
+        return rows.concat(_estimated(run, estimate, rows, cpu, room=NEVER))
     for device in np.unique(totals.device).tolist():
         counted, known = totals.take(totals.device == device), rows.take(rows.device == device)
         unexplained = counted.allocated - level_at(known, counted.time)
         if len(accelerators) == 1:
-            guessed = _from_shapes(run, known, device, room=max(int(unexplained.min()), 0))
-            rows, unexplained = rows.concat(guessed), unexplained - guessed.bytes.sum()
+            added = _estimated(run, estimate, known, device, room=max(int(unexplained.min()), 0))
+            rows, unexplained = rows.concat(added), unexplained - added.bytes.sum()
         rows = rows.concat(untraced_rows(run, device, counted.time, unexplained.clip(0)))
     return rows
 
 
 def untraced_rows(run: RunIndex, device: int, time: Ints, level: Ints) -> Rows:
-    """One row for what is always there, and one for each stretch with more."""
+    """Returns one row for the minimum of `level`, and one for each interval above the minimum."""
     floor, changes = level.min(), np.flatnonzero(run_starts(level))
     later = time[changes[1:]]
     rows = inferred_rows(
@@ -54,46 +68,105 @@ def untraced_rows(run: RunIndex, device: int, time: Ints, level: Ints) -> Rows:
         start=np.append([BEFORE, BEFORE], later),
         end=np.concatenate([[NEVER], later, [NEVER]]),
         category=run.strings.code(Category.UNTRACED),
-        reason=run.strings.code("in the allocator's total, but in no event"),
+        reason=run.strings.code("counted in the allocator's total, but described by no event"),
     )
     return rows.take(rows.bytes > 0)
 
 
-def _from_shapes(run: RunIndex, known: Rows, device: int, room: int) -> Rows:
-    """Guesses for as long as they fit in `room`, less those that `known` rows already cover."""
-    has_shapes = (run.trace.ops.dtypes >= 0).any()
-    # Blocks' sizes are a weaker sign, and may only divide up an allocator's total.
+def _estimated(
+    run: RunIndex, estimate: PreexistingEstimate, known: Rows, device: int, room: int
+) -> Rows:
+    """Returns a row for each estimated tensor that fits in `room` and is not among `known`."""
+    has_shapes = has_input_shapes(run)
+    # Block sizes are weaker evidence than shapes, and may only divide up an allocator's total.
     has_sizes = run.trace.has(Evidence.OPERATORS) and room < NEVER
     has_sizes &= not run.trace.has(Evidence.LIVE_PROCESS)
     if not (has_shapes or has_sizes):
         return Rows.of()
-    code, kept = run.strings.code, []
-    covered = _covered(run, known)
-    for guess in guesses(run, known):
-        size = guess.tensor.bytes
-        if covered[guess.category] >= size:
-            covered[guess.category] -= size
-        elif size <= room:
-            kept.append(guess)
-            room -= size
+
+    def is_usable(weight: Weight) -> bool:
+        return bool(weight.shape) if has_shapes else weight.is_trained and weight.device == device
+
+    # Weights and state of a size that is allocated and freed again are offloaded, and have rows.
+    transient = known.take((known.made > 0) & (known.end < NEVER))
+    offloaded = {
+        each: np.unique(transient.bytes[transient.category == run.strings.find(each)])
+        for each in (Category.PARAMETER, Category.OPTIMIZER_STATE)
+    }
+    code, kept, covered = run.strings.code, [], _covered(run, known)
+    for tensor in _tensors(run, estimate, is_usable):
+        sizes = offloaded.get(tensor.category, np.zeros(0, np.int64))
+        if len(sizes) and holds_one_of(sizes, np.array([tensor.bytes])).any():
+            continue
+        if covered[tensor.category] >= tensor.bytes:
+            covered[tensor.category] -= tensor.bytes
+        elif tensor.bytes <= room:
+            kept.append(tensor)
+            room -= tensor.bytes
     return inferred_rows(
-        bytes=[guess.tensor.bytes for guess in kept],
+        bytes=[each.bytes for each in kept],
         device=device,
         start=BEFORE,
-        end=[guess.end for guess in kept],
-        category=[code(guess.category) for guess in kept],
-        reason=[code(_REASONS[guess.category]) for guess in kept],
-        module=[guess.module for guess in kept],
-        shape=[code(str(list(guess.tensor.shape))) for guess in kept] if has_shapes else NONE,
-        dtype=[code(dtype_name(guess.tensor.dtype)) for guess in kept] if has_shapes else NONE,
+        end=[each.end for each in kept],
+        category=[code(each.category) for each in kept],
+        reason=[code(REASONS[each.category]) for each in kept],
+        module=[each.module for each in kept],
+        shape=[code(str(list(each.shape.shape))) if each.shape else NONE for each in kept],
+        dtype=[code(dtype_name(each.shape.dtype)) if each.shape else NONE for each in kept],
     )
 
 
+def _tensors(
+    run: RunIndex, estimate: PreexistingEstimate, is_usable: Callable[[Weight], bool]
+) -> Iterator[_Tensor]:
+    """Yields the most certain tensors first, since an accelerator's total may not fit them all."""
+
+    def like(weight: Weight, category: Category, end: int = NEVER) -> _Tensor:
+        return _Tensor(category, weight.bytes, weight.shape, weight.module, end)
+
+    weights = list(filter(is_usable, estimate.weights))
+    if not weights:
+        return
+    # Without stacks, each call of a frozen layer looks like another layer.
+    has_stacks = len(run.trace.calls) > 0
+    yield from (like(each, Category.PARAMETER) for each in weights if each.is_trained or has_stacks)
+    yield from (like(each, Category.GRADIENT) for each in weights if each.gradient_end == NEVER)
+    yield from (
+        like(each, Category.GRADIENT) for each in filter(is_usable, estimate.other_gradients)
+    )
+    for weight in weights:
+        if weight.is_trained:
+            yield from [like(weight, Category.OPTIMIZER_STATE)] * estimate.state_tensors
+        if weight.gradient_end is not None and weight.gradient_end < NEVER:
+            yield like(weight, Category.GRADIENT, weight.gradient_end)
+    if not has_stacks:
+        yield from (like(each, Category.PARAMETER) for each in weights if not each.is_trained)
+    yield from (_Tensor(Category.INPUT, shape.bytes, shape) for shape in _batch(run))
+
+
+def _batch(run: RunIndex) -> Iterator[TensorShape]:
+    """Yields the input of the first layer, and the target of the first loss."""
+    trace, ops, allocations = run.trace, run.trace.ops, run.trace.allocations
+    in_forward = (run.phases.of_op == FORWARD) & (ops.dtypes >= 0)
+    is_layer = trace.strings.where(ops.name, operators.weight_positions)
+    for layer in np.flatnonzero(in_forward & is_layer)[:1].tolist():
+        weights = operators.weight_positions(trace.strings.text(ops.name[layer]))
+        data = [tensor for at, tensor in arguments(run, layer).items() if at not in weights][:1]
+        # A tensor that forward allocated just before its first layer has a row already.
+        is_made = (run.lifetimes.phase == FORWARD) & (allocations.start < ops.start[layer])
+        is_made &= run.usage.made_by(ops_named(trace, operators.ANY))
+        yield from (tensor for tensor in data if tensor.bytes not in allocations.bytes[is_made])
+    is_loss = ops_named(trace, operators.LOSSES) & (ops.call < 0)
+    for loss in np.flatnonzero(in_forward & is_loss)[:1].tolist():
+        if target := arguments(run, loss).get(1):
+            yield target
+
+
 def _covered(run: RunIndex, known: Rows) -> dict[Category, int]:
-    """The bytes of known rows that a guess of each category would count a second time."""
+    """Returns, by category, the bytes of `known` rows that estimated rows would count again."""
     spans = run.phases.spans
     first_forward = spans.start[spans.name == FORWARD][:1]
-    own = {each: known.take(known.category == run.strings.find(each)) for each in _REASONS}
+    own = {each: known.take(known.category == run.strings.find(each)) for each in REASONS}
     gradients = own[Category.GRADIENT]
     return {
         **{each: int(rows.bytes[rows.end == NEVER].sum()) for each, rows in own.items()},

@@ -8,8 +8,8 @@ import numpy as np
 
 from memprof.graph.phases import BACKWARD
 from memprof.graph.run_index import RunIndex
-from memprof.inference.preexisting.weight_shapes import tied_bytes, trained_shapes
-from memprof.inference.rules.without_ids.shapes import Shaped, arguments
+from memprof.inference.preexisting.estimate import PreexistingEstimate
+from memprof.inference.shapes import TensorShape, arguments
 from memprof.inference.table import Rows, level_at
 from memprof.semantics.scratch import BIAS_WORKSPACE, BLAS_WORKSPACES, MOST_WORKSPACES
 from memprof.trace import BEFORE, NEVER, Category, Evidence, Mask, Origin
@@ -23,7 +23,9 @@ _STATE = (Category.PARAMETER, Category.OPTIMIZER_STATE, Category.GRADIENT)
 _WORKSPACES, _ODDS_AND_ENDS = "math libraries' workspaces", "buffers or a batch"
 
 
-def partial_categories(run: RunIndex, rows: Rows) -> Iterator[tuple[str, Category]]:
+def partial_categories(
+    run: RunIndex, estimate: PreexistingEstimate, rows: Rows
+) -> Iterator[tuple[str, Category]]:
     """For each device, the state of which more may be there than is labelled."""
     trace = run.trace
     if trace.has(Evidence.LIVE_SCAN) or not trace.has(Evidence.ADDRESSES):
@@ -35,12 +37,14 @@ def partial_categories(run: RunIndex, rows: Rows) -> Iterator[tuple[str, Categor
         own, name = rows.take(rows.device == device), run.strings.texts[device]
         if name != "cpu":
             old = _untraced(run, own)
-            yield from ((name, each) for each in _STATE if _may_lack(run, own, old, each))
-        elif _may_lack_weights(run, own):
+            yield from ((name, each) for each in _STATE if _may_lack(run, estimate, own, old, each))
+        elif _may_lack_weights(run, estimate, own):
             yield name, Category.PARAMETER
 
 
-def _may_lack(run: RunIndex, own: Rows, old: Rows, category: Category) -> bool:
+def _may_lack(
+    run: RunIndex, estimate: PreexistingEstimate, own: Rows, old: Rows, category: Category
+) -> bool:
     """Weights and their state last, unless an update replaces them. Gradients are freed."""
     known = own.take(own.category == run.strings.find(category))
     is_all_seen = category is not Category.PARAMETER and not (known.start == BEFORE).any()
@@ -52,18 +56,17 @@ def _may_lack(run: RunIndex, own: Rows, old: Rows, category: Category) -> bool:
     least, whole = int(level_at(known, known.start).max()) // _TOLERANCE, persistent.bytes.sum()
     if category is Category.PARAMETER and hidden <= least < whole:
         # All but one of what passes for workspaces may be an output layer.
-        return bool(least < tied_bytes(run) <= whole - min(BLAS_WORKSPACES))
+        return bool(least < estimate.tied_bytes <= whole - min(BLAS_WORKSPACES))
     return hidden > least
 
 
-def _may_lack_weights(run: RunIndex, own: Rows) -> bool:
+def _may_lack_weights(run: RunIndex, estimate: PreexistingEstimate, own: Rows) -> bool:
     """The CPU has no total to say so. Gradients show every trained weight, and layers only some
     of the frozen ones. Without stacks there may as well be too many."""
     weights = own.take(own.category == run.strings.find(Category.PARAMETER))
     if not len(run.trace.calls) or not (weights.start == BEFORE).any():
         return False
-    trained = sum(each.bytes for each in trained_shapes(run).elements())
-    return bool(weights.bytes.sum() > trained)
+    return bool(weights.bytes.sum() > estimate.bytes_with_shapes(only_trained=True))
 
 
 def untraced_notes(run: RunIndex, rows: Rows) -> Iterator[str]:
@@ -128,7 +131,9 @@ def _largest_argument(run: RunIndex, own: Rows, old: Rows) -> str:
     rows = np.flatnonzero(ops.dtypes >= 0)
     rows = rows[group_ids(ops.shapes[rows], ops.dtypes[rows])[1]]
     above = own.bytes[own.category != old.category[0]].max(initial=0)
-    given: list[Shaped] = [each for row in rows.tolist() for each in arguments(run, row).values()]
+    given: list[TensorShape] = [
+        each for row in rows.tolist() for each in arguments(run, row).values()
+    ]
     found = [each for each in given if above < each.bytes <= old.bytes.sum()]
     if not found:
         return ", with no block sizes"

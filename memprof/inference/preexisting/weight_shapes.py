@@ -1,47 +1,83 @@
-"""A model's weights, from the shapes that layers and AccumulateGrad were given."""
+"""Finds a model's weights in the input shapes of layers and of AccumulateGrad."""
 
 from collections import Counter, defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
 from memprof.graph.matching import ops_named
-from memprof.graph.phases import FORWARD
+from memprof.graph.phases import BACKWARD, FORWARD
 from memprof.graph.run_index import RunIndex
-from memprof.inference.preexisting.layer_calls import given_to_layers
-from memprof.inference.rules.without_ids.shapes import Shaped, accumulating_ops, first_arguments
-from memprof.semantics.operators import ADDS, EMBEDDINGS, SELECTS, weight_positions
+from memprof.inference.preexisting.layer_calls import distinct_layer_weights
+from memprof.inference.shapes import (
+    TensorShape,
+    accumulate_grad_ops,
+    first_arguments,
+    has_input_shapes,
+    layer_weights,
+)
+from memprof.semantics.operators import ADD_IN_PLACE, ADDS, EMBEDDINGS, SELECTS, weight_positions
 from memprof.trace import NONE, Ints, pick
 
 
-def trained_shapes(run: RunIndex) -> Counter[Shaped]:
-    """Of each shape, the most gradients that one backward pass stored."""
-    return _most_in_a_pass(run, accumulating_ops(run))
+class WeightShapes(NamedTuple):
+    weights: list[tuple[TensorShape, int]]  # each with its module
+    trained: Counter[TensorShape]  # the most gradients that one backward pass stored
+    accumulated: Counter[TensorShape]  # the gradients that the first pass added to earlier ones
+    tied_bytes: int  # see `PreexistingEstimate` for these two
+    is_confirmed: bool
 
 
-def _most_in_a_pass(run: RunIndex, ops: Ints) -> Counter[Shaped]:
-    most = Counter[Shaped]()
+def find_weight_shapes(run: RunIndex) -> WeightShapes:
+    if not has_input_shapes(run):
+        return WeightShapes([], Counter(), Counter(), 0, is_confirmed=True)
+    phases, given = run.phases, list(distinct_layer_weights(run))
+    trained = _most_in_a_pass(run, accumulate_grad_ops(run))
+    # In the first backward pass, AccumulateGrad can add only to a preexisting gradient.
+    in_first_pass = np.isin(phases.span_of_op, np.flatnonzero(phases.spans.name == BACKWARD)[:1])
+    adds = run.autograd.accumulates & ops_named(run.trace, ADD_IN_PLACE) & in_first_pass
+
+    is_embedding, uses = ops_named(run.trace, EMBEDDINGS), Counter(each for _, each in given)
+    tied = (each for op, each in given if is_embedding[op] and uses[each] > max(trained[each], 1))
+    # Stacks, gradients or a second iteration show that a layer's arguments are distinct weights.
+    is_confirmed = bool(len(run.trace.calls)) or phases.trains()
+    every_use = layer_weights(run, np.arange(len(run.trace.ops)))
+    return WeightShapes(
+        weights=_weights(run, given, trained),
+        trained=trained,
+        accumulated=first_arguments(run, np.flatnonzero(adds)),
+        tied_bytes=max((each.bytes for each in tied), default=0),
+        is_confirmed=is_confirmed or sum(1 for _ in every_use) > len(given),
+    )
+
+
+def _most_in_a_pass(run: RunIndex, ops: Ints) -> Counter[TensorShape]:
+    most = Counter[TensorShape]()
     for one_pass in np.split(ops, np.flatnonzero(np.diff(run.phases.span_of_op[ops])) + 1):
         most |= first_arguments(run, one_pass)
     return most
 
 
-def weight_shapes(run: RunIndex, trained: Counter[Shaped]) -> list[tuple[Shaped, int]]:
-    """Each weight and its module: what layers used, which includes frozen weights, and whatever
-    else got a gradient."""
-    modules: defaultdict[Shaped, list[int]] = defaultdict(list)
-    embeddings, is_embedding = Counter[Shaped](), ops_named(run.trace, EMBEDDINGS)
-    for op, tensor in given_to_layers(run):
+def _weights(
+    run: RunIndex, given: list[tuple[int, TensorShape]], trained: Counter[TensorShape]
+) -> list[tuple[TensorShape, int]]:
+    """Returns each weight with its module: the weights that layers received, frozen ones included,
+    and any other tensor that received a gradient."""
+    modules: defaultdict[TensorShape, list[int]] = defaultdict(list)
+    embeddings, is_embedding = Counter[TensorShape](), ops_named(run.trace, EMBEDDINGS)
+    for op, tensor in given:
         modules[tensor].append(int(run.places.op_module[op]))
         embeddings[tensor] += bool(is_embedding[op])
     for tensor, count in (+embeddings).items():
-        # One layer of its shape is tied to it, unless each gets a gradient. Many are its blocks'.
+        # A single layer with an embedding's shape is tied to it, unless each gets a gradient.
+        # Several such layers are ordinary layers of the model's blocks.
         layers = len(modules[tensor]) - count
         del modules[tensor][max(trained[tensor], 1 + layers * (layers > 1)) :]
     used = Counter({tensor: len(own) for tensor, own in modules.items()})
-    for tensor, count in (+_used_again(run, trained, used)).items():
+    for tensor, count in (+_repeated_uses(run, trained, used)).items():
         del modules[tensor][-count:]
 
-    # Compiled code shows layers the weights already cast or transposed.
+    # In compiled code, layers receive weights that are already cast or transposed.
     copied = {shape for tensor in trained for shape in (tensor.shape, tensor.shape[::-1])}
     weights = {
         tensor: own
@@ -57,18 +93,11 @@ def weight_shapes(run: RunIndex, trained: Counter[Shaped]) -> list[tuple[Shaped,
     return [(tensor, module) for tensor, own in weights.items() for module in own]
 
 
-def tied_bytes(run: RunIndex) -> int:
-    """Of the largest embedding that a layer is taken to share."""
-    given, trained = list(given_to_layers(run)), trained_shapes(run)
-    is_embedding = ops_named(run.trace, EMBEDDINGS)
-    tables = {each for op, each in given if is_embedding[op]}
-    uses = Counter(each for _, each in given)
-    return max((each.bytes for each in tables if uses[each] > max(trained[each], 1)), default=0)
-
-
-def _used_again(run: RunIndex, trained: Counter[Shaped], used: Counter[Shaped]) -> Counter[Shaped]:
-    """How many of the uses of each shape were of a trained weight that is counted already: a slice
-    of it, or a second use, for which the engine adds two gradients up."""
+def _repeated_uses(
+    run: RunIndex, trained: Counter[TensorShape], used: Counter[TensorShape]
+) -> Counter[TensorShape]:
+    """Counts, for each shape, the uses of a trained weight that is already counted. Such a use is a
+    slice of the weight, or a second use, for which the engine sums two gradients."""
     ops, phases = run.trace.ops, run.phases
     cuts = np.flatnonzero(ops_named(run.trace, SELECTS) & (phases.of_op == FORWARD))
     wholes = [each.shape for each in first_arguments(run, cuts) if each in trained]
@@ -76,7 +105,7 @@ def _used_again(run: RunIndex, trained: Counter[Shaped], used: Counter[Shaped]) 
     sums = Counter[tuple[int, ...]]()
     for tensor, count in _most_in_a_pass(run, np.flatnonzero(is_sum)).items():
         sums[tensor.shape] += count
-    again = Counter[Shaped]()
+    again = Counter[TensorShape]()
     for tensor, count in (used - trained).items():
         if any(_is_slice(tensor.shape, whole) for whole in wholes):
             again[tensor] = count
@@ -86,12 +115,12 @@ def _used_again(run: RunIndex, trained: Counter[Shaped], used: Counter[Shaped]) 
 
 
 def _is_slice(part: tuple[int, ...], whole: tuple[int, ...]) -> bool:
-    if len(part) != len(whole):  # one of several that are stacked
+    if len(part) != len(whole):  # one of several stacked weights
         return part == whole[1:]
     return part != whole and all(a <= b for a, b in zip(part, whole, strict=True))
 
 
-def _data_of_layers(run: RunIndex) -> Counter[Shaped]:
+def _data_of_layers(run: RunIndex) -> Counter[TensorShape]:
     def takes_data_first(name: str) -> bool:
         return min(weight_positions(name), default=0) > 0
 

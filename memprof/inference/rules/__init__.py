@@ -1,1 +1,1 @@
-"""Giving each allocation its category. `passes` has the order."""
+"""The labelling rules, grouped into passes. `memprof.inference.passes` puts the passes in order."""

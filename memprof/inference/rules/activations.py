@@ -1,41 +1,66 @@
-"""The pass for what the model computes."""
+"""The passes for what the model computes.
 
-from memprof.graph.phases import FORWARD
+Weights, data and temporaries are labelled by now. So everything else that backward needs is an
+activation, and so is everything that a forward pass computes from them.
+"""
+
+import numpy as np
+
+from memprof.graph.phases import BACKWARD, FORWARD, OTHER
 from memprof.graph.run_index import RunIndex
 from memprof.inference.labels import Labels
-from memprof.inference.rules.leftovers import between_passes
+from memprof.inference.rules.fallback import between_passes
+from memprof.inference.rules.rule import Pass, Rule, RuleContext, Traces
 from memprof.inference.rules.weights import model_ops
-from memprof.trace import Category, Mask, Origin
+from memprof.trace import Category, Mask, Origin, pick
+from memprof.trace.columns import mask_of
 
 
-def find_activations(run: RunIndex, labels: Labels) -> Labels:
-    """Weights, data and scratch have their labels, so whatever else backward will need is an
-    activation, and so is whatever descends from those in a forward pass. A mask descends from
-    nothing, and compiled kernels show no inputs, so one rule asks only who made a tensor."""
-    flow, allocations, activation = run.flow, run.trace.allocations, Category.ACTIVATION
-    in_forward, model = run.phases.of_op == FORWARD, model_ops(run, labels)
-    descends = _from_data(run, labels, model) | (model & in_forward)
-    has_no_maker = (run.lifetimes.phase == FORWARD) & (
-        (allocations.op < 0) | (allocations.origin != Origin.REPORTED)
+def _recomputed(context: RuleContext) -> Mask:
+    return context.run.flow.results_of(context.run.nested.recomputes)
+
+
+def _saved(context: RuleContext) -> Mask:
+    return context.run.is_saved
+
+
+def _computed_from_inputs(context: RuleContext) -> Mask:
+    run, labels = context.run, context.labels
+    model = model_ops(run, labels)
+    return _unlabelled_results(
+        context, _from_data(run, labels, model) | (model & (run.phases.of_op == FORWARD))
     )
-    is_kept = flow.results_of(run.nested.keeps_graph) & run.lifetimes.outlives_span
-    is_result = flow.results_of(model & ~in_forward) & ~between_passes(run)
-    return (
-        labels.give(activation, "recomputed in backward", flow.results_of(run.nested.recomputes))
-        .give(activation, "saved for backward", run.is_saved)
-        .give(activation, "computed from the data, a buffer or a weight", flow.results_of(descends))
-        .give(
-            activation,
-            "made by a forward pass",
-            flow.results_of(in_forward & ~descends) | has_no_maker,
-        )
-        .give(activation, "kept by the graph of a double backward", is_kept)
-        .give(activation, "computed from the model's results", is_result)
-    )
+
+
+def _other_forward_results(context: RuleContext) -> Mask:
+    """An attention mask may be computed from no input, and compiled kernels record no inputs. So
+    this rule asks only when a tensor was allocated."""
+    run, allocations = context.run, context.run.trace.allocations
+    has_no_maker: Mask = (allocations.op < 0) | (allocations.origin != Origin.REPORTED)
+    has_no_maker &= run.lifetimes.phase == FORWARD
+    return _unlabelled_results(context, run.phases.of_op == FORWARD) | has_no_maker
+
+
+def _double_backward_graph(context: RuleContext) -> Mask:
+    run = context.run
+    return run.flow.results_of(run.nested.keeps_graph) & run.lifetimes.outlives_span
+
+
+def _computed_from_outputs(context: RuleContext) -> Mask:
+    run = context.run
+    after_forward = model_ops(run, context.labels) & (run.phases.of_op != FORWARD)
+    return _unlabelled_results(context, after_forward) & ~between_passes(context)
+
+
+def _unlabelled_results(context: RuleContext, ops: Mask) -> Mask:
+    """Like `FlowGraph.results_of`, but saves time by skipping operators with nothing to label."""
+    makers = mask_of(context.run.trace.allocations.op[context.labels.missing], len(ops))
+    return context.run.flow.results_of(ops & makers)
 
 
 def _from_data(run: RunIndex, labels: Labels, model: Mask) -> Mask:
-    """The operators that descend from the data or a buffer, and in turn serve the model."""
+    """Selects the operators outside the model that depend on the data or on a buffer. One that runs
+    outside a forward phase must also feed the model."""
     prepares = run.phases.forward_or_other() & ~model
     sources = labels.of(Category.INPUT, Category.BUFFER)
     descends: Mask = run.flow.dependents(sources, prepares)
@@ -43,3 +68,57 @@ def _from_data(run: RunIndex, labels: Labels, model: Mask) -> Mask:
     if is_ahead.any():
         descends = descends & (~is_ahead | run.flow.upstream(model, descends))
     return descends
+
+
+def _recomputed_without_ids(context: RuleContext) -> Mask:
+    return context.run.usage.made_by(context.run.nested.recomputes)
+
+
+def _forward_without_ids(context: RuleContext) -> Mask:
+    """If no backward pass ends it, a forward phase includes whatever the program does between two
+    calls of its model. Stacks distinguish that work from the model's."""
+    run = context.run
+    in_forward: Mask = run.lifetimes.phase == FORWARD
+    if not len(run.trace.frames) or not run.phases.runs_model.any():
+        return in_forward
+    next_phase = pick(np.append(run.phases.spans.name[1:], OTHER), run.lifetimes.span)
+    found: Mask = in_forward & ((next_phase == BACKWARD) | ~run.lifetimes.is_given)
+    return found
+
+
+def _double_backward_without_ids(context: RuleContext) -> Mask:
+    run = context.run
+    return run.usage.made_by(run.nested.keeps_graph) & run.lifetimes.outlives_span
+
+
+ACTIVATIONS = Pass(
+    "activations",
+    Traces.WITH_IDS,
+    (
+        Rule(Category.ACTIVATION, "recomputed in backward", _recomputed),
+        Rule(Category.ACTIVATION, "saved for backward", _saved),
+        Rule(
+            Category.ACTIVATION,
+            "computed from the data, a buffer or a weight",
+            _computed_from_inputs,
+        ),
+        Rule(Category.ACTIVATION, "allocated by a forward pass", _other_forward_results),
+        Rule(Category.ACTIVATION, "kept by the graph of a double backward", _double_backward_graph),
+        Rule(Category.ACTIVATION, "computed from the model's outputs", _computed_from_outputs),
+    ),
+)
+
+ACTIVATIONS_WITHOUT_IDS = Pass(
+    "activations",
+    Traces.WITHOUT_IDS,
+    (
+        Rule(Category.ACTIVATION, "recomputed in backward", _recomputed_without_ids),
+        Rule(Category.ACTIVATION, "saved for backward", _saved),
+        Rule(Category.ACTIVATION, "allocated by a forward pass", _forward_without_ids),
+        Rule(
+            Category.ACTIVATION,
+            "kept by the graph of a double backward",
+            _double_backward_without_ids,
+        ),
+    ),
+)

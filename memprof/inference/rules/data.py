@@ -1,38 +1,33 @@
-"""The pass for what the model is given: the batch, and the buffers that no one lists."""
+"""The passes for the model's inputs: the batch, and the buffers that no module lists.
+
+The weights are known by now, so the model is every operator that depends on them. A tensor that
+flows into the model from outside is either the batch or a module's own state. No trace says which.
+But only modules use their own state, and it does not have the shape of the batch.
+"""
+
+import numpy as np
 
 from memprof.graph.matching import in_scope, ops_named, under
-from memprof.graph.run_index import RunIndex
-from memprof.inference.labels import Labels
+from memprof.graph.phases import FORWARD, OTHER
 from memprof.inference.rules.batch import is_like_batch
+from memprof.inference.rules.rule import Pass, Rule, RuleContext, Traces
 from memprof.inference.rules.targets import is_target
 from memprof.inference.rules.weights import model_ops
 from memprof.semantics import marks, operators
-from memprof.trace import Category, Mask, pick
+from memprof.trace import NEVER, Category, Evidence, Mask, pick
 from memprof.trace.columns import mask_of
 
 
-def find_data(run: RunIndex, labels: Labels) -> Labels:
-    """The weights are known, so the model is whatever depends on them. What flows into it from
-    outside is either the batch or a module's own state. No trace says which, but a module keeps
-    its state to itself, and does not shape it like the batch."""
-    model = model_ops(run, labels)
-    labels = labels.give(Category.INPUT, "made by a DataLoader", loaded(run))
-    is_state = _module_state(run, labels, model)
-    labels = labels.give(
-        Category.BUFFER, "lasting, private to modules, and unlike the batch", is_state
-    )
-    is_fed = _fed_to_model(run, labels, model)
-    return labels.give(Category.INPUT, "flows into the model and depends on no weight", is_fed)
-
-
-def loaded(run: RunIndex) -> Mask:
+def _from_data_loader(context: RuleContext) -> Mask:
+    run = context.run
     in_loader = in_scope(run.trace, marks.DATA_LOADER, run.trace.allocations.start)
     return in_loader & ~run.lifetimes.is_scratch
 
 
-def _module_state(run: RunIndex, labels: Labels, model: Mask) -> Mask:
+def _module_state(context: RuleContext) -> Mask:
+    run, labels = context.run, context.labels
     trace, lifetimes, usage = run.trace, run.lifetimes, run.usage
-    persistent = labels.missing & lifetimes.is_persistent & ~usage.stated(Category.ACTIVATION)
+    persistent = labels.missing & lifetimes.is_persistent & ~usage.reported_as(Category.ACTIVATION)
     persistent &= lifetimes.is_preexisting | usage.made_under(marks.BUILDING)
     in_module = trace.ops.call >= 0
     is_building = pick(under(trace, marks.BUILDING), trace.ops.frame, False)
@@ -42,17 +37,19 @@ def _module_state(run: RunIndex, labels: Labels, model: Mask) -> Mask:
     is_statistic &= persistent | usage.made_under(marks.MATERIALIZING)
     state = is_statistic | (private & usage.written_by(in_module))
     constants = private & ~state
-    weights = labels.of(Category.PARAMETER, Category.COMMUNICATION)  # FSDP runs gathered copies
+    weights = labels.of(Category.PARAMETER, Category.COMMUNICATION)  # FSDP uses gathered copies
     for is_data in (is_like_batch, is_target):
         if constants.any():
-            constants &= ~is_data(run, weights, model)
+            constants &= ~is_data(run, weights, model_ops(run, labels))
     return state | constants
 
 
-def _fed_to_model(run: RunIndex, labels: Labels, model: Mask) -> Mask:
-    """Old data, and what is made for the model or merely cut from that. What is computed from old
-    data, or copied from a buffer, is an activation."""
-    flow, lifetimes = run.flow, run.lifetimes
+def _fed_to_model(context: RuleContext) -> Mask:
+    """Selects preexisting data, and tensors that are created for the model or only sliced from that
+    data. A tensor that is computed from preexisting data, or copied from a buffer, is an
+    activation."""
+    run, labels = context.run, context.labels
+    flow, lifetimes, model = run.flow, run.lifetimes, model_ops(run, labels)
     is_outside = run.phases.forward_or_other()
     computes = flow.readers_of(lifetimes.is_preexisting & run.usage.used_by(is_outside & ~model))
     computes &= ~ops_named(run.trace, operators.CUTS)
@@ -61,8 +58,57 @@ def _fed_to_model(run: RunIndex, labels: Labels, model: Mask) -> Mask:
     is_data = (
         lifetimes.is_given
         & (lifetimes.is_preexisting | is_made)
-        & ~run.usage.stated(Category.ACTIVATION)
+        & ~run.usage.reported_as(Category.ACTIVATION)
     )
-    # What backward needs was given to the model too, even if the profiler lost that operator.
+    # What backward needs was an input of the model too, even if the profiler lost that operator.
     makes_saved = mask_of(run.trace.allocations.op[run.saves.allocation], len(model)) & is_outside
     return is_data & flow.inputs_of(flow.upstream(model | makes_saved, is_outside))
+
+
+def _ready_for_forward(context: RuleContext) -> Mask:
+    """A batch is allocated between passes, and is alive when the next forward pass starts. This
+    excludes weights, which have the size of another weight, and other state, which is never
+    freed."""
+    run, labels = context.run, context.labels
+    allocations, lifetimes, spans = run.trace.allocations, run.lifetimes, run.phases.spans
+    is_forward = spans.name == FORWARD
+    next_forward = np.append(np.where(is_forward, spans.start, NEVER)[1:], NEVER)
+    is_ready: Mask = (lifetimes.phase == OTHER) & (
+        allocations.end > pick(next_forward, lifetimes.span, NEVER)
+    )
+    is_ready &= ~np.isin(allocations.bytes, allocations.bytes[labels.of(Category.PARAMETER)])
+    too_short_to_tell = is_forward.sum() == 1 and run.trace.has(Evidence.OPERATORS)
+    is_ready &= (allocations.end < NEVER) | too_short_to_tell
+    return is_ready
+
+
+DATA_LOADER = Pass(
+    "data",
+    Traces.ALL,
+    (Rule(Category.INPUT, "allocated by a DataLoader", _from_data_loader),),
+)
+
+DATA = Pass(
+    "data",
+    Traces.WITH_IDS,
+    (
+        Rule(
+            Category.BUFFER,
+            "persistent, used only inside modules, and not shaped like the batch",
+            _module_state,
+        ),
+        Rule(Category.INPUT, "flows into the model and depends on no weight", _fed_to_model),
+    ),
+)
+
+DATA_WITHOUT_IDS = Pass(
+    "data",
+    Traces.WITHOUT_IDS,
+    (
+        Rule(
+            Category.INPUT,
+            "allocated before a forward pass, and alive when it starts",
+            _ready_for_forward,
+        ),
+    ),
+)

@@ -1,67 +1,85 @@
-"""The pass for gradients that no one has stated."""
+"""The passes for gradients that the source does not report.
+
+A backward pass exists to leave gradients behind, and frees everything else that it allocates,
+except kernels' workspaces. The graph shows the gradients that AccumulateGrad stores.
+`autograd.grad` and FSDP bypass it, and a recording may start or end between two passes, so the
+other rules use whichever end of a gradient's lifetime was recorded.
+"""
 
 from memprof.graph.matching import in_scope
 from memprof.graph.phases import BACKWARD
-from memprof.graph.run_index import RunIndex
-from memprof.inference.labels import Labels
-from memprof.semantics.autograd import SEEDING
-from memprof.semantics.optimizers import ZERO_GRAD
-from memprof.trace import NEVER, Category, Evidence, Mask
+from memprof.inference.backward_results import (
+    outlives_backward,
+    outlives_backward_with_gradient_size,
+)
+from memprof.inference.rules.rule import Pass, Rule, RuleContext, Traces
+from memprof.semantics import optimizers
+from memprof.trace import NEVER, Category, Mask
 from memprof.trace.columns import mask_of
 
 
-def find_gradients(run: RunIndex, labels: Labels) -> Labels:
-    """A backward pass exists to leave gradients behind, and frees all else that it makes. The
-    graph shows those that AccumulateGrad stores. `autograd.grad` and FSDP go around it, and a
-    recording may start or end between the passes, so the other rules take whichever end of a
-    gradient's life was seen."""
-    allocations = run.trace.allocations
-    may_be_workspace = (allocations.tensor < 0) & (allocations.end == NEVER) & ~run.lifetimes.on_cpu
-    return (
-        labels.give(Category.GRADIENT, "kept or added to by AccumulateGrad", _accumulated(run))
-        .give(Category.GRADIENT, "filled by backward and read by the optimizer", _stepped(run))
-        .give(Category.GRADIENT, "cleared by zero_grad", cleared(run))
-        .give(
-            Category.GRADIENT, "made by backward and alive after it", left(run) & ~may_be_workspace
-        )
-    )
-
-
-def cleared(run: RunIndex) -> Mask:
-    """Filled with zeros there, or old and freed there."""
-    trace = run.trace
-    is_zeroed = run.usage.written_by(in_scope(trace, ZERO_GRAD, trace.ops.start))
-    return is_zeroed | (
-        run.lifetimes.is_preexisting & in_scope(trace, ZERO_GRAD, trace.allocations.end)
-    )
-
-
-def left(run: RunIndex) -> Mask:
-    """Made by backward and alive after it, and no part of a graph for a later pass."""
-    is_for_later = run.is_saved | run.usage.made_by(run.nested.keeps_graph | run.nested.recomputes)
-    outlives = (run.lifetimes.phase == BACKWARD) & run.lifetimes.outlives_span
-    found: Mask = outlives & ~is_for_later & ~is_seed(run)
-    return found
-
-
-def is_seed(run: RunIndex) -> Mask:
-    """The ones that backward starts from, which are made ahead of any node."""
-    if run.trace.has(Evidence.OPERATORS):
-        return ~run.usage.made_by(run.autograd.node >= 0)
-    return run.usage.made_under(SEEDING)
-
-
-def _accumulated(run: RunIndex) -> Mask:
-    """A reentrant checkpoint's input is a leaf too, but its gradient dies inside the pass."""
-    lifetimes = run.lifetimes
-    _, stored, _ = run.arrivals
+def _accumulated(context: RuleContext) -> Mask:
+    """A reentrant checkpoint's input is a leaf too, but its gradient is freed inside the pass."""
+    lifetimes = context.run.lifetimes
+    _, stored, _ = context.run.arrivals
     lasts = lifetimes.is_preexisting | ((lifetimes.phase == BACKWARD) & lifetimes.outlives_span)
     found: Mask = mask_of(stored, len(lasts)) & lasts
     return found
 
 
-def _stepped(run: RunIndex) -> Mask:
-    usage = run.usage
+def _read_by_optimizer(context: RuleContext) -> Mask:
+    run, usage = context.run, context.run.usage
     is_written = usage.written_by(run.phases.of_op == BACKWARD) & ~usage.in_forward
     found: Mask = ((run.lifetimes.phase == BACKWARD) | is_written) & usage.in_update
     return found
+
+
+def _cleared(context: RuleContext) -> Mask:
+    """Selects what zero_grad fills with zeros, and the preexisting tensors that it frees."""
+    run, trace = context.run, context.run.trace
+    is_zeroed = run.usage.written_by(in_scope(trace, optimizers.ZERO_GRAD, trace.ops.start))
+    is_freed = in_scope(trace, optimizers.ZERO_GRAD, trace.allocations.end)
+    return is_zeroed | (run.lifetimes.is_preexisting & is_freed)
+
+
+def _left_by_backward(context: RuleContext) -> Mask:
+    run, allocations = context.run, context.run.trace.allocations
+    may_be_workspace: Mask = (
+        (allocations.tensor < 0) & (allocations.end == NEVER) & ~run.lifetimes.on_cpu
+    )
+    return outlives_backward(run) & ~may_be_workspace
+
+
+def _copied_by_accumulate_grad(context: RuleContext) -> Mask:
+    run = context.run
+    return run.usage.made_by(run.autograd.accumulates) & run.lifetimes.outlives_span
+
+
+def _left_with_gradient_size(context: RuleContext) -> Mask:
+    return outlives_backward_with_gradient_size(context.run)
+
+
+GRADIENTS = Pass(
+    "gradients",
+    Traces.WITH_IDS,
+    (
+        Rule(Category.GRADIENT, "stored or added to by AccumulateGrad", _accumulated),
+        Rule(
+            Category.GRADIENT, "written by backward and read by the optimizer", _read_by_optimizer
+        ),
+        Rule(Category.GRADIENT, "cleared by zero_grad", _cleared),
+        Rule(Category.GRADIENT, "allocated by backward, and alive after it", _left_by_backward),
+    ),
+)
+
+GRADIENTS_WITHOUT_IDS = Pass(
+    "gradients",
+    Traces.WITHOUT_IDS,
+    (
+        Rule(Category.GRADIENT, "copied by AccumulateGrad", _copied_by_accumulate_grad),
+        Rule(Category.GRADIENT, "cleared by zero_grad", _cleared),
+        Rule(
+            Category.GRADIENT, "allocated by backward, and alive after it", _left_with_gradient_size
+        ),
+    ),
+)

@@ -6,7 +6,8 @@ from memprof.graph.matching import ops_named
 from memprof.graph.phases import FORWARD
 from memprof.graph.run_index import RunIndex
 from memprof.inference.labels import Labels
-from memprof.inference.rules.weight_signs import (
+from memprof.inference.rules.rule import RuleContext
+from memprof.inference.rules.weight_evidence import (
     data_of_layers,
     receives_gradient,
     right_operands,
@@ -17,12 +18,12 @@ from memprof.trace import Category, Evidence, Ints, Mask, pick
 from memprof.trace.columns import group_ids, mask_of, scatter_max, scatter_min
 
 
-def made_late(run: RunIndex, labels: Labels) -> Mask:
+def created_in_forward(context: RuleContext) -> Mask:
     """Such a weight is made once and kept, where noise is made again in each pass. It is made from
     no other tensor, as a cast or a cache is, unless it goes on to be trained pass after pass."""
-    usage = run.usage
+    run, labels, usage = context.run, context.labels, context.run.usage
     made: Mask = labels.missing & (run.lifetimes.phase == FORWARD) & usage.in_forward
-    made &= ~usage.made_by(run.autograd.makes_node) & ~usage.stated(Category.ACTIVATION)
+    made &= ~usage.made_by(run.autograd.makes_node) & ~usage.reported_as(Category.ACTIVATION)
     made &= ~usage.used_in(usage.as_argument(operators.STATISTICS_ARGUMENTS))
     is_lazy = made & usage.made_under(marks.MATERIALIZING)
     if not (made & run.lifetimes.is_never_freed).any():
