@@ -1,6 +1,7 @@
-"""How much of a model's weights is found in files that say least about them.
+"""Measures the share of a model's preexisting weights that memprof finds with the least evidence.
 
-Each model runs on the CPU, and is warm when the recording starts. The truth is its own tensors.
+Each model runs on the CPU, and is warmed up before the recording starts. The ground truth is the
+size of its parameters.
 """
 
 import gc
@@ -21,7 +22,7 @@ MODELS = [name for name in CASES if name not in ("mamba", "deberta", "wav2vec2",
 
 
 def loop(case, kind, scale=3):
-    """A warm step, and the bytes of the model's weights."""
+    """Returns a step function that has run once, and the bytes of the model's weights."""
     torch.manual_seed(0)
     model, batch = case.build(scale).train(kind != "infer"), case.batch(2, scale)
     weights = list(model.parameters())
@@ -44,7 +45,7 @@ def loop(case, kind, scale=3):
 
 
 def found_in(step, folder):
-    """The bytes of parameters in a snapshot, and in a Chrome trace with shapes and no stacks."""
+    """Returns the parameter bytes found in a snapshot, and in a Chrome trace without stacks."""
     with memprof.record() as recording:
         step(), step()
     (folder / "snapshot").write_bytes(as_snapshot(memprof.categorize(recording)))

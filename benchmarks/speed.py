@@ -21,7 +21,7 @@ def theirs(prof):
 
 def growth(tool, steps):
     step = common.gpt2_step()
-    tool(common.profiled(step, 1))  # imports are no part of the growth
+    tool(common.profiled(step, 1))  # so that imports do not count as growth
     prof = common.profiled(step, steps)
     return common.memory_growth(lambda: tool(prof))
 

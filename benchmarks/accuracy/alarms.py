@@ -17,7 +17,7 @@ from workloads import WORKLOADS, Workload
 
 import memprof
 
-LEAKING = {"leak"}  # the workload that is meant to
+LEAKING = {"leak"}  # the one workload that does leak
 CAUSAL = (
     "gpt2 llama mistral mixtral qwen2 qwen3 gemma gemma2 phi phi3 opt bloom falcon gpt_neox gptj "
     "olmo mamba"
@@ -72,7 +72,7 @@ def profile_of(name):
 
 
 def judged(name):
-    """The findings, and whether any of them, or `leaks()`, raises an alarm."""
+    """Returns the findings, and whether any of them, or `leaks()`, raises an alarm."""
     profile = profile_of(name)
     found = profile.findings()
     is_alarm = found["kind"].isin(["leak", "no_grad"]) | found["message"].str.contains("cycle")

@@ -6,7 +6,7 @@ TOOL is one of:
 
     torch    PyTorch's own export_memory_timeline
     result   memprof.categorize on a plain torch.profiler result
-    record   memprof.categorize on memprof.record(); no byte is excused
+    record   memprof.categorize on memprof.record(); every live byte counts
     chrome   memprof.load on the exported Chrome trace alone
 
 `error` is the share of bytes that are wrong at the probes. The peak usually

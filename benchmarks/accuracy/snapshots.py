@@ -1,4 +1,4 @@
-"""A recording, written as the snapshot that CUDA's allocator would give of the same run."""
+"""Converts a recording to the snapshot that CUDA's allocator would write for the same run."""
 
 import pickle
 from operator import itemgetter
@@ -7,8 +7,8 @@ import pandas as pd
 
 
 def as_snapshot(profile, has_history=True, until=None):
-    """Backward's thread has no Python stack. Blocks from before the recording have none either.
-    At `until` a request fails, and the snapshot is taken."""
+    """Returns the pickled snapshot. Blocks from backward or from before the recording have no
+    Python stack. If `until` is a time, a request fails then, and the snapshot ends there."""
     rows = profile.allocations
     rows = rows[(rows["device"] == profile.devices[0]) & (rows["bytes"] > 0)]
     history, blocks = [], []

@@ -1,8 +1,8 @@
-"""Following each AccumulateGrad back through the graph to the tensor whose gradient it stores.
+"""Follows each AccumulateGrad back through the graph to the leaf whose gradient it stores.
 
-    leaf -read-> forward operator -undone-> backward node -feeds-> AccumulateGrad
+    leaf -read-> forward operator -grad_fn-> backward node -feeds-> AccumulateGrad
 
-The event itself names only the gradient.
+The profiler's event names only the gradient.
 """
 
 from collections import defaultdict
@@ -20,8 +20,8 @@ from memprof.trace.shapes import element_counts
 
 class Accumulation(NamedTuple):
     node: int  # the AccumulateGrad
-    feeder: int  # these two are NONE where they were not recorded
-    forward: int
+    feeder: int  # the backward node that computed the gradient, or NONE if it was not recorded
+    forward: int  # that node's forward operator, or NONE
     incoming: Tensor
     gradient: Tensor  # what is left in `.grad`
 
@@ -29,18 +29,18 @@ class Accumulation(NamedTuple):
 class Leaf(NamedTuple):
     tensor: Tensor
     accumulation: Accumulation
-    is_sure: bool  # no other leaf of that operator has its size
+    is_unambiguous: bool  # no other leaf of the forward operator has the same size
 
 
 def find_accumulations(
     trace: Trace, autograd: Autograd, lifetimes: Lifetimes, flow: FlowGraph
 ) -> Iterator[Accumulation]:
-    """AccumulateGrad adds to the gradient that exists. With none, it keeps the one that comes in,
-    or a copy if that is badly laid out."""
+    """Yields each run of AccumulateGrad. It adds to an existing gradient. If there is none, it
+    stores the incoming gradient, or a copy if that has the wrong memory layout."""
     is_node = autograd.accumulates & (autograd.function == np.arange(len(trace.ops)))
     for node in np.flatnonzero(is_node).tolist():
         for incoming in flow.before(node, READ)[:1]:
-            # Its hooks run beside it, and may write to a bucket or to the weight.
+            # This leaves out the node's hooks, which may write to a bucket or to the weight.
             own = [op for op in flow.after(node, RUNS) if trace.ops.parent[op] == node]
             added_to = [each for op in own for each in flow.after(op, WRITTEN)]
             made = [each for op in own for each in flow.after(op, MADE)]
@@ -54,11 +54,11 @@ def find_accumulations(
 def find_leaves(
     trace: Trace, flow: FlowGraph, accumulations: list[Accumulation], candidates: Mask
 ) -> Iterator[Leaf]:
-    """The leaf of each AccumulateGrad, if it is among the `candidates`.
+    """Yields the leaf of each AccumulateGrad, if that leaf is among the `candidates`.
 
-    It is an input of the forward operator, and has as many elements as its gradient; the shapes
-    differ if the operator was given a transposed view. Leaves of one size, such as a norm's weight
-    and bias, get gradients that were allocated in the order of the arguments.
+    The leaf is an input of the forward operator with as many elements as the gradient. Their shapes
+    differ if the operator received a transposed view. Leaves of the same size, such as a norm's
+    weight and bias, get gradients that were allocated in the order of the arguments.
     """
     uses = trace.uses
     elements = element_counts(trace.strings, uses.shape)
@@ -74,4 +74,4 @@ def find_leaves(
         sized = uses.allocation[own][elements[own] == size].tolist()
         offered = [inputs[each] for each in sized if each in inputs and candidates[each]]
         for tensor, each in zip(offered, arrived, strict=False):
-            yield Leaf(tensor, each, is_sure=len(offered) == len(arrived) == 1)
+            yield Leaf(tensor, each, is_unambiguous=len(offered) == len(arrived) == 1)

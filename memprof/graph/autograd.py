@@ -1,4 +1,5 @@
-"""Which backward node each operator runs in, and which forward operator that node undoes."""
+"""Links each operator to the backward node that it runs in, and each node to its forward
+operator."""
 
 from dataclasses import dataclass
 
@@ -14,18 +15,18 @@ from memprof.trace.nesting import latest, nearest
 class Autograd:
     """Columns over the operators."""
 
-    node: Ints  # the backward node that it is, or runs in: the engine's event, where there is one
-    function: Ints  # that node's own event, which is given the gradients
-    is_engine: Mask  # whether it is the engine's event around a node
-    is_inside: Mask  # whether it is neither of the two, but runs in them
-    last_inside: Ints  # the last operator that does, in the same node
-    forward: Ints  # the operator that made that node
-    accumulates: Mask  # whether that node is an AccumulateGrad
-    feeder: Ints  # if so, the node that gave it its gradient
-    makes_node: Mask  # whether it added to an autograd graph
+    node: Ints  # the operator's backward node: the engine's event, if that was recorded
+    function: Ints  # that node's own event, whose inputs are the gradients
+    is_engine: Mask  # whether the operator is the engine's event around a node
+    is_inside: Mask  # whether it runs in a node, and is neither of those two events
+    last_inside: Ints  # the last operator that runs in the same node
+    forward: Ints  # the forward operator that created the node
+    accumulates: Mask  # whether the node is an AccumulateGrad
+    feeder: Ints  # for an AccumulateGrad, the node that computed its gradient
+    makes_node: Mask  # whether the operator added a node to an autograd graph
 
 
-def link(trace: Trace) -> Autograd:
+def link_autograd(trace: Trace) -> Autograd:
     ops = trace.ops
     is_engine = trace.strings.where(ops.name, lambda name: name.startswith(ENGINE))
     is_function = ops.record_scope == RecordScope.BACKWARD_FUNCTION
@@ -42,16 +43,16 @@ def link(trace: Trace) -> Autograd:
     inner = np.flatnonzero(is_inside)
     last_inside = pick(scatter_max(node[inner], inner, len(ops)), node)
     forward[nodes], advances = _makers(ops, numbered, nodes)
-    is_rerun = is_inside & (pick(ops.sequence, last_inside) < 0)  # unlike a double backward's
-    is_rerun |= is_inside & pick(mask_of(pick(node, ops.parent[nodes]), len(ops)), node, False)
-    forward[nodes] = _apart_from_reruns(
-        ops, node, is_inside, is_rerun, numbered, nodes, forward[nodes]
+    is_recomputed = is_inside & (pick(ops.sequence, last_inside) < 0)  # not a double backward
+    is_recomputed |= is_inside & pick(mask_of(pick(node, ops.parent[nodes]), len(ops)), node, False)
+    forward[nodes] = _corrected_for_recomputation(
+        ops, node, is_inside, is_recomputed, numbered, nodes, forward[nodes]
     )
-    # A pass that was not recorded must not be taken for one from before the gap.
+    # A node whose forward pass ran in a gap must not be linked to an operator before that gap.
     part = trace.gaps.part_at(ops.start)
     is_lost = (pick(part, forward) < part) & (pick(ops.sequence, forward) != ops.sequence)
     forward[is_lost] = NONE
-    # AccumulateGrad has no number, but the engine runs it right after the node that feeds it.
+    # AccumulateGrad has no sequence number, but it runs right after the node that feeds it.
     leaves = np.flatnonzero(is_node & is_leaf)
     feeder = np.full(len(ops), NONE)
     feeder[leaves] = pick(nodes, latest(ops.thread[nodes], nodes, ops.thread[leaves], leaves))
@@ -69,28 +70,30 @@ def link(trace: Trace) -> Autograd:
     )
 
 
-def _apart_from_reruns(
+def _corrected_for_recomputation(
     ops: Ops,
     node: Ints,
     is_inside: Mask,
-    is_rerun: Mask,
+    is_recomputed: Mask,
     numbered: Ints,
     nodes: Ints,
     makers: Ints,
 ) -> Ints:
-    """On a GPU, backward has a thread of its own, whose count runs beside that of forward. What
-    it recomputes makes only the nodes that a reentrant checkpoint runs inside its own."""
-    if not is_rerun[numbered].any():
+    """Corrects `makers` for recomputation. On a GPU, backward has its own thread, whose sequence
+    numbers overlap those of forward. Recomputed operators create only the nodes that a reentrant
+    checkpoint runs inside its own node."""
+    if not is_recomputed[numbered].any():
         return makers
-    outer, _ = _makers(ops, numbered[~is_rerun[numbered]], nodes)
+    outer, _ = _makers(ops, numbered[~is_recomputed[numbered]], nodes)
     nested, _ = _makers(ops, numbered[is_inside[numbered]], nodes)
     found = np.where(pick(node, ops.parent[nodes]) >= 0, nested, outer)
     return np.where(found >= 0, found, makers)
 
 
 def _makers(ops: Ops, numbered: Ints, nodes: Ints) -> tuple[Ints, Mask]:
-    """Each thread counts its nodes, and an operator records the count as it starts. So node n
-    was made by the last operator whose count was at most n."""
+    """Returns the operator that created each of `nodes`, and which operators advanced the sequence
+    number. Each thread numbers its nodes, and an operator records the next number as it starts. So
+    node n was created by the last operator whose number was at most n."""
     maker, gap = np.full(len(nodes), NONE), np.full(len(nodes), NEVER)
     advances = np.zeros(len(ops), bool)
     wanted = ops.sequence[nodes]

@@ -1,11 +1,11 @@
-"""The data-flow graph, and the questions that are put to it.
+"""The data-flow graph, and its queries.
 
 A node is an operator (its row in the trace), a tensor version `(TensorKey, version)`, or the
 backward node of a forward operator that never ran (`UnexecutedNode`). The edges are:
 
     operator -made-> tensor -read-> operator -written-> the tensor's next version
     tensor -saved-> backward node
-    forward operator -undone-> backward node -runs-> an operator inside it
+    forward operator -grad_fn-> backward node -runs-> an operator inside it
     backward node -feeds-> AccumulateGrad
 """
 
@@ -42,21 +42,22 @@ def id_of(tensor: Tensor) -> int:
 class Saves(Table):
     allocation: Ints
     node: Ints  # the backward node that needs it, or NONE if that never ran
-    forward: Ints  # the operator that the node undoes, or NONE if that was not recorded
+    forward: Ints  # the node's forward operator, or NONE if that was not recorded
 
 
 class FlowGraph:
-    """Questions take and give masks over the trace's operators or its allocations. Without tensor
-    ids the graph is empty, and is not to be asked."""
+    """Queries take and return masks over the trace's operators or its allocations. A trace without
+    tensor ids has an empty graph, which must not be queried."""
 
     def __init__(self, builder: Builder, tensors: list[Tensor], firsts: Ints, op_count: int):
-        """`tensors` are by allocation, and `firsts` says where each starts, and the last ends."""
+        """`tensors` are sorted by allocation. `firsts` has the position of each allocation's first
+        version, followed by the number of tensors."""
         self.graph, self.tensors = builder.graph, tensors
         # The graph's own dictionaries of neighbours. Its views take five times as long to read.
         self.successors: Neighbours = builder.successors
         self.predecessors: Neighbours = builder.predecessors
         self.backward_nodes: list[int | UnexecutedNode] = []
-        self._answers: dict[tuple[bytes, ...], Mask] = {}
+        self._dependents: dict[tuple[bytes, ...], Mask] = {}
         self._firsts, self._op_count = firsts, op_count
         self._allocation = np.repeat(np.arange(len(firsts) - 1), np.diff(firsts))
 
@@ -67,7 +68,8 @@ class FlowGraph:
         return [other for other, edge in self.predecessors[node].items() if kind in edge]
 
     def producers_of(self, op: int, tensors: Callable[[Tensor], bool] = bool) -> list[int]:
-        """The operators that made or last wrote what `op` reads, or those of it that are chosen."""
+        """Returns the operators that created or last wrote the inputs of `op` that `tensors`
+        accepts."""
         before = self.predecessors
         read = [each for each, edge in before[op].items() if READ in edge and tensors(each)]
         return [producer for each in read for producer in before[each]]
@@ -82,41 +84,42 @@ class FlowGraph:
         return mask_of(np.array(ops, np.int64), self._op_count)
 
     def inputs_of(self, ops: Mask) -> Mask:
-        return self._tensors_beside(ops, self.predecessors, READ)
+        return self._adjacent_tensors(ops, self.predecessors, READ)
 
     def results_of(self, ops: Mask) -> Mask:
-        return self._tensors_beside(ops, self.successors, MADE)
+        return self._adjacent_tensors(ops, self.successors, MADE)
 
     def dependents(self, allocations: Mask, within: Mask | bool = True) -> Mask:
-        """The operators that read these, or anything computed from them by those `within`."""
-        question = tuple(np.packbits(mask).tobytes() for mask in (allocations, within))
-        if question not in self._answers:  # several passes ask what depends on the weights
-            self._answers[question] = self.downstream(self.readers_of(allocations) & within, within)
-            self._answers[question].setflags(write=False)
-        return self._answers[question]
+        """Selects the operators in `within` that read `allocations`, directly or through other
+        operators in `within`."""
+        key = tuple(np.packbits(mask).tobytes() for mask in (allocations, within))
+        if key not in self._dependents:  # several passes ask what depends on the weights
+            self._dependents[key] = self.downstream(self.readers_of(allocations) & within, within)
+            self._dependents[key].setflags(write=False)
+        return self._dependents[key]
 
     def downstream(self, ops: Mask, within: Mask | bool = True) -> Mask:
-        """`ops`, and every operator that depends on one of them through those `within`."""
+        """Selects `ops`, and every operator that depends on them through operators in `within`."""
         return self._reach(ops, within, self._consumers)
 
     def upstream(self, ops: Mask, within: Mask | bool = True) -> Mask:
-        """`ops`, and every operator that one of them depends on through those `within`."""
+        """Selects `ops`, and every operator that they depend on through operators in `within`."""
         return self._reach(ops, within, self.producers_of)
 
     def passings(self) -> tuple[Ints, Ints, Ints]:
-        """Each time that a tensor goes from one operator to another: the first operator, the
-        second, and the tensor's position in `tensors`."""
+        """Returns three columns, with a row for each time that a tensor goes from one operator to
+        another: the producer, the reader, and the tensor's position in `tensors`."""
         after = list(map(self.successors.__getitem__, self.tensors))
         producer = [next(iter(self.predecessors[tensor]), NONE) for tensor in self.tensors]
         tensor = np.repeat(np.arange(len(after)), np.fromiter(map(len, after), np.int64))
         is_read = [READ in edge for edges in after for edge in edges.values()]
         reader = np.fromiter(compress(chain.from_iterable(after), is_read), np.int64)
         tensor = tensor[np.array(is_read, bool)]
-        giver = np.array(producer, np.int64)[tensor]
-        return giver[giver >= 0], reader[giver >= 0], tensor[giver >= 0]
+        source = np.array(producer, np.int64)[tensor]
+        return source[source >= 0], reader[source >= 0], tensor[source >= 0]
 
     def saves(self) -> Saves:
-        """What backward will need."""
+        """Returns the tensors that are saved for backward."""
         before, rows = self.predecessors, []
         for node in self.backward_nodes:
             saved = [tensor for tensor, edge in before[node].items() if SAVED in edge]
@@ -127,7 +130,8 @@ class FlowGraph:
         return Saves.from_rows(rows)
 
     def search(self, source: Any, neighbours: Callable[[Any], Iterable[Any]]) -> Iterator[Any]:
-        """The edges of a breadth-first search, as pairs, along what `neighbours` picks."""
+        """Yields the edges of a breadth-first search from `source`, along what `neighbours`
+        returns."""
         return nx.generic_bfs_edges(self.graph, source, neighbours)
 
     def _consumers(self, op: int) -> list[int]:
@@ -144,17 +148,17 @@ class FlowGraph:
         sources = np.flatnonzero(ops).tolist()
         if not sources:
             return ops
-        is_never_freed = (within & ~ops).tolist()
+        may_enter = (within & ~ops).tolist()
 
-        # networkx searches from one source, so the first is taken to lead to the others.
+        # networkx searches from one source, so the first source is linked to the others.
         def neighbours(op: int) -> Iterable[int]:
-            onward = filter(is_never_freed.__getitem__, step(op))
+            onward = filter(may_enter.__getitem__, step(op))
             return chain(sources, onward) if op == sources[0] else onward
 
         found = [op for _, op in self.search(sources[0], neighbours)]
         return ops | mask_of(np.array(found, np.int64), self._op_count)
 
-    def _tensors_beside(self, ops: Mask, neighbours: Neighbours, kind: str) -> Mask:
+    def _adjacent_tensors(self, ops: Mask, neighbours: Neighbours, kind: str) -> Mask:
         found = [
             tensor[0].allocation_id
             for op in np.flatnonzero(ops).tolist()

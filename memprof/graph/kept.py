@@ -1,7 +1,8 @@
-"""Memory in a file that the profiler itself may have kept alive.
+"""Finds memory in a file that the profiler itself may have kept alive.
 
-With shapes on, a plain profiler keeps the tensors inside `torch.func` wrappers and compressed
-sparse tensors until it stops. A file does not say which those were, nor when they would have gone.
+With `record_shapes=True`, a plain profiler keeps the tensors inside `torch.func` wrappers and
+compressed sparse tensors until it stops. A file does not say which tensors those were, nor when
+they would have been freed.
 """
 
 import numpy as np
@@ -14,7 +15,8 @@ from memprof.trace.columns import mask_of, scatter_max
 
 
 def cannot_tell_wrappers(run: RunIndex) -> bool:
-    """Whether the profiler recorded inputs, and the trace has only their shapes."""
+    """Whether the profiler recorded inputs, but the trace has only their shapes, and so cannot
+    identify the tensors that the profiler kept."""
     trace = run.trace
     return not trace.has(Evidence.LIVE_PROCESS) and bool((trace.ops.shapes >= 0).any())
 
@@ -24,17 +26,17 @@ def maybe_kept_by_profiler(run: RunIndex) -> Mask:
     trace, lifetimes = run.trace, run.lifetimes
     is_never_freed = lifetimes.is_never_freed & ~lifetimes.is_preexisting
     in_transform = under(trace, TRANSFORMED)
-    is_made_there = pick(in_transform, run.places.made_at, False)
-    is_made_there |= pick(in_transform, trace.allocations.frame, False)
+    is_from_transform = pick(in_transform, run.places.made_at, False)
+    is_from_transform |= pick(in_transform, trace.allocations.frame, False)
     is_wrapping = pick(in_transform, trace.ops.frame, False)
     if run.has_flow and is_wrapping.any():
-        # A live reader has dealt with this, unless an earlier version of memprof saved the file.
-        # Then most of what the transforms used is still there, with no holder.
+        # The live reader corrects these lifetimes, but an earlier version of memprof did not. In
+        # its files, most tensors that the transforms used are never freed, and have no holder.
         is_used = run.usage.used_by(is_wrapping) & ~lifetimes.is_preexisting & ~lifetimes.is_scratch
         if 2 * (is_used & is_never_freed).sum() > is_used.sum():
             holds = trace.holds
             is_late = holds.time > run.usage.last_time[holds.allocation]
-            is_wrapped = is_made_there | (is_used & (trace.has(Evidence.HOLDERS)))
+            is_wrapped = is_from_transform | (is_used & (trace.has(Evidence.HOLDERS)))
             return (
                 is_never_freed
                 & is_wrapped
@@ -44,10 +46,10 @@ def maybe_kept_by_profiler(run: RunIndex) -> Mask:
         return np.zeros_like(is_never_freed)
     is_sparse = ops_named(trace, MAKES_COMPRESSED_SPARSE)
     is_sparse |= pick(is_sparse, run.autograd.node, False)
-    is_kept = is_never_freed & (is_made_there | run.usage.made_by(is_sparse))
+    is_kept = is_never_freed & (is_from_transform | run.usage.made_by(is_sparse))
     if not is_kept.any():
         return is_kept
-    # The arguments are wrapped too, and those are made earlier in the step.
+    # A transform also wraps its arguments, which are allocated earlier in the step.
     start, calls = trace.allocations.start, trace.ops.start[is_wrapping | is_sparse]
     step, called_in = run.steps.at(start) + 1, run.steps.at(calls) + 1
     last_call = scatter_max(called_in, calls, int(np.append(step, called_in).max()) + 1, BEFORE)

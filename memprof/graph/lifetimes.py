@@ -1,4 +1,4 @@
-"""When each allocation came and went, measured against the operators and phases."""
+"""The lifetime of each allocation, relative to the operators and phases."""
 
 from dataclasses import dataclass
 
@@ -15,16 +15,16 @@ from memprof.trace.shapes import LARGEST_NUMBER
 class Lifetimes:
     """Columns over the allocations."""
 
-    is_preexisting: Mask  # the recorder did not see its making
-    is_never_freed: Mask  # nor this one's end
+    is_preexisting: Mask  # allocated before the recording, or in a gap
+    is_never_freed: Mask  # alive after the recording, or freed in a gap
     on_cpu: Mask
-    phase: Ints  # in which it was made, or NONE
-    span: Ints  # likewise
+    phase: Ints  # the phase that allocated it, or NONE
+    span: Ints  # the phase span that allocated it, or NONE
     outlives_span: Mask
-    is_scratch: Mask  # freed inside the operator that made it
-    is_given: Mask  # not computed by the model: old, or made outside any pass
-    is_persistent: Mask  # given, and old or never freed
-    freeing_node: Ints
+    is_scratch: Mask  # freed inside the operator that allocated it
+    is_given: Mask  # not computed by the model: preexisting, or allocated outside any pass
+    is_persistent: Mask  # `is_given`, and preexisting or never freed
+    freeing_node: Ints  # the backward node that freed it, or NONE
 
 
 def find_lifetimes(trace: Trace, autograd: Autograd, phases: Phases) -> Lifetimes:
@@ -38,7 +38,7 @@ def find_lifetimes(trace: Trace, autograd: Autograd, phases: Phases) -> Lifetime
             spans.end,
             allocations.end <= pick(trace.ops.end, allocations.op, BEFORE),
         )
-    else:  # a snapshot shows only requests, so a phase is sure to be over when the next one starts
+    else:  # a snapshot has only allocations, so a phase is known to be over when the next starts
         over = np.append(spans.start[1:], NEVER - 1)[: len(spans)]
         is_scratch = np.zeros(len(allocations), bool)
     return Lifetimes(
@@ -56,9 +56,9 @@ def find_lifetimes(trace: Trace, autograd: Autograd, phases: Phases) -> Lifetime
 
 
 def _made_in(trace: Trace, phases: Phases) -> tuple[Ints, Ints]:
-    """The phase and the stretch in which each allocation was made."""
+    """Returns the phase and the phase span in which each allocation was made."""
     op, time, spans = trace.allocations.op, trace.allocations.start, phases.spans
-    # A number is wrapped in a tensor just ahead of the operator that it is for.
+    # A Python number is wrapped in a tensor just before the operator that takes it.
     following = np.searchsorted(trace.ops.start, time)
     is_number = (following < len(trace.ops)) & (trace.allocations.bytes <= LARGEST_NUMBER)
     span = pick(phases.span_of_op, np.where((op < 0) & is_number, following, op))

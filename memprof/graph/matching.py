@@ -1,4 +1,4 @@
-"""Finding the operators, scopes and frames that `semantics` names."""
+"""Finds the operators, scopes and frames that `semantics` names."""
 
 import re
 
@@ -11,7 +11,7 @@ from memprof.trace.nesting import covered, depths, nearest
 
 
 def ops_named(trace: Trace, pattern: re.Pattern[str] | str) -> Mask:
-    """A text is the whole name."""
+    """Selects the operators whose name matches a pattern, or equals a string."""
     if isinstance(pattern, str):
         found: Mask = trace.ops.name == trace.strings.find(pattern)
         return found
@@ -33,13 +33,15 @@ def under(trace: Trace, code: Code) -> Mask:
 
 
 def is_in(trace: Trace, code: Code) -> Mask:
+    """For each frame, whether the frame itself is in `code`."""
     frames, where = trace.frames, trace.strings.where
     matches = where(frames.file, re.compile(code.file).search)
     return matches & where(frames.function, re.compile(code.function).match)
 
 
 def calls_running(trace: Trace, frame: Ints, is_around: bool = False) -> Ints:
-    """Given a frame of each operator's stack, the module call that it runs in, or that it makes."""
+    """`frame` is a frame of each operator's stack. Returns the module call that the frame runs in,
+    or with `is_around` the module call that the frame makes."""
     parent = trace.frames.parent
     entrance = nearest(parent, is_in(trace, MODULE_CODE))
     depth = pick(depths(pick(entrance, parent)), entrance)

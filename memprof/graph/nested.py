@@ -14,7 +14,7 @@ from memprof.trace.columns import scatter_add
 class Nested:
     """Columns over the operators."""
 
-    keeps_graph: Mask  # of a backward pass that is itself recorded, as `create_graph=True` asks
+    keeps_graph: Mask  # the operators of a backward pass with `create_graph=True`
     recomputes: Mask  # forward operators that checkpointing runs again inside a backward node
 
 
@@ -26,8 +26,8 @@ def find_nested(trace: Trace, autograd: Autograd, phases: Phases) -> Nested:
 
 
 def _keeps_graph(trace: Trace, autograd: Autograd, phases: Phases) -> Mask:
-    """In such a pass most nodes end with gradients still enabled. Recomputation enables them too,
-    but only until the node's real work starts."""
+    """Selects the backward passes with `create_graph=True`. In those, most nodes end with grad mode
+    enabled. Recomputation enables it too, but only until the node's own work starts."""
     ops, node, span = trace.ops, autograd.node, phases.span_of_op
     last = np.flatnonzero(autograd.last_inside == np.arange(len(ops)))
     votes = scatter_add(span[last], np.where(ops.sequence[last] >= 0, 1, -1), len(phases.spans))

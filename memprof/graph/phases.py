@@ -1,4 +1,4 @@
-"""Cutting a run into forward, backward, optimizer and other work."""
+"""Divides a run into forward, backward, optimizer and other work."""
 
 from dataclasses import dataclass
 
@@ -22,37 +22,37 @@ FORWARD, BACKWARD, OPTIMIZER, OTHER = range(len(PHASES))
 @dataclass(frozen=True, eq=False)
 class Phases:
     of_op: Ints  # an index into PHASES
-    runs_model: Mask  # operators that are surely part of a forward pass
+    runs_model: Mask  # operators that are certainly part of a forward pass
     span_of_op: Ints  # a row of `spans`
-    spans: Spans  # each of one phase, whose index is in `name`
+    spans: Spans  # consecutive operators of one phase, whose index is in `name`
     updates: Spans  # the optimizer's steps, hand-written ones too
 
     def trains(self) -> bool:
         return bool(np.isin(self.spans.name, (BACKWARD, OPTIMIZER)).any())
 
     def forward_or_other(self) -> Mask:
-        """Operators of neither a backward pass nor an optimizer's step."""
+        """Selects the operators outside backward passes and optimizer steps."""
         found: Mask = (self.of_op == FORWARD) | (self.of_op == OTHER)
         return found
 
 
-def divide(trace: Trace, autograd: Autograd) -> Phases:
+def find_phases(trace: Trace, autograd: Autograd) -> Phases:
     ops = trace.ops
     backward = _backward(trace, autograd)
     stepping = in_scope(trace, optimizers.STEP, ops.start)
     stepping |= pick(under(trace, optimizers.STEP_CODE), ops.frame, False)
-    runs_model = ~backward & _anchors(trace, autograd, stepping)
+    runs_model = ~backward & _certainly_forward(trace, autograd, stepping)
 
-    # Between two backward passes or optimizer steps, forward starts at its first sure sign.
-    # A closure, as in LBFGS, puts a forward pass inside the optimizer's step.
+    # Between two backward passes or optimizer steps, forward starts at the first operator
+    # that certainly belongs to it. A closure, as in LBFGS, puts a forward pass inside a step.
     if not stepping.any():
         stepping = _hand_written_updates(trace, backward, runs_model)
     row = np.arange(len(ops))
-    part = trace.gaps.part_at(ops.start)  # no phase goes on through a gap
+    part = trace.gaps.part_at(ops.start)  # no phase continues through a gap
     segment = np.cumsum(run_starts(backward, stepping, part)) - 1
     forward = row >= scatter_min(segment[runs_model], row[runs_model], len(ops), NEVER)[segment]
     if not runs_model.any() and (backward.any() or not len(trace.frames)):
-        forward = ~stepping  # nothing tells forward work from the rest
+        forward = ~stepping  # nothing distinguishes forward work from the rest
     phase = np.select([backward, forward, stepping], [BACKWARD, FORWARD, OPTIMIZER], OTHER)
 
     starts = run_starts(phase, part)
@@ -72,9 +72,9 @@ def divide(trace: Trace, autograd: Autograd) -> Phases:
 
 
 def from_engine(trace: Trace) -> Mask:
-    """For each frame, whether its stack is of a backward pass."""
+    """For each frame, whether its stack belongs to a backward pass."""
     found = under(trace, PYTHON_ENGINE) | under(trace, CPP_ENGINE)
-    if not trace.has(Evidence.OPERATORS):  # its own thread's stack starts inside torch
+    if not trace.has(Evidence.OPERATORS):  # the backward thread's stack starts inside torch
         frames = trace.frames
         in_hook = trace.strings.where(frames.file, HOOK_FILES.match)
         found |= nearest(frames.parent, (frames.parent == NONE) & in_hook) >= 0
@@ -85,22 +85,23 @@ def _backward(trace: Trace, autograd: Autograd) -> Mask:
     ops = trace.ops
     backward = (autograd.node >= 0) | in_scope(trace, FSDP_BACKWARD, ops.start)
     if not trace.has(Evidence.OPERATORS) and (ops.frame >= 0).any():
-        backward |= ops.frame == NONE  # on a GPU it has its own thread, with no Python stack
+        backward |= ops.frame == NONE  # on a GPU, backward's thread has no Python stack
     return backward | pick(from_engine(trace), ops.frame, False)
 
 
-def _anchors(trace: Trace, autograd: Autograd, stepping: Mask) -> Mask:
+def _certainly_forward(trace: Trace, autograd: Autograd, stepping: Mask) -> Mask:
     ops = trace.ops
-    anchors = autograd.makes_node | (ops.call >= 0) | (ops.hierarchy >= 0)
+    found = autograd.makes_node | (ops.call >= 0) | (ops.hierarchy >= 0)
     if not len(trace.calls):
         in_module = under(trace, MODULE_CODE)
-        anchors |= pick(in_module, ops.frame, False)
-        anchors |= ops_named(trace, LAYERS) & ~stepping
-    return anchors
+        found |= pick(in_module, ops.frame, False)
+        found |= ops_named(trace, LAYERS) & ~stepping
+    return found
 
 
 def _hand_written_updates(trace: Trace, backward: Mask, runs_model: Mask) -> Mask:
-    """Without an Optimizer: the work from a backward pass up to the last write to a weight."""
+    """For a run without an Optimizer: selects the operators from the end of a backward pass up to
+    the last write to a weight."""
     ops, uses, allocations = trace.ops, trace.uses, trace.allocations
     row = np.arange(len(ops))
     is_weight = mask_of(uses.allocation[runs_model[uses.op]], len(allocations))

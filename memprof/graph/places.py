@@ -11,7 +11,8 @@ from memprof.trace.nesting import covered, innermost, levels, nearest
 
 
 def scope_at(trace: Trace, time: Ints, thread: Ints) -> Ints:
-    """The innermost scope. Backward threads on a GPU inherit the scope of the main thread."""
+    """Returns the name of the innermost scope at each time. Backward threads on a GPU inherit the
+    scope of the main thread."""
     scopes = trace.scopes.take(~trace.strings.where(trace.scopes.name, PROFILER_STEP.match))
     found = innermost(scopes.start, scopes.end, scopes.thread, time, thread)
     if len(trace.ops):
@@ -22,7 +23,8 @@ def scope_at(trace: Trace, time: Ints, thread: Ints) -> Ints:
 
 
 def is_echo(trace: Trace) -> Mask:
-    """For each frame. The tracer gives the outermost function, which has no caller, as its own."""
+    """For each frame, whether it is a duplicate: the Python tracer reports the outermost function,
+    which has no caller, as its own caller."""
     frames = trace.frames
     repeats = (pick(frames.file, frames.parent) == frames.file) & (frames.parent >= 0)
     repeats &= pick(frames.function, frames.parent) == frames.function
@@ -33,7 +35,7 @@ def is_echo(trace: Trace) -> Mask:
 
 
 def stack_of(trace: Trace, frame: int) -> list[int]:
-    """Outermost first."""
+    """Returns the frames of a stack, outermost first."""
     stack = []
     while frame >= 0:
         stack.append(frame)
@@ -42,14 +44,17 @@ def stack_of(trace: Trace, frame: int) -> list[int]:
 
 
 class Places:
-    """Text codes in `strings`, which extends the trace's own pool."""
+    """The source line and the module of frames, calls and operators. They are text codes in
+    `strings`, which extends the trace's own pool."""
 
     def __init__(self, trace: Trace, autograd: Autograd, strings: Strings) -> None:
         ops = trace.ops
         frames = trace.frames
         is_source = strings.where(frames.file, is_users)
-        seems_so = strings.where(frames.file, seems_installed)
-        self.is_own = is_source & ~np.where(frames.installed >= 0, frames.installed > 0, seems_so)
+        looks_installed = strings.where(frames.file, seems_installed)
+        self.is_own = is_source & ~np.where(
+            frames.installed >= 0, frames.installed > 0, looks_installed
+        )
         self.frame_source = _lines(trace, is_source, strings)
         self.frame_caller = _lines(trace, self.is_own, strings)
         self.call_module = _module_paths(trace, autograd, strings)
@@ -57,7 +62,7 @@ class Places:
         first_run = _first_runs(trace, autograd)
         module, own_frame = module[first_run], ops.frame[first_run]
         source = pick(self.frame_source, own_frame)
-        # Recomputation calls its modules again, and so has a place of its own.
+        # Recomputation calls its modules again, and so has its own module and line.
         recomputes = pick(trace.calls.start, ops.call) >= pick(ops.start, autograd.node)
         recomputes = ((ops.call >= 0) & recomputes) | (first_run != np.arange(len(ops)))
         forward = np.where(recomputes, NONE, autograd.forward)
@@ -69,8 +74,9 @@ class Places:
 
 
 def _first_runs(trace: Trace, autograd: Autograd) -> Ints:
-    """Each operator, or the one that it repeats under a reentrant checkpoint if it has no stack of
-    its own. The Python tracer misses a GPU's backward thread in the pass that starts it."""
+    """Maps each operator to itself, or to the forward operator that it repeats under a reentrant
+    checkpoint if it has no stack of its own. The Python tracer misses a GPU's backward thread
+    during the pass that starts that thread."""
     ops, found = trace.ops, np.arange(len(trace.ops))
     is_direct = autograd.is_inside & (ops.parent == autograd.function) & (autograd.forward >= 0)
     has_children = mask_of(ops.parent, len(ops))
@@ -87,7 +93,8 @@ def _first_runs(trace: Trace, autograd: Autograd) -> Ints:
 
 
 def _lines(trace: Trace, wanted: Mask, strings: Strings) -> Ints:
-    """For each frame, the innermost line of its stack that is in a wanted frame."""
+    """For each frame, returns the innermost `file:line` of its stack that is in a `wanted`
+    frame."""
     frames = trace.frames
     own = nearest(frames.parent, wanted)
     rows = np.unique(own[own >= 0])

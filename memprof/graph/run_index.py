@@ -1,4 +1,4 @@
-"""Everything that is derived from a trace before any label is given. None of it changes later."""
+"""`RunIndex`: everything that is derived from a trace before labelling. It never changes."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,16 +6,16 @@ from functools import cached_property
 import numpy as np
 
 from memprof.graph.accumulation import Accumulation, Leaf, find_accumulations, find_leaves
-from memprof.graph.autograd import Autograd, link
+from memprof.graph.autograd import Autograd, link_autograd
 from memprof.graph.flow import FlowGraph, Saves, id_of
+from memprof.graph.flow_builder import build_flow_graph
 from memprof.graph.lifetimes import Lifetimes, find_lifetimes
 from memprof.graph.nested import Nested, find_nested
-from memprof.graph.phases import Phases, divide
+from memprof.graph.phases import Phases, find_phases
 from memprof.graph.places import Places
-from memprof.graph.saving import freed_by_backward
+from memprof.graph.saved_tensors import freed_by_backward
 from memprof.graph.steps import Steps, find_steps
 from memprof.graph.usage import Usage
-from memprof.graph.wiring import wire
 from memprof.trace import Evidence, Ints, Mask, Strings, Trace
 from memprof.trace.columns import mask_of
 
@@ -34,7 +34,7 @@ class RunIndex:
     flow: FlowGraph
 
     def __post_init__(self) -> None:
-        """A rule that changed a column in place would change every rule after it."""
+        """Makes the columns read-only. A rule that changed one would affect every later rule."""
         for part in (
             self.autograd,
             self.phases,
@@ -49,8 +49,8 @@ class RunIndex:
 
     @classmethod
     def of(cls, trace: Trace) -> "RunIndex":
-        strings, autograd = Strings(trace.strings.texts), link(trace)
-        phases = divide(trace, autograd)
+        strings, autograd = Strings(trace.strings.texts), link_autograd(trace)
+        phases = find_phases(trace, autograd)
         nested, lifetimes = (
             find_nested(trace, autograd, phases),
             find_lifetimes(trace, autograd, phases),
@@ -65,7 +65,7 @@ class RunIndex:
             places=Places(trace, autograd, strings),
             lifetimes=lifetimes,
             usage=Usage(trace, phases),
-            flow=wire(trace, autograd, phases, nested, lifetimes),
+            flow=build_flow_graph(trace, autograd, phases, nested, lifetimes),
         )
 
     @property
@@ -78,7 +78,8 @@ class RunIndex:
 
     @cached_property
     def is_saved(self) -> Mask:
-        """By the graph's edges, and by a census, which reads the graphs that are alive."""
+        """Selects the allocations that are saved for backward, according to the graph's edges and
+        to the live-tensor scan, which reads the autograd graphs that are alive."""
         if self.has_flow:
             saved = mask_of(self.saves.allocation, len(self.trace.allocations))
         else:

@@ -1,4 +1,5 @@
-"""Steps: as a run counted them, from `ProfilerStep` marks, or else by the optimizer."""
+"""Finds the steps: as `memprof run` counted them, from `ProfilerStep` marks, or from the
+optimizer."""
 
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ from memprof.trace.columns import scatter_min
 
 @dataclass(frozen=True, eq=False)
 class Steps:
-    spans: Spans  # they tile the window, and `name` holds the step's number
+    spans: Spans  # they cover the recording without overlap, and `name` holds the step's number
     ends: Ints  # the same point of each finished step, at which memory can be compared
 
     def at(self, time: Ints) -> Ints:
@@ -47,7 +48,8 @@ def _tiled(trace: Trace, number: Ints, later_starts: Ints) -> Spans:
 
 
 def _last_updates(trace: Trace, phases: Phases) -> Ints:
-    """With several optimizers, a step ends with the last one to run before any runs again."""
+    """Returns the end of each step. With several optimizers, a step ends with the last optimizer
+    that runs before any runs again."""
     updates, uses, allocations = phases.updates, trace.uses, trace.allocations
     if not len(updates):
         return updates.end
@@ -55,9 +57,8 @@ def _last_updates(trace: Trace, phases: Phases) -> Ints:
     update = np.searchsorted(updates.start, time, "right") - 1
     is_persistent = (allocations.start < updates.start[0]) & (allocations.end == NEVER)
     own = (uses.writes > 0) & is_persistent[uses.allocation] & (time <= updates.end[update])
-    optimizer = scatter_min(
-        update[own], uses.allocation[own], len(updates)
-    )  # told by what it updates
+    # An optimizer is identified by the first weight that it updates.
+    optimizer = scatter_min(update[own], uses.allocation[own], len(updates))
     _, firsts = np.unique(optimizer, return_index=True)
     first_repeat = np.setdiff1d(np.arange(len(updates) + 1), firsts)[0]
     ends: Ints = updates.end[optimizer == optimizer[first_repeat - 1]]

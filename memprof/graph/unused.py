@@ -1,4 +1,4 @@
-"""Which forward work a backward pass uses."""
+"""Finds the forward work that a backward pass uses, and the work that it does not."""
 
 import numpy as np
 
@@ -9,8 +9,9 @@ from memprof.trace.nesting import outermost, with_ancestors
 
 
 class Unused:
-    """Columns over the operators. A branch that the loss ignores is in `ops`, but has no `call`:
-    that is the outermost call around an operator of which no node ran."""
+    """Columns over the operators. `has_run` selects the operators whose backward node ran, and
+    `ops` those whose node did not. For those, `call` is the outermost module call in which no node
+    ran. It is NONE for a branch that the loss merely ignores."""
 
     def __init__(self, run: RunIndex) -> None:
         trace, calls, ops = run.trace, run.trace.calls, run.trace.ops
@@ -18,7 +19,7 @@ class Unused:
         self.ops = run.autograd.makes_node & (run.autograd.node < 0) & ~self.has_run
         ran = with_ancestors(calls.parent, mask_of(ops.call[self.has_run], len(calls)))
         call = pick(outermost(calls.parent, ~ran), ops.call)
-        # Inside a model that trains, it is a teacher or a backbone whose result is detached.
+        # Inside a trained model, such a call is a teacher or a backbone whose result is detached.
         given = trace.uses.take(self.has_run[trace.uses.op])
         is_fed_on = mask_of(pick(call, trace.allocations.op[given.allocation]), len(calls))
         is_whole = pick((calls.parent == NONE) | is_fed_on, call, False)
@@ -26,7 +27,12 @@ class Unused:
 
 
 def leading_to_backward(run: RunIndex) -> Mask:
-    """The operators whose results do, or without a backward pass, every forward operator."""
-    undone = mask_of(run.autograd.forward, len(run.trace.ops))
+    """Selects the forward operators whose results reach a backward node that ran. Without a
+    backward pass, it selects every forward operator."""
+    has_backward = mask_of(run.autograd.forward, len(run.trace.ops))
     in_forward = run.phases.forward_or_other()
-    return run.flow.upstream(undone, in_forward) & in_forward if undone.any() else in_forward
+    return (
+        run.flow.upstream(has_backward, in_forward) & in_forward
+        if has_backward.any()
+        else in_forward
+    )

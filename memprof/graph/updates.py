@@ -1,7 +1,8 @@
-"""Following the optimizer's step through the graph, one weight at a time.
+"""Follows the optimizer step through the graph, one weight at a time.
 
-An update is element by element, so the tensors that meet in it serve one weight. A `_foreach_`
-or fused operator updates many weights at once, and keeps each at one index of all its lists.
+An update is elementwise, so the tensors of one operator belong to one weight. A `_foreach_` or
+fused operator updates many weights at once, and keeps each weight's tensors at the same index of
+all its lists.
 """
 
 from collections import Counter, defaultdict
@@ -15,47 +16,50 @@ from memprof.trace import NONE, Mask
 from memprof.trace.shapes import BLOCK_UNIT, parse_shape, view_bytes
 
 
-class Meeting(NamedTuple):
+class UpdateGroup(NamedTuple):
+    """The tensors of one operator that belong to the same weight."""
+
     allocations: list[int]
-    bytes: int  # of the view through which the one that was asked about takes part
+    bytes: int  # of the operator's view of the queried allocation
 
 
 class Updates:
-    """Every version of a tensor serves the same weight, so this goes by allocations."""
+    """Works on allocations, since every version of a tensor belongs to the same weight."""
 
     def __init__(self, run: RunIndex) -> None:
         self._run, self._flow, uses = run, run.flow, run.trace.uses
         is_update = run.phases.of_op == OPTIMIZER
         self._is_update = is_update.tolist()
         self._view_bytes = view_bytes(run.strings, uses.shape, uses.dtype)
-        self._meetings: dict[int, dict[int, list[Meeting]]] = {}
+        self._groups: dict[int, dict[int, list[UpdateGroup]]] = {}
         whole = run.trace.allocations.bytes[uses.allocation]
         is_part = (2 * self._view_bytes <= whole) & (whole > BLOCK_UNIT)
-        # Such as a flat gradient, whose slices serve different weights.
+        # For example a flat gradient, whose slices belong to different weights.
         self.is_sliced = run.usage.used_in(is_update[uses.op] & is_part)
 
     def search(self, start: int, stops: Mask) -> Iterator[int]:
-        """What `start` meets, and what that meets in turn, no further than `stops`."""
+        """Yields the allocations that share a group with `start`, directly or through other
+        allocations. The search does not continue from `stops`."""
 
         def partners(tensor: Tensor) -> Iterator[Tensor]:
-            meetings = () if stops[id_of(tensor)] else self.meetings(id_of(tensor))
-            met = dict.fromkeys(each for meeting in meetings for each in meeting.allocations)
+            groups = () if stops[id_of(tensor)] else self.groups(id_of(tensor))
+            met = dict.fromkeys(each for group in groups for each in group.allocations)
             return (self._flow.versions(each)[0] for each in met)
 
         edges = self._flow.search(self._flow.versions(start)[0], partners)
         return (id_of(far) for _, far in edges)
 
-    def meetings(self, allocation: int) -> Iterator[Meeting]:
+    def groups(self, allocation: int) -> Iterator[UpdateGroup]:
         for tensor in self._flow.versions(allocation):
             for op in (*self._flow.before(tensor, MADE), *self._flow.after(tensor, READ)):
                 if self._is_update[op]:
-                    if op not in self._meetings:
-                        self._meetings[op] = self._meetings_in(op)
-                    yield from self._meetings[op].get(allocation, ())
+                    if op not in self._groups:
+                        self._groups[op] = self._groups_in(op)
+                    yield from self._groups[op].get(allocation, ())
 
-    def _meetings_in(self, op: int) -> dict[int, list[Meeting]]:
-        # A lone number, such as a rate or a count of steps, may serve every weight. In a list, the
-        # shape tells it apart. Elsewhere shapes may differ, as those of factored moments do.
+    def _groups_in(self, op: int) -> dict[int, list[UpdateGroup]]:
+        # A scalar, such as a learning rate or a step count, may be shared by all weights. In lists,
+        # only equal shapes are grouped. Elsewhere shapes may differ, as factored moments' do.
         slots = self._slots(op)
         has_lists = any(index for _, index in slots)
         uses, text = self._run.trace.uses, self._run.strings.text
@@ -65,11 +69,11 @@ class Updates:
             allocation, shape = int(uses.allocation[use]), int(uses.shape[use])
             lane = lanes[index, shape if has_lists else not parse_shape(text(shape) or "[]")]
             lane.append(allocation)
-            found[allocation].append(Meeting(lane, int(self._view_bytes[use])))
+            found[allocation].append(UpdateGroup(lane, int(self._view_bytes[use])))
         return found
 
     def _slots(self, op: int) -> list[tuple[int, int]]:
-        """A use of each of an operator's tensors, and that tensor's index in its list."""
+        """Returns a use of each of an operator's tensors, with that tensor's index in its list."""
         uses, listed, slots = self._run.trace.uses, Counter[int](), []
         read = set(map(id_of, self._flow.before(op, READ)))
         for use in range(*uses.op.searchsorted((op, op + 1))):
@@ -77,7 +81,7 @@ class Updates:
             if uses.allocation[use] in read:
                 slots.append((use, listed[position]))
             listed[position] += 1
-        # Results are allocated in the order of the lists. Scratch is never used, and so left out.
+        # Results are allocated in the order of the lists. Temporaries have no use to list.
         first_uses = (self._run.usage.first_use[id_of(each)] for each in self._flow.after(op, MADE))
         results = [int(use) for use in first_uses if use != NONE]
         length = max(listed.values(), default=0)

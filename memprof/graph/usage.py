@@ -1,6 +1,6 @@
-"""What was recorded about each allocation itself: who was given it, and what it was said to be.
+"""What was recorded about each allocation: the operators that used it, and its reported roles.
 
-Whatever follows a tensor from one operator to another is a question for `FlowGraph`.
+Queries that follow a tensor from one operator to another belong in `FlowGraph`.
 """
 
 import re
@@ -50,10 +50,10 @@ class Usage:
         return pick(ops, self._trace.allocations.op, False)
 
     def made_under(self, *codes: Code) -> Mask:
-        """Any of them."""
+        """Selects the allocations whose stack passes through any of `codes`."""
         frames = np.logical_or.reduce([under(self._trace, code) for code in codes])
         return pick(frames, self._trace.allocations.frame, False)
 
     def as_argument(self, pattern: re.Pattern[str]) -> Mask:
-        """The uses whose argument has such a name."""
+        """Selects the uses whose argument name matches `pattern`."""
         return self._trace.strings.where(self._uses.argument, pattern.match)

@@ -1,4 +1,4 @@
-"""The workspaces that cuBLAS and its like keep on an accelerator."""
+"""Finds the workspaces that cuBLAS and similar libraries keep on an accelerator."""
 
 import numpy as np
 
@@ -12,22 +12,22 @@ from memprof.trace.shapes import element_counts
 
 
 def workspaces(run: RunIndex) -> Mask:
-    """A thread's first product of each kind may make one. It stays, nothing is ever given it or
-    holds it, it is no cast of an operand, and the later products leave nothing like it."""
+    """A thread's first matmul of each kind may allocate a workspace. A workspace is never freed,
+    used or held, is not a cast of an operand, and later matmuls leave no block like it."""
     made, ops, uses = run.trace.allocations, run.trace.ops, run.trace.uses
-    is_product = ops_named(run.trace, MAY_USE_BLAS)
+    is_matmul = ops_named(run.trace, MAY_USE_BLAS)
     stays = (
         run.lifetimes.is_never_freed
         & ~run.lifetimes.on_cpu
         & ~run.usage.is_mentioned
         & run.has_flow
     )
-    stays &= pick(is_product, made.op, False) & ~mask_of(run.trace.holds.allocation, len(made))
+    stays &= pick(is_matmul, made.op, False) & ~mask_of(run.trace.holds.allocation, len(made))
     stays &= made.tensor == NONE
     # Backward has a thread of its own.
     kind, _ = group_ids(ops.name, ops.thread, run.phases.of_op == BACKWARD)
-    products = np.flatnonzero(is_product)
-    is_first = pick(mask_of(products[group_ids(kind[products])[1]], len(ops)), made.op, False)
+    matmuls = np.flatnonzero(is_matmul)
+    is_first = pick(mask_of(matmuls[group_ids(kind[matmuls])[1]], len(ops)), made.op, False)
     alike, _ = group_ids(pick(kind, made.op), made.bytes)
     found = np.flatnonzero(stays & is_first & ~np.isin(alike, alike[stays & ~is_first]))
     own, use = join(made.op[found], uses.op)

@@ -1,4 +1,4 @@
-"""The labelled allocations of a run, with missing lifetimes and older memory reconstructed."""
+"""The labelled allocations of a run, with missing lifetimes and preexisting memory estimated."""
 
 from memprof.inference.building import build
 from memprof.inference.table import AllocationTable, Rows, alive_at, level_at

@@ -1,4 +1,4 @@
-"""From a trace to its ledger."""
+"""Builds the allocation table of a trace."""
 
 from collections.abc import Collection
 
@@ -7,30 +7,30 @@ import numpy as np
 from memprof.graph.phases import PHASES
 from memprof.graph.places import scope_at
 from memprof.graph.run_index import RunIndex
-from memprof.inference.failures import is_worked_around
-from memprof.inference.holders import telling_holds
+from memprof.inference.caught_ooms import is_worked_around
 from memprof.inference.labels import Labels
-from memprof.inference.lifetimes.resolve import settle
+from memprof.inference.lifetimes.resolve import resolve_lifetimes
 from memprof.inference.notes import notes_on
-from memprof.inference.pairs import Pairs, pair_up
+from memprof.inference.pairs import Pairs, find_pairs
 from memprof.inference.passes import label, rules_for
 from memprof.inference.preexisting.rows import with_preexisting
 from memprof.inference.preexisting.saved_rows import with_saved_rows
 from memprof.inference.preexisting.untraced import partial_categories
 from memprof.inference.table import AllocationTable, Rows
-from memprof.trace import NONE, Allocations, Category, Evidence, Ints, Trace, Witness, pick
+from memprof.trace import NONE, Allocations, Category, Evidence, Grip, Ints, Trace, Witness, pick
 from memprof.trace.collector import collector_paused
-from memprof.trace.columns import group_ids, scatter_min
+from memprof.trace.columns import group_ids, mask_of, scatter_min
 from memprof.trace.edits import EstimatedRow
 
 
 def build(trace: Trace, labelled: Collection[EstimatedRow] = ()) -> AllocationTable:
-    """Labels a trace. `labelled` are estimated rows from a saved file, which it must contain."""
+    """Labels a trace. `labelled` are estimated rows from a saved file, which the table must
+    contain."""
     with collector_paused():
         run = RunIndex.of(trace)
         labels, estimate = label(run)
-        pairs = pair_up(run, labels)
-    allocations, guessed_ends = settle(run, labels, pairs)
+        pairs = find_pairs(run, labels)
+    allocations, inferred_ends = resolve_lifetimes(run, labels, pairs)
     rows = with_preexisting(run, estimate, _rows(run, labels, allocations, pairs))
     rows = with_saved_rows(run, rows, labelled)
     rows = rows.replace(id=np.arange(len(rows)))
@@ -50,7 +50,7 @@ def build(trace: Trace, labelled: Collection[EstimatedRow] = ()) -> AllocationTa
         gaps=trace.gaps,
         totals=trace.totals,
         ooms=trace.ooms.take(~is_caught),
-        notes=(*trace.notes, *notes_on(run, estimate, rows, guessed_ends, int(is_caught.sum()))),
+        notes=(*trace.notes, *notes_on(run, estimate, rows, inferred_ends, int(is_caught.sum()))),
         partial=tuple(partial_categories(run, estimate, rows)),
     )
 
@@ -59,16 +59,16 @@ def _rows(run: RunIndex, labels: Labels, allocations: Allocations, pairs: Pairs)
     trace, places, usage = run.trace, run.places, run.usage
     ops, roles = trace.ops, trace.roles
     op, made = allocations.op, ~trace.gaps.hides_start(allocations.start)
-    name, home = _names(run, labels)
-    home[pairs.other] = home[pairs.parameter]
-    is_shared = home[pairs.other] != home[pairs.parameter]  # between modules, as a bucket is
-    home[pairs.other[is_shared]] = NONE
+    name, owner = _names(run, labels)
+    owner[pairs.other] = owner[pairs.parameter]
+    is_shared = owner[pairs.other] != owner[pairs.parameter]  # between modules, as a bucket is
+    owner[pairs.other[is_shared]] = NONE
     module = np.where(
         op >= 0, pick(places.op_module, op), pick(places.call_module, allocations.call)
     )
-    hold = telling_holds(run)
+    hold = _best_holds(run)
     role = scatter_min(roles.allocation, np.arange(len(roles)), len(allocations))
-    is_stated = pick(roles.shape, role) >= 0
+    is_reported = pick(roles.shape, role) >= 0
     has_steps = trace.has(Evidence.TIMES) and len(ops) > 0
     return Rows.of(
         device=allocations.device,
@@ -82,7 +82,7 @@ def _rows(run: RunIndex, labels: Labels, allocations: Allocations, pairs: Pairs)
         category=run.strings.codes(labels.categories)[labels.rule],
         reason=_reasons(run)[labels.rule],
         op=pick(ops.name, op),
-        module=np.where(home >= 0, home, module),
+        module=np.where(owner >= 0, owner, module),
         scope=scope_at(trace, allocations.start, allocations.thread),
         source=pick(places.frame_source, places.made_at),
         caller=pick(places.frame_caller, places.made_at),
@@ -91,8 +91,10 @@ def _rows(run: RunIndex, labels: Labels, allocations: Allocations, pairs: Pairs)
         frame=places.made_at,
         phase=pick(run.strings.codes(PHASES), run.lifetimes.phase),
         step=np.where(made & has_steps, run.steps.at(allocations.start), NONE),
-        shape=np.where(is_stated, pick(roles.shape, role), usage.first_shape),
-        dtype=np.where(is_stated, pick(roles.dtype, role), pick(trace.uses.dtype, usage.first_use)),
+        shape=np.where(is_reported, pick(roles.shape, role), usage.first_shape),
+        dtype=np.where(
+            is_reported, pick(roles.dtype, role), pick(trace.uses.dtype, usage.first_use)
+        ),
         saved=run.is_saved & labels.of(Category.ACTIVATION, Category.INPUT),
         input_shapes=pick(ops.shapes, op),
         backend=pick(ops.backend, op),
@@ -115,7 +117,7 @@ def _reasons(run: RunIndex) -> Ints:
 
 
 def _names(run: RunIndex, labels: Labels) -> tuple[Ints, Ints]:
-    """The name of each parameter and buffer, and the module that it belongs to."""
+    """Returns the name of each parameter and buffer, and the module that it belongs to."""
     strings, roles, places = run.strings, run.trace.roles, run.places
     roles = roles.take(roles.name >= 0)
     roles = roles.take(np.argsort(roles.witness != Witness.LIVE, kind="stable"))
@@ -123,10 +125,36 @@ def _names(run: RunIndex, labels: Labels) -> tuple[Ints, Ints]:
     modules = strings.decode(pick(places.call_module, roles.call))
     parts = zip(modules, strings.decode(roles.name), strict=True)
     names = [".".join(filter(None, part)) for part in parts]
-    name, home = np.full((2, len(run.trace.allocations)), NONE)
+    name, owner = np.full((2, len(run.trace.allocations)), NONE)
     name[roles.allocation] = strings.codes(names)
-    home[roles.allocation] = strings.codes(each.rpartition(".")[0] for each in names)
-    # A weight or a buffer that no one names belongs to the first module that uses it.
-    unnamed = labels.of(Category.PARAMETER, Category.BUFFER) & (home == NONE)
-    home[unnamed] = pick(places.op_module, run.usage.first_user)[unnamed]
-    return name, home
+    owner[roles.allocation] = strings.codes(each.rpartition(".")[0] for each in names)
+    # A weight or a buffer without a name belongs to the first module that uses it.
+    unnamed = labels.of(Category.PARAMETER, Category.BUFFER) & (owner == NONE)
+    owner[unnamed] = pick(places.op_module, run.usage.first_user)[unnamed]
+    return name, owner
+
+
+def _best_holds(run: RunIndex) -> Ints:
+    """Returns the most informative hold of each allocation, or NONE.
+
+    The holder that kept a tensor longest is in the last scan that found the tensor. Within that
+    scan, a list of many similar tensors says more than a variable with the newest one. Otherwise
+    the shortest path wins.
+    """
+    holds, count = run.trace.holds, len(run.trace.allocations)
+    if not len(holds):
+        return np.full(count, NONE)
+    is_state = run.usage.reported_as(Category.PARAMETER) | run.usage.reported_as(Category.BUFFER)
+    is_irrelevant = (holds.grip == Grip.GRAPH) & is_state[holds.allocation]
+    # The garbage collector's report names no object, so a scan that named the cycle is better.
+    is_named_cycle = (holds.grip == Grip.CYCLE) & (holds.expression != NONE)
+    # A tensor that a name held across steps belongs to that name, even if it ended as garbage.
+    is_cycle, step = holds.grip == Grip.CYCLE, run.steps.at(holds.time)
+    is_later = step > run.steps.at(run.trace.allocations.start)[holds.allocation]
+    is_irrelevant |= (
+        is_cycle & mask_of(holds.allocation[is_later & ~is_cycle], count)[holds.allocation]
+    )
+    kind, _ = group_ids(holds.time, holds.name, run.places.made_at[holds.allocation])
+    order = np.lexsort((-np.bincount(kind)[kind], -holds.time, ~is_named_cycle, is_irrelevant))
+    best = scatter_min(holds.allocation[order], np.arange(len(order)), count)
+    return np.where(best >= 0, order[best], NONE)

@@ -1,4 +1,4 @@
-"""What the labels cannot show, in plain sentences."""
+"""The notes that tell users what the labels cannot show."""
 
 from collections.abc import Iterator
 
@@ -18,31 +18,35 @@ _WITHOUT_HOLDERS = (
     "This recording does not say who holds each tensor, so findings leave out views, cycles and "
     "unused memory. memprof.record() and `memprof run` find holders."
 )
-_TOLD_BY_SIZE = (Category.PARAMETER, Category.GRADIENT, Category.OPTIMIZER_STATE)
-_FEW_KINDS = "Findings can only be leaks, old gradients and key-value caches, with no holders."
+_LABELLED_BY_SIZE = (Category.PARAMETER, Category.GRADIENT, Category.OPTIMIZER_STATE)
+_FEW_KINDS = "Findings can only be leaks, old gradients and key-value caches, and name no holders."
 
 
 def notes_on(
-    run: RunIndex, estimate: PreexistingEstimate, rows: Rows, guessed_ends: Mask, caught: int
+    run: RunIndex, estimate: PreexistingEstimate, rows: Rows, inferred_ends: Mask, caught: int
 ) -> Iterator[str]:
     yield from notes_on_labels(run, estimate, rows)
-    yield from _notes_on_lifetimes(run, rows, guessed_ends, caught)
+    yield from _notes_on_lifetimes(run, rows, inferred_ends, caught)
     yield from untraced_notes(run, rows)
 
 
 def notes_on_labels(run: RunIndex, estimate: PreexistingEstimate, rows: Rows) -> Iterator[str]:
-    """About categories, and memory from before the recording. Neither changes what grows."""
+    """Yields the notes about categories and preexisting memory, which do not affect leaks."""
     trace, strings = run.trace, run.strings
     is_exported = trace.has(Evidence.ADDRESSES) and not trace.has(Evidence.LIVE_PROCESS)
     lists_blocks = trace.has(Evidence.ALLOCATOR_HISTORY)
     if is_exported:
-        signs = "shapes" if (trace.ops.shapes >= 0).any() else "sizes"
+        clues = "shapes" if (trace.ops.shapes >= 0).any() else "sizes"
         yield (
             f"This file has no tensor ids, so categories are inferred from lifetimes, scopes and "
-            f"{signs}. {_FEW_KINDS} memprof.record() gives exact categories, and every finding."
+            f"{clues}. {_FEW_KINDS} memprof.record() gives exact categories, and every finding."
         )
     elif trace.has(Evidence.TIMES) and not trace.has(Evidence.HOLDERS):
-        yield _WITHOUT_HOLDERS if run.has_flow else f"{_FEW_KINDS} memprof.record() gives the rest."
+        yield (
+            _WITHOUT_HOLDERS
+            if run.has_flow
+            else f"{_FEW_KINDS} Use memprof.record() to get every kind of finding."
+        )
     if lists_blocks and not len(trace.frames) and len(trace.ops):
         yield "This snapshot has no stacks, so it cannot tell forward from backward."
     if trace.has(Evidence.ADDRESSES) and not (lists_blocks or trace.has(Evidence.LIVE_SCAN)):
@@ -52,34 +56,36 @@ def notes_on_labels(run: RunIndex, estimate: PreexistingEstimate, rows: Rows) ->
             yield "There are no allocator totals, so memory from before the recording is missing."
         elif not accelerators:
             shown = (
-                "an operator, module or optimizer mentions it" if run.has_flow else "shapes show it"
+                "an operator, module or optimizer refers to it"
+                if run.has_flow
+                else "input shapes show it"
             )
             yield (
-                f"CPU memory from before the recording counts only where {shown}. "
+                f"CPU memory from before the recording is counted only if {shown}. "
                 "memprof.record() counts every live tensor."
             )
             yield from _weights_left_out(run, estimate)
     if not len(trace.calls):
         yield from _weights_by_order(run, estimate, rows)
     if is_exported:
-        yield from _told_by_size(run, rows)
+        yield from _labelled_by_size(run, rows)
 
 
 def _notes_on_lifetimes(
-    run: RunIndex, rows: Rows, guessed_ends: Mask, caught: int
+    run: RunIndex, rows: Rows, inferred_ends: Mask, caught: int
 ) -> Iterator[str]:
     trace, strings = run.trace, run.strings
     yield from kept_by_profiler(run, rows)
     if caught:
         yield (
-            f"{caught} request(s) failed that a library worked around, as cuDNN does with "
-            "another algorithm. The run went on, perhaps more slowly."
+            f"A library worked around {caught} failed allocation(s), as cuDNN does by trying "
+            "another algorithm. The run continued, perhaps more slowly."
         )
-    if guessed_ends.any():
+    if inferred_ends.any():
         yield (
-            f"The allocator did not report when {int(guessed_ends.sum())} allocation(s) were freed "
-            f"({format_size(int(trace.allocations.bytes[guessed_ends].sum()))} in all); "
-            "those moments are inferred."
+            f"The allocator did not report when {int(inferred_ends.sum())} allocation(s) were "
+            f"freed ({format_size(int(trace.allocations.bytes[inferred_ends].sum()))} in all); "
+            "those times are inferred."
         )
     for device in np.unique(trace.totals.device).tolist():
         totals = trace.totals.take((trace.totals.device == device) & (trace.totals.allocated >= 0))
@@ -94,12 +100,13 @@ def _notes_on_lifetimes(
     if _replays_graphs(trace):
         yield (
             "This run uses CUDA graphs. Replaying one reports no memory events, and its pool stays "
-            "reserved: what a replay needs shows only where the graph was captured."
+            "reserved: a graph's memory use shows only where the graph was captured."
         )
 
 
 def kept_by_profiler(run: RunIndex, rows: Rows, any_size: bool = False) -> Iterator[str]:
-    """With `any_size`, also where too little is suspect to change the peak."""
+    """Yields a note if the profiler may have kept tensors alive. With `any_size`, it does so even
+    if they are too small to change the peak."""
     is_suspect = maybe_kept_by_profiler(run)
     if not (is_suspect.any() or cannot_tell_wrappers(run)):
         return
@@ -127,26 +134,26 @@ def kept_by_profiler(run: RunIndex, rows: Rows, any_size: bool = False) -> Itera
 
 
 def _weights_by_order(run: RunIndex, estimate: PreexistingEstimate, rows: Rows) -> Iterator[str]:
-    is_guessed = (rows.origin == Origin.INFERRED) & (rows.shape >= 0)
-    is_guessed &= rows.category == run.strings.find(Category.PARAMETER)
-    size = int(rows.bytes[is_guessed].sum())
+    is_estimated = (rows.origin == Origin.INFERRED) & (rows.shape >= 0)
+    is_estimated &= rows.category == run.strings.find(Category.PARAMETER)
+    size = int(rows.bytes[is_estimated].sum())
     if size and matters(size - estimate.bytes_with_shapes(only_trained=True), size):
         yield (
-            "With no stacks, weights that get no gradient are counted by the order of the layers. "
-            "One that layers share counts for each, and an output layer is taken as tied to an "
-            "embedding of its shape. with_stack=True tells layers apart."
+            "Without stacks, frozen weights are counted from the order of the layers. "
+            "Shared weights are counted once per layer, and an output layer is assumed to be tied "
+            "to an embedding of the same shape. Record with with_stack=True to tell layers apart."
         )
 
 
-def _told_by_size(run: RunIndex, rows: Rows) -> Iterator[str]:
-    is_state = np.isin(rows.category, list(map(run.strings.find, _TOLD_BY_SIZE)))
+def _labelled_by_size(run: RunIndex, rows: Rows) -> Iterator[str]:
+    is_state = np.isin(rows.category, list(map(run.strings.find, _LABELLED_BY_SIZE)))
     by_size = is_state & (rows.start == BEFORE) & (rows.frame < 0) & (rows.shape < 0)
-    size, old = (int(rows.bytes[own].sum()) for own in (by_size, rows.start == BEFORE))
-    if matters(size, old):
+    size, preexisting = (int(rows.bytes[own].sum()) for own in (by_size, rows.start == BEFORE))
+    if matters(size, preexisting):
         yield (
             f"{format_size(size)} from before the recording is labelled "
-            "by its sizes alone. A copy of the model, such as an average or a reference, or a "
-            "cache with a weight's size, can pass for weights, gradients or optimizer state."
+            "by block sizes alone. A copy of the model (such as an EMA or a reference model), or a "
+            "cache with a weight's size, can be mistaken for weights, gradients or optimizer state."
         )
 
 
@@ -155,8 +162,9 @@ def _weights_left_out(run: RunIndex, estimate: PreexistingEstimate) -> Iterator[
         return
     if size := estimate.bytes_with_shapes():
         yield (
-            f"The layers were given {format_size(size)} of weights, which are not in the peak: one "
-            "pass with no stacks does not show that they last. Record with with_stack=True."
+            f"The layers received {format_size(size)} of weights, which are not counted in the "
+            "peak: a single pass without stacks does not show that they stay allocated. "
+            "Record with with_stack=True."
         )
 
 

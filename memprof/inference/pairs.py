@@ -1,4 +1,4 @@
-"""Pairing each parameter with its gradients and its optimizer state."""
+"""Pairs each parameter with its gradients and its optimizer state."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -14,32 +14,32 @@ from memprof.trace import NONE, Category, Ints, Mask, Table, pick
 from memprof.trace.columns import group_ids, mask_of
 from memprof.trace.shapes import view_bytes
 
-Shares = dict[int, dict[int, int]]  # of each storage, the bytes of each parameter
+Shares = dict[int, dict[int, int]]  # for each storage, the bytes that belong to each parameter
 
 
 @dataclass(frozen=True, eq=False)
 class Pairs(Table):
     parameter: Ints
     other: Ints  # a gradient, or optimizer state
-    bytes: Ints  # the parameter's share, where a storage serves several
+    bytes: Ints  # the parameter's share, if several parameters share the storage
 
 
-def pair_up(run: RunIndex, labels: Labels) -> Pairs:
-    """Live objects state only the pairs of one moment, and of listed weights. The graph gives the
-    rest. Each source of evidence adds to the surer ones before it."""
+def find_pairs(run: RunIndex, labels: Labels) -> Pairs:
+    """Live objects report pairs only for one moment, and only for listed weights. The graph shows
+    the rest. Each kind of evidence pairs only what the stronger kinds before it left unpaired."""
     weights = labels.of(Category.PARAMETER)
     others = labels.of(Category.GRADIENT, Category.OPTIMIZER_STATE)
-    stated = _stated(run, weights, others)
+    reported = _reported(run, weights, others)
     owner = np.where(weights, np.arange(len(weights)), NONE)
-    owner[stated.other] = stated.parameter
+    owner[reported.other] = reported.parameter
     unpaired = others & (owner == NONE)
     if not unpaired.any() or not run.has_flow:
-        return stated
+        return reported
 
     leaves, updates = run.leaves(weights), Updates(run)
     stacked = _views_of_one_gradient(run, leaves, unpaired)
     leaves = [leaf for leaf in leaves if id_of(leaf.accumulation.gradient) not in stacked]
-    owner = _by_autograd(owner, [leaf for leaf in leaves if leaf.is_sure])
+    owner = _by_autograd(owner, [leaf for leaf in leaves if leaf.is_unambiguous])
     owner = _by_optimizer(owner, updates, unpaired & run.usage.in_update)
     shares = _slices(owner, updates, unpaired & updates.is_sliced & (owner == NONE)) | stacked
     shared = Pairs.from_rows(
@@ -48,10 +48,10 @@ def pair_up(run: RunIndex, labels: Labels) -> Pairs:
     owner = _by_autograd(owner, leaves)
 
     other = np.flatnonzero(unpaired & (owner != NONE) & ~mask_of(shared.other, len(owner)))
-    return stated.concat(shared, Pairs(owner[other], other, run.trace.allocations.bytes[other]))
+    return reported.concat(shared, Pairs(owner[other], other, run.trace.allocations.bytes[other]))
 
 
-def _stated(run: RunIndex, weights: Mask, others: Mask) -> Pairs:
+def _reported(run: RunIndex, weights: Mask, others: Mask) -> Pairs:
     roles = run.trace.roles
     roles = roles.take(pick(weights, roles.owner, False) & others[roles.allocation])
     _, distinct = group_ids(roles.allocation, roles.owner)
@@ -71,8 +71,8 @@ def _by_autograd(owner: Ints, leaves: list[Leaf]) -> Ints:
 
 
 def _by_optimizer(owner: Ints, updates: Updates, wanted: Mask) -> Ints:
-    """A tensor belongs to the parameter whose update it takes part in. One that takes part in the
-    updates of several belongs to none."""
+    """A tensor belongs to the parameter whose update uses it. A tensor that the updates of several
+    parameters use belongs to none."""
     found, stops = owner.copy(), (owner != NONE) | updates.is_sliced
     is_searched = stops.copy()
     for start in np.flatnonzero(wanted & ~stops).tolist():
@@ -98,10 +98,10 @@ def _views_of_one_gradient(run: RunIndex, leaves: list[Leaf], wanted: Mask) -> S
 
 
 def _slices(owner: Ints, updates: Updates, sliced: Mask) -> Shares:
-    """Of a storage that serves several parameters, each has the slice that its update takes."""
+    """If parameters share a storage, each one owns the slice that its update uses."""
     found: Shares = defaultdict(dict)
     for allocation in np.flatnonzero(sliced).tolist():
-        for meeting in updates.meetings(allocation):
-            for parameter in set(owner[meeting.allocations].tolist()) - {NONE}:
-                found[allocation][parameter] = meeting.bytes
+        for group in updates.groups(allocation):
+            for parameter in set(owner[group.allocations].tolist()) - {NONE}:
+                found[allocation][parameter] = group.bytes
     return found

@@ -12,14 +12,14 @@ from memprof.trace import Category, Gaps, Ints, Mask, Ooms, Spans, Strings, Tabl
 
 @dataclass(frozen=True, eq=False)
 class Rows(Table):
-    """A row for each allocation. Those of the trace keep their row number as their `id`."""
+    """A row for each allocation. A recorded allocation's `id` is its row in the trace."""
 
     id: Ints
     device: Ints
     bytes: Ints
     start: Ints
     end: Ints
-    made: Ints  # 0 if it was carried into the window
+    made: Ints  # 0 if it was allocated before the window
     address: Ints
     tensor: Ints
     origin: Ints
@@ -51,7 +51,7 @@ class Rows(Table):
 
 @dataclass(frozen=True, eq=False)
 class PredictedFrom(Table):
-    """What each row that a prediction added derives from, in order of time. See `PredictedRow`."""
+    """The source of each row that a prediction added, in order of time. See `PredictedRow`."""
 
     id: Ints
     copy_of: Ints
@@ -61,7 +61,7 @@ class PredictedFrom(Table):
 
 @dataclass(frozen=True, eq=False)
 class AllocationTable:
-    """A window or a prediction has its own rows and times, and shares the structure."""
+    """A window or a prediction has its own rows and times, and shares the `run_index`."""
 
     run_index: RunIndex
     recorded: Rows  # of the whole run, with memprof's own labels
@@ -78,11 +78,11 @@ class AllocationTable:
     totals: Totals
     ooms: Ooms
     notes: tuple[str, ...]
-    partial: tuple[tuple[str, Category], ...]  # on these devices, it is at least what is labelled
+    partial: tuple[tuple[str, Category], ...]  # by device, the categories that may be undercounted
     prediction: str | None = None  # the changes that were replayed
     predicted_from: PredictedFrom = field(default_factory=PredictedFrom.of)
-    part: str | None = None  # of the run that a window shows, in words
-    name: str | None = None  # of the file that it was read from
+    part: str | None = None  # describes the part of the run that a window shows
+    name: str | None = None  # of the file that the table was read from
     is_edited: bool = False  # relabelled, narrowed or predicted
 
     @property
@@ -101,23 +101,23 @@ class AllocationTable:
 
     @property
     def is_simulated(self) -> bool:
-        """Then its times give only the order of events."""
+        """Whether the run was simulated, so that its times show only the order of events."""
         return self.trace.simulation is not None
 
     @property
     def has_failed(self) -> bool:
-        """A simulation goes on where a real run would have run out of memory."""
+        """Whether the run ran out of memory. A simulation continues where a real run would fail."""
         return bool(len(self.ooms)) and not self.is_simulated
 
     @property
     def is_whole(self) -> bool:
-        """Neither a window nor a prediction."""
+        """Whether the table is neither a window nor a prediction."""
         same_span = (self.start, self.end) == (self.trace.start, self.trace.end)
         return same_span and self.prediction is None
 
     @property
     def has_steps(self) -> bool:
-        """Otherwise `steps` is one span over everything."""
+        """Whether steps were found. If not, `steps` is one span over the whole run."""
         return bool(len(self.step_ends) or len(self.trace.steps))
 
 
@@ -126,7 +126,7 @@ def alive_at(rows: Rows, time: int) -> Mask:
 
 
 def level_at(rows: Rows, time: Ints) -> Ints:
-    """The bytes of `rows` that are alive at each time."""
+    """Returns the bytes of `rows` that are alive at each time."""
 
     def passed(moments: Ints) -> Ints:
         order = np.argsort(moments, kind="stable")

@@ -76,7 +76,7 @@ def test_the_graph_of_a_step_as_text():
         if isinstance(node, int):
             return trace.strings.text(trace.ops.name[node]).rpartition(":")[2]
         return (
-            "unrun"
+            "unexecuted"
             if isinstance(node, UnexecutedNode)
             else f"{names[node[0].allocation_id]}{node[1]}"
         )
@@ -85,8 +85,8 @@ def test_the_graph_of_a_step_as_text():
     assert {f"{name(a)} {'+'.join(kind)} {name(b)}" for a, b, kind in graph.edges(data=True)} == {
         *("x0 read linear", "w0 read linear", "linear made h0", "h0 read gelu", "gelu made side0"),
         *(
-            "gelu grad_fn unrun",
-            "h0 saved unrun",
+            "gelu grad_fn unexecuted",
+            "h0 saved unexecuted",
             "linear grad_fn HBackward0",
             "x0 saved HBackward0",
         ),

@@ -691,7 +691,7 @@ case(
     "w1:parameter w3:parameter b1:parameter b3:parameter",
     "data:untraced",
     """
-    old w1[64,64] w2[64,64] w3[64,64] b1[64] b2[64] b3[64] data[1001]
+    old w1[256,256] w2[256,256] w3[256,256] b1[256] b2[256] b3[256] data[1001]
     frame torch/nn/modules/module.py _call_impl:
         h[5] = linear()
     """,

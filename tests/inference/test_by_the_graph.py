@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 import memprof
 from benchmarks.common import gpt2, plain_profiler
-from memprof.graph import wiring
+from memprof.graph import flow_builder
 from tests.support.runs import Net, profiled
 
 RECORDERS = pytest.mark.parametrize("recorder", [plain_profiler, memprof.record])
@@ -62,7 +62,7 @@ def test_bare_weights_have_their_pairs_and_lose_them_with_the_edges(update, monk
     activations = rows.index[rows["op"].isin(["aten::matmul", "aten::tanh"])]
     assert set(rows.loc[activations, "category"]) == {"activation"}
 
-    monkeypatch.setattr(wiring, "connect", lambda *edges: None)
+    monkeypatch.setattr(flow_builder, "connect", lambda *edges: None)
     cut = memprof.categorize(prof)
     assert len(cut.parameters) == 3 and cut.parameters["gradient_key"].isna().all()
     assert not cut.parameters["optimizer_state_bytes"].any()

@@ -48,7 +48,7 @@ def test_weights_that_come_and_go_are_parameters(tmp_path, source, layer):
 
 
 @on_gpu
-def test_what_weights_were_moved_from_is_no_input(tmp_path):
+def test_what_weights_were_moved_from_is_not_an_input(tmp_path):
     model, x = net(), torch.ones(48, 256)
     profile = seen_through("profiler", lambda: model.cuda()(x.cuda()).sum().backward(), tmp_path)
     first = profile.timeline("cpu").iloc[0]
@@ -56,7 +56,7 @@ def test_what_weights_were_moved_from_is_no_input(tmp_path):
 
 
 @on_gpu
-def test_autocasts_copies_are_not(tmp_path):
+def test_autocasts_copies_are_not_parameters(tmp_path):
     model, x = net().cuda(), torch.ones(48, 256, device="cuda")
     work = torch.autocast("cuda")(lambda: model(x).sum() + model[0].weight.half().sum())
     assert [made_as_weights(seen_through(each, work, tmp_path)) for each in ("record", "bare")] == [

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 
 import memprof
 from memprof import inference
-from memprof.inference.lifetimes.overlaps import once
+from memprof.inference.lifetimes.overlaps import count_once
 from memprof.trace import BEFORE, Allocations, Origin
 from tests.support.runs import profiled
 from tests.support.text import Writer
@@ -44,7 +44,7 @@ def test_a_wrapper_keeps_the_bytes_that_no_longer_lived_one_covers(rows):
         i: len(own[i].difference(*(own[j] for j in order[:at] if start[j] <= start[i])))
         for at, i in enumerate(order)
     }
-    assert dict(enumerate(once(blocks, everything, everything).bytes)) == expected
+    assert dict(enumerate(count_once(blocks, everything, everything).bytes)) == expected
 
 
 def test_weights_in_a_mapped_file_are_parameters_and_the_rest_of_it_is_not(tmp_path):

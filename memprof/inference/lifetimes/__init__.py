@@ -1,1 +1,1 @@
-"""When each allocation starts and ends, where the trace does not say."""
+"""Infers when allocations start and end, where the trace does not say."""

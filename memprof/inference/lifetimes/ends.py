@@ -1,4 +1,4 @@
-"""When an allocation must have gone, though no event says so. Each answer is a time, or NEVER."""
+"""Infers when allocations without a free event were freed. Each result is a time, or NEVER."""
 
 import numpy as np
 
@@ -13,15 +13,16 @@ from memprof.trace import BEFORE, NEVER, Category, Evidence, Ints, Mask, Origin,
 from memprof.trace.columns import group_ids, join, mask_of, run_starts, scatter_min
 
 
-def of_old_gradients(run: RunIndex, labels: Labels, pairs: Pairs, last_seen: Ints) -> Ints:
-    """One goes at the last zero_grad ahead of the pass that makes its successor, or else as that
-    pass starts. With no successor, it goes at the next zero_grad."""
+def of_preexisting_gradients(run: RunIndex, labels: Labels, pairs: Pairs, last_seen: Ints) -> Ints:
+    """A preexisting gradient is freed at the last zero_grad before the pass that allocates its
+    successor, or else when that pass starts. Without a successor, it is freed at the next
+    zero_grad."""
     is_gradient, is_preexisting = labels.of(Category.GRADIENT), run.lifetimes.is_preexisting
-    old, new = (
+    preexisting, new = (
         pairs.take((is_gradient & age)[pairs.other]) for age in (is_preexisting, ~is_preexisting)
     )
-    old_at, new_at = join(old.parameter, new.parameter)
-    earlier, successor = old.other[old_at], new.other[new_at]
+    old_at, new_at = join(preexisting.parameter, new.parameter)
+    earlier, successor = preexisting.other[old_at], new.other[new_at]
     next_pass = pick(run.phases.spans.start, run.lifetimes.span[successor], NEVER)
     follows = next_pass > last_seen[earlier]
     replaced = scatter_min(earlier[follows], next_pass[follows], len(is_preexisting), NEVER)
@@ -33,8 +34,8 @@ def of_old_gradients(run: RunIndex, labels: Labels, pairs: Pairs, last_seen: Int
     return np.where(is_gradient & is_preexisting, end, NEVER)
 
 
-def of_old_buckets(run: RunIndex, last_seen: Ints) -> Ints:
-    """DDP drops its first buckets just before it makes the ones that stay."""
+def of_preexisting_buckets(run: RunIndex, last_seen: Ints) -> Ints:
+    """DDP frees its initial buckets just before it allocates the rebuilt ones."""
     rebuilt = np.sort(
         run.trace.allocations.start[allocated_as_bucket(run) & ~run.lifetimes.is_preexisting]
     )
@@ -45,8 +46,8 @@ def of_old_buckets(run: RunIndex, last_seen: Ints) -> Ints:
 
 
 def of_foreign_batches(run: RunIndex, is_foreign: Mask, start: Ints, last_seen: Ints) -> Ints:
-    """A batch in foreign memory goes when the next one from the same line arrives, once that is
-    past its own last use."""
+    """A batch in memory from outside the allocator is freed when the same line uses the next batch,
+    but not before its own last use."""
     uses, rows = run.trace.uses, np.flatnonzero(is_foreign)
     use, line = run.usage.first_use[rows], pick(run.trace.ops.frame, run.usage.first_user[rows])
     kind, _ = group_ids(line, pick(uses.dtype, use), pick(uses.position, use))
@@ -59,12 +60,12 @@ def of_foreign_batches(run: RunIndex, is_foreign: Mask, start: Ints, last_seen: 
 
 
 def of_unheld(run: RunIndex, last_seen: Ints) -> Ints:
-    """Foreign memory that no search for holders met was gone by the next one."""
+    """Memory from outside the allocator that no holder scan found is freed after its last use."""
     trace = run.trace
     is_unheld = ~mask_of(trace.holds.allocation, len(last_seen)) & (trace.has(Evidence.HOLDERS))
     return np.where(is_unheld & (trace.allocations.origin == Origin.FOREIGN), last_seen + 1, NEVER)
 
 
 def _next(moments: Ints, time: Ints) -> Ints:
-    """The first of the sorted `moments` at or after each time."""
+    """Returns the first of the sorted `moments` at or after each time."""
     return np.append(moments, NEVER)[np.searchsorted(moments, time)]

@@ -1,4 +1,4 @@
-"""Counting each byte once, where storages wrap memory that other storages wrap too."""
+"""Counts each byte once where several storages wrap the same memory."""
 
 from bisect import bisect_left, bisect_right
 from operator import itemgetter
@@ -8,11 +8,11 @@ import numpy as np
 from memprof.trace import Allocations, Ints, Mask, pick
 from memprof.trace.columns import expand, scatter_add
 
-_Range = tuple[int, int, int]  # its first address, the one past it, and since when it is counted
+_Range = tuple[int, int, int]  # the start address, the end address, and the start time
 
 
 def overlapping(known: Allocations, these: Mask, those: Mask) -> tuple[Ints, Ints]:
-    """Each pair of one of `these` and one of `those` that share an address, at any time."""
+    """Returns each pair from `these` and `those` whose address ranges overlap, at any time."""
     first, stop = known.address, known.address + known.bytes
     own, other = np.flatnonzero(these), np.flatnonzero(those)
     own = own[np.argsort(first[own], kind="stable")]
@@ -25,9 +25,10 @@ def overlapping(known: Allocations, these: Mask, those: Mask) -> tuple[Ints, Int
     return own[is_shared], other[is_shared]
 
 
-def once(allocations: Allocations, is_wrapper: Mask, is_used: Mask) -> Allocations:
-    """Wrappers of one array, such as sliding windows, each keep the bytes that no other counts
-    for the whole of their life. The longest lived goes first, and then one that is used."""
+def count_once(allocations: Allocations, is_wrapper: Mask, is_used: Mask) -> Allocations:
+    """Shrinks wrappers of one array, such as sliding windows, to the bytes that no other wrapper
+    covers for their whole lifetime. Longer-lived wrappers have priority, and then those that are
+    used."""
     rows = np.flatnonzero(is_wrapper & (allocations.address > 0) & (allocations.bytes > 0))
     rows = rows[np.argsort(allocations.address[rows], kind="stable")]
     first, stop = allocations.address[rows], (allocations.address + allocations.bytes)[rows]
@@ -44,25 +45,26 @@ def once(allocations: Allocations, is_wrapper: Mask, is_used: Mask) -> Allocatio
 
 
 def _claim(counted: list[_Range], first: int, stop: int, since: int) -> int:
-    """Adds a range to the sorted `counted`, and gives how much of it no older range covers."""
+    """Adds a range to the sorted `counted`. Returns the bytes of it that no earlier range
+    covers."""
     low = bisect_left(counted, first, key=itemgetter(1))
     high = bisect_right(counted, stop, key=itemgetter(0))
     touched = counted[low:high]
-    older = [each for each in touched if each[2] < since]
+    earlier = [each for each in touched if each[2] < since]
     pieces = [(a, min(b, first), t) for a, b, t in touched if t > since and a < first]
     pieces += [(max(a, stop), b, t) for a, b, t in touched if t > since and b > stop]
     covered = sum(min(b, stop) - max(a, first) for a, b, t in touched if t <= since)
-    # Ranges of one age are joined, so that thousands of windows stay one range.
+    # Ranges with one start time are joined, so that thousands of windows stay one range.
     edges = [first, stop, *(edge for a, b, t in touched if t == since for edge in (a, b))]
-    edges = [min(edges), *(edge for a, b, _ in older for edge in (a, b)), max(edges)]
+    edges = [min(edges), *(edge for a, b, _ in earlier for edge in (a, b)), max(edges)]
     pieces += [(a, b, since) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b]
-    counted[low:high] = sorted(pieces + older)
+    counted[low:high] = sorted(pieces + earlier)
     return stop - first - covered
 
 
-def carved(allocations: Allocations, host: Ints) -> Allocations:
-    """Each allocation with a `host` takes its bytes from it, and lives as long. That is how weights
-    lie in a mapped file, which the allocator reports as one allocation."""
+def split_from_hosts(allocations: Allocations, host: Ints) -> Allocations:
+    """Gives each allocation with a `host` its bytes out of that host, and the host's lifetime.
+    Weights lie like that in a memory-mapped file, which the allocator reports as one allocation."""
     taken = scatter_add(host, allocations.bytes, len(allocations))
     return allocations.replace(
         bytes=(allocations.bytes - taken).clip(0),

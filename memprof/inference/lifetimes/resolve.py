@@ -1,7 +1,8 @@
-"""When allocations came and went that the allocator did not report. Those are called silent.
+"""Infers the lifetimes of *silent* allocations, for which the allocator reported no events.
 
-On the CPU, freeing an allocation from before the window emits nothing, and NumPy's memory emits
-nothing at either end. Left alive for ever, these would be counted with their successors.
+On the CPU, freeing an allocation from before the recording emits no event, and NumPy's memory emits
+none at either end. If these stayed alive for ever, they would be counted together with their
+successors.
 """
 
 from typing import NamedTuple
@@ -29,52 +30,54 @@ from memprof.trace.columns import mask_of, scatter_max, scatter_min
 
 
 class _Neighbours(NamedTuple):
-    """What reported allocations at the same addresses say about each silent one."""
+    """What the reported allocations at the same addresses show about each silent allocation."""
 
-    was_vacated: Mask  # another was freed there before it was seen
-    reused_at: Ints  # when another came there afterwards, or NEVER
-    host: Ints  # the live one that it lies in
+    was_vacated: Mask  # another allocation was freed there before the first mention
+    reused_at: Ints  # when another was allocated there after the last mention, or NEVER
+    host: Ints  # the live allocation that contains it
 
 
-def settle(run: RunIndex, labels: Labels, pairs: Pairs) -> tuple[Allocations, Mask]:
-    """The allocations with their inferred lifetimes, and which of them ended by inference."""
+def resolve_lifetimes(run: RunIndex, labels: Labels, pairs: Pairs) -> tuple[Allocations, Mask]:
+    """Returns the allocations with inferred lifetimes, and a mask of those whose end is
+    inferred."""
     lifetimes, recorded = run.lifetimes, run.trace.allocations
-    first_seen, last_seen = _sightings(run)
+    first_seen, last_seen = _first_and_last_mention(run)
     unreported = unseen_frees(run, last_seen)
     known = recorded.replace(end=np.minimum(recorded.end, unreported))
     is_silent = (
         (known.origin != Origin.REPORTED) & lifetimes.is_never_freed & (known.address != NONE)
     )
     if not is_silent.any():
-        return _counted_once(
-            run, labels, known, np.full(len(known), NONE)
-        ), known.end < recorded.end
+        no_hosts = np.full(len(known), NONE)
+        return _counted_once(run, labels, known, no_hosts), known.end < recorded.end
     neighbours = _neighbours(known, is_silent, first_seen, last_seen)
 
     has_live_scan = run.trace.has(Evidence.LIVE_SCAN)
-    is_guessed = is_silent & ((known.origin != Origin.COUNTED) | (not has_live_scan))
-    # A batch that a census did not find came later, from a thread that the profiler cannot see.
-    is_late = is_guessed & (neighbours.was_vacated | (labels.of(Category.INPUT) & has_live_scan))
+    is_inferred = is_silent & ((known.origin != Origin.COUNTED) | (not has_live_scan))
+    # A batch that the live-tensor scan missed came later, from a thread that is not profiled.
+    is_late = is_inferred & (neighbours.was_vacated | (labels.of(Category.INPUT) & has_live_scan))
     start = np.where(is_late & lifetimes.is_preexisting, first_seen, known.start)
 
     replaced = np.minimum(
-        ends.of_old_gradients(run, labels, pairs, last_seen), ends.of_old_buckets(run, last_seen)
+        ends.of_preexisting_gradients(run, labels, pairs, last_seen),
+        ends.of_preexisting_buckets(run, last_seen),
     )
     is_foreign = is_silent & (is_late | ~lifetimes.is_preexisting)
     end = np.minimum(
-        np.where(is_guessed & lifetimes.on_cpu, replaced, NEVER),
+        np.where(is_inferred & lifetimes.on_cpu, replaced, NEVER),
         ends.of_foreign_batches(run, is_foreign, start, last_seen),
     ).clip(max=ends.of_unheld(run, last_seen))
     is_overwritten = (neighbours.reused_at < known.end) & (neighbours.reused_at <= end)
     end = np.where(is_overwritten, last_seen + 1, end)
     has_ended = is_silent & (end < known.end) & (last_seen < known.end.clip(max=run.trace.end))
-    settled = known.replace(start=start, end=np.where(has_ended, end, known.end))
-    host = np.where(is_guessed, neighbours.host, NONE)
-    return _counted_once(run, labels, settled, host), settled.end < recorded.end
+    resolved = known.replace(start=start, end=np.where(has_ended, end, known.end))
+    host = np.where(is_inferred, neighbours.host, NONE)
+    return _counted_once(run, labels, resolved, host), resolved.end < recorded.end
 
 
-def _sightings(run: RunIndex) -> tuple[Ints, Ints]:
-    """When each was first and last mentioned, by an operator, a statement or a search."""
+def _first_and_last_mention(run: RunIndex) -> tuple[Ints, Ints]:
+    """Returns when an operator, a reported role or a holder scan first and last mentioned each
+    allocation."""
     trace, count = run.trace, len(run.trace.allocations)
     seen = np.append(trace.roles.allocation, trace.holds.allocation)
     time = np.append(trace.roles.time, trace.holds.time)
@@ -88,9 +91,9 @@ def _sightings(run: RunIndex) -> tuple[Ints, Ints]:
 def _neighbours(
     known: Allocations, is_silent: Mask, first_seen: Ints, last_seen: Ints
 ) -> _Neighbours:
-    """The allocator never gives out memory that is in use."""
-    # The free of an old block can carry the size of one that was there in an earlier profile, and
-    # so seem to reach into its neighbours.
+    """Relies on the allocator never handing out memory that is in use."""
+    # The free event of a preexisting block can have the size of a block at that address in an
+    # earlier profile, and so seem to overlap its neighbours.
     is_reported = known.origin == Origin.REPORTED
     sure = known.replace(bytes=np.where(is_reported & (known.start == BEFORE), 1, known.bytes))
     own, other = overlaps.overlapping(sure, is_silent, is_reported)
@@ -104,10 +107,11 @@ def _neighbours(
 
 
 def _counted_once(run: RunIndex, labels: Labels, known: Allocations, host: Ints) -> Allocations:
-    """What lies in a `host` has no bytes of its own, unless it is a model's state."""
+    """An allocation inside a `host` has no bytes of its own, unless it is model or optimizer
+    state."""
     is_state = labels.of(Category.PARAMETER, Category.BUFFER, Category.OPTIMIZER_STATE)
-    is_carved = is_state & ~pick(is_state, host, True)
-    known = known.replace(bytes=np.where((host >= 0) & ~is_carved, 0, known.bytes))
+    is_split = is_state & ~pick(is_state, host, True)
+    known = known.replace(bytes=np.where((host >= 0) & ~is_split, 0, known.bytes))
     is_wrapper = (known.origin != Origin.REPORTED) & run.lifetimes.on_cpu
-    known = overlaps.once(known, is_wrapper, is_state | (run.usage.first_use >= 0))
-    return overlaps.carved(known, np.where(is_carved, host, NONE))
+    known = overlaps.count_once(known, is_wrapper, is_state | (run.usage.first_use >= 0))
+    return overlaps.split_from_hosts(known, np.where(is_split, host, NONE))

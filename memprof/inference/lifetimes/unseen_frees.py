@@ -1,7 +1,8 @@
-"""Frees on threads that the profiler does not see, such as a worker's or a collective's.
+"""Infers frees on threads that the profiler does not see, such as a worker's or a collective's.
 
-A block whose free is never reported went after its last use, if anything proves it gone. On an
-accelerator that is the allocator's total. The CPU's allocator counts only what it reports.
+If there is proof that a block without a free event is gone, it was freed after its last use. On an
+accelerator, the allocator's total is such proof. The CPU allocator counts only the events that it
+reports.
 """
 
 import numpy as np
@@ -18,20 +19,21 @@ from memprof.trace.nesting import covered
 
 
 def unseen_frees(run: RunIndex, last_seen: Ints) -> Ints:
-    """A time for each allocation, or NEVER."""
+    """Returns the time of each allocation's unreported free, or NEVER."""
     trace, made = run.trace, run.trace.allocations
     is_reused = _is_reused(made)
     is_unreported = (is_reused | run.lifetimes.is_never_freed) & (made.origin == Origin.REPORTED)
     is_uncounted = ~np.isin(made.device, trace.totals.device[trace.totals.allocated >= 0])
     suspects = is_unreported & is_uncounted & ~run.lifetimes.is_preexisting
     end = np.where(_is_overwritten(run, suspects, last_seen), last_seen + 1, made.end)
-    is_gone = (end < made.end) | (suspects & _outlives_its_like(run, end, last_seen))
+    is_gone = (end < made.end) | (suspects & _outlives_similar_blocks(run, end, last_seen))
     by_totals = _by_totals(trace, is_unreported, is_reused, last_seen)
     return np.where(is_gone, np.maximum(last_seen, made.start) + 1, by_totals)
 
 
 def _is_overwritten(run: RunIndex, suspects: Mask, last_seen: Ints) -> Mask:
-    """Part of it was given out again. Only tensor ids show when it was last used."""
+    """Selects the blocks of which a part was allocated again. This needs tensor ids, since nothing
+    else shows a block's last use."""
     made = run.trace.allocations
     own, other = overlapping(made, suspects & run.has_flow, made.origin == Origin.REPORTED)
     is_later = (made.start[other] > last_seen[own]) & (made.start[other] <= made.end[own])
@@ -39,9 +41,9 @@ def _is_overwritten(run: RunIndex, suspects: Mask, last_seen: Ints) -> Mask:
     return mask_of(own[is_later], len(made))
 
 
-def _outlives_its_like(run: RunIndex, end: Ints, last_seen: Ints) -> Mask:
-    """It was handed to a collective's thread, and lasts into an update unused. Others of its size
-    from the same place did not."""
+def _outlives_similar_blocks(run: RunIndex, end: Ints, last_seen: Ints) -> Mask:
+    """Selects the blocks that were passed to a collective's thread and stay unused into an
+    optimizer step, although other blocks of the same size and origin were freed before it."""
     made, ops = run.trace.allocations, run.trace.ops
     is_collective = ops_named(run.trace, COLLECTIVES)
     is_handed = covered(ops.start[is_collective], ops.end[is_collective], made.start)
@@ -57,14 +59,15 @@ def _outlives_its_like(run: RunIndex, end: Ints, last_seen: Ints) -> Mask:
 
 
 def _by_totals(trace: Trace, is_unreported: Mask, is_reused: Mask, last_seen: Ints) -> Ints:
-    """Where the total falls further than events explain, that much went."""
+    """Where the allocator's total drops by more than events explain, frees blocks that add up to
+    the difference. Returns their times, and NEVER for the rest."""
     made, found = trace.allocations, np.full(len(trace.allocations), NEVER)
     totals = trace.totals.take(trace.totals.allocated >= 0)
     if not len(totals):
         return found
-    # What a product makes and nothing is ever given may be a library's workspace.
-    is_products = pick(ops_named(trace, MAY_USE_BLAS), made.op, False)
-    is_unreported = is_unreported & (is_reused | ~is_products | (last_seen > made.start))
+    # A block that a matmul allocates and no operator uses may be a library's workspace.
+    is_from_matmul = pick(ops_named(trace, MAY_USE_BLAS), made.op, False)
+    is_unreported = is_unreported & (is_reused | ~is_from_matmul | (last_seen > made.start))
     persistent = Rows.of(
         bytes=made.bytes, start=made.start, end=np.where(is_reused, NEVER, made.end)
     )
@@ -72,20 +75,20 @@ def _by_totals(trace: Trace, is_unreported: Mask, is_reused: Mask, last_seen: In
         own, is_there = totals.take(totals.device == device), made.device == device
         unexplained = own.allocated - level_at(persistent.take(is_there), own.time)
         suspects = np.flatnonzero(is_there & is_unreported)
-        # An address that is given out again proves a free. Those come first, then the newest.
+        # An address that is allocated again proves a free. Those come first, then the newest.
         suspects = suspects[np.lexsort((-made.start[suspects], ~is_reused[suspects]))]
         idle_since = np.maximum(made.start, last_seen)[suspects]
-        falls = _falls(unexplained, trace.gaps.part_at(own.time))
-        for at in np.flatnonzero(falls).tolist():
+        drops = _drops(unexplained, trace.gaps.part_at(own.time))
+        for at in np.flatnonzero(drops).tolist():
             could = (idle_since < own.time[at]) & (made.end[suspects] >= own.time[at])
-            could &= (found[suspects] == NEVER) & (made.bytes[suspects] <= falls[at])
-            gone = suspects[could][_adding_up(made.bytes[suspects[could]], int(falls[at]))]
+            could &= (found[suspects] == NEVER) & (made.bytes[suspects] <= drops[at])
+            gone = suspects[could][_adding_up(made.bytes[suspects[could]], int(drops[at]))]
             found[gone] = np.maximum(last_seen[gone], own.time[at - 1]) + 1
     return found
 
 
 def _is_reused(made: Allocations) -> Mask:
-    """It ends only because another begins at its address."""
+    """Selects the allocations that end only because another starts at the same address."""
     key, keys = group_ids(
         np.tile(made.device, 2), np.tile(made.address, 2), np.append(made.end, made.start)
     )
@@ -93,15 +96,17 @@ def _is_reused(made: Allocations) -> Mask:
     return found
 
 
-def _falls(unexplained: Ints, part: Ints) -> Ints:
-    """Below its lowest so far: what an unseen thread made itself, and frees, is no one's block."""
+def _drops(unexplained: Ints, part: Ints) -> Ints:
+    """Returns each drop below the minimum so far. Smaller drops are memory that an unseen thread
+    allocated and freed itself, which has no recorded block."""
     pieces = np.split(unexplained, np.flatnonzero(run_starts(part))[1:])
     floors = map(np.minimum.accumulate, pieces)
     return np.concatenate([-np.diff(each, prepend=each[0]) for each in floors])
 
 
 def _adding_up(sizes: Ints, wanted: int) -> list[int]:
-    """The first of just that size, or else some that come to it: in turn, or the largest first."""
+    """Returns the positions of sizes that add up to `wanted`: the first exact match, or else a
+    greedy choice in the given order or from the largest down."""
     if (sizes == wanted).any():
         return [int((sizes == wanted).argmax())]
     for order in (np.arange(len(sizes)), np.argsort(-sizes, kind="stable")):

@@ -22,9 +22,9 @@ from memprof.trace.columns import run_starts
 from memprof.trace.shapes import dtype_name, holds_one_of
 
 REASONS = {
-    Category.PARAMETER: "inferred: a weight, sized from the shapes of gradients and of layers' inputs",
+    Category.PARAMETER: "inferred: sized from the shapes of gradients and of layers' weights",
     Category.GRADIENT: "inferred: an earlier gradient, which backward adds to or zero_grad frees",
-    Category.OPTIMIZER_STATE: "inferred: the state that this optimizer keeps for a weight of this shape",
+    Category.OPTIMIZER_STATE: "inferred: the state that this optimizer keeps for such a weight",
     Category.INPUT: "inferred: sized from the input shape of the first layer or the loss",
 }
 

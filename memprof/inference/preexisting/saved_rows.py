@@ -1,4 +1,4 @@
-"""Keeping the estimated rows that a user labelled, whatever today's estimate would be."""
+"""Keeps the estimated rows that a user labelled, even if the current estimate lacks them."""
 
 from collections import defaultdict
 from collections.abc import Collection

@@ -1,4 +1,4 @@
-"""What memory that no event describes probably is, and which categories may lack part of it."""
+"""Describes the `untraced` memory, and finds the categories that it may hide a part of."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -18,15 +18,15 @@ from memprof.trace.shapes import dtype_name
 from memprof.units import format_size
 
 _MOST_SIZES = 3
-_TOLERANCE = 20  # a category is whole if it can lack no more than a twentieth
+_TOLERANCE = 20  # a category is complete if at most a twentieth of it can be missing
 _STATE = (Category.PARAMETER, Category.OPTIMIZER_STATE, Category.GRADIENT)
-_WORKSPACES, _ODDS_AND_ENDS = "math libraries' workspaces", "buffers or a batch"
+_WORKSPACES, _BUFFERS_OR_BATCH = "math libraries' workspaces", "buffers or a batch"
 
 
 def partial_categories(
     run: RunIndex, estimate: PreexistingEstimate, rows: Rows
 ) -> Iterator[tuple[str, Category]]:
-    """For each device, the state of which more may be there than is labelled."""
+    """Yields each device and category that may have more memory than is labelled."""
     trace = run.trace
     if trace.has(Evidence.LIVE_SCAN) or not trace.has(Evidence.ADDRESSES):
         return
@@ -36,33 +36,36 @@ def partial_categories(
     for device in np.unique(rows.device).tolist():
         own, name = rows.take(rows.device == device), run.strings.texts[device]
         if name != "cpu":
-            old = _untraced(run, own)
-            yield from ((name, each) for each in _STATE if _may_lack(run, estimate, own, old, each))
+            untraced = _untraced(run, own)
+            yield from (
+                (name, each) for each in _STATE if _may_lack(run, estimate, own, untraced, each)
+            )
         elif _may_lack_weights(run, estimate, own):
             yield name, Category.PARAMETER
 
 
 def _may_lack(
-    run: RunIndex, estimate: PreexistingEstimate, own: Rows, old: Rows, category: Category
+    run: RunIndex, estimate: PreexistingEstimate, own: Rows, untraced: Rows, category: Category
 ) -> bool:
-    """Weights and their state last, unless an update replaces them. Gradients are freed."""
+    """Whether the `untraced` rows may hide part of a category. Weights and optimizer state are
+    never freed, unless an update replaces them. Gradients are freed."""
     known = own.take(own.category == run.strings.find(category))
     is_all_seen = category is not Category.PARAMETER and not (known.start == BEFORE).any()
     if not len(known) or is_all_seen:
         return False
-    freed, persistent = old.take(_is_freed(old)), old.take(~_is_freed(old))
+    freed, persistent = untraced.take(_is_freed(untraced)), untraced.take(~_is_freed(untraced))
     hidden = int(freed.bytes[np.isin(freed.bytes, known.bytes)].sum())
     hidden += _beyond_workspaces(persistent) * (category is not Category.GRADIENT)
     least, whole = int(level_at(known, known.start).max()) // _TOLERANCE, persistent.bytes.sum()
     if category is Category.PARAMETER and hidden <= least < whole:
-        # All but one of what passes for workspaces may be an output layer.
+        # Apart from one workspace, what looks like workspaces may be an untied output layer.
         return bool(least < estimate.tied_bytes <= whole - min(BLAS_WORKSPACES))
     return hidden > least
 
 
 def _may_lack_weights(run: RunIndex, estimate: PreexistingEstimate, own: Rows) -> bool:
-    """The CPU has no total to say so. Gradients show every trained weight, and layers only some
-    of the frozen ones. Without stacks there may as well be too many."""
+    """For the CPU, which has no allocator total. Gradients show every trained weight, but layers
+    show only some frozen weights. Without stacks, the count may just as well be too high."""
     weights = own.take(own.category == run.strings.find(Category.PARAMETER))
     if not len(run.trace.calls) or not (weights.start == BEFORE).any():
         return False
@@ -70,24 +73,26 @@ def _may_lack_weights(run: RunIndex, estimate: PreexistingEstimate, own: Rows) -
 
 
 def untraced_notes(run: RunIndex, rows: Rows) -> Iterator[str]:
-    """Of the device with the most."""
+    """Yields a note about the device with the most untraced memory."""
     on_each = (rows.take(rows.device == device) for device in np.unique(rows.device).tolist())
     own = max(on_each, key=lambda each: _untraced(run, each).bytes.sum(), default=rows)
-    old = _untraced(run, own)
-    if not (old.origin == Origin.INFERRED).any() and not (
-        len(old) and run.trace.has(Evidence.ALLOCATOR_HISTORY)
+    untraced = _untraced(run, own)
+    if not (untraced.origin == Origin.INFERRED).any() and not (
+        len(untraced) and run.trace.has(Evidence.ALLOCATOR_HISTORY)
     ):
         return
-    probably = _probably(run, own, old)
-    if probably == _ODDS_AND_ENDS and run.trace.has(Evidence.LIVE_SCAN):
+    contents = _likely_contents(run, own, untraced)
+    if contents == _BUFFERS_OR_BATCH and run.trace.has(Evidence.LIVE_SCAN):
         return  # every tensor is counted, and this is the rounding of their blocks
-    said = f"`untraced` is {format_size(int(old.bytes.sum()))} from before the recording"
-    if (old.origin == Origin.INFERRED).any():
-        said += f" that only the allocator's total shows{_largest_argument(run, own, old)}"
+    note = f"`untraced` is {format_size(int(untraced.bytes.sum()))} from before the recording"
+    if (untraced.origin == Origin.INFERRED).any():
+        note += (
+            f" that appears only in the allocator's total{_largest_argument(run, own, untraced)}"
+        )
     else:
-        said += f": {_block_sizes(old)}"
-    yield f"{said}. It is probably {probably}." + f" {_remedy(run)}" * (
-        probably not in (_WORKSPACES, _ODDS_AND_ENDS)
+        note += f": {_block_sizes(untraced)}"
+    yield f"{note}. It is probably {contents}." + f" {_remedy(run)}" * (
+        contents not in (_WORKSPACES, _BUFFERS_OR_BATCH)
     )
 
 
@@ -97,44 +102,46 @@ def _untraced(run: RunIndex, rows: Rows) -> Rows:
     )
 
 
-def _is_freed(old: Rows) -> Mask:
-    found: Mask = (old.end < NEVER) & (old.origin != Origin.INFERRED)
+def _is_freed(untraced: Rows) -> Mask:
+    found: Mask = (untraced.end < NEVER) & (untraced.origin != Origin.INFERRED)
     return found
 
 
-def _beyond_workspaces(old: Rows) -> int:
-    """A total is taken for workspaces only if they come to nearly all of it."""
-    is_lump = old.origin == Origin.INFERRED
-    lump, blocks = int(old.bytes[is_lump].sum()), old.bytes[~is_lump]
+def _beyond_workspaces(untraced: Rows) -> int:
+    """Returns the bytes that math libraries' workspaces do not explain. A total without block sizes
+    counts as workspaces only if they make up nearly all of it."""
+    is_total = untraced.origin == Origin.INFERRED
+    total, blocks = int(untraced.bytes[is_total].sum()), untraced.bytes[~is_total]
     counts = range(MOST_WORKSPACES + 1)
     left = (
-        lump - size * many - BIAS_WORKSPACE * more
+        total - size * many - BIAS_WORKSPACE * more
         for size, many, more in product(BLAS_WORKSPACES, counts[1:], counts)
     )
     is_workspace = np.isin(blocks, BLAS_WORKSPACES)
     is_workspace &= is_workspace.sum() <= MOST_WORKSPACES
-    rest = min((each for each in left if 0 <= each < BIAS_WORKSPACE), default=lump)
+    rest = min((each for each in left if 0 <= each < BIAS_WORKSPACE), default=total)
     return rest + int(blocks[~is_workspace].sum())
 
 
-def _block_sizes(old: Rows) -> str:
-    counts = Counter(old.bytes.tolist())
+def _block_sizes(untraced: Rows) -> str:
+    counts = Counter(untraced.bytes.tolist())
     largest = sorted(counts, key=lambda size: -size * counts[size])[:_MOST_SIZES]
-    others = len(old) - sum(counts[size] for size in largest)
+    others = len(untraced) - sum(counts[size] for size in largest)
     listed = [f"{counts[size]} x {format_size(size)}" for size in largest]
     return ", ".join(listed) + f" and {others} more block(s)" * (others > 0)
 
 
-def _largest_argument(run: RunIndex, own: Rows, old: Rows) -> str:
-    """A tensor that is larger than any with a row of its own must lie in the total."""
+def _largest_argument(run: RunIndex, own: Rows, untraced: Rows) -> str:
+    """Describes the largest operator input that must be untraced, because it is larger than every
+    other row."""
     ops = run.trace.ops
     rows = np.flatnonzero(ops.dtypes >= 0)
     rows = rows[group_ids(ops.shapes[rows], ops.dtypes[rows])[1]]
-    above = own.bytes[own.category != old.category[0]].max(initial=0)
+    above = own.bytes[own.category != untraced.category[0]].max(initial=0)
     given: list[TensorShape] = [
         each for row in rows.tolist() for each in arguments(run, row).values()
     ]
-    found = [each for each in given if above < each.bytes <= old.bytes.sum()]
+    found = [each for each in given if above < each.bytes <= untraced.bytes.sum()]
     if not found:
         return ", with no block sizes"
     top = max(found, key=lambda each: each.bytes)
@@ -142,21 +149,21 @@ def _largest_argument(run: RunIndex, own: Rows, old: Rows) -> str:
     return f", with tensors as large as {tensor} ({format_size(top.bytes)})"
 
 
-def _probably(run: RunIndex, own: Rows, old: Rows) -> str:
-    whole = int(old.bytes.sum())
+def _likely_contents(run: RunIndex, own: Rows, untraced: Rows) -> str:
+    whole = int(untraced.bytes.sum())
     weights = own.take(own.category == run.strings.find(Category.PARAMETER))
     has_state = (own.category == run.strings.find(Category.OPTIMIZER_STATE)).any()
-    if 2 * _beyond_workspaces(old) < whole:
+    if 2 * _beyond_workspaces(untraced) < whole:
         return _WORKSPACES
-    is_like_weights = 2 * old.bytes[np.isin(old.bytes, weights.bytes)].sum() > whole
-    if 2 * old.bytes[_is_freed(old)].sum() > whole and not is_like_weights:
-        return "what an earlier step left, since it is freed"
+    is_like_weights = 2 * untraced.bytes[np.isin(untraced.bytes, weights.bytes)].sum() > whole
+    if 2 * untraced.bytes[_is_freed(untraced)].sum() > whole and not is_like_weights:
+        return "left over from an earlier step, since it is freed during the recording"
     if whole * _TOLERANCE < weights.bytes.sum():
-        return _ODDS_AND_ENDS
+        return _BUFFERS_OR_BATCH
     if is_like_weights:
-        return "gradients, optimizer state or other copies of the weights, whose sizes it has"
+        return "gradients, optimizer state or other copies of the weights, since it has their sizes"
     if run.trace.has(Evidence.LIVE_SCAN):
-        return "workspaces, or what an extension holds"
+        return "workspaces, or memory held by an extension"
     if not (run.phases.spans.name == BACKWARD).any() and not len(run.trace.ooms):
         return f"{'more ' * bool(len(weights))}weights, or a key-value cache"
     kinds = "frozen weights" if len(weights) else "weights"
@@ -165,7 +172,10 @@ def _probably(run: RunIndex, own: Rows, old: Rows) -> str:
 
 def _remedy(run: RunIndex) -> str:
     if run.trace.has(Evidence.LIVE_SCAN):
-        return "To know, start the recording before it is made."
+        return "To identify it, start the recording before it is allocated."
     if run.trace.has(Evidence.ALLOCATOR_HISTORY):
-        return "To know, turn the history on before the model is built, or use `memprof run`."
-    return "To know, use memprof.record() or `memprof run`."
+        return (
+            "To identify it, turn the memory history on before the model is built, "
+            "or use `memprof run`."
+        )
+    return "To identify it, use memprof.record() or `memprof run`."

@@ -1,4 +1,4 @@
-"""Telling the batch from a module's tables, by shape."""
+"""Distinguishes the batch from a module's constant tables, by shape."""
 
 import numpy as np
 
@@ -11,7 +11,8 @@ from memprof.trace.shapes import parse_shape
 
 
 def is_like_batch(run: RunIndex, weights: Mask, model: Mask) -> Mask:
-    """What layers are fed is the batch. Masks and labels start with the same dimension as it."""
+    """Selects the data inputs of layers, and tensors with the same first dimension, such as masks
+    and labels."""
     uses, strings, first_shape = run.trace.uses, run.strings, run.usage.first_shape
     feeding = _feeding(run, weights, model)
     fed = uses.allocation[feeding]
@@ -32,18 +33,19 @@ def is_like_batch(run: RunIndex, weights: Mask, model: Mask) -> Mask:
 
 
 def _feeding(run: RunIndex, weights: Mask, model: Mask) -> Ints:
-    """The uses by which a layer is given data from outside the model."""
+    """Returns the uses in which a layer receives data from outside the model."""
     uses, flow, phases = run.trace.uses, run.flow, run.phases
     is_layer = flow.readers_of(weights) & (phases.of_op == FORWARD)
     is_data = (~weights & ~run.usage.made_by(model))[uses.allocation] & (uses.writes == 0)
     rows = np.flatnonzero(is_layer[uses.op] & is_data)
     rows = rows[rows == scatter_min(uses.op[rows], rows, len(is_layer))[uses.op[rows]]]
-    # Positions that the model counts out for itself say nothing about the batch.
+    # Position ids that the model generates itself say nothing about the batch.
     prepares = phases.forward_or_other() & ~model
     outside = run.lifetimes.is_given & ~weights
     outside |= flow.results_of(flow.dependents(outside & run.usage.used_by(prepares), prepares))
     rows = rows[outside[uses.allocation[rows]]]
-    # A table that is added to a weight is not the batch: a layer names its data, or runs first.
+    # A table that is added to a weight is not the batch. The batch is passed as a layer's data
+    # argument, or to the first layer.
     span = phases.span_of_op[uses.op[rows]]
     runs_first = rows == scatter_min(span, rows, len(phases.spans))[span]
     is_named = run.usage.as_argument(DATA_ARGUMENTS)[rows]

@@ -1,4 +1,5 @@
-"""Weights that a forward pass makes, after the profiler has listed the module's parameters."""
+"""Finds weights that a forward pass creates, after the profiler has listed the module's
+parameters."""
 
 import numpy as np
 
@@ -19,8 +20,8 @@ from memprof.trace.columns import group_ids, mask_of, scatter_max, scatter_min
 
 
 def created_in_forward(context: RuleContext) -> Mask:
-    """Such a weight is made once and kept, where noise is made again in each pass. It is made from
-    no other tensor, as a cast or a cache is, unless it goes on to be trained pass after pass."""
+    """Such a weight is created once and kept, whereas noise is created again in each pass. Unlike a
+    cast or a cache, it is not computed from another tensor, unless several passes then train it."""
     run, labels, usage = context.run, context.labels, context.run.usage
     made: Mask = labels.missing & (run.lifetimes.phase == FORWARD) & usage.in_forward
     made &= ~usage.made_by(run.autograd.makes_node) & ~usage.reported_as(Category.ACTIVATION)
@@ -29,19 +30,19 @@ def created_in_forward(context: RuleContext) -> Mask:
     if not (made & run.lifetimes.is_never_freed).any():
         return is_lazy
 
-    turn = _turns(run)
+    iteration = _iterations(run)
     is_trained = receives_gradient(run, labels, made)
-    is_own = _from_nothing(run, labels, made)
+    is_own = _not_computed_from_tensors(run, labels, made)
     is_own &= (is_trained & ~data_of_layers(run, labels)) | _looks_untrained(run)
-    is_renewed = _is_renewed(run, is_own, turn)
+    is_recreated = _is_recreated(run, is_own, iteration)
     reads = run.trace.uses.take((run.phases.of_op == FORWARD)[run.trace.uses.op])
-    is_reused = _spans_turns(reads.allocation, turn[reads.op], len(made))
-    is_weight = (is_own & ~is_renewed) | (is_reused & (is_own | is_trained))
+    is_reused = _spans_iterations(reads.allocation, iteration[reads.op], len(made))
+    is_weight = (is_own & ~is_recreated) | (is_reused & (is_own | is_trained))
     found: Mask = is_lazy | (is_weight & run.lifetimes.is_never_freed)
     return found
 
 
-def _from_nothing(run: RunIndex, labels: Labels, made: Mask) -> Mask:
+def _not_computed_from_tensors(run: RunIndex, labels: Labels, made: Mask) -> Mask:
     takes_values = run.phases.forward_or_other() & ~ops_named(run.trace, operators.TAKES_SHAPE_ONLY)
     computes = run.flow.dependents((run.lifetimes.is_given & ~made) | ~labels.missing, takes_values)
     is_computed = run.flow.results_of(computes) | run.usage.written_by(
@@ -51,33 +52,34 @@ def _from_nothing(run: RunIndex, labels: Labels, made: Mask) -> Mask:
 
 
 def _looks_untrained(run: RunIndex) -> Mask:
-    """With no backward pass and no census to say, a weight is random numbers in a weight's place.
-    A cached constant, such as a window or a mask, is not random."""
+    """For a run with no backward pass and no live-tensor scan: selects random tensors that are used
+    as weights. A cached constant, such as a window function or a mask, is not random."""
     trace, usage = run.trace, run.usage
     if trace.has(Evidence.LIVE_SCAN):
         return np.zeros(len(trace.allocations), bool)
     in_forward = run.phases.of_op == FORWARD
     is_random = run.flow.downstream(ops_named(trace, operators.RANDOM) & in_forward, in_forward)
-    is_undone = usage.used_by(mask_of(run.autograd.forward, len(in_forward)))
+    has_backward = usage.used_by(mask_of(run.autograd.forward, len(in_forward)))
     is_placed = weight_arguments(run) | right_operands(run)
-    return is_placed & ~is_undone & (usage.made_by(is_random) | usage.written_by(is_random))
+    return is_placed & ~has_backward & (usage.made_by(is_random) | usage.written_by(is_random))
 
 
-def _is_renewed(run: RunIndex, chosen: Mask, turn: Ints) -> Mask:
-    """Whether the same line made others that are gone, or made them in several passes."""
+def _is_recreated(run: RunIndex, chosen: Mask, iteration: Ints) -> Mask:
+    """Whether the same line also created `chosen` tensors that were freed, or created them in
+    several passes."""
     allocations = run.trace.allocations
     site, sites = group_ids(allocations.frame, pick(run.trace.ops.name, allocations.op))
-    repeats = _spans_turns(site[chosen], pick(turn, allocations.op[chosen]), len(sites))
+    repeats = _spans_iterations(site[chosen], pick(iteration, allocations.op[chosen]), len(sites))
     return (repeats | mask_of(site[chosen & ~run.lifetimes.is_never_freed], len(sites)))[site]
 
 
-def _turns(run: RunIndex) -> Ints:
-    """For each operator, a number for its pass. Passes with no backward between them are one
-    stretch, and differ in the outermost module's call."""
+def _iterations(run: RunIndex) -> Ints:
+    """Returns an iteration number for each operator. Forward passes with no backward between them
+    share a phase span, and differ in the outermost module call."""
     calls = run.trace.calls
     outermost = pick(calls.outermost(), run.trace.ops.call)
     return group_ids(run.phases.span_of_op, outermost)[0]
 
 
-def _spans_turns(groups: Ints, turn: Ints, count: int) -> Mask:
-    return scatter_min(groups, turn, count) < scatter_max(groups, turn, count)
+def _spans_iterations(groups: Ints, iteration: Ints, count: int) -> Mask:
+    return scatter_min(groups, iteration, count) < scatter_max(groups, iteration, count)

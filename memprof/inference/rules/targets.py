@@ -1,6 +1,6 @@
-"""Telling what the model's results are compared with, by its place in the graph.
+"""Finds the targets that the model's outputs are compared with, by their place in the graph.
 
-A loss may be a module, and then its target looks like that module's private state.
+A loss may be a module, and then its target looks like that module's own state.
 """
 
 from memprof.graph.matching import ops_named
@@ -13,7 +13,7 @@ from memprof.trace.shapes import parse_shape
 
 
 def is_target(run: RunIndex, weights: Mask, model: Mask) -> Mask:
-    """A target meets the results after the last weight."""
+    """A target is combined with the outputs after the last layer with a weight."""
     trace, flow, usage = run.trace, run.flow, run.usage
     in_forward = run.phases.of_op == FORWARD
     layers = flow.readers_of(weights) & in_forward
@@ -29,8 +29,9 @@ def is_target(run: RunIndex, weights: Mask, model: Mask) -> Mask:
 
 
 def _compared(run: RunIndex, after_layers: Mask, model: Mask) -> Mask:
-    """What is compared with a result, or has a row for each of its rows; and what that was cut
-    from. A table is broadcast, and is added or multiplied."""
+    """Selects the tensors that are compared with an output or have a row for each of its rows, and
+    the tensors that those were sliced from. A module's table is instead broadcast in an addition or
+    a multiplication."""
     uses, usage = run.trace.uses, run.usage
     rows = run.strings.map(uses.shape, lambda text: next(iter(parse_shape(text)), 0))
     is_result = usage.made_by(model)[uses.allocation]

@@ -1,4 +1,4 @@
-"""Signs that a tensor is a weight. None is proof alone."""
+"""Kinds of evidence that a tensor is a weight. None is proof by itself."""
 
 import numpy as np
 
@@ -19,13 +19,13 @@ def weight_arguments(run: RunIndex) -> Mask:
 
 
 def right_operands(run: RunIndex) -> Mask:
-    """The `w` of `h @ w`, and never an `h`."""
+    """Selects the `w` of `h @ w`, unless the tensor is also a left operand somewhere."""
     trace, uses = run.trace, run.trace.uses
-    in_product = (ops_named(trace, operators.PRODUCTS) & run.phases.forward_or_other())[uses.op]
+    in_matmul = (ops_named(trace, operators.PRODUCTS) & run.phases.forward_or_other())[uses.op]
     # addmm takes a bias, the data and a weight.
     is_right = (uses.position == 1) != ops_named(trace, operators.ADDMM)[uses.op]
-    is_weight = in_product & is_right & trace.strings.where(uses.dtype, is_floating)
-    return run.usage.used_in(is_weight) & ~run.usage.used_in(in_product & ~is_right)
+    is_weight = in_matmul & is_right & trace.strings.where(uses.dtype, is_floating)
+    return run.usage.used_in(is_weight) & ~run.usage.used_in(in_matmul & ~is_right)
 
 
 def receives_gradient(run: RunIndex, labels: Labels, candidates: Mask) -> Mask:
@@ -38,6 +38,7 @@ def receives_gradient(run: RunIndex, labels: Labels, candidates: Mask) -> Mask:
 
 
 def data_of_layers(run: RunIndex, labels: Labels) -> Mask:
-    """The first operand of an operator with a weight. That may receive a gradient too."""
+    """Selects the first operand of each operator that reads a weight. It may receive a gradient
+    too."""
     uses, is_layer = run.trace.uses, run.flow.readers_of(labels.of(Category.PARAMETER))
     return run.usage.used_in((uses.position == 0) & is_layer[uses.op])

@@ -1,4 +1,4 @@
-"""Telling the failures that reached the program from those that a library worked around."""
+"""Distinguishes out-of-memory errors that reached the program from those that a library caught."""
 
 import numpy as np
 
@@ -12,9 +12,12 @@ from memprof.trace.nesting import latest
 
 
 def is_worked_around(run: RunIndex) -> Mask:
-    """For each failure. cuDNN catches one for its workspace, and tries another algorithm. Then its
-    operator goes on to allocate, or its result is still there when the next one does. An exception
-    would have ended the operator, and freed what it had made."""
+    """For each failed request, whether a library caught the error.
+
+    cuDNN catches the error for its workspace, and tries another algorithm. The operator then
+    allocates again, or its result is still alive at the next allocation. An exception would have
+    ended the operator, and freed what it had allocated.
+    """
     trace, failed, made = run.trace, run.trace.ooms, run.trace.allocations
     if trace.simulation or not len(failed):
         return np.zeros(len(failed), bool)
@@ -22,7 +25,7 @@ def is_worked_around(run: RunIndex) -> Mask:
     later = latest(made.device, -made.start, failed.device, -failed.time - 1)
     tries = pick(ops_named(trace, TRIES_ALGORITHMS), failed.op, False)
     tries |= pick(under(trace, CONVOLUTION_LAYER), failed.frame, False)
-    if not trace.has(Evidence.OPERATORS):  # it has only stacks to go by, and layers share those
+    if not trace.has(Evidence.OPERATORS):  # a snapshot has only stacks, which layers share
         is_own_before = (failed.frame >= 0) & (pick(made.frame, earlier) == failed.frame)
         goes_on = _in_one_backward_pass(run, failed.op, pick(made.op, later))
     else:
@@ -34,7 +37,8 @@ def is_worked_around(run: RunIndex) -> Mask:
 
 
 def _in_one_backward_pass(run: RunIndex, one: Ints, other: Ints) -> Mask:
-    """No script can catch an exception in the middle of one."""
+    """Whether both operators are in the same backward pass, in the middle of which no script can
+    catch an exception."""
     span = run.phases.span_of_op
     is_backward = pick(run.phases.of_op, one) == BACKWARD
     found: Mask = is_backward & (pick(span, one) == pick(span, other))

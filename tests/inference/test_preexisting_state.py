@@ -1,4 +1,4 @@
-"""Weights and state from before a GPU's trace or snapshot: right, or said not to be."""
+"""Weights and state from before a GPU's trace or snapshot: correct, or marked as partial."""
 
 import pickle
 
@@ -74,7 +74,7 @@ def test_master_weights_and_their_state_are_twice_the_size(tmp_path):
     first = profile.timeline().iloc[0]
     assert first["parameter"] == near(nbytes([*masters, *model.parameters()]))
     assert first["optimizer_state"] == near(2 * nbytes(masters))
-    assert "by its sizes alone" in " ".join(profile.notes)
+    assert "by block sizes alone" in " ".join(profile.notes)
 
 
 @on_gpu
@@ -121,7 +121,7 @@ def test_a_frozen_layer_that_runs_often_does_not_crowd_out_the_state(tmp_path):
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     profile = seen_through("bare", training(model, torch.optim.Adam(trained)), tmp_path)
     assert profile.timeline().iloc[0]["optimizer_state"] == 2 * nbytes(trained)
-    assert "counts for each" in " ".join(profile.notes)
+    assert "counted once per layer" in " ".join(profile.notes)
 
 
 @on_gpu
@@ -146,7 +146,7 @@ def test_blocks_that_differ_between_passes_count_once(tmp_path):
 
 
 @pytest.mark.usefixtures("alone")
-def test_a_history_that_starts_in_backward_gives_its_part_as_a_part(tmp_path):
+def test_a_history_that_starts_in_backward_reports_gradients_as_partial(tmp_path):
     """An update that replaces its tensors frees the old ones."""
     model = language_model(device="cpu")
 

@@ -78,7 +78,9 @@ def copies(profile, model):
         (True, True, False, [1, 1, 2]),
     ],
 )
-def test_a_snapshots_old_blocks_are_told_by_their_sizes(tmp_path, backward, steps, clear, expected):
+def test_a_snapshots_preexisting_blocks_are_labelled_by_their_sizes(
+    tmp_path, backward, steps, clear, expected
+):
     model = language_model()
     optimizer = torch.optim.Adam(model.parameters()) if steps else None
     profile = in_snapshot(tmp_path, warm(model, backward, optimizer, clear))
@@ -87,13 +89,13 @@ def test_a_snapshots_old_blocks_are_told_by_their_sizes(tmp_path, backward, step
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_so_are_those_of_a_compiled_model(tmp_path):
+def test_a_compiled_models_blocks_are_labelled_by_their_sizes(tmp_path):
     model = language_model()
     step = warm(model, run=torch.compile(model, backend="aot_eager"))
     assert copies(in_snapshot(tmp_path, step), model) == pytest.approx([1, 1, 0], abs=0.01)
 
 
-def test_frozen_layers_are_no_optimizer_state(tmp_path):
+def test_frozen_layers_are_not_optimizer_state(tmp_path):
     model = language_model()
     model[1:5].requires_grad_(False)
     optimizer = torch.optim.Adam(model.parameters())
@@ -115,7 +117,7 @@ def test_state_that_lies_idle_is_described_and_not_taken_for_weights(tmp_path):
     assert any("at least" in each.get_text() for each in profile.plot().get_legend().get_texts())
 
 
-def test_a_cache_and_a_data_set_are_no_weights(tmp_path):
+def test_a_cache_and_a_data_set_are_not_weights(tmp_path):
     model = language_model()
     kept = [torch.ones(4000, WIDTH) for _ in range(12)], torch.ones(5003, WIDTH)
     first = in_snapshot(tmp_path, warm(model, backward=False)).timeline().iloc[0]
@@ -123,7 +125,7 @@ def test_a_cache_and_a_data_set_are_no_weights(tmp_path):
     assert first["untraced"] == pytest.approx(nbytes([*kept[0], kept[1]]), rel=0.01)
 
 
-def test_a_snapshot_without_history_goes_by_stacks(tmp_path):
+def test_a_snapshot_without_history_uses_stacks(tmp_path):
     call = frame("/lib/site-packages/torch/nn/modules/module.py", 9, "_call_impl")
     stacks = {
         "parameter": [frame("engine.py", 4, "allocate"), frame("engine.py", 9, "load_weights")],
@@ -161,7 +163,7 @@ def test_frozen_weights_on_the_cpu_are_a_lower_bound_only_with_stacks(tmp_path):
     step = warm(model, clear=True)
     assert "at least" in repr(in_chrome(tmp_path, step, with_stack=True))
     bare = repr(in_chrome(tmp_path, warm(model, backward=False)))
-    assert "at least" not in bare and "layers share counts for each" in bare
+    assert "at least" not in bare and "counted once per layer" in bare
 
 
 def test_one_bare_pass_on_the_cpu_gives_its_weights_in_a_note(tmp_path):
