@@ -686,12 +686,13 @@ case(
     """,
     source="chrome",
 )
+LAYERS = " ".join(f"w{number}[256,256] b{number}[256]" for number in range(7))
 case(
     "never freed, and of a size that repeats with the layers",
-    "w1:parameter w3:parameter b1:parameter b3:parameter",
+    "w0:parameter w6:parameter b0:parameter b6:parameter",
     "data:untraced",
-    """
-    old w1[256,256] w2[256,256] w3[256,256] b1[256] b2[256] b3[256] data[1001]
+    f"""
+    old {LAYERS} data[1001]
     frame torch/nn/modules/module.py _call_impl:
         h[5] = linear()
     """,
