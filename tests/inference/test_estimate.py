@@ -34,6 +34,23 @@ def test_a_weight_that_a_shape_and_a_block_both_show_is_listed_once():
     assert [weight.gradient_end for weight in estimate.weights] == [None, None]
 
 
+def test_a_block_with_the_size_of_the_batch_does_not_hide_the_optimizer_state():
+    writer = Writer(
+        """
+        old w v w_grad v_grad w_mean v_mean w_square v_square batch[5]
+        frame torch/nn/modules/module.py _call_impl:
+            h[3] = linear()
+        frame torch/autograd/__init__.py backward:
+            t = mm(); del t; u = mm(); del u; last[5], other[6] = mm(); mm()
+        del last other
+        frame torch/optim/optimizer.py wrapper:
+            root[7] = sqrt(); del root
+        """,
+        source="snapshot",
+    )
+    assert inference.build(writer.trace()).preexisting.state_tensors == 2
+
+
 def test_a_gradient_that_backward_adds_to_belongs_to_its_weight():
     estimate = estimate_of(TRAINING.format(accumulation="add_(g!); del g"))
     assert [weight.gradient_end for weight in estimate.weights] == [NEVER, None]

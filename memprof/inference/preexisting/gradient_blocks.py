@@ -39,6 +39,8 @@ def count_gradients(run: RunIndex, blocks: Blocks) -> GradientCounts:
     elif not run.has_flow and not has_input_shapes(run):
         return _from_accumulate_grad(run, blocks)
     is_stored = blocks.labels.of(Category.GRADIENT) & ~run.lifetimes.is_preexisting
+    if accumulated.any():  # then a block that only resembles a gradient must not add a weight
+        is_stored &= ~blocks.roles[Role.SHORT_LIVED_GRADIENT]
     return GradientCounts(np.maximum(trained, blocks.most_in_one_pass(is_stored)), accumulated)
 
 
