@@ -1,3 +1,5 @@
+import pickle
+
 import networkx as nx
 import numpy as np
 import pytest
@@ -74,7 +76,7 @@ def test_the_graph_of_a_step_as_text():
         if isinstance(node, int):
             return trace.strings.text(trace.ops.name[node]).rpartition(":")[2]
         return (
-            "unrun"
+            "unexecuted"
             if isinstance(node, UnexecutedNode)
             else f"{names[node[0].allocation_id]}{node[1]}"
         )
@@ -83,8 +85,8 @@ def test_the_graph_of_a_step_as_text():
     assert {f"{name(a)} {'+'.join(kind)} {name(b)}" for a, b, kind in graph.edges(data=True)} == {
         *("x0 read linear", "w0 read linear", "linear made h0", "h0 read gelu", "gelu made side0"),
         *(
-            "gelu grad_fn unrun",
-            "h0 saved unrun",
+            "gelu grad_fn unexecuted",
+            "h0 saved unexecuted",
             "linear grad_fn HBackward0",
             "x0 saved HBackward0",
         ),
@@ -116,6 +118,16 @@ def test_a_graph_from_columns_is_the_graph_that_networkx_makes(edges):
         graph.add_edge("b", "new")
     assert nx.utils.graphs_equal(builder.graph, expected)
     assert list(builder.graph.in_edges(data=True)) == list(expected.in_edges(data=True))
+
+
+def test_a_graph_from_columns_is_a_plain_digraph():
+    builder = Builder()
+    builder.add_nodes("ab", [{}, {}])
+    builder.add_edges(np.array([0]), np.array([1]), [{}])
+    for other in (builder.graph.copy(), pickle.loads(pickle.dumps(builder.graph))):
+        assert type(other) is nx.DiGraph and list(other.edges) == [("a", "b")]
+        other.clear()
+    assert list(builder.graph.nodes) == ["a", "b"] and list(builder.graph.pred["b"]) == ["a"]
 
 
 @given(st.lists(st.lists(st.integers(0, 99), max_size=3), min_size=1, max_size=15), st.data())
