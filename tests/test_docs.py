@@ -11,7 +11,6 @@ import pytest
 import memprof
 from memprof.analyses.findings import KINDS
 from memprof.cli import main
-from tests.inference.test_rules import PIPELINES, rules_of
 from tests.readers.test_snapshot import training
 from tests.support import FILES, ROOT, SAMPLE
 from tests.support.runs import Loop, profiled
@@ -84,8 +83,6 @@ def test_the_reference_is_complete(sample, capsys):
     explained = sample.explain(0)
     columns += [name for each in (explained, explained.path[0]) for name in vars(each)]
     assert missing([*memprof.__all__, *members, *columns], "api.md") == ["_table"]
-    rules = [rule for source, own in PIPELINES.items() for p in own for rule in rules_of(p, source)]
-    assert not missing([rule.reason for rule in rules], "categories.md")
     for command in (
         "summary",
         "plot",

@@ -45,7 +45,7 @@ def leak_notes(table: AllocationTable) -> list[str]:
     """Returns the profile's notes that qualify `leaks`, including any about tensors that the
     profiler itself may have kept alive, which are not reported as leaks."""
     run, rows = table.run_index, table.recorded
-    unrelated = set(notes_on_labels(run, rows))
+    unrelated = set(notes_on_labels(run, table.preexisting, rows))
     notes = dict.fromkeys([*table.notes, *kept_by_profiler(run, rows, any_size=True)])
     return [note for note in notes if note not in unrelated]
 

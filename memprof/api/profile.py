@@ -13,7 +13,7 @@ from memprof.analyses.devices import choose, devices
 from memprof.analyses.explain import explain
 from memprof.analyses.findings import findings
 from memprof.analyses.groups import Grouping
-from memprof.analyses.leaks import leak_notes, leaks
+from memprof.analyses.leaks import leaks
 from memprof.analyses.oom import out_of_memory
 from memprof.analyses.operators import operator_graph
 from memprof.analyses.peak import find_peak
@@ -377,9 +377,7 @@ class MemoryProfile:
             EvidenceError: If the profile has fewer than three steps, or no timeline.
             InputError: If the profile has no such device.
         """
-        dataframe = leaks(self._table, device)
-        dataframe.attrs["notes"] = leak_notes(self._table)
-        return dataframe
+        return leaks(self._table, device)
 
     def oom(
         self, *, capacity: int | str | None = None, device: Device = None

@@ -7,6 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from memprof.api import log
 from memprof.errors import MemprofError
 from memprof.files import OutputClaim, atomic_write
 from memprof.recording import guard
@@ -84,7 +85,7 @@ class Job:
         from memprof.storage import archive
 
         def write(path: Path) -> None:
-            with atomic_write(path) as stream:
+            with log.stage(f"saving {path}"), atomic_write(path) as stream:
                 archive.write(stream, trace, ())
 
         if self._has_failed_at_start() and not len(trace.ooms):
@@ -141,8 +142,7 @@ class Job:
         return self._session.why_nothing() if self._session else "torch was never loaded."
 
     def _summarize(self, trace: "Trace") -> None:
-        from memprof import inference
-        from memprof.api.profile import MemoryProfile
+        from memprof.api.profile import MemoryProfile, label_trace
         from memprof.api.summary import summary_of
 
-        self._show(summary_of(MemoryProfile(inference.build(trace))))
+        self._show(summary_of(MemoryProfile(label_trace(trace))))

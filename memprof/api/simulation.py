@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import shlex
 import signal
 import sys
 import tempfile
@@ -12,9 +13,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from memprof import inference
 from memprof.allocator.gpus import find_gpu
-from memprof.api.profile import MemoryProfile
+from memprof.api import log
+from memprof.api.profile import MemoryProfile, label_trace
 from memprof.errors import InputError
 from memprof.recording.script.program import check_program
 from memprof.semantics.libraries import LAUNCHER
@@ -42,7 +43,7 @@ class Outcome(NamedTuple):
     verdict: Simulation
 
     def profile(self) -> MemoryProfile:
-        return MemoryProfile(inference.build(self.trace))
+        return MemoryProfile(label_trace(self.trace))
 
 
 def simulate(
@@ -63,7 +64,8 @@ def simulate(
         raise InputError(
             f"CUDA's context alone is assumed to need {format_size(context)}. Give a larger --gpu."
         )
-    with scratch_folder() as (folder, descriptor):
+    description = f"simulating {shlex.join(config.command)} on {config.gpu.name}"
+    with log.stage(description), scratch_folder() as (folder, descriptor):
         files = ResultFiles(folder)
         files.config.write_text(json.dumps(msgspec.to_builtins(config)))
         files.progress.write_text("starting the script")

@@ -17,7 +17,6 @@ OWN_CODE = Code(r"torch/optim/(?!optimizer|lr_scheduler)\w+\.py$", "")
 STARTING_STATE = Code(OWN_CODE.file, "_init_group$")
 STARTS_STATE = re.compile(r"aten::((new_)?(zeros|full|ones|empty)\w*|clone|to|lift_fresh)$")
 SPARSE_GRADIENT_OPS = re.compile(r"aten::(coalesce|sparse_mask)$")  # fused steps reject these
-SHARDING = "ZeroRedundancyOptimizer"
 
 Shape = tuple[int, ...]
 TICKS_PER_WEIGHT = 4  # the units of time that a predicted `step()` spends on each weight
@@ -195,7 +194,7 @@ OPTIMIZERS = [
         optional_state=_AMSGRAD,
     ),
     # Each rank keeps the state of only some weights, so no weight is sure to have any.
-    Optimizer(SHARDING, like_weight(0), is_wrapper=True),
+    Optimizer("ZeroRedundancyOptimizer", like_weight(0), is_wrapper=True),
 ]
 MOST_STATE_TENSORS = max(
     each.weight_sized_tensors + bool(each.optional_state) for each in OPTIMIZERS

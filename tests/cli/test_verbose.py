@@ -1,3 +1,4 @@
+import json
 import logging
 import re
 
@@ -6,7 +7,7 @@ import pytest
 import memprof
 from memprof.cli import main
 from tests.support import FILES, SAMPLE
-from tests.support.scripts import python, run, script
+from tests.support.scripts import python, run, script, simulate
 
 # It logs everything, and its configuration disables every logger that already exists.
 LOGGING_SCRIPT = """import logging, logging.config, runpy, sys
@@ -98,5 +99,12 @@ def test_the_scripts_logging_and_options_stay_its_own(tmp_path, options):
     if options:
         assert log[0] == "running own.py --verbose --version --v"
         assert {"the script took T", "analysing the peak took T"} <= set(log)
+        assert {"saving", "labelling"} <= {line.split()[0] for line in log}
     else:
         assert len(log) == 1
+
+
+def test_a_simulation_logs_its_command(tmp_path):
+    done = simulate(tmp_path, "--gpu L4 --json --verbose --time-limit 0", "mlp.py", 8)
+    assert json.loads(done.stdout)["fits"]
+    assert re.search(r"^memprof: simulating .*mlp.py 8 on L4 took ", done.stderr, re.MULTILINE)

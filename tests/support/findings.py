@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import memprof
-from memprof.readers.live.graphs import CAN_READ_GRAPHS
+from memprof.readers.live.torch_versions import CAN_READ_GRAPHS
 from memprof.units import parse_size
 from tests.support.runs import profiled
 

@@ -69,8 +69,6 @@ def _by_optimizer(run: RunIndex) -> int:
             files = _texts(run, pick(trace.frames.file, ops.frame))
             name = optimizers.by_its_work(files, _texts(run, ops.name)) or name
         names.add(name)
-    if optimizers.SHARDING in names:
-        return 0
     work = _texts(run, trace.ops.name[in_update])
     return min((optimizers.state_tensors(name, work) for name in names), default=0)
 

@@ -5,6 +5,7 @@ A replay cannot predict these, so the note gives only the bytes at the peak that
 
 from collections.abc import Iterator, Sequence
 
+from memprof.analyses.findings import KINDS
 from memprof.analyses.findings.context import Finding
 from memprof.inference import alive_at
 from memprof.predict.advice.evaluator import Evaluator
@@ -14,10 +15,6 @@ from memprof.units import format_size
 
 _MIN_SHARE_DIVISOR = 10  # a change is listed if it affects a tenth of the peak
 _TRANSIENT = (Category.INPUT, Category.ACTIVATION, Category.AUTOGRAD_DETAIL)
-_CHANGES = {
-    "attention": ("fused attention", "attention scores"),
-    "logits": ("a chunked or fused loss", "logits"),
-}
 
 
 def unpredicted_notes(evaluator: Evaluator, findings: Sequence[tuple[str, Finding]]) -> list[str]:
@@ -60,5 +57,5 @@ def _affected_rows(
         updates = table.labelled(Category.GRADIENT, Category.OPTIMIZER_STATE)
         yield "LoRA", "gradients and optimizer state", updates
     for kind, each in findings:
-        if kind in _CHANGES:
-            yield *_CHANGES[kind], mask_of(each.rows, len(rows))
+        if unpredicted_fix := KINDS[kind].unpredicted:
+            yield *unpredicted_fix, mask_of(each.rows, len(rows))

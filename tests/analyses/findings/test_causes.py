@@ -8,7 +8,7 @@ from types import ModuleType
 import pytest
 
 import memprof
-from memprof.readers.live.graphs import CAN_READ_GRAPHS
+from memprof.readers.live.torch_versions import CAN_READ_GRAPHS
 from memprof.trace.collector import collector_paused
 from tests.support.scripts import PROGRAMS, run
 
