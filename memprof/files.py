@@ -30,7 +30,7 @@ def resolve_path(path: StrPath) -> Path:
     return Path(os.path.realpath(os.path.expanduser(path)))
 
 
-def readable(text: str) -> str:
+def decode_surrogates(text: str) -> str:
     """Decodes as UTF-8 the bytes of file names in `text` that the locale could not decode."""
     return text.encode(errors="surrogateescape").decode(errors="replace")
 

@@ -36,7 +36,7 @@ def parse_duration(text: str) -> int | None:
     return int(Fraction(match[1]) * _TIME_UNITS[match[2].lower()]) if match else None
 
 
-def matters(size: int, peak: int) -> bool:
+def is_significant(size: int, peak: int) -> bool:
     """Returns whether `size` is at least 1% of the peak. Less gets no finding, advice or
     warning."""
     return size > 0 and 100 * size >= peak

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from memprof.analyses.counted import counted_peak
+from memprof.analyses.counters import counted_peak
 from memprof.analyses.devices import choose, devices, rows_on
 from memprof.analyses.evidence import require_times
 from memprof.analyses.peak import Peak, find_peak
-from memprof.analyses.whole_run import growths
+from memprof.analyses.whole_run import ongoing_growth
 from memprof.errors import InputError
 from memprof.inference import AllocationTable
 from memprof.trace import Category, Evidence
@@ -58,7 +58,7 @@ def require_categories(limits: Mapping[str, int], own_labels: list[str]) -> None
         raise InputError(f"{unknown[0]!r} is not a category. Use one of: {', '.join(known)}.")
 
 
-def without_bystanders(table: AllocationTable) -> AllocationTable:
+def without_unused_preexisting(table: AllocationTable) -> AllocationTable:
     """Drops allocations that predate the window and are not used in it, such as other tests'
     tensors."""
     rows = table.rows
@@ -80,7 +80,7 @@ def caveat(table: AllocationTable, limit: int, device: object = None) -> str | N
             f"{name} has no counters, so its memory outside the recorded steps is unknown. "
             "Check a recording by memprof.record() instead."
         )
-    trends = () if is_counted else growths(table, name)
+    trends = () if is_counted else ongoing_growth(table, name)
     for rate, missed, reach, unit, flag in trends:
         if reach > limit:
             return (

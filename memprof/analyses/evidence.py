@@ -15,7 +15,7 @@ def require_times(table: AllocationTable) -> None:
 
 
 def require_flow(table: AllocationTable, purpose: str) -> None:
-    if not table.run_index.has_flow:
+    if not table.run_index.has_tensor_ids:
         raise EvidenceError(
             f"{purpose} needs data flow, and this trace does not say which tensors each operator "
             "was given. Record with memprof.record() or `memprof run`, or pass a live profiler "

@@ -7,7 +7,7 @@ import numpy as np
 
 from memprof.analyses.path import Step, path_to
 from memprof.errors import InputError
-from memprof.graph.places import is_echo, stack_of
+from memprof.graph.places import is_duplicate_root_frame, stack_of
 from memprof.inference import AllocationTable
 from memprof.semantics.autograd import short_name
 from memprof.trace import BEFORE, NEVER, NONE, Category, Evidence, Mask
@@ -93,7 +93,9 @@ def explain(table: AllocationTable, allocation_id: int) -> Explanation:
 
 def _stack(table: AllocationTable, innermost: int) -> tuple[str, ...]:
     stack = np.array(stack_of(table.trace, innermost), np.int64)
-    frames = table.trace.frames.take(stack[~is_echo(table.trace)[stack] | (len(stack) == 1)])
+    frames = table.trace.frames.take(
+        stack[~is_duplicate_root_frame(table.trace)[stack] | (len(stack) == 1)]
+    )
     files, functions = map(table.strings.decode, (frames.file, frames.function))
     return tuple(map("{}:{} in {}".format, files, frames.line.tolist(), functions))
 

@@ -8,7 +8,7 @@ import pandas as pd
 from memprof.allocator.caching import SMALL_SEGMENT
 from memprof.analyses.devices import choose, rows_on
 from memprof.analyses.evidence import require_times
-from memprof.analyses.squeezing import squeezed
+from memprof.analyses.gap_compression import with_compressed_gaps
 from memprof.analyses.timeline import thin, totals
 from memprof.errors import EvidenceError
 from memprof.inference import AllocationTable
@@ -42,7 +42,7 @@ def reserved(table: AllocationTable, device: str) -> tuple[Ints, Ints]:
 
 
 def reserved_line(table: AllocationTable, device: str, bins: int = 1000) -> tuple[Ints, Ints]:
-    time, level = reserved(squeezed(table), device)
+    time, level = reserved(with_compressed_gaps(table), device)
     kept = thin(time, level, bins)
     return time[kept], level[kept]
 

@@ -7,7 +7,7 @@ from memprof.analyses.groups import Grouping
 from memprof.analyses.growth import iteration_ends
 from memprof.analyses.peak import Peak, breakdown
 from memprof.inference import AllocationTable, Rows, alive_at
-from memprof.trace import BEFORE, NONE, Category, Evidence, Grip, Mask, Phase, pick
+from memprof.trace import BEFORE, NONE, Category, Evidence, HoldKind, Mask, Phase, pick
 from memprof.trace.columns import mask_of, scatter_max
 
 _TRANSIENT = (Category.ACTIVATION, Category.INPUT, Category.UNKNOWN)
@@ -41,12 +41,12 @@ def _kept_by_autograd(table: AllocationTable, time: int) -> Mask:
     extra False at the end, for ids beyond the trace's."""
     saves, holds, count = table.run_index.saves, table.trace.holds, len(table.trace.allocations)
     # An unexecuted node's saved tensors are inferred. A holder search may show the graph was freed.
-    is_detached = mask_of(holds.allocation[holds.grip == Grip.TENSOR], count)
-    is_detached &= ~mask_of(holds.allocation[holds.grip == Grip.GRAPH], count)
+    is_detached = mask_of(holds.allocation[holds.grip == HoldKind.TENSOR], count)
+    is_detached &= ~mask_of(holds.allocation[holds.grip == HoldKind.GRAPH], count)
     waits = (saves.node == NONE) & ~is_detached[saves.allocation]
     waits |= pick(table.trace.ops.end, saves.node) > time
     last_seen = scatter_max(holds.allocation, holds.time, count)[holds.allocation]
-    is_kept = (holds.grip == Grip.GRAPH) & (holds.time == last_seen) & (holds.time > time)
+    is_kept = (holds.grip == HoldKind.GRAPH) & (holds.time == last_seen) & (holds.time > time)
     return mask_of(np.append(saves.allocation[waits], holds.allocation[is_kept]), count + 1)
 
 
@@ -65,7 +65,7 @@ def is_unused(table: AllocationTable, rows: Rows) -> Mask:
         rows.start < table.trace.ops.start[is_model_op].max()
     )
     found: Mask = run.lifetimes.is_never_freed[rows.id] & (
-        is_abandoned | (is_untouched & run.lifetimes.is_given[rows.id])
+        is_abandoned | (is_untouched & run.lifetimes.is_external[rows.id])
     )
     return found
 

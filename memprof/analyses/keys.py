@@ -18,14 +18,14 @@ from pandas.api.types import is_list_like
 
 from memprof.inference import Rows
 from memprof.trace import Strings, TensorKey
-from memprof.trace.collector import collector_paused
+from memprof.trace.gc_pause import gc_paused
 from memprof.trace.names import tensor_keys
 
 _STRUCT = pa.struct(zip(TensorKey._fields, [*[pa.int64()] * 3, pa.string()], strict=True))
 
 
 def keys_of(rows: Rows, strings: Strings) -> list[TensorKey]:
-    with collector_paused():
+    with gc_paused():
         return tensor_keys(rows.tensor, rows.address, rows.id, strings.decode(rows.device))
 
 

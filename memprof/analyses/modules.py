@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 
 from memprof.inference import AllocationTable
-from memprof.semantics.marks import class_in
+from memprof.semantics.trace_patterns import class_of_label
 from memprof.trace.columns import group_ids
 
 _INDEX = re.compile(r"(?<![^._])\d+(?![^.])")
@@ -25,5 +25,5 @@ def module_classes(table: AllocationTable) -> dict[str, str]:
     for name, label in zip(decode(calls.name), decode(calls.label), strict=True):
         if name.rpartition(".")[2].isdigit():
             for each in (name, folded(name)):
-                classes[each].add(class_in(label))
+                classes[each].add(class_of_label(label))
     return {name: own.pop() for name, own in classes.items() if len(own) == 1}

@@ -14,7 +14,7 @@ from memprof.analyses.peak import breakdown, phase_at
 from memprof.inference import AllocationTable, alive_at
 from memprof.trace import Evidence, pick
 from memprof.units import format_size as size
-from memprof.units import matters
+from memprof.units import is_significant
 
 _CONTEXT_DIVISOR = 8  # an eighth of the device
 _END_ONLY = (
@@ -74,7 +74,9 @@ def out_of_memory(
         for column in (last.requested, last.reserved, last.free)
     )
     # A snapshot's reserved total is counted back from its end, and is too low if frees are skipped.
-    if device == "cpu" or (reserved is not None and matters(allocated - reserved, allocated)):
+    if device == "cpu" or (
+        reserved is not None and is_significant(allocated - reserved, allocated)
+    ):
         reserved = None
     simulation = table.trace.simulation
     known = simulation.usable if simulation else table.trace.capacity.get(device)

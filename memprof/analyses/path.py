@@ -52,7 +52,7 @@ class Step:
 def path_to(table: AllocationTable, allocation: int) -> list[Step]:
     """Returns the path for an allocation, by memprof's own labels for the whole run. It is empty
     for an allocation that is not in the graph."""
-    if not table.run_index.has_flow or allocation >= len(table.trace.allocations):
+    if not table.run_index.has_tensor_ids or allocation >= len(table.trace.allocations):
         return []
     table = replace(table, rows=table.recorded)
     nodes = _PathFinder(table).of(allocation)

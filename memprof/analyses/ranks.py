@@ -13,7 +13,7 @@ import pandas as pd
 from memprof.analyses.dataframes import TEXT
 from memprof.analyses.groups import stacking_order
 from memprof.analyses.peak import find_peak
-from memprof.files import readable
+from memprof.files import decode_surrogates
 from memprof.inference import AllocationTable
 from memprof.trace.names import MISSING
 
@@ -54,7 +54,11 @@ def summarize(path: str, table: AllocationTable) -> RankSummary:
 
 def compare(summaries: list[RankSummary]) -> pd.DataFrame:
     summaries = [
-        replace(each, path=readable(each.path), error=each.error and readable(each.error))
+        replace(
+            each,
+            path=decode_surrogates(each.path),
+            error=each.error and decode_surrogates(each.error),
+        )
         for each in summaries
     ]
     read = [each for each in summaries if each.peak is not None]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from memprof.analyses import dataframes
-from memprof.analyses.counted import counted_peak
+from memprof.analyses.counters import counted_peak
 from memprof.analyses.devices import choose, devices
 from memprof.analyses.findings import find_all, findings_table
 from memprof.analyses.groups import Grouping

@@ -7,12 +7,12 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
-from memprof.analyses.counted import counted_peak
+from memprof.analyses.counters import counted_peak
 from memprof.analyses.devices import choose, failures_on, rows_on
 from memprof.analyses.evidence import require_times
+from memprof.analyses.gap_compression import with_compressed_gaps
 from memprof.analyses.groups import Grouping, stacking_order
 from memprof.analyses.run_length import RunLengthArray, RunLengthDtype, RunLengthFrame
-from memprof.analyses.squeezing import squeezed
 from memprof.inference import AllocationTable, Rows, alive_at
 from memprof.trace import NEVER, Gaps, Ints, Spans
 from memprof.trace.columns import run_starts, scatter_add
@@ -122,7 +122,7 @@ def stack(
 ) -> Stack:
     require_times(table)
     name = choose(table, device)
-    counted, table = counted_peak(table, name), squeezed(table)
+    counted, table = counted_peak(table, name), with_compressed_gaps(table)
     rows = rows_on(table, name)
     time, level = totals(rows, table.start)
     kept = thin(time, level, bins)

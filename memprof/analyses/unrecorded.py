@@ -35,8 +35,8 @@ class Unrecorded:
     total: int  # allocated without the profiler seeing it
     at_once: int  # the most of `total` that can have been alive together
     peak_bound: int  # the highest that the peak can be
-    older_used: int  # made before the test, or not by torch, and seen in use
-    older_possible: int  # other preexisting tensors that unrecorded code could have used
+    preexisting_used: int  # made before the test, or not by torch, and seen in use
+    preexisting_reachable: int  # other preexisting tensors that unrecorded code could have used
 
 
 def unrecorded(

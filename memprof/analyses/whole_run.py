@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memprof.analyses.counted import RunPeak, counted_peak, counter_readings
+from memprof.analyses.counters import RunPeak, counted_peak, counter_readings
 from memprof.analyses.devices import devices, rows_on
 from memprof.analyses.growth import MIN_STEPS, growth_by_line
 from memprof.analyses.peak import find_peak
@@ -15,7 +15,7 @@ from memprof.inference import AllocationTable
 from memprof.trace import NONE, Ints
 from memprof.trace.columns import scatter_max
 from memprof.units import format_size as size
-from memprof.units import matters
+from memprof.units import is_significant
 
 _MIN_TREND_LENGTH = 8  # fewer values rise in a row by chance
 _MAX_ADVISED_STEPS = 50
@@ -33,7 +33,7 @@ class Growth(NamedTuple):
     flag: str  # the option that would record the loop's end
 
 
-def growths(table: AllocationTable, device: str) -> Iterator[Growth]:
+def ongoing_growth(table: AllocationTable, device: str) -> Iterator[Growth]:
     iterations = table.trace.iterations
     for loop in (
         np.unique(iterations.loop[iterations.missed > 0]).tolist() if table.is_whole else ()
@@ -62,15 +62,17 @@ def with_run_notes(table: AllocationTable) -> AllocationTable:
 def _notes(table: AllocationTable, device: str) -> Iterator[str]:
     recorded, counted = find_peak(table, device).bytes, counted_peak(table, device)
     is_host = device == "cpu" and len(devices(table)) > 1  # the CPU then only stages data
-    if counted and not is_host and matters(counted.bytes - recorded, recorded):
+    if counted and not is_host and is_significant(counted.bytes - recorded, recorded):
         yield _higher_peak(table, device, counted)
     elif counted and device != "cpu" and not table.is_simulated:
         yield (
             f"The run's true peak on {device}, by the allocator's counters, is "
             f"{size(counted.bytes)}, and this recording reaches it."
         )
-    trends = () if table.is_simulated else growths(table, device)  # a simulation projects them
-    ongoing = [each for each in trends if matters(each.rate * each.missed, recorded)]
+    trends = (
+        () if table.is_simulated else ongoing_growth(table, device)
+    )  # a simulation projects them
+    ongoing = [each for each in trends if is_significant(each.rate * each.missed, recorded)]
     for rate, missed, _, unit, flag in ongoing:
         yield (
             f"Memory on {device} was still growing by {size(rate)} a {unit} when recording "
@@ -106,7 +108,7 @@ def _slow_growth(table: AllocationTable, device: str, is_recorded: bool) -> Iter
     if len(own) < _MIN_TREND_LENGTH:
         return
     first, middle, last = (int(part.min()) for part in np.array_split(own.allocated, 3))
-    if not (first <= middle < last and matters(last - first, first)):
+    if not (first <= middle < last and is_significant(last - first, first)):
         return
     floor = np.minimum.accumulate(own.allocated[::-1])[::-1]
     rises = np.flatnonzero(np.diff(floor) > 0) + 1

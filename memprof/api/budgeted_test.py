@@ -18,7 +18,7 @@ from memprof.readers.live.profiler import no_memory_error
 from memprof.recording.cpu_counter import CounterUnavailableError, CpuCounter
 from memprof.recording.interruptible import InterruptibleRecording
 from memprof.recording.reachable import reachable_storages
-from memprof.trace.collector import collector_paused
+from memprof.trace.gc_pause import gc_paused
 from memprof.trace.names import TOTAL
 from memprof.units import format_size, parse_size
 
@@ -121,14 +121,14 @@ class BudgetedTest:
         recording, self._recording.result = self._recording.result, None
         if recording is None:
             return None
-        with collector_paused():
+        with gc_paused():
             try:
                 trace = result.read(recording)
             except EvidenceError as error:
                 if str(error) in (result.ON_META, str(no_memory_error(recording, True))):
                     return None  # the test's thread allocated nothing, so the counters decide
                 raise
-            return budget.without_bystanders(inference.build(trace))
+            return budget.without_unused_preexisting(inference.build(trace))
 
     def _chosen_device(self, used: AllocationTable | None) -> str:
         """Prefers an accelerator, as a profile does, even if only a counter saw it in use."""
@@ -147,7 +147,7 @@ class BudgetedTest:
         if counted.peak > limit:
             return Excess("The peak of all threads", device, counted.peak, limit)
         # What a fixture leaves for the test counts only as far as the test uses it.
-        setup = self._setup_peak - max(self._setup_kept - missing.older_used, 0)
+        setup = self._setup_peak - max(self._setup_kept - missing.preexisting_used, 0)
         if setup > limit:
             return Excess("The peak of the fixtures' setup", device, setup, limit)
         return None
@@ -159,7 +159,7 @@ class BudgetedTest:
         """
         cause = self._why_incomplete()
         is_code_missed = self._recording.was_interrupted or (cause and missing.total)
-        extra = missing.older_possible if is_code_missed else 0
+        extra = missing.preexisting_reachable if is_code_missed else 0
         for name, limit in self._limits.items():
             bound = recorded.get(name, 0) + (missing.at_once if is_code_missed else 0)
             bound = (missing.peak_bound if name == TOTAL else bound) + extra

@@ -18,9 +18,9 @@ from memprof.api import loading, log
 from memprof.api.edits import from_saved, labelled_estimates
 from memprof.api.profile import By, Device, MemoryProfile, label_trace
 from memprof.errors import FileError, InputError, MemprofError
-from memprof.files import StrPath, readable
+from memprof.files import StrPath, decode_surrogates
 from memprof.readers.streams import Progress
-from memprof.trace.collector import collector_paused
+from memprof.trace.gc_pause import gc_paused
 from memprof.views.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def categorize(
     from memprof.readers.live import result as live
     from memprof.readers.live import rpc
 
-    with collector_paused():
+    with gc_paused():
         with log.stage("reading the profiler's events"):
             trace = rpc.read(result) if rpc.is_legacy(result) else live.read(result, model, strict)
         return MemoryProfile(label_trace(trace))
@@ -99,10 +99,10 @@ def load(path: StrPath) -> MemoryProfile:
 
 
 def _load(path: StrPath, progress: Progress | None) -> MemoryProfile:
-    with collector_paused():
+    with gc_paused():
         trace, edits = loading.read(path, progress)
         whole = label_trace(trace, labelled_estimates(edits))
-        whole = replace(whole, name=readable(Path(path).name))
+        whole = replace(whole, name=decode_surrogates(Path(path).name))
     try:
         return MemoryProfile(whole, from_saved(whole, edits))
     except (KeyError, TypeError, ValueError, MemprofError) as error:

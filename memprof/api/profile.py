@@ -15,7 +15,7 @@ from memprof.analyses.findings import findings
 from memprof.analyses.groups import Grouping
 from memprof.analyses.leaks import leaks
 from memprof.analyses.oom import out_of_memory
-from memprof.analyses.operators import operator_graph
+from memprof.analyses.operator_graph import operator_graph
 from memprof.analyses.peak import find_peak
 from memprof.analyses.summary import summarize
 from memprof.analyses.timeline import stack, timeline

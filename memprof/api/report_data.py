@@ -7,16 +7,16 @@ import numpy as np
 import pandas as pd
 
 from memprof.analyses.devices import choose, devices, failures_on
-from memprof.analyses.digest import KIND_COLUMNS, digest
 from memprof.analyses.evidence import require_times
 from memprof.analyses.fragmentation import reserved_line
+from memprof.analyses.gap_compression import with_compressed_gaps
 from memprof.analyses.modules import module_classes
-from memprof.analyses.squeezing import squeezed
+from memprof.analyses.report_data import KIND_COLUMNS, digest
 from memprof.analyses.summary import summarize
 from memprof.errors import EvidenceError, InputError
 from memprof.inference import AllocationTable
 from memprof.predict.advice import suggest
-from memprof.semantics.marks import LIBRARY_SCOPES
+from memprof.semantics.trace_patterns import LIBRARY_SCOPES
 from memprof.trace import Evidence, Gaps, Spans
 from memprof.trace.nesting import depths, parents
 from memprof.views.report import GROUPINGS, DevicePage, Page
@@ -29,7 +29,7 @@ def page_of(table: AllocationTable, device: object, by: str) -> Page:
     require_times(table)
     if by not in GROUPINGS:
         raise InputError(f"The report groups by one of: {', '.join(GROUPINGS)}; not by {by!r}.")
-    names, drawn = devices(table), squeezed(table)
+    names, drawn = devices(table), with_compressed_gaps(table)
     phases, steps = drawn.phases, drawn.steps
     has_steps = table.has_steps and len(steps) <= _MAX_SPANS
     has_phases = len(phases) <= _MAX_SPANS

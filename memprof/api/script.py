@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from memprof.trace import Trace
 
 
-class Order(NamedTuple):
+class RunOptions(NamedTuple):
     program: Program
     path: Path
     skip: int
@@ -32,11 +32,11 @@ def find_program(command: list[str], is_module: bool) -> Program:
     return Program(command[0], command[1:], is_module)
 
 
-class Job:
+class ScriptRun:
     """Runs the script when called, saves its recording, and shows the summary at exit."""
 
     def __init__(
-        self, options: Order, show: Callable[["Summary"], None], warn: Callable[[str], None]
+        self, options: RunOptions, show: Callable[["Summary"], None], warn: Callable[[str], None]
     ) -> None:
         self._options, self._show, self._warn = options, show, warn
         self._program = options.program
@@ -62,22 +62,22 @@ class Job:
         self._has_failed = bool(error.code) if isinstance(error, SystemExit) else self._has_exited
         if self._session:
             if error is not None:
-                self._session.fail(error)
-            self._session.make_way()
-            self._session.take_stock()
+                self._session.note_exception(error)
+            self._session.pause_profiler()
+            self._session.scan_at_exit()
 
     def _attach(self) -> None:
         try:
-            from memprof.recording.script.schedule import Request
+            from memprof.recording.script.schedule import ScheduleOptions
             from memprof.recording.script.session import Session
 
             # Now, since an import in mid-run makes Python repeat warnings that it shows once.
-            for name in ("memprof.api.summary", "memprof.views.plain"):
+            for name in ("memprof.api.commands", "memprof.views.json_data"):
                 import_module(name)
         except Exception as error:
-            self._warn(f"the script runs unrecorded ({guard.one_line(error)}).")
+            self._warn(f"the script runs unrecorded ({guard.describe_error(error)}).")
             return
-        request = Request(self._options.skip, self._options.steps, self._options.seconds)
+        request = ScheduleOptions(self._options.skip, self._options.steps, self._options.seconds)
         self._session = Session(request, self._save, self._warn)
         self._session.attach()
 
@@ -124,7 +124,7 @@ class Job:
         try:
             self._summarize(self._trace)
         except Exception as error:
-            self._warn(f"there is no summary ({guard.one_line(error)}).")
+            self._warn(f"there is no summary ({guard.describe_error(error)}).")
         path = self._output.path
         if self._problem:
             self._warn_with_backups(self._problem)
@@ -139,10 +139,10 @@ class Job:
     def _why_nothing_was_saved(self) -> str:
         if self._has_failed_at_start():
             return "the script failed before its first step."
-        return self._session.why_nothing() if self._session else "torch was never loaded."
+        return self._session.why_nothing_recorded() if self._session else "torch was never loaded."
 
     def _summarize(self, trace: "Trace") -> None:
+        from memprof.api.commands import summary_of
         from memprof.api.profile import MemoryProfile, label_trace
-        from memprof.api.summary import summary_of
 
         self._show(summary_of(MemoryProfile(label_trace(trace))))

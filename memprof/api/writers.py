@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import pandas as pd
 
-from memprof.analyses import dataframes, layouts
+from memprof.analyses import dataframes, export_formats
 from memprof.analyses.devices import choose, rows_on
 from memprof.analyses.fragmentation import reserved_line
 from memprof.analyses.groups import BY_CATEGORY, Grouping
@@ -51,13 +51,13 @@ def _page(stream: BinaryIO, request: WriteRequest) -> None:
 
 
 def _coalesced(stream: BinaryIO, request: WriteRequest, compressed: bool) -> None:
-    times, sizes = layouts.coalesced_timeline(request.table, request.device)
+    times, sizes = export_formats.coalesced_timeline(request.table, request.device)
     exports.write_json(stream, [times.tolist(), sizes.tolist()], compressed)
 
 
 def _raw(stream: BinaryIO, request: WriteRequest, compressed: bool) -> None:
     exports.write_json(
-        stream, layouts.raw_timeline(request.table, request.device).tolist(), compressed
+        stream, export_formats.raw_timeline(request.table, request.device).tolist(), compressed
     )
 
 
@@ -74,7 +74,7 @@ WRITERS: dict[str, Callable[[BinaryIO, WriteRequest], object]] = {
     ".csv": lambda stream, request: exports.write_csv(stream, _table(request)),
     ".parquet": lambda stream, request: _table(request).to_parquet(stream),
     ".perfetto.json": lambda stream, request: exports.write_perfetto(
-        stream, layouts.tracks(request.table)
+        stream, export_formats.tracks(request.table)
     ),
     ".raw.json.gz": partial(_raw, compressed=True),
     ".raw.json": partial(_raw, compressed=False),

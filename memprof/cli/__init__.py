@@ -10,7 +10,7 @@ from contextlib import nullcontext, suppress
 
 from memprof.api import log
 from memprof.cli import check, convert, diff, leaks, plot, ranks, run, simulate, suggest, summary
-from memprof.cli.common import ERROR, complain, escape_unprintable, logging_to_stderr
+from memprof.cli.common import ERROR, escape_unprintable, logging_to_stderr, print_stderr
 from memprof.errors import MemprofError, MemprofWarning
 from memprof.version import __version__
 
@@ -66,7 +66,7 @@ def _run_command(options: argparse.Namespace) -> int:
             log.stage(f"running memprof {options.name}"),
         ):
             warnings.simplefilter("always", MemprofWarning)
-            warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+            warnings.showwarning = lambda message, *_, **__: print_stderr(f"warning: {message}")
             status: int = options.execute(options) or 0
             if sys.stdout:
                 sys.stdout.flush()
@@ -96,4 +96,4 @@ def _report(options: argparse.Namespace, message: str) -> None:
     if options.verbose and sys.stderr:
         for line in traceback.format_exc().splitlines():
             print(escape_unprintable(line), file=sys.stderr)
-    complain(message)
+    print_stderr(message)

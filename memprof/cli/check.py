@@ -22,14 +22,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     import memprof
-    from memprof.api.summary import (
+    from memprof.api.commands import (
         check_run,
         require_comparable,
         require_complete_baseline,
         run_peak,
     )
     from memprof.units import parse_size
-    from memprof.views import plain
+    from memprof.views import json_data
     from memprof.views.checks import check_parts
     from memprof.views.common import dataframe_table, note_parts
 
@@ -58,7 +58,7 @@ def execute(options: argparse.Namespace) -> int:
         *([] if passed else changes),
         *note_parts(profile.notes),
     ]
-    common.show(options, parts, plain.checks(checks))
+    common.show(options, parts, json_data.checks(checks))
     return 0 if passed else common.FAILED
 
 

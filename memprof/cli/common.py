@@ -52,10 +52,10 @@ def add_grouping(parser: argparse.ArgumentParser, default: str | None = "categor
 
 def note_if_simulated(*profiles: Any) -> None:
     """Prints a note if any profile is simulated, for output that has no notes of its own."""
-    from memprof.api.summary import is_simulated
+    from memprof.api.commands import is_simulated
 
     if any(map(is_simulated, profiles)):
-        complain("note: this comes from a simulation, and was not measured.")
+        print_stderr("note: this comes from a simulation, and was not measured.")
 
 
 def lacks_unit(size: str | None) -> bool:
@@ -65,7 +65,7 @@ def lacks_unit(size: str | None) -> bool:
 
 def note_if_unitless(flag: str, size: str | None) -> None:
     if lacks_unit(size):
-        complain(f"note: {flag} {size} has no unit, so it is bytes. Did you mean {size}GiB?")
+        print_stderr(f"note: {flag} {size} has no unit, so it is bytes. Did you mean {size}GiB?")
 
 
 def require_other_file(output: str, *inputs: str) -> None:
@@ -81,12 +81,12 @@ def show(options: argparse.Namespace, parts: "Sequence[Part]", data: Any) -> Non
     """Prints `data` for --json, and otherwise `parts`."""
     from rich.console import Console
 
-    from memprof.views import document, plain
+    from memprof.views import document, json_data
 
     if sys.stdout is None:
         raise FileError("stdout is closed, so the output cannot be written.")
     if options.json:
-        print(json.dumps(plain.to_builtins(data), indent=2))
+        print(json.dumps(json_data.to_builtins(data), indent=2))
         return
     if hasattr(sys.stdout, "reconfigure"):  # a name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -96,7 +96,7 @@ def show(options: argparse.Namespace, parts: "Sequence[Part]", data: Any) -> Non
     sys.stdout.write(text.get())
 
 
-def complain(message: str, stream: TextIO | None = None) -> None:
+def print_stderr(message: str, stream: TextIO | None = None) -> None:
     """Prints `message` as one line on stderr, or on `stream`."""
     if stream := stream or sys.stderr:
         stream.write(f"memprof: {escape_unprintable(message)}\n")
@@ -116,7 +116,7 @@ class LogHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(OSError):  # a full or closed stderr must not cost the result
-            complain(record.getMessage(), self._stream)
+            print_stderr(record.getMessage(), self._stream)
 
 
 @contextmanager

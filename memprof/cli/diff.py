@@ -17,8 +17,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     import memprof
-    from memprof.api.summary import save_comparison
-    from memprof.files import readable
+    from memprof.api.commands import save_comparison
+    from memprof.files import decode_surrogates
     from memprof.units import format_size
     from memprof.views import formats
     from memprof.views.common import dataframe_table
@@ -33,8 +33,8 @@ def execute(options: argparse.Namespace) -> None:
     table = memprof.diff(before, after, options.by, device=device, depth=depth, fold=fold)
     if options.output:
         by_title = {
-            f"Before: {readable(basename(options.before))}": before,
-            f"After: {readable(basename(options.after))}": after,
+            f"Before: {decode_surrogates(basename(options.before))}": before,
+            f"After: {decode_surrogates(basename(options.after))}": after,
         }
         save_comparison(by_title, options.output, device, (options.by, depth, fold))
     old, new = before.peak(device), after.peak(device)

@@ -26,4 +26,4 @@ def execute(options: argparse.Namespace) -> None:
         options, [dataframe_table(table) if len(table) else nothing, *note_parts(notes)], table
     )
     for note in notes if options.json else ():  # the JSON is a list of rows
-        common.complain(f"note: {note}")
+        common.print_stderr(f"note: {note}")

@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    from memprof.api.summary import save_chart
+    from memprof.api.commands import save_chart
     from memprof.errors import InputError
     from memprof.views import formats
 
@@ -33,4 +33,4 @@ def execute(options: argparse.Namespace) -> None:
     grouping = options.by, options.depth, options.fold
     save_chart(profile, options.output, options.device, grouping, options.reserved)
     for note in profile.notes:
-        common.complain(f"note: {note}")
+        common.print_stderr(f"note: {note}")

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from memprof.api import log
-from memprof.api.script import Job, Order, find_program
+from memprof.api.script import RunOptions, ScriptRun, find_program
 from memprof.cli import common, scripts
 
 
@@ -24,18 +24,18 @@ def execute(options: argparse.Namespace) -> Callable[[], None]:
     """Checks the options and claims the output file. Returns a function that runs the script."""
     command, path = scripts.command(options), _for_this_rank(scripts.output_path(options.output))
     program = find_program(command, options.is_module)
-    order = Order(program, path, options.skip, options.steps, options.seconds)
+    order = RunOptions(program, path, options.skip, options.steps, options.seconds)
     stdout: Any = _OriginalStream("stdout")
     stderr: Any = _OriginalStream("stderr")
 
     def show(found: Any) -> None:
-        from memprof.views import plain
+        from memprof.views import json_data
         from memprof.views.summary import summary
 
         with redirect_stdout(stdout):
-            common.show(options, summary(found), plain.summary(found))
+            common.show(options, summary(found), json_data.summary(found))
 
-    job = Job(order, show, lambda message: common.complain(message, stderr))
+    job = ScriptRun(order, show, lambda message: common.print_stderr(message, stderr))
 
     def run_script() -> None:
         log.isolate()

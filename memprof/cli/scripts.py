@@ -7,7 +7,7 @@ from pathlib import Path
 
 from memprof.cli import common
 from memprof.errors import InputError
-from memprof.files import readable
+from memprof.files import decode_surrogates
 
 
 def add_options(parser: argparse.ArgumentParser, output: str, skip: int) -> None:
@@ -49,7 +49,7 @@ def command(options: argparse.Namespace) -> list[str]:
         raise InputError("--skip must be at least 0, and --steps and --seconds above 0.")
     if find_spec("torch") is None:
         raise InputError("this needs PyTorch. Install memprof in the script's environment.")
-    if readable(place := os.path.abspath(found[0])) != place:
+    if decode_surrogates(place := os.path.abspath(found[0])) != place:
         raise InputError("the profiler cannot read this path in this locale. Set PYTHONUTF8=1.")
     common.require_other_file(options.output, found[0])
     return found

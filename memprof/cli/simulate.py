@@ -44,8 +44,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     from memprof.api import simulation
-    from memprof.api.summary import summary_of
-    from memprof.views import plain
+    from memprof.api.commands import summary_of
+    from memprof.views import json_data
     from memprof.views.progress import progress_lines
     from memprof.views.summary import summary
     from memprof.views.verdict import largest
@@ -75,7 +75,7 @@ def execute(options: argparse.Namespace) -> int:
     )
     span = None if options.largest is None else _range(options.largest, config)
     progress = progress_lines("memprof: simulating")
-    with OutputClaim(path, common.complain, backs_up=False) as output:
+    with OutputClaim(path, common.print_stderr, backs_up=False) as output:
         if span is None:
             stdout = sys.stderr.fileno() if options.json else None
             outcome = simulation.simulate(config, (stdout, None), progress)
@@ -88,11 +88,11 @@ def execute(options: argparse.Namespace) -> int:
         profile = outcome.profile()
         output.save(profile.save)
     found = summary_of(profile)
-    common.show(options, [*lead, *summary(found)], plain.summary(found) | answer)
+    common.show(options, [*lead, *summary(found)], json_data.summary(found) | answer)
     sys.stdout.flush()
     name = os.path.join(os.path.dirname(options.output), output.path.name)
     remedy = f". For a plan that fits: memprof suggest {shlex.quote(name)}"
-    common.complain(f"saved {output.path}{'' if outcome.verdict.fits else remedy}")
+    common.print_stderr(f"saved {output.path}{'' if outcome.verdict.fits else remedy}")
     return 0 if outcome.verdict.fits else common.FAILED
 
 
@@ -107,4 +107,6 @@ def _range(text: str, config: "SimulationConfig") -> tuple[int, int]:
 
 def _tell(number: int, outcome: "Outcome") -> None:
     verdict = "fits" if outcome.verdict.fits else "does not fit"
-    common.complain(f"{number} {verdict}, with {format_size(outcome.verdict.allocated)} allocated")
+    common.print_stderr(
+        f"{number} {verdict}, with {format_size(outcome.verdict.allocated)} allocated"
+    )

@@ -21,8 +21,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    from memprof.api.summary import summary_of
-    from memprof.views import plain
+    from memprof.api.commands import summary_of
+    from memprof.views import json_data
     from memprof.views.allocator import fragmentation_parts, out_of_memory_parts
     from memprof.views.common import dataframe_table, note_parts
     from memprof.views.document import Paragraph
@@ -53,4 +53,4 @@ def execute(options: argparse.Namespace) -> None:
         common.show(options, [dataframe_table(table.reset_index())], table)
     else:
         found = summary_of(profile, options.device)
-        common.show(options, summary(found), plain.summary(found))
+        common.show(options, summary(found), json_data.summary(found))

@@ -19,7 +19,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def load(options: argparse.Namespace) -> Any:
     import memprof
-    from memprof.api.summary import is_simulated, start_time
+    from memprof.api.commands import is_simulated, start_time
 
     profile = memprof.load(options.file)
     if (options.step, options.scope, options.time) == (None, None, None):

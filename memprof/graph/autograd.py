@@ -49,7 +49,7 @@ def link_autograd(trace: Trace) -> Autograd:
         ops, node, is_inside, is_recomputed, numbered, nodes, forward[nodes]
     )
     # A node whose forward pass ran in a gap must not be linked to an operator before that gap.
-    part = trace.gaps.part_at(ops.start)
+    part = trace.gaps.window_at(ops.start)
     is_lost = (pick(part, forward) < part) & (pick(ops.sequence, forward) != ops.sequence)
     forward[is_lost] = NONE
     # AccumulateGrad has no sequence number, but it runs right after the node that feeds it.

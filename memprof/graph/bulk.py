@@ -41,7 +41,10 @@ class Builder:
 
     def add_edges(self, tails: Ints, heads: Ints, attributes: Sequence[dict[str, Any]]) -> None:
         for listed, near, far in ((self._after, tails, heads), (self._before, heads, tails)):
-            deque(map(setitem, each(listed, near), each(self._nodes, far), attributes), maxlen=0)
+            deque(
+                map(setitem, take_items(listed, near), take_items(self._nodes, far), attributes),
+                maxlen=0,
+            )
 
 
 def _empty_graph() -> tuple["nx.DiGraph[Any]", _ByNode, _ByNode, _ByNode]:
@@ -67,5 +70,5 @@ def _empty_graph() -> tuple["nx.DiGraph[Any]", _ByNode, _ByNode, _ByNode]:
     return graph, attributes, successors, predecessors
 
 
-def each(items: list[T], rows: Ints) -> list[T]:
+def take_items(items: list[T], rows: Ints) -> list[T]:
     return list(map(items.__getitem__, rows.tolist()))

@@ -106,7 +106,7 @@ class FlowGraph:
         """Selects `ops`, and every operator that they depend on through operators in `within`."""
         return self._reach(ops, within, self.producers_of)
 
-    def passings(self) -> tuple[Ints, Ints, Ints]:
+    def tensor_transfers(self) -> tuple[Ints, Ints, Ints]:
         """Returns three columns, with a row for each time that a tensor goes from one operator to
         another: the producer, the reader, and the tensor's position in `tensors`."""
         after = list(map(self.successors.__getitem__, self.tensors))

@@ -6,7 +6,7 @@ import networkx as nx
 import numpy as np
 
 from memprof.graph.autograd import Autograd
-from memprof.graph.bulk import Builder, each
+from memprof.graph.bulk import Builder, take_items
 from memprof.graph.flow import (
     FEEDS,
     GRAD_FN,
@@ -61,7 +61,9 @@ class _FlowBuilder:
         allocations, versions = trace.allocations, self._versions
         ids, devices = np.arange(len(allocations)), trace.strings.decode(allocations.device)
         keys = tensor_keys(allocations.tensor, allocations.address, ids, devices)
-        tensors = list(zip(each(keys, versions.allocation), versions.number.tolist(), strict=True))
+        tensors = list(
+            zip(take_items(keys, versions.allocation), versions.number.tolist(), strict=True)
+        )
         self._builder.add_nodes(list(range(len(trace.ops))), repeat({}))
         self._first_tensor = self._builder.add_nodes(tensors, repeat({}))
         firsts = versions.allocation.searchsorted(np.arange(len(allocations) + 1))

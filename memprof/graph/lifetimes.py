@@ -8,7 +8,7 @@ from memprof.graph.autograd import Autograd
 from memprof.graph.phases import BACKWARD, OPTIMIZER, OTHER, Phases
 from memprof.trace import BEFORE, NEVER, NONE, Evidence, Ints, Mask, Trace, pick
 from memprof.trace.nesting import covered
-from memprof.trace.shapes import LARGEST_NUMBER
+from memprof.trace.shapes import MAX_ITEM_SIZE
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,8 +22,8 @@ class Lifetimes:
     span: Ints  # the phase span that allocated it, or NONE
     outlives_span: Mask
     is_scratch: Mask  # freed inside the operator that allocated it
-    is_given: Mask  # not computed by the model: preexisting, or allocated outside any pass
-    is_persistent: Mask  # `is_given`, and preexisting or never freed
+    is_external: Mask  # not computed by the model: preexisting, or allocated outside any pass
+    is_persistent: Mask  # `is_external`, and preexisting or never freed
     freeing_node: Ints  # the backward node that freed it, or NONE
 
 
@@ -32,7 +32,7 @@ def find_lifetimes(trace: Trace, autograd: Autograd, phases: Phases) -> Lifetime
     is_preexisting = trace.gaps.hides_start(allocations.start)
     phase, span = (np.where(is_preexisting, NONE, column) for column in _made_in(trace, phases))
     in_pass = np.isin(phase, (BACKWARD, OPTIMIZER)) | pick(phases.runs_model, allocations.op, False)
-    is_given = ~in_pass & (allocations.call == NONE)
+    is_external = ~in_pass & (allocations.call == NONE)
     if trace.has(Evidence.OPERATORS):
         over, is_scratch = (
             spans.end,
@@ -49,8 +49,8 @@ def find_lifetimes(trace: Trace, autograd: Autograd, phases: Phases) -> Lifetime
         span=span,
         outlives_span=allocations.end > pick(over, span, NEVER),
         is_scratch=is_scratch,
-        is_given=is_given,
-        is_persistent=is_given & (is_preexisting | (allocations.end == NEVER)),
+        is_external=is_external,
+        is_persistent=is_external & (is_preexisting | (allocations.end == NEVER)),
         freeing_node=pick(autograd.node, allocations.free_op),
     )
 
@@ -60,7 +60,7 @@ def _made_in(trace: Trace, phases: Phases) -> tuple[Ints, Ints]:
     op, time, spans = trace.allocations.op, trace.allocations.start, phases.spans
     # A Python number is wrapped in a tensor just before the operator that takes it.
     following = np.searchsorted(trace.ops.start, time)
-    is_number = (following < len(trace.ops)) & (trace.allocations.bytes <= LARGEST_NUMBER)
+    is_number = (following < len(trace.ops)) & (trace.allocations.bytes <= MAX_ITEM_SIZE)
     span = pick(phases.span_of_op, np.where((op < 0) & is_number, following, op))
     inside = np.searchsorted(spans.start, time, "right") - 1
     span = np.where((op < 0) & (pick(spans.end, inside) >= time), inside, span)

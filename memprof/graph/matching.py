@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 
-from memprof.semantics.frames import Code
-from memprof.semantics.marks import MODULE_CODE
+from memprof.semantics.frames import FramePattern
+from memprof.semantics.trace_patterns import MODULE_CODE
 from memprof.trace import NONE, Ints, Mask, Spans, Trace, pick
 from memprof.trace.nesting import covered, depths, nearest
 
@@ -27,19 +27,19 @@ def in_scope(trace: Trace, pattern: re.Pattern[str], time: Ints) -> Mask:
     return covered(scopes.start, scopes.end, time)
 
 
-def under(trace: Trace, code: Code) -> Mask:
+def under(trace: Trace, code: FramePattern) -> Mask:
     """For each frame, whether its stack passes through `code`."""
     return nearest(trace.frames.parent, is_in(trace, code)) >= 0
 
 
-def is_in(trace: Trace, code: Code) -> Mask:
+def is_in(trace: Trace, code: FramePattern) -> Mask:
     """For each frame, whether the frame itself is in `code`."""
     frames, where = trace.frames, trace.strings.where
     matches = where(frames.file, re.compile(code.file).search)
     return matches & where(frames.function, re.compile(code.function).match)
 
 
-def calls_running(trace: Trace, frame: Ints, is_around: bool = False) -> Ints:
+def module_calls_at(trace: Trace, frame: Ints, is_around: bool = False) -> Ints:
     """`frame` is a frame of each operator's stack. Returns the module call that the frame runs in,
     or with `is_around` the module call that the frame makes."""
     parent = trace.frames.parent

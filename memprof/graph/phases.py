@@ -9,8 +9,8 @@ from memprof.graph.matching import in_scope, ops_named, scopes_named, under
 from memprof.semantics import optimizers
 from memprof.semantics.autograd import CPP_ENGINE, HOOK_FILES, PYTHON_ENGINE
 from memprof.semantics.distributed import FSDP_BACKWARD
-from memprof.semantics.marks import MODULE_CODE
 from memprof.semantics.operators import ADDS_IN_PLACE, LAYERS
+from memprof.semantics.trace_patterns import MODULE_CODE
 from memprof.trace import NEVER, NONE, Evidence, Ints, Mask, Phase, Spans, Trace, pick
 from memprof.trace.columns import mask_of, run_starts, scatter_max, scatter_min
 from memprof.trace.nesting import nearest, union
@@ -48,7 +48,7 @@ def find_phases(trace: Trace, autograd: Autograd) -> Phases:
     if not stepping.any():
         stepping = _hand_written_updates(trace, backward, runs_model)
     row = np.arange(len(ops))
-    part = trace.gaps.part_at(ops.start)  # no phase continues through a gap
+    part = trace.gaps.window_at(ops.start)  # no phase continues through a gap
     segment = np.cumsum(run_starts(backward, stepping, part)) - 1
     forward = row >= scatter_min(segment[runs_model], row[runs_model], len(ops), NEVER)[segment]
     if not runs_model.any() and (backward.any() or not len(trace.frames)):

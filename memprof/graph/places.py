@@ -4,7 +4,7 @@ import numpy as np
 
 from memprof.graph.autograd import Autograd
 from memprof.semantics.frames import is_users, seems_installed
-from memprof.semantics.marks import PROFILER_STEP
+from memprof.semantics.trace_patterns import PROFILER_STEP
 from memprof.trace import NONE, Evidence, Ints, Mask, Strings, Trace, pick
 from memprof.trace.columns import group_ids, mask_of, rank_in_group, scatter_min
 from memprof.trace.nesting import covered, innermost, levels, nearest
@@ -22,7 +22,7 @@ def scope_at(trace: Trace, time: Ints, thread: Ints) -> Ints:
     return pick(scopes.name, found)
 
 
-def is_echo(trace: Trace) -> Mask:
+def is_duplicate_root_frame(trace: Trace) -> Mask:
     """For each frame, whether it is a duplicate: the Python tracer reports the outermost function,
     which has no caller, as its own caller."""
     frames = trace.frames

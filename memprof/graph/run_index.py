@@ -69,7 +69,7 @@ class RunIndex:
         )
 
     @property
-    def has_flow(self) -> bool:
+    def has_tensor_ids(self) -> bool:
         return self.trace.has(Evidence.TENSORS)
 
     @cached_property
@@ -80,7 +80,7 @@ class RunIndex:
     def is_saved(self) -> Mask:
         """Selects the allocations that are saved for backward, according to the graph's edges and
         to the live-tensor scan, which reads the autograd graphs that are alive."""
-        if self.has_flow:
+        if self.has_tensor_ids:
             saved = mask_of(self.saves.allocation, len(self.trace.allocations))
         else:
             saved = freed_by_backward(
@@ -95,7 +95,7 @@ class RunIndex:
         return list(find_accumulations(self.trace, self.autograd, self.lifetimes, self.flow))
 
     @cached_property
-    def arrivals(self) -> tuple[Ints, Ints, Ints]:
+    def accumulation_columns(self) -> tuple[Ints, Ints, Ints]:
         """The accumulations as columns: the incoming gradient, the `.grad`, and the node."""
         rows = [
             (id_of(each.incoming), id_of(each.gradient), each.node) for each in self.accumulations

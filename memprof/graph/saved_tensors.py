@@ -13,7 +13,7 @@ from memprof.graph.phases import BACKWARD, FORWARD, Phases
 from memprof.semantics.autograd import SAVES_INDICES, SAVES_NO_VALUES, SAVES_RESULT, SCALES
 from memprof.trace import BEFORE, NEVER, NONE, Evidence, Ints, Mask, Trace, pick
 from memprof.trace.columns import mask_of, scatter_add, scatter_max
-from memprof.trace.shapes import LARGEST_NUMBER, is_floating
+from memprof.trace.shapes import MAX_ITEM_SIZE, is_floating
 
 
 def used_by_backward(
@@ -89,7 +89,7 @@ def _with_unexecuted_node(trace: Trace, autograd: Autograd, flow: FlowGraph) -> 
 
 def _inputs_needed(trace: Trace, unexecuted: Mask) -> tuple[Ints, Ints]:
     uses, named = trace.uses.take(unexecuted[trace.uses.op]), partial(ops_named, trace)
-    is_tensor = trace.allocations.bytes[uses.allocation] > LARGEST_NUMBER
+    is_tensor = trace.allocations.bytes[uses.allocation] > MAX_ITEM_SIZE
     scales_by_number = named(SCALES) & (scatter_add(uses.op, is_tensor, len(unexecuted)) < 2)
     is_needed = np.where(
         trace.strings.where(uses.dtype, is_floating),

@@ -7,7 +7,7 @@ import numpy as np
 
 from memprof.graph.matching import scopes_named
 from memprof.graph.phases import Phases
-from memprof.semantics.marks import PROFILER_STEP
+from memprof.semantics.trace_patterns import PROFILER_STEP
 from memprof.trace import NEVER, Ints, Spans, Trace
 from memprof.trace.columns import scatter_min
 

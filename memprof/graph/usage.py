@@ -9,8 +9,8 @@ import numpy as np
 
 from memprof.graph.matching import under
 from memprof.graph.phases import FORWARD, OPTIMIZER, Phases
-from memprof.semantics.frames import Code
-from memprof.trace import BEFORE, Mask, Trace, Witness, pick
+from memprof.semantics.frames import FramePattern
+from memprof.trace import BEFORE, Mask, RoleSource, Trace, pick
 from memprof.trace.columns import mask_of, scatter_max, scatter_min
 
 
@@ -30,7 +30,7 @@ class Usage:
         self.in_forward = self.used_by(phases.of_op == FORWARD)
         self.in_update = self.used_by(phases.of_op == OPTIMIZER)
 
-    def reported_as(self, role: str, *witnesses: Witness) -> Mask:
+    def reported_as(self, role: str, *witnesses: RoleSource) -> Mask:
         roles = self._trace.roles
         said = roles.role == self._trace.strings.find(role)
         if witnesses:
@@ -49,7 +49,7 @@ class Usage:
     def made_by(self, ops: Mask) -> Mask:
         return pick(ops, self._trace.allocations.op, False)
 
-    def made_under(self, *codes: Code) -> Mask:
+    def made_under(self, *codes: FramePattern) -> Mask:
         """Selects the allocations whose stack passes through any of `codes`."""
         frames = np.logical_or.reduce([under(self._trace, code) for code in codes])
         return pick(frames, self._trace.allocations.frame, False)

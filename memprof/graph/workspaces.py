@@ -20,7 +20,7 @@ def workspaces(run: RunIndex) -> Mask:
         run.lifetimes.is_never_freed
         & ~run.lifetimes.on_cpu
         & ~run.usage.is_mentioned
-        & run.has_flow
+        & run.has_tensor_ids
     )
     stays &= pick(is_matmul, made.op, False) & ~mask_of(run.trace.holds.allocation, len(made))
     stays &= made.tensor == NONE

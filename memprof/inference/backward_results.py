@@ -5,7 +5,7 @@ import numpy as np
 from memprof.graph.phases import BACKWARD
 from memprof.graph.run_index import RunIndex
 from memprof.inference.shapes import gradient_sizes
-from memprof.semantics.autograd import SEEDING
+from memprof.semantics.autograd import INITIAL_GRADIENTS
 from memprof.trace import NEVER, Evidence, Mask, pick
 from memprof.trace.shapes import BLOCK_SLACK
 
@@ -47,4 +47,4 @@ def _is_seed(run: RunIndex) -> Mask:
     """Selects the initial gradients of a backward pass, which are allocated before any node."""
     if run.trace.has(Evidence.OPERATORS):
         return ~run.usage.made_by(run.autograd.node >= 0)
-    return run.usage.made_under(SEEDING)
+    return run.usage.made_under(INITIAL_GRADIENTS)

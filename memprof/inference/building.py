@@ -17,16 +17,26 @@ from memprof.inference.preexisting.rows import with_preexisting
 from memprof.inference.preexisting.saved_rows import with_saved_rows
 from memprof.inference.preexisting.untraced import partial_categories
 from memprof.inference.table import AllocationTable, Rows
-from memprof.trace import NONE, Allocations, Category, Evidence, Grip, Ints, Trace, Witness, pick
-from memprof.trace.collector import collector_paused
+from memprof.trace import (
+    NONE,
+    Allocations,
+    Category,
+    Evidence,
+    HoldKind,
+    Ints,
+    RoleSource,
+    Trace,
+    pick,
+)
 from memprof.trace.columns import group_ids, mask_of, scatter_min
 from memprof.trace.edits import EstimatedRow
+from memprof.trace.gc_pause import gc_paused
 
 
 def build(trace: Trace, labelled: Collection[EstimatedRow] = ()) -> AllocationTable:
     """Labels a trace. `labelled` are estimated rows from a saved file, which the table must
     contain."""
-    with collector_paused():
+    with gc_paused():
         run = RunIndex.of(trace)
         labels, estimate = label(run)
         pairs = find_pairs(run, labels)
@@ -108,7 +118,7 @@ def _rows(run: RunIndex, labels: Labels, allocations: Allocations, pairs: Pairs)
 
 
 def _reasons(run: RunIndex) -> Ints:
-    is_inferred = not run.has_flow and run.trace.has(Evidence.ADDRESSES)
+    is_inferred = not run.has_tensor_ids and run.trace.has(Evidence.ADDRESSES)
     no_claim = Category.UNKNOWN, Category.UNTRACED
     return run.strings.codes(
         f"inferred: {reason}" if is_inferred and category not in no_claim else reason
@@ -120,7 +130,7 @@ def _names(run: RunIndex, labels: Labels) -> tuple[Ints, Ints]:
     """Returns the name of each parameter and buffer, and the module that it belongs to."""
     strings, roles, places = run.strings, run.trace.roles, run.places
     roles = roles.take(roles.name >= 0)
-    roles = roles.take(np.argsort(roles.witness != Witness.LIVE, kind="stable"))
+    roles = roles.take(np.argsort(roles.witness != RoleSource.LIVE, kind="stable"))
     roles = roles.take(group_ids(roles.allocation)[1])
     modules = strings.decode(pick(places.call_module, roles.call))
     parts = zip(modules, strings.decode(roles.name), strict=True)
@@ -145,11 +155,11 @@ def _best_holds(run: RunIndex) -> Ints:
     if not len(holds):
         return np.full(count, NONE)
     is_state = run.usage.reported_as(Category.PARAMETER) | run.usage.reported_as(Category.BUFFER)
-    is_irrelevant = (holds.grip == Grip.GRAPH) & is_state[holds.allocation]
+    is_irrelevant = (holds.grip == HoldKind.GRAPH) & is_state[holds.allocation]
     # The garbage collector's report names no object, so a scan that named the cycle is better.
-    is_named_cycle = (holds.grip == Grip.CYCLE) & (holds.expression != NONE)
+    is_named_cycle = (holds.grip == HoldKind.CYCLE) & (holds.expression != NONE)
     # A tensor that a name held across steps belongs to that name, even if it ended as garbage.
-    is_cycle, step = holds.grip == Grip.CYCLE, run.steps.at(holds.time)
+    is_cycle, step = holds.grip == HoldKind.CYCLE, run.steps.at(holds.time)
     is_later = step > run.steps.at(run.trace.allocations.start)[holds.allocation]
     is_irrelevant |= (
         is_cycle & mask_of(holds.allocation[is_later & ~is_cycle], count)[holds.allocation]

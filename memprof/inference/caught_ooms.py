@@ -5,8 +5,8 @@ import numpy as np
 from memprof.graph.matching import ops_named, under
 from memprof.graph.phases import BACKWARD
 from memprof.graph.run_index import RunIndex
-from memprof.semantics.marks import CONVOLUTION_LAYER
-from memprof.semantics.operators import TRIES_ALGORITHMS
+from memprof.semantics.operators import AUTOTUNED
+from memprof.semantics.trace_patterns import CONVOLUTION_LAYER
 from memprof.trace import NEVER, Evidence, Ints, Mask, pick
 from memprof.trace.nesting import latest
 
@@ -23,7 +23,7 @@ def is_worked_around(run: RunIndex) -> Mask:
         return np.zeros(len(failed), bool)
     earlier = latest(made.device, made.start, failed.device, failed.time)
     later = latest(made.device, -made.start, failed.device, -failed.time - 1)
-    tries = pick(ops_named(trace, TRIES_ALGORITHMS), failed.op, False)
+    tries = pick(ops_named(trace, AUTOTUNED), failed.op, False)
     tries |= pick(under(trace, CONVOLUTION_LAYER), failed.frame, False)
     if not trace.has(Evidence.OPERATORS):  # a snapshot has only stacks, which layers share
         is_own_before = (failed.frame >= 0) & (pick(made.frame, earlier) == failed.frame)

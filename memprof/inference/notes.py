@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from memprof.graph.kept import cannot_tell_wrappers, maybe_kept_by_profiler
+from memprof.graph.kept_by_profiler import may_hide_kept_tensors, maybe_kept_by_profiler
 from memprof.graph.matching import is_in, scopes_named
 from memprof.graph.run_index import RunIndex
 from memprof.inference.preexisting.estimate import PreexistingEstimate
 from memprof.inference.preexisting.untraced import untraced_notes
 from memprof.inference.table import Rows, level_at
-from memprof.semantics import marks
+from memprof.semantics import trace_patterns
 from memprof.trace import BEFORE, Category, Evidence, Mask, Origin, Trace
-from memprof.units import format_size, matters
+from memprof.units import format_size, is_significant
 
 _WITHOUT_HOLDERS = (
     "This recording does not say who holds each tensor, so findings leave out views, cycles and "
@@ -44,7 +44,7 @@ def notes_on_labels(run: RunIndex, estimate: PreexistingEstimate, rows: Rows) ->
     elif trace.has(Evidence.TIMES) and not trace.has(Evidence.HOLDERS):
         yield (
             _WITHOUT_HOLDERS
-            if run.has_flow
+            if run.has_tensor_ids
             else f"{_FEW_KINDS} Use memprof.record() to get every kind of finding."
         )
     if lists_blocks and not len(trace.frames) and len(trace.ops):
@@ -57,7 +57,7 @@ def notes_on_labels(run: RunIndex, estimate: PreexistingEstimate, rows: Rows) ->
         elif not accelerators:
             shown = (
                 "an operator, module or optimizer refers to it"
-                if run.has_flow
+                if run.has_tensor_ids
                 else "input shapes show it"
             )
             yield (
@@ -108,7 +108,7 @@ def kept_by_profiler(run: RunIndex, rows: Rows, any_size: bool = False) -> Itera
     """Yields a note if the profiler may have kept tensors alive. With `any_size`, it does so even
     if they are too small to change the peak."""
     is_suspect = maybe_kept_by_profiler(run)
-    if not (is_suspect.any() or cannot_tell_wrappers(run)):
+    if not (is_suspect.any() or may_hide_kept_tensors(run)):
         return
     own, find = rows.take(np.arange(len(is_suspect))), run.strings.find
     is_in_last_step = own.step == run.steps.spans.name[-1]
@@ -118,14 +118,14 @@ def kept_by_profiler(run: RunIndex, rows: Rows, any_size: bool = False) -> Itera
     is_left = run.lifetimes.is_never_freed & ~is_state & is_between
     size, left = int(own.bytes[is_suspect & ~is_state].sum()), int(own.bytes[is_left].sum())
     peak = int(level_at(rows, rows.start).max()) if size or left else 0
-    if matters(size, peak) or (any_size and size):
+    if is_significant(size, peak) or (any_size and size):
         yield (
             f"The profiler itself may have kept about {format_size(size)} alive, in dead "
             "torch.func wrappers or sparse tensors. The peak is then too high, and those tensors "
             "are not reported as a leak, though one may be among them. Record with "
             "memprof.record(), or with record_shapes=False."
         )
-    elif matters(left, peak) and cannot_tell_wrappers(run):
+    elif is_significant(left, peak) and may_hide_kept_tensors(run):
         yield (
             f"Steps between the first and the last left {format_size(left)} that was never freed. "
             "If they use torch.func or sparse tensors, the profiler itself may have kept that, and "
@@ -137,7 +137,7 @@ def _weights_by_order(run: RunIndex, estimate: PreexistingEstimate, rows: Rows) 
     is_estimated = (rows.origin == Origin.INFERRED) & (rows.shape >= 0)
     is_estimated &= rows.category == run.strings.find(Category.PARAMETER)
     size = int(rows.bytes[is_estimated].sum())
-    if size and matters(size - estimate.bytes_with_shapes(only_trained=True), size):
+    if size and is_significant(size - estimate.bytes_with_shapes(only_trained=True), size):
         yield (
             "Without stacks, frozen weights are counted from the order of the layers. "
             "Shared weights are counted once per layer, and an output layer is assumed to be tied "
@@ -149,7 +149,7 @@ def _labelled_by_size(run: RunIndex, rows: Rows) -> Iterator[str]:
     is_state = np.isin(rows.category, list(map(run.strings.find, _LABELLED_BY_SIZE)))
     by_size = is_state & (rows.start == BEFORE) & (rows.frame < 0) & (rows.shape < 0)
     size, preexisting = (int(rows.bytes[own].sum()) for own in (by_size, rows.start == BEFORE))
-    if matters(size, preexisting):
+    if is_significant(size, preexisting):
         yield (
             f"{format_size(size)} from before the recording is labelled "
             "by block sizes alone. A copy of the model (such as an EMA or a reference model), or a "
@@ -158,7 +158,7 @@ def _labelled_by_size(run: RunIndex, rows: Rows) -> Iterator[str]:
 
 
 def _weights_left_out(run: RunIndex, estimate: PreexistingEstimate) -> Iterator[str]:
-    if run.trace.has(Evidence.KERNELS) or run.has_flow or estimate.is_confirmed:
+    if run.trace.has(Evidence.KERNELS) or run.has_tensor_ids or estimate.is_confirmed:
         return
     if size := estimate.bytes_with_shapes():
         yield (
@@ -170,7 +170,7 @@ def _weights_left_out(run: RunIndex, estimate: PreexistingEstimate) -> Iterator[
 
 def _replays_graphs(trace: Trace) -> bool:
     return bool(
-        len(scopes_named(trace, marks.GRAPH_LAUNCH))
-        or is_in(trace, marks.GRAPH_CODE).any()
+        len(scopes_named(trace, trace_patterns.GRAPH_LAUNCH))
+        or is_in(trace, trace_patterns.GRAPH_CODE).any()
         or trace.blocks.is_private.max(initial=0) > 0
     )

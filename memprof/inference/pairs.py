@@ -33,7 +33,7 @@ def find_pairs(run: RunIndex, labels: Labels) -> Pairs:
     owner = np.where(weights, np.arange(len(weights)), NONE)
     owner[reported.other] = reported.parameter
     unpaired = others & (owner == NONE)
-    if not unpaired.any() or not run.has_flow:
+    if not unpaired.any() or not run.has_tensor_ids:
         return reported
 
     leaves, updates = run.leaves(weights), Updates(run)

@@ -59,7 +59,7 @@ PASSES = (*BEFORE_ESTIMATE, *AFTER_ESTIMATE)
 
 def rules_for(run: RunIndex, passes: tuple[Pass, ...] = PASSES) -> list[Rule]:
     """Returns the rules that apply to a run, in order. `Labels.rule` indexes this list."""
-    skipped = Traces.WITHOUT_IDS if run.has_flow else Traces.WITH_IDS
+    skipped = Traces.WITHOUT_IDS if run.has_tensor_ids else Traces.WITH_IDS
     return [rule for each in passes if each.traces is not skipped for rule in each.rules]
 
 

@@ -14,7 +14,7 @@ from memprof.errors import EvidenceError, InputError, MemprofError
 from memprof.graph.phases import FORWARD
 from memprof.inference import AllocationTable
 from memprof.predict.compiled import COMPILED_REASON, is_compiled, require_eager
-from memprof.semantics.marks import class_in
+from memprof.semantics.trace_patterns import class_of_label
 from memprof.trace import Category, Mask
 from memprof.trace.columns import group_ids, mask_of
 from memprof.trace.nesting import with_ancestors
@@ -96,7 +96,7 @@ class Modules:
         table, own = self._table, self.has_run
         names = table.strings.decode(table.run_index.places.call_module[own])
         labels = table.strings.decode(table.trace.calls.label[own])
-        return {name: class_in(label) for name, label in zip(names, labels, strict=True)}
+        return {name: class_of_label(label) for name, label in zip(names, labels, strict=True)}
 
     def calls_of(self, patterns: Sequence[str]) -> Mask:
         """Returns a mask of the calls of matching modules. A pattern is a module's exact name, or

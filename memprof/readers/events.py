@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from memprof.trace import BEFORE, NEVER, NONE, Allocations, Ints, Origin, Table, Totals, pick
-from memprof.trace.columns import group_ids, mask_of, run_starts, strictly_rising
+from memprof.trace.columns import group_ids, mask_of, run_starts, strictly_increasing
 
 MAX_TOTAL_BYTES = 1 << 61  # sums of sizes must fit in int64
 MAX_TIME = NEVER - (1 << 40)
@@ -40,7 +40,7 @@ class MemoryEvents(Table):
         """
         check_range(self.time, self.bytes)
         events = self.take(np.argsort(self.time, kind="stable"))
-        return events.replace(time=strictly_rising(events.time))
+        return events.replace(time=strictly_increasing(events.time))
 
     def totals(self) -> Totals:
         known = self.take(self.allocated >= 0)

@@ -15,9 +15,9 @@ from memprof.trace import (
     Ints,
     Origin,
     Roles,
+    RoleSource,
     Strings,
     Trace,
-    Witness,
 )
 from memprof.trace.columns import run_starts
 from memprof.trace.names import DESTROY, NEW_VERSION, PREEXISTING, TIMELINE_FILE_CATEGORIES
@@ -103,7 +103,7 @@ def _trace(allocations: Allocations, start: int, end: int, notes: tuple[str, ...
         raise ValueError("it holds no memory")
     strings = Strings([_DEVICE])
     category: Ints = strings.codes(TIMELINE_FILE_CATEGORIES)[allocations.tensor]
-    roles = Roles.of(allocation=np.arange(len(allocations)), role=category, witness=Witness.FILE)
+    roles = Roles.of(allocation=np.arange(len(allocations)), role=category, witness=RoleSource.FILE)
     evidence = frozenset({Evidence.TIMES})
     allocations = allocations.replace(tensor=NONE)
     return Trace("timeline", evidence, start, end, strings, allocations, roles=roles, notes=notes)

@@ -21,12 +21,12 @@ from torch.profiler import record_function
 
 from memprof.readers.live import machine
 from memprof.readers.live.objects import LiveScan
-from memprof.readers.live.torch_versions import CAN_READ_GRAPHS
+from memprof.readers.live.torch_versions import CAN_READ_SAVED_TENSORS
 from memprof.recording.free_watcher import FreeWatcher
 from memprof.recording.holders.scanner import ReferrerScanner
 from memprof.recording.live_scan import InstanceCache, Storages, instances, scan
 from memprof.recording.weak_references import install_release_override
-from memprof.trace.collector import collector_paused
+from memprof.trace.gc_pause import gc_paused
 
 _SAVED_TENSORS_HIDDEN = (
     "Tensors that only an earlier autograd graph keeps alive are missing, because torch does not "
@@ -54,7 +54,7 @@ class CaptureWindow:
             totals=machine.allocator_totals(),
             rank=machine.rank(),
         )
-        if found.has_graphs and not CAN_READ_GRAPHS:
+        if found.has_graphs and not CAN_READ_SAVED_TENSORS:
             live_scan.notes.append(_SAVED_TENSORS_HIDDEN)
         return cls(live_scan, FreeWatcher(live_scan, found.storages), cache), found.storages
 
@@ -79,7 +79,7 @@ class CaptureWindow:
         caller's may hold a tensor, or the search would take that list for a holder.
         """
         # A tensor that the collector freed between the profiler and the search would go unseen.
-        with collector_paused():
+        with gc_paused():
             if is_final:
                 self._watcher.close()
             stop_profiler()

@@ -65,7 +65,7 @@ def _code(handler: Any) -> object:
     return getattr(called, "__code__", None)
 
 
-def one_line(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     where = traceback.extract_tb(error.__traceback__)[-1]
     text = str(error).partition("\n")[0]
     return f"{type(error).__name__}: {text}, in {where.name} at line {where.lineno}"

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from memprof.readers.live.objects import Location, dense_parts, location_of
 from memprof.recording.holders import introspection
-from memprof.recording.holders.program import is_own_file
+from memprof.recording.holders.user_code import is_user_file
 
 _MAX_OBJECTS = 1_000_000
 _TEST_RUNNER_PACKAGES = "_pytest", "pluggy"  # their objects refer to every other test
@@ -47,7 +47,7 @@ def _referents(value: object) -> Iterable[object]:
 
 def _used_by(function: FunctionType) -> Iterator[object]:
     yield from (function.__closure__, function.__defaults__, function.__kwdefaults__)
-    codes = [function.__code__] if is_own_file(function.__code__.co_filename) else []
+    codes = [function.__code__] if is_user_file(function.__code__.co_filename) else []
     for code in codes:
         codes += [each for each in code.co_consts if type(each) is CodeType]
         yield from map(function.__globals__.get, code.co_names)

@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from memprof.semantics.compilers import ENTRANCES, SUBCLASS_KERNEL, TRACING_FILES
+from memprof.semantics.compilers import COMPILED_ENTRY_POINTS, SUBCLASS_KERNEL, TRACING_FILES
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _kernel_code_ids: set[int] = set()  # of the functions marked as running inside operators
 
 
-def inside_operators(function: _Function) -> _Function:
+def runs_inside_operators(function: _Function) -> _Function:
     """Marks a function that torch calls in the middle of an operator."""
     _kernel_code_ids.add(id(function.__code__))
     return function
@@ -39,7 +39,7 @@ def is_safe_point(frame: FrameType | None) -> bool:
         code = frame.f_code
         if id(code) in _kernel_code_ids or code.co_name == SUBCLASS_KERNEL:
             return False
-        if _is_tracing_file(code.co_filename) and code.co_qualname not in ENTRANCES:
+        if _is_tracing_file(code.co_filename) and code.co_qualname not in COMPILED_ENTRY_POINTS:
             return False
         frame = frame.f_back
     return True

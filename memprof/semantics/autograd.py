@@ -2,7 +2,7 @@
 
 import re
 
-from memprof.semantics.frames import Code
+from memprof.semantics.frames import FramePattern
 from memprof.semantics.operators import aten
 
 ENGINE_NAMESPACE = "autograd::"
@@ -10,9 +10,11 @@ ENGINE_NAMESPACE = "autograd::"
 ENGINE = f"{ENGINE_NAMESPACE}engine::evaluate_function: "
 ACCUMULATE_GRAD = "torch::autograd::AccumulateGrad"
 
-CPP_ENGINE = Code("", "torch::autograd::Engine::")
-PYTHON_ENGINE = Code(r"torch/autograd/__init__\.py$", "(backward|grad)$")
-SEEDING = Code("torch/autograd/", "_make_grads$")  # makes backward's initial gradients
+CPP_ENGINE = FramePattern("", "torch::autograd::Engine::")
+PYTHON_ENGINE = FramePattern(r"torch/autograd/__init__\.py$", "(backward|grad)$")
+INITIAL_GRADIENTS = FramePattern(
+    "torch/autograd/", "_make_grads$"
+)  # makes backward's initial gradients
 HOOK_FILES = re.compile("torch/(autograd|utils/check)")  # where the engine calls back into Python
 
 RANDOM_STATE_BYTES = 5056  # of the CPU's generator, which a checkpoint keeps

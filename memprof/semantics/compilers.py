@@ -8,7 +8,7 @@ TRACING_FILES = (
 )  # fmt: skip
 SUBCLASS_KERNEL = "__torch_dispatch__"
 # The `__call__` of a compiled or traced module has not entered its compiled part yet.
-ENTRANCES = (
+COMPILED_ENTRY_POINTS = (
     "OptimizedModule.__call__",
     "_WrappedCall.__call__",
     "GraphModule.recompile.<locals>.call_wrapped",

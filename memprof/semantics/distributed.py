@@ -2,7 +2,7 @@
 
 import re
 
-from memprof.semantics.frames import Code
+from memprof.semantics.frames import FramePattern
 
 COLLECTIVES = re.compile("c10d::")
 ALL_REDUCE = re.compile("c10d::allreduce")
@@ -11,7 +11,7 @@ IN_PLACE_COLLECTIVES = re.compile("c10d::.*_$")
 
 DDP_FILE = re.compile(r".*nn/parallel/distributed\.py$")
 # DDP makes its buckets as it is built, and again before its second forward pass.
-DDP_BUCKETING = Code(r"parallel/distributed\.py$", "(_pre_forward|_ddp_init_helper)$")
+DDP_BUCKETING = FramePattern(r"parallel/distributed\.py$", "(_pre_forward|_ddp_init_helper)$")
 
 FSDP_STAGING = re.compile(
     r"(FSDP::|FullyShardedDataParallel\._)(?!root_pre_forward|cast_forward_inputs)"

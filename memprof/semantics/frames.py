@@ -28,7 +28,7 @@ _LIBRARY_FOLDER = re.compile(
 _NATIVE = re.compile(r"^(\?\?)?$|\.(c|cc|cpp|cu|cuh|h|hpp|hip|S|so|dll|pyd|tcc|inc)$")
 
 
-class Code(NamedTuple):
+class FramePattern(NamedTuple):
     """A pattern for stack frames, as two regular expressions."""
 
     file: str  # found anywhere in the path

@@ -26,7 +26,7 @@ VIEWS = (
 # These write their first argument without reading it.
 OVERWRITING = {"fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_", "exponential_"}
 # These return indices into an axis of their input: which result has them, and the axis's argument.
-CHOOSING = {
+RETURNS_INDICES = {
     "argmax": (0, "dim"),
     "argmin": (0, "dim"),
     "max": (1, "dim"),
@@ -44,7 +44,7 @@ RECURRENT_CELLS = {"_thnn_fused_lstm_cell", "_thnn_fused_gru_cell"}
 
 # On the host, the first group fills a tensor at random, and the second makes weights from weights.
 RANDOM_FILLS = ("normal_", "uniform_")
-CARRYING_WEIGHTS = (
+WEIGHT_TRANSFORMS = (
     "cat",
     "mul.Tensor",
     "mul_.Tensor",
@@ -57,10 +57,10 @@ CARRYING_WEIGHTS = (
 
 
 # These collectives fill their first argument from their second.
-EXCHANGING = re.compile(r"gather|scatter|alltoall")
+FILLS_FIRST_ARGUMENT = re.compile(r"gather|scatter|alltoall")
 
 
-def is_torchs_own(name: str) -> bool:
+def is_aten_operator(name: str) -> bool:
     return name.startswith(ATEN)
 
 

@@ -27,33 +27,33 @@ ADDS = aten("add_?")
 ADDS_IN_PLACE = aten(r"(_foreach_)?(add\w*|sub|lerp)_")
 SELECTS = aten(r"select slice narrow index index_select gather split\w* chunk unbind")
 # These select or move data without computing anything from it.
-CUTS = aten(
+DATA_SELECTIONS = aten(
     r"select slice narrow index\w* gather stack cat to _to_copy clone contiguous copy_ reshape "
     r"flatten view unsqueeze squeeze split\w* chunk unbind pin_memory detach_? pad lift_fresh "
     r"\w+_like new_\w+ permute transpose"
 )
 # These carry a weight's gradient along without summing over the batch.
-PASSES_ON = aten("add_? to _to_copy copy_ clone contiguous reshape cat stack")
+FORWARDS_GRADIENT = aten("add_? to _to_copy copy_ clone contiguous reshape cat stack")
 TAKES_SHAPE_ONLY = aten(r"\w+_like new_\w+")
 RANDOM = aten(r"randn?(_like)? normal_? uniform_")
 COMPARES = aten(r"r?sub c?dist pairwise_distance cosine_similarity eq kl_div \w+_loss")
 TRANSPOSES = aten("transpose conj")
 CASTS = aten("to _to_copy type_as")
-JOINS = aten("cat concat(enate)? [hvd]?stack")
-MOVES = re.compile(f"{CUTS.pattern}|{JOINS.pattern}|{ATEN}repeat")
+CONCATENATIONS = aten("cat concat(enate)? [hvd]?stack")
+MOVES = re.compile(f"{DATA_SELECTIONS.pattern}|{CONCATENATIONS.pattern}|{ATEN}repeat")
 ZEROES = aten("(_foreach_)?zero_")
-PICKS = aten("index index_select gather take_along_dim masked_select")
-RANKS = aten("arg(max|min) topk max min")
+INDEXED_READS = aten("index index_select gather take_along_dim masked_select")
+ARGMAX_LIKE = aten("arg(max|min) topk max min")
 ANY_PRODUCT = aten("matmul b?mm (add|baddb)mm einsum linear")
 SUMS = aten("sum")
-TRIES_ALGORITHMS = aten(r"_?(cudnn_|miopen_)?conv\w+")
+AUTOTUNED = aten(r"_?(cudnn_|miopen_)?conv\w+")
 CONVOLUTIONS = aten(r"_?conv\w+")
 MAY_USE_BLAS = aten(r"matmul \w*mm mv dot einsum linear conv\w+ \w+attention lstm gru")
 BATCH_NORMS = aten(r"\w*batch_norm\w*")
 RECURRENT = aten("lstm gru rnn_(tanh|relu)")
 SOFTMAX = aten("_?softmax")
 FUSED_ATTENTION = aten(r"\w*scaled_dot_product\w*")
-OVER_CLASSES = aten("cross_entropy_loss _?log_softmax logsumexp")  # where logits become a loss
+LOGIT_LOSSES = aten("cross_entropy_loss _?log_softmax logsumexp")  # where logits become a loss
 COMPILED = re.compile("CompiledFunction|Torch-Compiled Region")
 
 # Names of arguments, from the operators' schemas.
@@ -65,7 +65,7 @@ STATISTICS_ARGUMENTS = re.compile(".*running_")
 # Batch norm updates these in training, although its schema does not say so.
 UNDECLARED_WRITES = ("running_mean", "running_var")
 # The `weight` of these is a scaling factor, not a weight of the model.
-WEIGHTED = re.compile(".*(loss|entropy|lerp|bincount|histogram)")
+HAS_SCALING_WEIGHT = re.compile(".*(loss|entropy|lerp|bincount|histogram)")
 
 # Where a source has no names of arguments: which positions of a layer's operator are weights.
 _WEIGHT_POSITIONS = (

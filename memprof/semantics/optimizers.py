@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from memprof.semantics.frames import Code
+from memprof.semantics.frames import FramePattern
 
 STEP = re.compile(r"Optimizer\.step#")
 ZERO_GRAD = re.compile(r"Optimizer\.zero_grad#")
-STEP_CODE = Code(r"torch/optim/optimizer\.py$", "wrapper$")
-OWN_CODE = Code(r"torch/optim/(?!optimizer|lr_scheduler)\w+\.py$", "")
-STARTING_STATE = Code(OWN_CODE.file, "_init_group$")
-STARTS_STATE = re.compile(r"aten::((new_)?(zeros|full|ones|empty)\w*|clone|to|lift_fresh)$")
+STEP_CODE = FramePattern(r"torch/optim/optimizer\.py$", "wrapper$")
+TORCH_OPTIM_CODE = FramePattern(r"torch/optim/(?!optimizer|lr_scheduler)\w+\.py$", "")
+STATE_INIT_CODE = FramePattern(TORCH_OPTIM_CODE.file, "_init_group$")
+STATE_INIT_OPS = re.compile(r"aten::((new_)?(zeros|full|ones|empty)\w*|clone|to|lift_fresh)$")
 SPARSE_GRADIENT_OPS = re.compile(r"aten::(coalesce|sparse_mask)$")  # fused steps reject these
 
 Shape = tuple[int, ...]
@@ -196,7 +196,7 @@ OPTIMIZERS = [
     # Each rank keeps the state of only some weights, so no weight is sure to have any.
     Optimizer("ZeroRedundancyOptimizer", like_weight(0), is_wrapper=True),
 ]
-MOST_STATE_TENSORS = max(
+MAX_STATE_TENSORS = max(
     each.weight_sized_tensors + bool(each.optional_state) for each in OPTIMIZERS
 )
 
@@ -220,7 +220,7 @@ def predictable_optimizers() -> dict[str, Optimizer]:
     return found
 
 
-def name_in(step_scope: str) -> str:
+def name_from_scope(step_scope: str) -> str:
     """Returns `AdamW` for `Optimizer.step#AdamW.step`."""
     return step_scope.partition("#")[2].removesuffix(".step")
 
@@ -229,7 +229,7 @@ def is_known(optimizer: str) -> bool:
     return find_optimizer(optimizer) is not None
 
 
-def by_its_work(files: list[str], operators: list[str]) -> str | None:
+def name_from_stacks_or_operators(files: list[str], operators: list[str]) -> str | None:
     """Returns the name of the known optimizer that a `step()` of an unknown class runs, judging by
     the files in its stacks, or else by its operators."""
     joined = " ".join(operators)

@@ -10,9 +10,13 @@ from math import prod
 from typing import Any, NamedTuple
 
 BIAS_WORKSPACE = 1 << 20  # cuBLASLt's, which adds a bias as it multiplies
-USUAL_WORKSPACE = 8_519_680  # cuBLAS's, on cards before the H100
-BLAS_WORKSPACES = (USUAL_WORKSPACE, 32 << 20, 128 << 20)  # the last two on the H100 and the MI300
-MOST_WORKSPACES = 3  # of a kind: for forward's thread, backward's, and one more stream
+DEFAULT_BLAS_WORKSPACE = 8_519_680  # cuBLAS's, on cards before the H100
+BLAS_WORKSPACES = (
+    DEFAULT_BLAS_WORKSPACE,
+    32 << 20,
+    128 << 20,
+)  # the last two on the H100 and the MI300
+MAX_WORKSPACES = 3  # of a kind: for forward's thread, backward's, and one more stream
 _FLOAT, _INDEX = 4, 8  # bytes
 _MAX_UNSORTED_INDICES = 3072
 

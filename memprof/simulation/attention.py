@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn.functional import pad
 
-from memprof.recording.safety import inside_operators
+from memprof.recording.safety import runs_inside_operators
 from memprof.simulation.signatures import operator_named
 
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -23,7 +23,7 @@ class Attention:
         )
         self._math = operator_named("_scaled_dot_product_attention_math")
 
-    @inside_operators
+    @runs_inside_operators
     def __call__(
         self,
         query: Tensor,

@@ -30,7 +30,9 @@ def main(folder: str) -> None:
         run = SimulationRun(config, files)
     except Exception as error:  # another torch can fail in any way, and the user is told how
         version = getattr(sys.modules.get("torch"), "__version__", "")
-        files.problem.write_text(UNSUPPORTED.format(f"torch {version}: {guard.one_line(error)}"))
+        files.problem.write_text(
+            UNSUPPORTED.format(f"torch {version}: {guard.describe_error(error)}")
+        )
         os._exit(0)
     faulthandler.cancel_dump_traceback_later()
     os.dup2(stderr, 2)

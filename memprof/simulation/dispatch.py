@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from memprof.recording import tracing
-from memprof.recording.safety import inside_operators
+from memprof.recording.safety import runs_inside_operators
 from memprof.semantics import kernels
 from memprof.simulation import torch_internals
 from memprof.simulation.attention import Attention
@@ -53,7 +53,7 @@ class Dispatch:
         composed = torch_internals.operators(
             "CompositeExplicitAutograd", "CompositeImplicitAutograd"
         )
-        own = filter(kernels.is_torchs_own, torch_internals.operators("CPU"))
+        own = filter(kernels.is_aten_operator, torch_internals.operators("CPU"))
         for name in (*own, *filter(kernels.FUSED_ON_CUDA.match, composed)):
             self._override(name)
         self.override_native_kernels()
@@ -75,11 +75,11 @@ class Dispatch:
             register(name, partial(self._run, name))
         return name
 
-    @inside_operators
+    @runs_inside_operators
     def _by_operator(self, operator: Any, /, *arguments: Any, **options: Any) -> Any:
         return self._run(operator.name(), *arguments, **options)
 
-    @inside_operators
+    @runs_inside_operators
     def _run(self, name: str, /, *arguments: Any, **options: Any) -> Any:
         state, device = tracing.state(), self._device
         tracing.suspend(state)  # the Python tracer would store every call of the kernel's

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from memprof.recording import tracing
-from memprof.recording.safety import inside_operators
+from memprof.recording.safety import runs_inside_operators
 from memprof.semantics import kernels
 from memprof.semantics.libraries import INITIALIZING, LOADING_WEIGHTS
 from memprof.simulation import locations, torch_internals
@@ -71,11 +71,11 @@ def install() -> None:
 def host_kernels() -> dict[str, Callable[..., Any]]:
     """Returns CPU kernels that skip work on weights, and call torch's own for anything else."""
     rules = dict.fromkeys(kernels.RANDOM_FILLS, _random_fill) | {"zero_": _zero}
-    rules |= dict.fromkeys(kernels.CARRYING_WEIGHTS, _propagate_blank) | {"copy_": _copy}
+    rules |= dict.fromkeys(kernels.WEIGHT_TRANSFORMS, _propagate_blank) | {"copy_": _copy}
     return {name: partial(_run, name, rule, _original_kernel(name)) for name, rule in rules.items()}
 
 
-@inside_operators
+@runs_inside_operators
 def _run(name: str, rule: Any, original: Any, /, *arguments: Any, **options: Any) -> Any:
     state = tracing.state()
     tracing.suspend(state)

@@ -76,7 +76,7 @@ class Kernel:
             except NotImplementedError:
                 result = self._run_on_host_copies(arguments, options, inputs)
             except RuntimeError as error:  # the script's own, such as a tensor left on the host
-                if not kernels.is_torchs_own(signature.full_name):
+                if not kernels.is_aten_operator(signature.full_name):
                     self._refuse()
                 raise RuntimeError(re.sub(r"\bmeta\b", "cuda:0", str(error))) from None
         if signature.name in kernels.MULTIPLYING:
@@ -103,7 +103,7 @@ class Kernel:
 
     def _refuse(self) -> NoReturn:
         name, remedy = self._signature.full_name, "Use another operator"
-        if not kernels.is_torchs_own(name):
+        if not kernels.is_aten_operator(name):
             remedy += ", or register one with torch.library.register_fake"
         self._device.refuse(f"the kernel {name}", f"It has no meta kernel. {remedy}.")
 
@@ -184,7 +184,7 @@ class Kernel:
         like = inputs[0] if inputs and not is_float(inputs[0].dtype) else None
         for tensor in results:
             values.forget(tensor, like) if tested is None else values.replace(tensor, tested)
-        place, axis = kernels.CHOOSING.get(signature.name, (len(results), None))
+        place, axis = kernels.RETURNS_INDICES.get(signature.name, (len(results), None))
         if place < len(results) and inputs[0].dim():
             along = signature.named(arguments, options)[axis] if axis else -1
             choices = inputs[0].numel() if along is None else inputs[0].shape[along]

@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict, deque
 
-from memprof.recording.script.activity import Kind, Work
+from memprof.recording.script.activity import ActivityKind, WorkType
 from memprof.semantics.libraries import GENERATING
 from memprof.simulation import locations, optimizers
 from memprof.simulation.skipping.job import Job
@@ -23,14 +23,14 @@ class Limits:
         self._is_deadline_for_training = False
         self._operators_at_work = self._operators_at_update = self._turn_of_update = 0
         self._peak = self._step_of_peak = 0
-        self._levels: defaultdict[Kind, deque[int]] = defaultdict(lambda: deque(maxlen=10))
+        self._levels: defaultdict[ActivityKind, deque[int]] = defaultdict(lambda: deque(maxlen=10))
         self._is_growing = False
         self.out_of_time = f"it was stopped by --time-limit {job.budget.seconds:g}"
 
-    def after_work(self, kind: Kind) -> None:
+    def after_work(self, kind: ActivityKind) -> None:
         first, memory = self._first, self._device.memory
         self._operators_at_work = self._device.operators
-        if kind.work is Work.UPDATE:
+        if kind.work is WorkType.UPDATE:
             self._operators_at_update = self._device.operators
             self._turn_of_update = first.step_counter.iterations
         if memory.run_peak.allocated > self._peak or first.simulated < self._step_of_peak:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 from memprof.readers.live.installed import MEMPROF_FOLDER
-from memprof.recording.holders.program import is_library_file, is_own_file
+from memprof.recording.holders.user_code import is_library_file, is_user_file
 from memprof.semantics.frames import is_in_package_folder, is_users, short_path
 
 
@@ -31,7 +31,7 @@ def here() -> str:
     inner = None
     for frame in frames():
         file = frame.f_code.co_filename
-        if is_own_file(file):
+        if is_user_file(file):
             own = f"{os.path.basename(file)}:{frame.f_lineno}"
             return f"{inner} (from {own})" if inner else own
         if inner is None and is_library_file(file) and is_in_package_folder(file):
@@ -41,7 +41,7 @@ def here() -> str:
 
 def is_inside_memprof(frame: FrameType | None) -> bool:
     """Whether this frame runs for memprof, as in reading the profiler, and not for the user."""
-    while frame and not is_own_file(file := frame.f_code.co_filename):
+    while frame and not is_user_file(file := frame.f_code.co_filename):
         if file.startswith(MEMPROF_FOLDER):
             return True
         frame = frame.f_back

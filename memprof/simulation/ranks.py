@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from memprof.recording.safety import inside_operators
+from memprof.recording.safety import runs_inside_operators
 from memprof.semantics import kernels
 from memprof.simulation import torch_internals
 from memprof.simulation.device import Device
@@ -67,11 +67,11 @@ def _run_first_rank(fn: Function, args: tuple[Any, ...] = (), *_: Any, **__: Any
     fn(0, *args)
 
 
-@inside_operators
+@runs_inside_operators
 def _collective(device: Device, signature: Signature, *arguments: Any) -> Any:
     named, targets = signature.named(arguments, {}), arguments[0]
     with torch_internals.unobserved():
-        if kernels.EXCHANGING.search(signature.name):
+        if kernels.FILLS_FIRST_ARGUMENT.search(signature.name):
             _exchange(device, flatten_tensors(targets), flatten_tensors(arguments[1]))
         if "reduce_op" in named and torch_internals.is_sum(named["reduce_op"]):
             size = distributed.ProcessGroup.unbox(named["process_group"]).size()

@@ -16,9 +16,9 @@ import torch
 
 from memprof.files import atomic_write
 from memprof.recording.safety import is_safe_point
-from memprof.recording.script.activity import Kind, Work
+from memprof.recording.script.activity import ActivityKind, WorkType
 from memprof.recording.script.program import Program
-from memprof.recording.script.schedule import Request
+from memprof.recording.script.schedule import ScheduleOptions
 from memprof.recording.script.session import Session
 from memprof.recording.script.step_counter import StepCounter
 from memprof.semantics import libraries
@@ -67,7 +67,9 @@ class SimulationRun:
         self._job = Job(self._device, self._first, Budget(config.time_limit), self._coverage, self)
         self._limits = Limits(self._job)
         self._verdict = VerdictBuilder(self._job)
-        request = Request(config.skip, config.steps, config.seconds, lambda: self._device.operators)
+        request = ScheduleOptions(
+            config.skip, config.steps, config.seconds, lambda: self._device.operators
+        )
         self._session = Session(request, self._keep, self.refuse, self)
         self._trace: Trace | None = None
         self._ending = Ending()
@@ -92,7 +94,7 @@ class SimulationRun:
         self._session.attach()
         self._program.run(self._script_ended, rewrite.compile_source)
 
-    def before_work(self, work: Work, subject: object, arguments: list[Any]) -> None:
+    def before_work(self, work: WorkType, subject: object, arguments: list[Any]) -> None:
         """Stopping only before more work lets a script that has none left end by itself."""
         if reason := self._limits.reason_to_stop():
             self._stop(reason)
@@ -100,14 +102,14 @@ class SimulationRun:
         self._job.before_work(work, subject, arguments)
         self._first.before_work()
         self._is_working = True
-        if work is Work.CALL:
+        if work is WorkType.CALL:
             self._device.first_block_of_pass = self._device.memory.allocations
 
-    def after_work(self, kind: Kind, step_counter: StepCounter) -> None:
+    def after_work(self, kind: ActivityKind, step_counter: StepCounter) -> None:
         self._is_working = False
         self._first.after_work(kind, step_counter)
         self._limits.after_work(kind)
-        if kind.work is Work.UPDATE:
+        if kind.work is WorkType.UPDATE:
             self._device.first_block_of_pass = self._device.memory.allocations
         self._coverage.show_progress(f"step {step_counter.step:,}")
         if self._first.are_done and not self._has_timer:
@@ -123,13 +125,13 @@ class SimulationRun:
         self._verdict.note_overflow(requested, levels, self._session.has_begun)
         if not torch_internals.report_failure(requested, levels.allocated, levels.reserved):
             spared = torch.OutOfMemoryError(f"Tried to allocate {requested} bytes.")
-            self._session.fail(spared, is_fatal=False)
+            self._session.note_exception(spared, is_fatal=False)
 
     def note_projected_overflow(self, place: str, step: int, bytes_per_step: int) -> None:
         self._verdict.note_projected_overflow(place, step, bytes_per_step)
 
     def pause_recording(self) -> None:
-        self._session.make_way()
+        self._session.pause_profiler()
 
     def refuse(self, why: str) -> NoReturn:
         with self._exit_lock:
@@ -201,9 +203,9 @@ class SimulationRun:
         if self._verdict.problem(self._ending) and self._ending.failure:
             self._session.abandon()
         elif error is not None:
-            self._session.fail(error)
-        self._session.make_way()
-        self._session.take_stock()
+            self._session.note_exception(error)
+        self._session.pause_profiler()
+        self._session.scan_at_exit()
 
     def _at_exit(self) -> None:
         if os.getpid() == self._process:
@@ -218,10 +220,10 @@ class SimulationRun:
                 self.refuse(problem)
             verdict, notes = self._verdict.verdict(ending), tuple(self._verdict.notes())
             if not self._session.has_begun:
-                self._session.take_stock()
+                self._session.scan_at_exit()
             self._session.finish()
             if self._trace is None:
-                self.refuse(f"nothing was recorded: {self._session.why_nothing()}")
+                self.refuse(f"nothing was recorded: {self._session.why_nothing_recorded()}")
             trace = replace(self._trace, simulation=verdict, notes=(*notes, *self._trace.notes))
             with atomic_write(self._files.result) as stream:
                 archive.write(stream, trace, ())

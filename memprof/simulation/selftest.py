@@ -3,7 +3,7 @@
 import torch
 
 from memprof.recording.script.profiler import Profiler
-from memprof.semantics.marks import MEMORY_EVENT
+from memprof.semantics.trace_patterns import MEMORY_EVENT
 from memprof.simulation import torch_internals
 from memprof.simulation.device import Device
 

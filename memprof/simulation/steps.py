@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from memprof.recording.script.activity import Kind, Work
+from memprof.recording.script.activity import ActivityKind, WorkType
 from memprof.recording.script.step_counter import StepCounter
 from memprof.simulation import optimizers
 from memprof.simulation.device import Device
@@ -36,12 +36,12 @@ class FirstSteps:
     def before_work(self) -> None:
         self._updates_before = self.step_counter.updates
 
-    def after_work(self, kind: Kind, step_counter: StepCounter) -> None:
+    def after_work(self, kind: ActivityKind, step_counter: StepCounter) -> None:
         self.step_counter, self.has_run = step_counter, True
         self.updates += step_counter.updates - self._updates_before
-        self._calls += kind.work is Work.CALL
-        self.has_run_backward |= kind.work is not Work.CALL  # an update may hold one
-        if kind.work is Work.UPDATE:
+        self._calls += kind.work is WorkType.CALL
+        self.has_run_backward |= kind.work is not WorkType.CALL  # an update may hold one
+        if kind.work is WorkType.UPDATE:
             self._steps[kind.subject] += 1
             extra = step_counter.updates - self.wanted
             self._has_trained = self._has_trained or (

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils import dlpack
 
 from memprof.recording import tracing
-from memprof.recording.safety import inside_operators
+from memprof.recording.safety import runs_inside_operators
 from memprof.simulation import torch_internals
 from memprof.simulation.memory import Allocation, Memory
 
@@ -96,7 +96,7 @@ class _Owner(np.ndarray[Any, Any]):
     allocation: Allocation
     tensors: "Tensors"
 
-    @inside_operators
+    @runs_inside_operators
     def __del__(self) -> None:
         state = tracing.state()
         tracing.suspend(state)

@@ -10,7 +10,7 @@ from memprof.simulation.memory import Levels
 from memprof.simulation.skipping.job import Job
 from memprof.simulation.skipping.sites import training_calls
 from memprof.simulation.values import READ
-from memprof.trace.model import Shortfall, Simulation
+from memprof.trace.model import FailedRequest, Simulation
 from memprof.units import format_size
 
 _SIMULATED = "This run was simulated. Its timestamps show the order of events, not GPU time."
@@ -34,7 +34,7 @@ class Ending(NamedTuple):
 class VerdictBuilder:
     def __init__(self, job: Job) -> None:
         self._job, self._device, self._first = job, job.device, job.first
-        self._shortfall: Shortfall | None = None
+        self._shortfall: FailedRequest | None = None
         self._was_in_first_step = False
 
     def note_overflow(self, requested: int, levels: Levels, has_begun: bool) -> None:
@@ -43,7 +43,7 @@ class VerdictBuilder:
             step_counter.step if has_begun else None,
             not step_counter.updates,
         )
-        self._shortfall = Shortfall(
+        self._shortfall = FailedRequest(
             requested,
             levels.allocated,
             device.operator,
@@ -56,7 +56,9 @@ class VerdictBuilder:
 
     def note_projected_overflow(self, place: str, step: int, bytes_per_step: int) -> None:
         self._was_in_first_step = not self._first.updates
-        self._shortfall = Shortfall(0, self._device.memory.usable, "", place, step, bytes_per_step)
+        self._shortfall = FailedRequest(
+            0, self._device.memory.usable, "", place, step, bytes_per_step
+        )
 
     def problem(self, ending: Ending) -> str | None:
         """Returns why there is no verdict, or None. Running out of memory is always a verdict."""

@@ -67,7 +67,7 @@ def run_starts(*keys: NDArray[Any]) -> Mask:
     return starts
 
 
-def strictly_rising(time: Ints) -> Ints:
+def strictly_increasing(time: Ints) -> Ints:
     """Returns the times, each raised just enough to be later than the previous time."""
     offset = np.arange(len(time))
     return np.maximum.accumulate(time - offset) + offset

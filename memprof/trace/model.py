@@ -40,7 +40,7 @@ class Evidence(StrEnum):
 
 
 @dataclass(frozen=True)
-class Shortfall:
+class FailedRequest:
     """The first allocation that would have failed on a real device."""
 
     requested: int
@@ -71,7 +71,7 @@ class Simulation:
     ranks: int
     allocated: int
     reserved: int
-    shortfall: Shortfall | None
+    shortfall: FailedRequest | None
     extent: str | None = None  # what the verdict covers
     is_lower_bound: bool = False  # the run may have ended before its largest step
     not_reached: tuple[str, ...] | None = None  # None in older files, which did not look further

@@ -28,7 +28,7 @@ class Statement(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def gathered_on_a_condition(text: str) -> frozenset[str]:
+def conditionally_collected(text: str) -> frozenset[str]:
     """Returns the names that are added to a container by the only statement of an `if` branch.
 
     No operator in the trace shows whether such a statement ran.
@@ -42,7 +42,7 @@ def gathered_on_a_condition(text: str) -> frozenset[str]:
     )
 
 
-def spell(statements: list[Statement]) -> str:
+def encode_outline(statements: list[Statement]) -> str:
     return msgspec.json.encode(statements).decode()
 
 

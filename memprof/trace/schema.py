@@ -37,7 +37,7 @@ class Origin(IntEnum):
     INFERRED = 5  # added by labelling, and never part of a trace
 
 
-class Witness(IntEnum):
+class RoleSource(IntEnum):
     """The source of a row in `Roles`."""
 
     MODULE = 0  # the Python tracer, at a module's first call
@@ -46,7 +46,7 @@ class Witness(IntEnum):
     FILE = 3  # a timeline file
 
 
-class Grip(IntEnum):
+class HoldKind(IntEnum):
     """How a holder keeps an allocation alive."""
 
     TENSOR = 0
@@ -55,7 +55,7 @@ class Grip(IntEnum):
     CYCLE = 3  # only a reference cycle holds it, which has not been collected yet
 
 
-class Via(IntEnum):
+class HeldThrough(IntEnum):
     """What the reference path from a holder passes through, where that changes the advice."""
 
     DATASET = 0  # which DataLoader workers may read
@@ -149,10 +149,12 @@ class Holds(Table):
     dtype: Text
     viewed: Ints  # the bytes of the allocation that the tensors found in the scan cover
 
-    def in_users_hands(self) -> Mask:
+    def is_user_reference(self) -> Mask:
         """Returns whether each row is a direct reference to a tensor from the user's own
         variable."""
-        return np.isin(self.grip, (Grip.TENSOR, Grip.TENSOR_WITH_GRAPH)) & (self.is_users > 0)
+        return np.isin(self.grip, (HoldKind.TENSOR, HoldKind.TENSOR_WITH_GRAPH)) & (
+            self.is_users > 0
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -244,7 +246,7 @@ class Gaps(Table):
         """Returns whether each allocation was freed after the recording, or in a gap."""
         return np.isin(end, np.append(self.start, NEVER))
 
-    def part_at(self, time: Ints) -> Ints:
+    def window_at(self, time: Ints) -> Ints:
         """Returns the index of the recorded window that contains each time."""
         return np.searchsorted(self.end, time, "right")
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from memprof.trace.columns import Ints, Mask, Strings, pick
 
-LARGEST_NUMBER = 16  # bytes, of a complex128
+MAX_ITEM_SIZE = 16  # bytes, of a complex128
 BLOCK_UNIT = 512  # the CUDA allocator rounds every request up to this
 BLOCK_SLACK = (1 << 20) + BLOCK_UNIT  # and it does not split off less than a MiB
 
@@ -65,7 +65,7 @@ def parse_shape(text: str) -> tuple[int, ...]:
     return tuple(size for size in parse_list(text) if isinstance(size, int))
 
 
-def holds_one_of(blocks: Ints, sizes: Ints) -> Mask:
+def could_be_rounded_from(blocks: Ints, sizes: Ints) -> Mask:
     """Returns whether each block size could be one of `sizes` after the allocator's rounding."""
     sizes = np.sort(sizes)
     request = pick(sizes, np.searchsorted(sizes, blocks, "right") - 1, 0)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from memprof.trace.names import TOTAL
-from memprof.units import format_size, matters
+from memprof.units import format_size, is_significant
 from memprof.views.common import shares
 from memprof.views.document import Paragraph, Part
 from memprof.views.peak import categories
@@ -27,7 +27,7 @@ def check_parts(results: Sequence[Check | Excess]) -> list[Part]:
         parts.append(_verdict(subject, each.peak.device, each.bytes, each.limit))
         if each.passed:
             continue
-        if matters(each.bytes - each.peak.bytes, each.peak.bytes):
+        if is_significant(each.bytes - each.peak.bytes, each.peak.bytes):
             recorded = format_size(each.peak.bytes)
             parts.append(Paragraph("", f"The recorded part reaches only {recorded}:"))
         parts.append(categories(each.peak))

@@ -12,7 +12,7 @@ import pandas as pd
 from memprof.views.verdict import NOT_TIME
 
 if TYPE_CHECKING:
-    from memprof.analyses.layouts import Tracks
+    from memprof.analyses.export_formats import Tracks
 
 
 # The profiler's Chrome export counts from the start of the current period of this length.

@@ -24,7 +24,7 @@ from memprof.views.summary import finding_parts, verdict_parts
 from memprof.views.verdict import NOT_TIME
 
 if TYPE_CHECKING:
-    from memprof.analyses.digest import Digest
+    from memprof.analyses.report_data import Digest
     from memprof.analyses.summary import Summary
 
 GROUPINGS = ("category", "module", "holder", "phase")

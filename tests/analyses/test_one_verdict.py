@@ -12,7 +12,7 @@ import memprof
 from benchmarks.common import plain_profiler
 from memprof.analyses.findings import find_all
 from memprof.errors import EvidenceError
-from memprof.trace.collector import collector_paused
+from memprof.trace.gc_pause import gc_paused
 from memprof.units import format_size
 from tests.support import FILES, ROOT
 from tests.support.findings import of_kind, recorded
@@ -90,7 +90,7 @@ HABITS = st.sampled_from(["append", "concatenate", "replace", "enqueue", "view",
     st.sampled_from([memprof.record, plain_profiler]),
 )
 def test_on_real_runs(alone, habits, steps, recorder):
-    with collector_paused():
+    with gc_paused():
         profile = recorded(program(habits), steps, recorder)
     rate = agreed_rate(profile)
     if habits.keys() <= {"append", "concatenate", "replace"}:
@@ -103,7 +103,7 @@ def test_a_leak_whose_holder_is_named_differently_in_each_step(alone):
 
 
 def test_a_cycle_is_a_leak_in_both_after_only_two_steps(alone):
-    with collector_paused():
+    with gc_paused():
         profile = recorded(program({"cycle": 5000}), 2)
     assert agreed_rate(profile) == 20_000
 

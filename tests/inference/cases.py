@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from memprof.semantics.scratch import USUAL_WORKSPACE
+from memprof.semantics.scratch import DEFAULT_BLAS_WORKSPACE
 from memprof.trace import Origin
 from memprof.trace.names import TIMELINE_FILE_CATEGORIES
 
@@ -587,7 +587,7 @@ case(
     "the workspace of a math library",
     "space:temporary",
     "h:activation",
-    f"h = linear(); space[{USUAL_WORKSPACE // 4}] = linear()",
+    f"h = linear(); space[{DEFAULT_BLAS_WORKSPACE // 4}] = linear()",
     **ON_A_GPU,
 )
 

@@ -179,6 +179,6 @@ def test_recipe_for_an_optimizer(monkeypatch):
     assert predicted.bytes == row["peak_bytes"] == pytest.approx(real.bytes, rel=0.001)
     assert predicted.by("category")["optimizer_state"] == real.by("category")["optimizer_state"]
     assert "no momentum" in row["code"] and "rmsprop" not in set(after.suggest()["optimizer"])
-    assert optimizers.by_its_work(["torch/optim/rmsprop.py"], []) == "RMSprop"
+    assert optimizers.name_from_stacks_or_operators(["torch/optim/rmsprop.py"], []) == "RMSprop"
     with pytest.raises(memprof.MemprofError, match="no fused rmsprop"):
         before.what_if(optimizer="rmsprop", fused_optimizer=True)

@@ -10,7 +10,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import memprof
 from memprof.readers.live import ooms, torch_versions
-from memprof.readers.live.torch_versions import CAN_READ_GRAPHS
+from memprof.readers.live.torch_versions import CAN_READ_SAVED_TENSORS
 from tests.support import level_at, line_of
 from tests.support.runs import Loop, nbytes, profiled
 
@@ -56,7 +56,7 @@ def test_the_moment_of_each_death_is_seen_from_any_thread():
     assert result.timeline().iloc[-1].sum() == 12000
 
 
-@pytest.mark.skipif(not CAN_READ_GRAPHS, reason="this torch hides saved tensors")
+@pytest.mark.skipif(not CAN_READ_SAVED_TENSORS, reason="this torch hides saved tensors")
 def test_a_graph_leaked_earlier_is_counted():
     weight = torch.ones(1000, requires_grad=True)
     kept = weight.exp().sigmoid().sum()

@@ -11,7 +11,7 @@ import memprof
 from memprof.allocator.gpus import CARDS, find_gpu
 from memprof.api import simulation
 from memprof.cli import main
-from memprof.trace.model import Shortfall, Simulation
+from memprof.trace.model import FailedRequest, Simulation
 from tests.support import FILES, GIB, MIB, ROOT
 from tests.support.jobs import simulate_job
 from tests.support.scripts import PROGRAMS, line_in, simulate
@@ -84,7 +84,7 @@ def test_the_largest_number_fits_and_the_next_does_not(tmp_path):
 def test_the_search_ends_soon_however_memory_grows(monkeypatch, need, limit):
     def outcome(config, *_):
         number = int(config.command[1])
-        reserved, failure = need(number), Shortfall(1, 1, "", "", 0) if number > limit else None
+        reserved, failure = need(number), FailedRequest(1, 1, "", "", 0) if number > limit else None
         return simulation.Outcome(None, Simulation("", need(limit), 0, 1, 0, reserved, failure))
 
     monkeypatch.setattr(simulation, "simulate", outcome)

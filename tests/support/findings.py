@@ -8,11 +8,13 @@ import torch
 from torch import nn
 
 import memprof
-from memprof.readers.live.torch_versions import CAN_READ_GRAPHS
+from memprof.readers.live.torch_versions import CAN_READ_SAVED_TENSORS
 from memprof.units import parse_size
 from tests.support.runs import profiled
 
-reads_graphs = pytest.mark.skipif(not CAN_READ_GRAPHS, reason="this torch hides saved tensors")
+reads_graphs = pytest.mark.skipif(
+    not CAN_READ_SAVED_TENSORS, reason="this torch hides saved tensors"
+)
 
 
 def recorded(work, times=1, recorder=memprof.record):

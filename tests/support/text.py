@@ -31,9 +31,9 @@ from memprof.trace import (
     Evidence,
     Origin,
     RecordScope,
+    RoleSource,
     Strings,
     Trace,
-    Witness,
 )
 
 EVIDENCE = {
@@ -193,7 +193,7 @@ class Writer:
 
     def state(self, tensor):
         name, role, owner = tensor[1], tensor[5], self.ids.get(tensor[6], NONE)
-        witness = Witness.FILE if role.startswith("file_") else Witness.LIVE
+        witness = RoleSource.FILE if role.startswith("file_") else RoleSource.LIVE
         row = {"role": role.removeprefix("file_"), "witness": witness, "time": 0, "owner": owner}
         row |= {"name": name} if role in ("parameter", "buffer") else {}
         self.add("roles", allocation=self.ids[name], **row, **self.tensors[name])

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from memprof.trace import BEFORE, NEVER, Allocations, Origin, Roles, Strings, Trace
-from memprof.trace.clock import cutting
+from memprof.trace.clock import time_map_without
 from memprof.trace.joining import Part, joined
 
 LIVES = st.lists(st.tuples(st.integers(0, 60), st.integers(1, 60)), min_size=1, max_size=15)
@@ -51,5 +51,5 @@ def test_joined_windows_show_each_block_once_and_alive_when_it_was(lifetimes):
 def test_cutting_counts_only_the_time_outside_the_cuts(lengths):
     edges = np.array(list(accumulate(lengths[: len(lengths) // 2 * 2])), np.int64)
     cut = {t for a, b in edges.reshape(-1, 2) for t in range(a, b)}
-    found = cutting(edges[::2], edges[1::2])(np.array([BEFORE, *range(80), NEVER]))
+    found = time_map_without(edges[::2], edges[1::2])(np.array([BEFORE, *range(80), NEVER]))
     assert found.tolist() == [BEFORE, *(len(set(range(t)) - cut) for t in range(80)), NEVER]

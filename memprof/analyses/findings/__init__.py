@@ -56,7 +56,7 @@ def find_all(table: AllocationTable, device: object) -> list[tuple[str, Finding]
         if not all(map(table.trace.has, kind.needs)):
             continue
         for each in list(kind.find(context, unexplained.copy())):
-            if kind.keeps_small or context.matters(each.bytes):
+            if kind.keeps_small or context.is_significant(each.bytes):
                 found.append((kind.name, each))
                 unexplained[each.rows] = False
     return found

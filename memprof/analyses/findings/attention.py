@@ -8,8 +8,8 @@ from memprof.analyses.findings import chains, phrases
 from memprof.analyses.findings.context import Finding, FindingContext
 from memprof.analyses.findings.kind import FindingKind
 from memprof.graph.matching import ops_named, under
-from memprof.semantics.marks import MULTI_HEAD_ATTENTION
 from memprof.semantics.operators import ANY_PRODUCT, SOFTMAX
+from memprof.semantics.trace_patterns import MULTI_HEAD_ATTENTION
 from memprof.trace import Mask, pick
 
 

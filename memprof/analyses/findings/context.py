@@ -15,7 +15,7 @@ from memprof.inference import AllocationTable, alive_at
 from memprof.trace import BEFORE, NONE, Calls, Category, Ints, Mask, pick
 from memprof.trace.columns import group_ids, mask_of, scatter_add, scatter_max
 from memprof.trace.shapes import element_counts
-from memprof.units import matters
+from memprof.units import is_significant
 
 _MAX_GROUPS = 20
 
@@ -76,9 +76,9 @@ class FindingContext:
         self.iteration_ends = iteration_ends(table)
         self.trains = self.run.phases.trains()
 
-    def matters(self, size: int) -> bool:
+    def is_significant(self, size: int) -> bool:
         """Whether `size` is a large enough share of the peak to report."""
-        return matters(size, self.peak.bytes)
+        return is_significant(size, self.peak.bytes)
 
     def iteration_of(self, time: Any) -> Any:
         return self.iteration_ends.searchsorted(time)
@@ -164,7 +164,7 @@ class FindingContext:
         group, first = group_ids(*(key[rows] for key in keys))
         size = scatter_add(group, self.rows.bytes[rows], len(first))
         for each in np.argsort(-size, kind="stable")[:_MAX_GROUPS].tolist():
-            if self.matters(int(size[each])):
+            if self.is_significant(int(size[each])):
                 yield rows[group == each]
 
     def representative(self, rows: Ints) -> int:

@@ -16,7 +16,7 @@ from memprof.analyses.findings.holders import (
 )
 from memprof.analyses.growth import iterations_outlived
 from memprof.analyses.idle import is_unused
-from memprof.trace import NONE, Category, Grip, Ints, Mask, pick
+from memprof.trace import NONE, Category, HoldKind, Ints, Mask, pick
 from memprof.trace.columns import group_ids
 from memprof.units import format_size
 
@@ -28,7 +28,7 @@ def find_leaked(context: FindingContext, unexplained: Mask) -> Iterator[Finding]
     """Yields the cycles that several iterations leave. The garbage collector may run at any time,
     so their tensors need not accumulate during the recording."""
     rows, holds = context.rows, context.trace.holds
-    in_cycle = unexplained & is_held_as(context, rows.hold, Grip.CYCLE)
+    in_cycle = unexplained & is_held_as(context, rows.hold, HoldKind.CYCLE)
     hold = holds_with_fallback(context, in_cycle & (pick(holds.expression, rows.hold) >= 0))
     name = pick(holds.variable, hold)
     chosen, dropped = np.flatnonzero(in_cycle), last_seen_alive(context)
@@ -54,7 +54,7 @@ def _cycle_leak(
         f"the garbage collector runs: {phrases.origin(context, shown)}."
     )
     cycle = "An object that held it refers to itself"
-    earlier_names = holds.name[np.isin(holds.allocation, rows) & holds.in_users_hands()]
+    earlier_names = holds.name[np.isin(holds.allocation, rows) & holds.is_user_reference()]
     if holder.detail:
         cycle = f"`{holder.detail}` leads back to {holder.variable}"
     elif len(earlier_names):
@@ -79,7 +79,7 @@ def find_at_peak(context: FindingContext, unexplained: Mask) -> Iterator[Finding
     """Yields the cycles that were already garbage at a holder search before the peak. Those
     searches skip model and optimizer state, which therefore counts only if it is unused."""
     rows, searches, time = context.rows, context.trace.holds.time, context.peak.time_ns
-    is_garbage = is_held_as(context, rows.hold, Grip.CYCLE) & unexplained & context.at_peak
+    is_garbage = is_held_as(context, rows.hold, HoldKind.CYCLE) & unexplained & context.at_peak
     is_garbage &= last_seen_alive(context) < searches[searches <= time].max(initial=time)
     is_garbage &= is_unused(context.table, rows) | ~context.labelled(*_STATE)
     for own in context.groups(is_garbage, pick(context.trace.holds.variable, rows.hold)):

@@ -4,7 +4,7 @@ import numpy as np
 
 from memprof.analyses.findings.context import FindingContext
 from memprof.analyses.findings.holders import Holder, without_item_suffix
-from memprof.trace import NONE, Grip, Holds, Ints, pick
+from memprof.trace import NONE, HoldKind, Holds, Ints, pick
 from memprof.trace.names import ANY_ITEM
 from memprof.trace.nesting import nearest
 
@@ -83,7 +83,7 @@ def _holds_in_same_search(context: FindingContext, hold: int) -> tuple[Holds, Ho
     user's other variables."""
     holds = context.trace.holds
     seen = holds.take(
-        (holds.time == holds.time[hold]) & (holds.grip != Grip.GRAPH) & (holds.is_users > 0)
+        (holds.time == holds.time[hold]) & (holds.grip != HoldKind.GRAPH) & (holds.is_users > 0)
     )
     is_same = (seen.variable == holds.variable[hold]) & (seen.function == holds.function[hold])
     return seen.take(is_same), seen.take(~is_same)

@@ -11,8 +11,8 @@ from memprof.analyses.findings.kind import FindingKind, Replay
 from memprof.analyses.growth import MIN_STEPS, iterations_outlived
 from memprof.graph.matching import ops_named
 from memprof.inference import alive_at
-from memprof.semantics.marks import TRAINER_EVALUATION
-from memprof.semantics.operators import JOINS, MOVES, RANKS
+from memprof.semantics.operators import ARGMAX_LIKE, CONCATENATIONS, MOVES
+from memprof.semantics.trace_patterns import TRAINER_EVALUATION
 from memprof.trace import Category, Ints, Mask
 from memprof.trace.columns import mask_of
 
@@ -20,7 +20,7 @@ _LARGE_DIVISOR = 4  # a quarter of the peak is reported even if all of it is rea
 
 
 def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
-    rows, flow, joins = context.rows, context.run.flow, ops_named(context.trace, JOINS)
+    rows, flow, joins = context.rows, context.run.flow, ops_named(context.trace, CONCATENATIONS)
     for pieces in context.groups(unexplained & _awaits_end_of_loop(context), rows.frame, rows.op):
         joined = flow.results_of(flow.readers_of(mask_of(pieces, len(rows))) & joins)
         is_growing = (np.diff(rows.bytes[pieces[joined[pieces]]]) > 0).any()
@@ -95,7 +95,7 @@ def _only_ranking_op(context: FindingContext, pieces: Ints, members: Ints) -> st
     own = mask_of(members, len(context.rows))
     own |= flow.results_of(flow.downstream(flow.readers_of(own) & moves, moves))
     readers = flow.readers_of(own) & ~moves & (ops.start > context.rows.start[pieces].max())
-    is_only_ranked = readers.any() and ops_named(context.trace, RANKS)[readers].all()
+    is_only_ranked = readers.any() and ops_named(context.trace, ARGMAX_LIKE)[readers].all()
     return context.strings.text(ops.name[readers][0]) if is_only_ranked else None
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from memprof.analyses.findings.context import FindingContext
-from memprof.trace import BEFORE, NONE, Grip, Ints, Mask, Via, pick
+from memprof.trace import BEFORE, NONE, HeldThrough, HoldKind, Ints, Mask, pick
 from memprof.trace.columns import group_ids, scatter_add, scatter_max
 from memprof.trace.names import ANY_ITEM
 
@@ -21,7 +21,7 @@ class Holder(NamedTuple):
     variable: str
     function: str | None
     detail: str | None
-    grip: Grip
+    grip: HoldKind
     via: int
 
     @property
@@ -51,7 +51,7 @@ class Holder(NamedTuple):
     @property
     def is_attribute(self) -> bool:
         """Whether the holder is an attribute of an instance of the user's own class."""
-        return (self.detail or "").startswith("self.") and self.grip is not Grip.CYCLE
+        return (self.detail or "").startswith("self.") and self.grip is not HoldKind.CYCLE
 
     @property
     def is_cache(self) -> bool:
@@ -86,7 +86,7 @@ def main_holder(context: FindingContext, rows: Ints, hold: Ints | None = None) -
         variable,
         function,
         text(holds.detail[best]),
-        Grip(holds.grip[best]),
+        HoldKind(holds.grip[best]),
         int(holds.via[best]),
     )
 
@@ -102,7 +102,7 @@ def holder_keys(context: FindingContext, hold: Ints) -> Ints:
     holds, strings = context.trace.holds, context.strings
     codes: dict[str, int] = {}
     folded = strings.map(holds.expression, lambda text: codes.setdefault(_folded(text), len(codes)))
-    detail = np.where(holds.grip == Grip.CYCLE, NONE, holds.detail)
+    detail = np.where(holds.grip == HoldKind.CYCLE, NONE, holds.detail)
     return pick(group_ids(folded, holds.function, detail)[0], hold)
 
 
@@ -115,11 +115,11 @@ def holds_with_fallback(context: FindingContext, is_informative: Mask) -> Ints:
     return np.where((is_informative & (rows.hold >= 0)) | (sibling == NONE), rows.hold, sibling)
 
 
-def is_held_as(context: FindingContext, hold: Ints, *grips: Grip) -> Mask:
+def is_held_as(context: FindingContext, hold: Ints, *grips: HoldKind) -> Mask:
     return np.isin(pick(context.trace.holds.grip, hold), grips)
 
 
-def is_held_via(context: FindingContext, hold: Ints, via: Via) -> Mask:
+def is_held_via(context: FindingContext, hold: Ints, via: HeldThrough) -> Mask:
     found: Mask = pick(context.trace.holds.via, hold) == via
     return found
 
@@ -127,13 +127,13 @@ def is_held_via(context: FindingContext, hold: Ints, via: Via) -> Mask:
 def last_seen_alive(context: FindingContext) -> Ints:
     """Returns the time at which each allocation was last used, or last had a holder other than a
     reference cycle."""
-    holds, rows = context.trace.holds.take(context.trace.holds.grip != Grip.CYCLE), context.rows
+    holds, rows = context.trace.holds.take(context.trace.holds.grip != HoldKind.CYCLE), context.rows
     seen = scatter_max(holds.allocation, holds.time, len(rows), BEFORE)
     return np.maximum(seen, context.last_needed_at)
 
 
 def is_held_by_user(context: FindingContext, hold: Ints) -> Mask:
-    return pick(context.trace.holds.in_users_hands(), hold, False)
+    return pick(context.trace.holds.is_user_reference(), hold, False)
 
 
 def _folded(name: str) -> str:

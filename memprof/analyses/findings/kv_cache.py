@@ -12,8 +12,8 @@ from memprof.analyses.findings.kind import FindingKind, Replay
 from memprof.analyses.growth import iterations_outlived
 from memprof.graph.matching import ops_named
 from memprof.inference import alive_at, level_at
-from memprof.semantics.marks import KEY_VALUE_CACHE
-from memprof.semantics.operators import ANY_PRODUCT, FUSED_ATTENTION, JOINS, MOVES
+from memprof.semantics.operators import ANY_PRODUCT, CONCATENATIONS, FUSED_ATTENTION, MOVES
+from memprof.semantics.trace_patterns import KEY_VALUE_CACHE
 from memprof.trace import Ints, Mask
 from memprof.trace.columns import mask_of, scatter_add
 from memprof.trace.shapes import parse_shape, view_bytes
@@ -26,14 +26,18 @@ def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
     """In training, backward needs much of the cache anyway, so only the unsaved part counts."""
     run = context.run
     is_cache = (
-        _cache_by_data_flow(context) if run.has_flow else run.usage.made_under(KEY_VALUE_CACHE)
+        _cache_by_data_flow(context)
+        if run.has_tensor_ids
+        else run.usage.made_under(KEY_VALUE_CACHE)
     )
     is_cache &= unexplained & ~run.lifetimes.is_scratch
-    if run.has_flow:  # a cache that outlives its generation is left to `leak` or `held`
+    if run.has_tensor_ids:  # a cache that outlives its generation is left to `leak` or `held`
         left = context.rows.replace(start=context.last_needed_at)
         is_cache &= iterations_outlived(left, context.passes.start) < 2
     unsaved = np.flatnonzero(is_cache & ~run.is_saved)
-    is_unused = run.has_flow and not (context.is_read_in_later_pass & ~run.is_saved)[unsaved].any()
+    is_unused = (
+        run.has_tensor_ids and not (context.is_read_in_later_pass & ~run.is_saved)[unsaved].any()
+    )
     if not len(unsaved) or (is_unused and not context.at_peak[unsaved].any()):
         return
     size, time = context.peak_of(unsaved)
@@ -42,7 +46,7 @@ def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
         return
     shown = context.representative(cache)
     message = f"A key-value cache of {phrases.describe_group(context, cache, shown)}"
-    message += _per_token(context, cache, shown) if run.has_flow else "."
+    message += _per_token(context, cache, shown) if run.has_tensor_ids else "."
     fix = "Generate fewer tokens or sequences at once, or quantize the cache."
     if is_unused:
         fix = "No later pass reads it. If you do not generate, turn it off: `use_cache=False`."
@@ -54,12 +58,12 @@ def _largest_cache(context: FindingContext, is_cache: Mask, time: int) -> Ints:
     """Returns the rows of the largest cache that any forward pass leaves. During a pass, a layer
     holds both its old and its new tensors, which would count twice."""
     rows, passes = context.rows, context.passes
-    if not (context.run.has_flow and len(passes)):
+    if not (context.run.has_tensor_ids and len(passes)):
         pass_ends, own = passes.end if len(passes) else np.array([time]), np.flatnonzero(is_cache)
         fullest = int(pass_ends[level_at(rows.take(own), pass_ends).argmax()])
         return own[alive_at(rows.take(own), fullest)]
     # The first pass's entries may be views of a larger tensor, so prefer concatenated ones.
-    is_joined = is_cache & context.run.usage.made_by(ops_named(context.trace, JOINS))
+    is_joined = is_cache & context.run.usage.made_by(ops_named(context.trace, CONCATENATIONS))
     own = np.flatnonzero(is_joined if is_joined.any() else is_cache)
     moment = rows.start if is_joined.any() else rows.last_use
     number = passes.start.searchsorted(moment[own], "right")
@@ -78,7 +82,7 @@ def _cache_by_data_flow(context: FindingContext) -> Mask:
     is_read = flow.inputs_of(flow.upstream(attends & is_forward, moves))
     is_read &= (dimensions >= _MIN_DIMENSIONS) & ~context.is_weight
     is_carried = is_read & context.is_read_in_later_pass & ~context.run.is_saved
-    grown = flow.results_of(flow.readers_of(is_carried) & named(JOINS)) & is_read
+    grown = flow.results_of(flow.readers_of(is_carried) & named(CONCATENATIONS)) & is_read
     grown &= np.isin(context.site, context.site[grown & is_carried])  # not a fixed prefix
     first = flow.inputs_of(mask_of(context.rows.maker[grown], len(moves))) & is_carried
     is_filled = is_carried & usage.written_by(context.run.phases.runs_model)

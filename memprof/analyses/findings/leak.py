@@ -23,8 +23,8 @@ from memprof.analyses.findings.holders import (
 )
 from memprof.analyses.findings.kind import FindingKind, Replay
 from memprof.analyses.growth import MIN_STEPS, iterations_outlived, steady_growth
-from memprof.graph.kept import cannot_tell_wrappers
-from memprof.trace import BEFORE, NEVER, NONE, Category, Grip, Ints, Mask, Via, pick
+from memprof.graph.kept_by_profiler import may_hide_kept_tensors
+from memprof.trace import BEFORE, NEVER, NONE, Category, HeldThrough, HoldKind, Ints, Mask, pick
 from memprof.trace.columns import group_ids, scatter_add
 from memprof.units import format_size
 
@@ -66,7 +66,7 @@ def _growing_holders(context: FindingContext, unexplained: Mask) -> Iterator[Fin
     unexplained = (
         unexplained
         & ((explained < left)[key] | (holder == NONE))
-        & ~is_held_via(context, hold, Via.BOUNDED_QUEUE)
+        & ~is_held_via(context, hold, HeldThrough.BOUNDED_QUEUE)
     )
     persists = (outlived > 0) & ((rows.start > BEFORE) | (holder != NONE))
     by_holder = key, persists, is_confirmed & (holder != NONE)
@@ -77,7 +77,7 @@ def _growing_holders(context: FindingContext, unexplained: Mask) -> Iterator[Fin
     for keys, is_measured, is_also_held in (by_holder, by_line):
         measured = np.flatnonzero(unexplained & is_measured)
         group, first = group_ids(keys[measured])
-        in_hook = is_held_via(context, hold[measured], Via.HOOK)
+        in_hook = is_held_via(context, hold[measured], HeldThrough.HOOK)
         gain = steady_growth(context.table, rows.take(measured), group, ends, in_hook)
         for each in np.flatnonzero(gain).tolist():
             made = measured[group == each]
@@ -92,7 +92,7 @@ def _growing_holders(context: FindingContext, unexplained: Mask) -> Iterator[Fin
 def _is_in_single_variable(context: FindingContext, hold: Ints) -> Mask:
     """Marks holds by a plain variable, which has room for one tensor and so cannot be where they
     accumulate."""
-    is_direct = is_held_as(context, hold, Grip.TENSOR)
+    is_direct = is_held_as(context, hold, HoldKind.TENSOR)
     return is_direct & context.strings.where(
         pick(context.trace.holds.name, hold), _SINGLE_VARIABLE.fullmatch
     )
@@ -106,13 +106,13 @@ def _blame_graph_carrier(context: FindingContext, hold: Ints) -> Ints:
         context.used_in_later_iteration & context.run.autograd.makes_node[trace.uses.op]
     )
     is_carrier = (
-        (holds.grip == Grip.TENSOR_WITH_GRAPH) & is_fed[holds.allocation] & (holds.is_users > 0)
+        (holds.grip == HoldKind.TENSOR_WITH_GRAPH) & is_fed[holds.allocation] & (holds.is_users > 0)
     )
     if not is_carrier.any():
         return hold
     is_blamed = np.isin(pick(holds.variable, hold), holds.variable[is_carrier])
     is_plain = context.strings.where(pick(holds.expression, hold), _SINGLE_VARIABLE.fullmatch)
-    is_bystander = is_held_as(context, hold, Grip.GRAPH) & is_plain & ~is_blamed
+    is_bystander = is_held_as(context, hold, HoldKind.GRAPH) & is_plain & ~is_blamed
     return np.where(is_bystander, np.flatnonzero(is_carrier)[-1], hold)
 
 
@@ -127,7 +127,7 @@ def _is_inference_output(context: FindingContext, made: Ints, size: int) -> bool
     is_read &= context.is_read_in_later_pass[made] & ~context.run.is_saved[made]
     is_held_by_library = (pick(context.trace.holds.is_users, own.hold) == 0).any()
     is_released = not context.run.lifetimes.is_never_freed[made].any() and (
-        is_held_by_library or not context.matters(size)
+        is_held_by_library or not context.is_significant(size)
     )
     return is_released or bool(own.bytes[is_read].sum() * 2 > own.bytes.sum())
 
@@ -140,9 +140,13 @@ def _holder_leak(context: FindingContext, rows: Ints, size: int, gain: int, hold
         main_holder(context, rows, hold),
         context.rows.take(rows),
     )
-    in_graph = is_held_as(context, own.hold, Grip.GRAPH) if holder else context.run.is_saved[rows]
-    is_mostly_graph = context.run.has_flow and bool(own.bytes[in_graph].sum() * 2 > own.bytes.sum())
-    graph_roots = rows[is_held_as(context, hold[rows], Grip.TENSOR_WITH_GRAPH) & ~in_graph]
+    in_graph = (
+        is_held_as(context, own.hold, HoldKind.GRAPH) if holder else context.run.is_saved[rows]
+    )
+    is_mostly_graph = context.run.has_tensor_ids and bool(
+        own.bytes[in_graph].sum() * 2 > own.bytes.sum()
+    )
+    graph_roots = rows[is_held_as(context, hold[rows], HoldKind.TENSOR_WITH_GRAPH) & ~in_graph]
     root = context.representative(graph_roots) if len(graph_roots) and is_mostly_graph else shown
     what = (
         "tensors with their autograd graphs" if is_mostly_graph or len(graph_roots) else "tensors"
@@ -151,7 +155,7 @@ def _holder_leak(context: FindingContext, rows: Ints, size: int, gain: int, hold
         f"{holder.subject if holder else 'Something'} keeps {what}, {format_size(gain)} more each "
         f"step: {phrases.origin(context, shown)}."
     )
-    if cannot_tell_wrappers(context.run):
+    if may_hide_kept_tensors(context.run):
         message += _PROFILER_CAVEAT
     made_at = context.strings.text(context.rows.caller[root]) if len(graph_roots) else None
     fix = _fix(holder, is_mostly_graph, made_at)
@@ -183,7 +187,7 @@ def _fix(holder: Holder | None, is_mostly_graph: bool, made_at: str | None) -> s
     if is_mostly_graph:
         place = f", made at {made_at}" if made_at else ""
         return f"Call `.detach()` or `.item()` on what goes into {where}{place}."
-    if holder and holder.via == Via.HOOK:
+    if holder and holder.via == HeldThrough.HOOK:
         return f"Clear {where} after use. Register the hook once, or `remove()` its handle."
     return (
         f"Keep only the latest in {where}, or clear it each step. For a scalar, keep its `.item()`."

@@ -7,7 +7,7 @@ import numpy as np
 from memprof.analyses.findings import chains, phrases
 from memprof.analyses.findings.context import Finding, FindingContext
 from memprof.analyses.findings.kind import FindingKind
-from memprof.semantics.operators import OVER_CLASSES
+from memprof.semantics.operators import LOGIT_LOSSES
 from memprof.trace import Category, Mask
 
 _PEAK_DIVISOR = 3  # a third of the peak
@@ -18,7 +18,7 @@ def find(context: FindingContext, _: Mask) -> Iterator[Finding]:
     """From the output layer to the loss and back, each operator allocates another tensor of the
     logits' size."""
     rows, is_part, heads = context.rows, np.zeros(len(context.rows), bool), []
-    for loss in chains.ops_in_peak_iteration(context, OVER_CLASSES):
+    for loss in chains.ops_in_peak_iteration(context, LOGIT_LOSSES):
         loss_input = chains.first_input(context, loss)
         if loss_input is None or not (elements := int(context.elements[loss_input])):
             continue

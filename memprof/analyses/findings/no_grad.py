@@ -10,9 +10,9 @@ from memprof.analyses.findings.holders import is_held_as, main_holder
 from memprof.analyses.findings.kind import FindingKind, Replay
 from memprof.graph.matching import is_in
 from memprof.graph.places import stack_of
-from memprof.graph.unused import Unused
-from memprof.semantics.marks import MODULE_CODE
-from memprof.trace import NONE, Category, Grip, Ints, Mask, pick
+from memprof.graph.unused_forward import UnusedForward
+from memprof.semantics.trace_patterns import MODULE_CODE
+from memprof.trace import NONE, Category, HoldKind, Ints, Mask, pick
 from memprof.trace.columns import group_ids, mask_of, scatter_max, scatter_min
 from memprof.trace.nesting import depths, nearest
 
@@ -22,7 +22,7 @@ _MIN_REPEATS = 3  # calls whose graphs all stay alive, after which no backward i
 def find(context: FindingContext, _: Mask) -> Iterator[Finding]:
     """Reports only whole module calls of which no node ran. A branch that the loss ignores is not a
     mistake."""
-    run, unused = context.run, Unused(context.run)
+    run, unused = context.run, UnusedForward(context.run)
     unexecuted, has_run = unused.ops, unused.has_run
     if not unexecuted.any():
         return
@@ -33,7 +33,7 @@ def find(context: FindingContext, _: Mask) -> Iterator[Finding]:
         ~context.labelled(Category.ACTIVATION, Category.INPUT) | run.lifetimes.is_preexisting
     )
     is_needed |= is_held_as(
-        context, context.rows.hold, Grip.TENSOR
+        context, context.rows.hold, HoldKind.TENSOR
     )  # a variable keeps it in any case
     saves = saves.take(~is_needed[saves.allocation])
     saved_at = scatter_max(saves.allocation, site[saves.forward], len(context.rows))
@@ -46,7 +46,7 @@ def find(context: FindingContext, _: Mask) -> Iterator[Finding]:
             yield _finding(context, rows, frame, len(np.unique(call[own])))
 
 
-def _unused_calls(context: FindingContext, unused: Unused) -> tuple[Ints, Ints]:
+def _unused_calls(context: FindingContext, unused: UnusedForward) -> tuple[Ints, Ints]:
     """For each operator, returns the outermost enclosing call of which no backward node ran, and
     the frame that made the call. Outside any module, an operator on a weight counts as a call."""
     trace, calls, ops = context.trace, context.trace.calls, context.trace.ops
@@ -98,7 +98,7 @@ def _finding(context: FindingContext, rows: Ints, frame: int, count: int) -> Fin
     holder, place = main_holder(context, rows), phrases.line(context, frame)
     times = f", {count:,} times" if count > 1 else ""
     message = f"An autograd graph is built at {place}{times}, but backward never runs on it."
-    if holder and holder.grip is Grip.GRAPH:
+    if holder and holder.grip is HoldKind.GRAPH:
         message += f" {holder.subject} keeps it."
     fix = f"Run {caller or source} under `with torch.no_grad():`."
     return Finding(

@@ -17,7 +17,7 @@ from memprof.analyses.findings.holders import (
     without_item_suffix,
 )
 from memprof.analyses.idle import is_unused
-from memprof.trace import Category, Grip, Ints, Mask, Via, pick
+from memprof.trace import Category, HeldThrough, HoldKind, Ints, Mask, pick
 from memprof.trace.columns import group_ids, mask_of
 
 _EXPRESSION_PART = re.compile(r"\.?\w+|\[[^]]*\]")
@@ -28,8 +28,10 @@ def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
     of a model that is in use."""
     rows, holds = context.rows, context.trace.holds
     unused = unexplained & context.at_peak & is_unused(context.table, rows)
-    unused &= (pick(holds.is_users, rows.hold) > 0) & ~is_held_as(context, rows.hold, Grip.CYCLE)
-    unused &= ~is_held_via(context, rows.hold, Via.DATASET)
+    unused &= (pick(holds.is_users, rows.hold) > 0) & ~is_held_as(
+        context, rows.hold, HoldKind.CYCLE
+    )
+    unused &= ~is_held_via(context, rows.hold, HeldThrough.DATASET)
     key = holder_keys(context, rows.hold)
     name, _ = group_ids(pick(holds.variable, rows.hold), pick(holds.function, rows.hold))
     in_use = (

@@ -9,7 +9,7 @@ from memprof.analyses.findings.context import Finding, FindingContext, Release
 from memprof.analyses.findings.holders import holder_name
 from memprof.analyses.findings.kind import FindingKind
 from memprof.graph.matching import ops_named
-from memprof.semantics.operators import CASTS, PICKS
+from memprof.semantics.operators import CASTS, INDEXED_READS
 from memprof.trace import Category, Ints, Mask
 from memprof.trace.columns import mask_of, scatter_add
 from memprof.trace.shapes import item_size, view_bytes
@@ -82,7 +82,9 @@ def _bytes_read(context: FindingContext) -> tuple[Ints, Ints]:
     )
     computes = mask_of(np.append(trace.allocations.op, uses.op[uses.writes > 0]), len(trace.ops))
     given = view_bytes(context.strings, uses.shape, uses.dtype)
-    given = np.where(ops_named(trace, PICKS)[uses.op], np.minimum(given, results[uses.op]), given)
+    given = np.where(
+        ops_named(trace, INDEXED_READS)[uses.op], np.minimum(given, results[uses.op]), given
+    )
     counts = computes[uses.op] & (uses.writes == 0)
     return scatter_add(uses.allocation, given * counts, count), scatter_add(
         uses.allocation, counts, count

@@ -9,7 +9,7 @@ from memprof.analyses.findings.context import Finding, FindingContext, Release
 from memprof.analyses.findings.holders import holder_keys, is_held_by_user, main_holder
 from memprof.analyses.findings.kind import FindingKind
 from memprof.analyses.timeline import totals
-from memprof.trace import BEFORE, NONE, Category, Grip, Ints, Mask, Via, pick
+from memprof.trace import BEFORE, NONE, Category, HeldThrough, HoldKind, Ints, Mask, pick
 from memprof.trace.columns import group_ids, mask_of, scatter_max
 from memprof.trace.names import ANY_ITEM
 from memprof.trace.nesting import covered
@@ -59,7 +59,7 @@ def _has_other_holders(context: FindingContext, seen: Ints) -> Mask:
     """Marks storages that an autograd graph also holds, or that were last searched during a module
     call, when only one frame is read and other frames may hold them."""
     holds, calls = context.trace.holds, context.trace.calls
-    by_graph = (holds.grip == Grip.GRAPH) & (holds.time == seen[holds.allocation])
+    by_graph = (holds.grip == HoldKind.GRAPH) & (holds.time == seen[holds.allocation])
     return mask_of(holds.allocation[by_graph], len(seen)) | covered(calls.start, calls.end, seen)
 
 
@@ -93,7 +93,7 @@ def _finding(
         f"{holder.subject} is a {shape} view{f' from {place}' if place else ''}, which keeps all "
         f"of its {whole} alive."
     )
-    copy = "copy" if holder.via == Via.ARRAY else "clone"
+    copy = "copy" if holder.via == HeldThrough.ARRAY else "clone"
     fix = f"Call `.{copy}()` on the view that goes into {holder.container}."
     source = phrases.source_at(context, frame)
     effect = phrases.saving_bound(context, own, size)

@@ -35,7 +35,7 @@ def _is_overwritten(run: RunIndex, suspects: Mask, last_seen: Ints) -> Mask:
     """Selects the blocks of which a part was allocated again. This needs tensor ids, since nothing
     else shows a block's last use."""
     made = run.trace.allocations
-    own, other = overlapping(made, suspects & run.has_flow, made.origin == Origin.REPORTED)
+    own, other = overlapping(made, suspects & run.has_tensor_ids, made.origin == Origin.REPORTED)
     is_later = (made.start[other] > last_seen[own]) & (made.start[other] <= made.end[own])
     is_later &= made.start[other] > made.start[own]
     return mask_of(own[is_later], len(made))
@@ -78,7 +78,7 @@ def _by_totals(trace: Trace, is_unreported: Mask, is_reused: Mask, last_seen: In
         # An address that is allocated again proves a free. Those come first, then the newest.
         suspects = suspects[np.lexsort((-made.start[suspects], ~is_reused[suspects]))]
         idle_since = np.maximum(made.start, last_seen)[suspects]
-        drops = _drops(unexplained, trace.gaps.part_at(own.time))
+        drops = _drops(unexplained, trace.gaps.window_at(own.time))
         for at in np.flatnonzero(drops).tolist():
             could = (idle_since < own.time[at]) & (made.end[suspects] >= own.time[at])
             could &= (found[suspects] == NEVER) & (made.bytes[suspects] <= drops[at])

@@ -30,9 +30,9 @@ from memprof.inference.preexisting.layer_pattern import count_frozen_weights
 from memprof.inference.preexisting.state_tensors import count_float32_copies, count_state_tensors
 from memprof.inference.preexisting.weight_shapes import WeightShapes, find_weight_shapes
 from memprof.inference.shapes import TensorShape
-from memprof.semantics import marks, optimizers
+from memprof.semantics import optimizers, trace_patterns
 from memprof.trace import NEVER, NONE, Category, Evidence, Ints, Mask, pick
-from memprof.trace.shapes import holds_one_of
+from memprof.trace.shapes import could_be_rounded_from
 
 
 class Weight(NamedTuple):
@@ -80,9 +80,9 @@ def estimate_preexisting(run: RunIndex, labels: Labels) -> PreexistingEstimate:
     state_tensors = count_state_tensors(run, blocks, trained)
     blocks.fill(Role.STATE, is_persistent, state_tensors * trained)
 
-    if not run.has_flow:
+    if not run.has_tensor_ids:
         _match_float32_copies(run, blocks, trained)
-    if not run.has_flow and not run.trace.has(Evidence.OPERATORS):
+    if not run.has_tensor_ids and not run.trace.has(Evidence.OPERATORS):
         blocks.match(Role.FROZEN_WEIGHT, *count_frozen_weights(run, blocks))
     # Every other preexisting weight is frozen, or is a master weight, which backward does not see.
     untrained = (blocks.count_preexisting(Category.PARAMETER) - trained).clip(0)
@@ -117,7 +117,7 @@ def _list_weights(blocks: Blocks, shapes: WeightShapes, trained: Ints) -> list[W
         weights.append(Weight(shape.bytes, is_trained, shape, module))
     for block in _of_blocks(blocks, trained, is_trained=True):
         size = max((n for n, own in without_block.items() if own and n <= block.bytes), default=0)
-        if size and holds_one_of(np.array([block.bytes]), np.array([size]))[0]:
+        if size and could_be_rounded_from(np.array([block.bytes]), np.array([size]))[0]:
             at = without_block[size].pop()
             weights[at] = weights[at]._replace(device=block.device, group=block.group)
         else:
@@ -154,7 +154,7 @@ def _has_backward_stack(run: RunIndex, blocks: Blocks) -> Mask:
     found = pick(from_engine(run.trace), frame, False)
     if is_weight.any() and (frame[is_weight] >= 0).all():
         found |= (frame < 0) & lifetimes.is_never_freed
-    return found & lifetimes.is_preexisting & ~run.usage.made_under(marks.MODULE_CODE)
+    return found & lifetimes.is_preexisting & ~run.usage.made_under(trace_patterns.MODULE_CODE)
 
 
 def _with_accumulated_gradients(

@@ -10,12 +10,12 @@ from memprof.graph.run_index import RunIndex
 from memprof.inference.backward_results import alive_at_end_of_backward
 from memprof.inference.preexisting.blocks import Blocks, Role
 from memprof.inference.shapes import has_input_shapes
-from memprof.semantics.optimizers import MOST_STATE_TENSORS
+from memprof.semantics.optimizers import MAX_STATE_TENSORS
 from memprof.trace import NEVER, Category, Evidence, Ints, Mask, pick
-from memprof.trace.shapes import holds_one_of
+from memprof.trace.shapes import could_be_rounded_from
 
 _AGREEMENT = 0.9  # the share of bytes that must fit. Buffers and batches may have a weight's size.
-_MOST_COPIES = 2 + MOST_STATE_TENSORS
+_MOST_COPIES = 2 + MAX_STATE_TENSORS
 _WEIGHTS_AND_ADAM_STATE = 3
 
 
@@ -30,13 +30,13 @@ def count_gradients(run: RunIndex, blocks: Blocks) -> GradientCounts:
     """A gradient is as large as its weight, and one backward pass computes one for each trained
     weight. The pass either stores that gradient, or adds it to an earlier one and frees it."""
     trained = accumulated = np.zeros(len(blocks.bytes), np.int64)
-    if not run.has_flow and not run.trace.has(Evidence.OPERATORS):
+    if not run.has_tensor_ids and not run.trace.has(Evidence.OPERATORS):
         trained, accumulated = _from_copies_of_the_model(run, blocks)
         is_incoming = (run.lifetimes.phase == BACKWARD) & ~run.lifetimes.outlives_span
         blocks.assign(Role.INCOMING_GRADIENT, is_incoming & (accumulated[blocks.group] > 0))
         is_workspace = blocks.labels.of(Category.TEMPORARY)
         blocks.assign(Role.SHORT_LIVED_GRADIENT, alive_at_end_of_backward(run, is_workspace))
-    elif not run.has_flow and not has_input_shapes(run):
+    elif not run.has_tensor_ids and not has_input_shapes(run):
         return _from_accumulate_grad(run, blocks)
     is_stored = blocks.labels.of(Category.GRADIENT) & ~run.lifetimes.is_preexisting
     if accumulated.any():  # then a block that only resembles a gradient must not add a weight
@@ -84,7 +84,7 @@ def _merge_passes(blocks: Blocks, one: Counter[int], other: Counter[int]) -> Cou
     while only_one and only_other:
         smaller, larger = sorted((only_one, only_other), key=lambda groups: groups[-1])
         group = larger.pop()
-        fits = holds_one_of(blocks.bytes[[group]], blocks.bytes[smaller[-1:]])[0]
+        fits = could_be_rounded_from(blocks.bytes[[group]], blocks.bytes[smaller[-1:]])[0]
         if fits and blocks.device[group] == blocks.device[smaller[-1]]:
             duplicates[group] += 1
             smaller.pop()

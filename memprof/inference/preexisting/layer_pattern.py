@@ -7,9 +7,9 @@ import numpy as np
 from memprof.graph.phases import BACKWARD, FORWARD
 from memprof.graph.run_index import RunIndex
 from memprof.inference.preexisting.blocks import Blocks
-from memprof.semantics.marks import BUILDING, MODULE_CODE
+from memprof.semantics.trace_patterns import MODULE_CODE, MODULE_SETUP
 from memprof.trace import NEVER, Category, Ints, Mask
-from memprof.units import matters
+from memprof.units import is_significant
 
 _FEWEST_LAYERS = 3
 _VECTOR_BYTES = range(128, (128 << 10) + 1)  # the size of a bias or of a norm's weight
@@ -27,7 +27,7 @@ def count_frozen_weights(run: RunIndex, blocks: Blocks) -> tuple[Mask, Ints]:
     many vectors as long as the model is wide, and many matrices whose rows have that length.
     """
     allocations, lifetimes, labels = run.trace.allocations, run.lifetimes, blocks.labels
-    is_built = run.usage.made_under(BUILDING) & ~run.usage.made_under(MODULE_CODE)
+    is_built = run.usage.made_under(MODULE_SETUP) & ~run.usage.made_under(MODULE_CODE)
     is_unnamed = (lifetimes.is_preexisting & (allocations.frame < 0)) | is_built
     candidates = labels.missing & is_unnamed & (allocations.end == NEVER)
     in_backward = lifetimes.phase == BACKWARD
@@ -92,7 +92,7 @@ def _repetitions(counts: dict[int, int]) -> int:
     make it do. Even the rarest size then occurs more often than an embedding and an output layer
     explain."""
     whole = sum(size * count for size, count in counts.items())
-    rarest = min((n for size, n in counts.items() if matters(size * n, whole)), default=0)
+    rarest = min((n for size, n in counts.items() if is_significant(size * n, whole)), default=0)
 
     def left_over(copies: int) -> int:
         """Returns the bytes that do not fit. A batch or a workspace may have a weight's size."""

@@ -19,7 +19,7 @@ from memprof.inference.table import Rows, level_at
 from memprof.semantics import operators
 from memprof.trace import BEFORE, NEVER, NONE, Category, Evidence, Ints, Origin
 from memprof.trace.columns import run_starts
-from memprof.trace.shapes import dtype_name, holds_one_of
+from memprof.trace.shapes import could_be_rounded_from, dtype_name
 
 REASONS = {
     Category.PARAMETER: "inferred: sized from the shapes of gradients and of layers' weights",
@@ -96,7 +96,7 @@ def _estimated(
     code, kept, covered = run.strings.code, [], _covered(run, known)
     for tensor in _tensors(run, estimate, is_usable):
         sizes = offloaded.get(tensor.category, np.zeros(0, np.int64))
-        if len(sizes) and holds_one_of(sizes, np.array([tensor.bytes])).any():
+        if len(sizes) and could_be_rounded_from(sizes, np.array([tensor.bytes])).any():
             continue
         if covered[tensor.category] >= tensor.bytes:
             covered[tensor.category] -= tensor.bytes

@@ -8,7 +8,7 @@ from memprof.graph.phases import OPTIMIZER
 from memprof.graph.run_index import RunIndex
 from memprof.inference.preexisting.blocks import Blocks
 from memprof.semantics import optimizers
-from memprof.semantics.optimizers import MOST_STATE_TENSORS
+from memprof.semantics.optimizers import MAX_STATE_TENSORS
 from memprof.trace import Category, Evidence, Ints, Mask, pick
 from memprof.trace.nesting import covered, latest
 
@@ -19,8 +19,8 @@ def count_state_tensors(run: RunIndex, blocks: Blocks, trained: Ints) -> int:
     optimizer step, leftover blocks might as well be gradients, so the result is 0."""
     if not len(run.phases.updates):
         return 0
-    if run.has_flow:  # the state in use is labelled already, so an upper bound is enough
-        return MOST_STATE_TENSORS
+    if run.has_tensor_ids:  # the state in use is labelled already, so an upper bound is enough
+        return MAX_STATE_TENSORS
     count = 0
     if trained.any():
         leftover = blocks.count(blocks.is_anonymous & blocks.persists & blocks.labels.missing)
@@ -28,9 +28,9 @@ def count_state_tensors(run: RunIndex, blocks: Blocks, trained: Ints) -> int:
         ratios = _blocks_per_weight(blocks, leftover, trained)
         # Frozen weights add to some sizes, so the smallest ratio counts. Only AMSGrad has the most
         # tensors, and then nearly every size has exactly that ratio.
-        if len(ratios) and np.median(ratios) == ratios.min() == MOST_STATE_TENSORS:
-            return MOST_STATE_TENSORS
-        count = int(ratios.min(initial=MOST_STATE_TENSORS - 1))
+        if len(ratios) and np.median(ratios) == ratios.min() == MAX_STATE_TENSORS:
+            return MAX_STATE_TENSORS
+        count = int(ratios.min(initial=MAX_STATE_TENSORS - 1))
     return count or (_by_optimizer(run) if run.trace.has(Evidence.OPERATORS) else 0)
 
 
@@ -63,11 +63,14 @@ def _by_optimizer(run: RunIndex) -> int:
     scopes, in_update = scopes_named(trace, optimizers.STEP), run.phases.of_op == OPTIMIZER
     names = set()
     for code in np.unique(scopes.name).tolist():
-        name, own = optimizers.name_in(trace.strings.texts[code]), scopes.take(scopes.name == code)
+        name, own = (
+            optimizers.name_from_scope(trace.strings.texts[code]),
+            scopes.take(scopes.name == code),
+        )
         if not optimizers.is_known(name):
             ops = trace.ops.take(in_update & covered(own.start, own.end, trace.ops.start))
             files = _texts(run, pick(trace.frames.file, ops.frame))
-            name = optimizers.by_its_work(files, _texts(run, ops.name)) or name
+            name = optimizers.name_from_stacks_or_operators(files, _texts(run, ops.name)) or name
         names.add(name)
     work = _texts(run, trace.ops.name[in_update])
     return min((optimizers.state_tensors(name, work) for name in names), default=0)

@@ -11,7 +11,7 @@ from memprof.graph.run_index import RunIndex
 from memprof.inference.preexisting.estimate import PreexistingEstimate
 from memprof.inference.shapes import TensorShape, arguments
 from memprof.inference.table import Rows, level_at
-from memprof.semantics.scratch import BIAS_WORKSPACE, BLAS_WORKSPACES, MOST_WORKSPACES
+from memprof.semantics.scratch import BIAS_WORKSPACE, BLAS_WORKSPACES, MAX_WORKSPACES
 from memprof.trace import BEFORE, NEVER, Category, Evidence, Mask, Origin
 from memprof.trace.columns import group_ids
 from memprof.trace.shapes import dtype_name
@@ -31,7 +31,7 @@ def partial_categories(
     if trace.has(Evidence.LIVE_SCAN) or not trace.has(Evidence.ADDRESSES):
         return
     # A plain profiler lists the weights of each module that it sees called.
-    if run.has_flow and len(trace.calls) and not len(trace.ooms):
+    if run.has_tensor_ids and len(trace.calls) and not len(trace.ooms):
         return
     for device in np.unique(rows.device).tolist():
         own, name = rows.take(rows.device == device), run.strings.texts[device]
@@ -112,13 +112,13 @@ def _beyond_workspaces(untraced: Rows) -> int:
     counts as workspaces only if they make up nearly all of it."""
     is_total = untraced.origin == Origin.INFERRED
     total, blocks = int(untraced.bytes[is_total].sum()), untraced.bytes[~is_total]
-    counts = range(MOST_WORKSPACES + 1)
+    counts = range(MAX_WORKSPACES + 1)
     left = (
         total - size * many - BIAS_WORKSPACE * more
         for size, many, more in product(BLAS_WORKSPACES, counts[1:], counts)
     )
     is_workspace = np.isin(blocks, BLAS_WORKSPACES)
-    is_workspace &= is_workspace.sum() <= MOST_WORKSPACES
+    is_workspace &= is_workspace.sum() <= MAX_WORKSPACES
     rest = min((each for each in left if 0 <= each < BIAS_WORKSPACE), default=total)
     return rest + int(blocks[~is_workspace].sum())
 

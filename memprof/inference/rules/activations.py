@@ -82,7 +82,7 @@ def _forward_without_ids(context: RuleContext) -> Mask:
     if not len(run.trace.frames) or not run.phases.runs_model.any():
         return in_forward
     next_phase = pick(np.append(run.phases.spans.name[1:], OTHER), run.lifetimes.span)
-    found: Mask = in_forward & ((next_phase == BACKWARD) | ~run.lifetimes.is_given)
+    found: Mask = in_forward & ((next_phase == BACKWARD) | ~run.lifetimes.is_external)
     return found
 
 

@@ -41,7 +41,7 @@ def _feeding(run: RunIndex, weights: Mask, model: Mask) -> Ints:
     rows = rows[rows == scatter_min(uses.op[rows], rows, len(is_layer))[uses.op[rows]]]
     # Position ids that the model generates itself say nothing about the batch.
     prepares = phases.forward_or_other() & ~model
-    outside = run.lifetimes.is_given & ~weights
+    outside = run.lifetimes.is_external & ~weights
     outside |= flow.results_of(flow.dependents(outside & run.usage.used_by(prepares), prepares))
     rows = rows[outside[uses.allocation[rows]]]
     # A table that is added to a weight is not the batch. The batch is passed as a layer's data

@@ -20,7 +20,7 @@ from memprof.trace import Category, Mask, pick
 def _fsdp_buffers(context: RuleContext) -> Mask:
     run = context.run
     found = in_scope(run.trace, FSDP_STAGING, run.trace.allocations.start) & ~_is_gradient(run)
-    if found.any() and not run.has_flow:  # nothing shows what the optimizer reads
+    if found.any() and not run.has_tensor_ids:  # nothing shows what the optimizer reads
         found &= ~outlives_backward_with_gradient_size(run)
     return found
 

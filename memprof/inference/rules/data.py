@@ -13,14 +13,14 @@ from memprof.inference.rules.batch import is_like_batch
 from memprof.inference.rules.rule import Pass, Rule, RuleContext, Traces
 from memprof.inference.rules.targets import is_target
 from memprof.inference.rules.weights import model_ops
-from memprof.semantics import marks, operators
+from memprof.semantics import operators, trace_patterns
 from memprof.trace import NEVER, Category, Evidence, Mask, pick
 from memprof.trace.columns import mask_of
 
 
 def _from_data_loader(context: RuleContext) -> Mask:
     run = context.run
-    in_loader = in_scope(run.trace, marks.DATA_LOADER, run.trace.allocations.start)
+    in_loader = in_scope(run.trace, trace_patterns.DATA_LOADER, run.trace.allocations.start)
     return in_loader & ~run.lifetimes.is_scratch
 
 
@@ -28,13 +28,13 @@ def _module_state(context: RuleContext) -> Mask:
     run, labels = context.run, context.labels
     trace, lifetimes, usage = run.trace, run.lifetimes, run.usage
     persistent = labels.missing & lifetimes.is_persistent & ~usage.reported_as(Category.ACTIVATION)
-    persistent &= lifetimes.is_preexisting | usage.made_under(marks.BUILDING)
+    persistent &= lifetimes.is_preexisting | usage.made_under(trace_patterns.MODULE_SETUP)
     in_module = trace.ops.call >= 0
-    is_building = pick(under(trace, marks.BUILDING), trace.ops.frame, False)
+    is_building = pick(under(trace, trace_patterns.MODULE_SETUP), trace.ops.frame, False)
     elsewhere = run.phases.forward_or_other() & ~in_module & ~is_building
     private = persistent & usage.used_by(in_module) & ~usage.used_by(elsewhere)
     is_statistic = usage.used_in(usage.as_argument(operators.STATISTICS_ARGUMENTS))
-    is_statistic &= persistent | usage.made_under(marks.MATERIALIZING)
+    is_statistic &= persistent | usage.made_under(trace_patterns.MATERIALIZING)
     state = is_statistic | (private & usage.written_by(in_module))
     constants = private & ~state
     weights = labels.of(Category.PARAMETER, Category.COMMUNICATION)  # FSDP uses gathered copies
@@ -52,11 +52,11 @@ def _fed_to_model(context: RuleContext) -> Mask:
     flow, lifetimes, model = run.flow, run.lifetimes, model_ops(run, labels)
     is_outside = run.phases.forward_or_other()
     computes = flow.readers_of(lifetimes.is_preexisting & run.usage.used_by(is_outside & ~model))
-    computes &= ~ops_named(run.trace, operators.CUTS)
+    computes &= ~ops_named(run.trace, operators.DATA_SELECTIONS)
     computes |= flow.dependents(labels.of(Category.BUFFER), is_outside & ~model)
     is_made = run.usage.made_by(~model & ~computes) & ~lifetimes.is_scratch
     is_data = (
-        lifetimes.is_given
+        lifetimes.is_external
         & (lifetimes.is_preexisting | is_made)
         & ~run.usage.reported_as(Category.ACTIVATION)
     )

@@ -21,7 +21,7 @@ from memprof.trace.columns import mask_of
 def _accumulated(context: RuleContext) -> Mask:
     """A reentrant checkpoint's input is a leaf too, but its gradient is freed inside the pass."""
     lifetimes = context.run.lifetimes
-    _, stored, _ = context.run.arrivals
+    _, stored, _ = context.run.accumulation_columns
     lasts = lifetimes.is_preexisting | ((lifetimes.phase == BACKWARD) & lifetimes.outlives_span)
     found: Mask = mask_of(stored, len(lasts)) & lasts
     return found

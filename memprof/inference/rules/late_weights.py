@@ -14,7 +14,7 @@ from memprof.inference.rules.weight_evidence import (
     right_operands,
     weight_arguments,
 )
-from memprof.semantics import marks, operators
+from memprof.semantics import operators, trace_patterns
 from memprof.trace import Category, Evidence, Ints, Mask, pick
 from memprof.trace.columns import group_ids, mask_of, scatter_max, scatter_min
 
@@ -26,7 +26,7 @@ def created_in_forward(context: RuleContext) -> Mask:
     made: Mask = labels.missing & (run.lifetimes.phase == FORWARD) & usage.in_forward
     made &= ~usage.made_by(run.autograd.makes_node) & ~usage.reported_as(Category.ACTIVATION)
     made &= ~usage.used_in(usage.as_argument(operators.STATISTICS_ARGUMENTS))
-    is_lazy = made & usage.made_under(marks.MATERIALIZING)
+    is_lazy = made & usage.made_under(trace_patterns.MATERIALIZING)
     if not (made & run.lifetimes.is_never_freed).any():
         return is_lazy
 
@@ -44,7 +44,9 @@ def created_in_forward(context: RuleContext) -> Mask:
 
 def _not_computed_from_tensors(run: RunIndex, labels: Labels, made: Mask) -> Mask:
     takes_values = run.phases.forward_or_other() & ~ops_named(run.trace, operators.TAKES_SHAPE_ONLY)
-    computes = run.flow.dependents((run.lifetimes.is_given & ~made) | ~labels.missing, takes_values)
+    computes = run.flow.dependents(
+        (run.lifetimes.is_external & ~made) | ~labels.missing, takes_values
+    )
     is_computed = run.flow.results_of(computes) | run.usage.written_by(
         computes & run.phases.runs_model
     )

@@ -16,7 +16,7 @@ from memprof.graph.run_index import RunIndex
 from memprof.inference.rules.rule import Pass, Rule, RuleContext, Traces
 from memprof.inference.rules.weight_evidence import weight_arguments
 from memprof.inference.shapes import arguments, layer_weights
-from memprof.semantics import marks, operators
+from memprof.semantics import operators, trace_patterns
 from memprof.trace import NEVER, Category, Ints, Mask, pick
 from memprof.trace.columns import group_ids, mask_of, scatter_min
 from memprof.trace.nesting import nearest
@@ -47,8 +47,10 @@ def _moved_weights(context: RuleContext) -> Mask:
 def _moved_or_loaded(context: RuleContext) -> Mask:
     """Everything that a module moves counts as a weight, even if it is soon moved back."""
     run = context.run
-    is_loaded = run.usage.made_under(*marks.MAKING_WEIGHTS)
-    is_loaded &= (run.trace.allocations.end == NEVER) & ~run.usage.made_under(marks.MODULE_CODE)
+    is_loaded = run.usage.made_under(*trace_patterns.MAKING_WEIGHTS)
+    is_loaded &= (run.trace.allocations.end == NEVER) & ~run.usage.made_under(
+        trace_patterns.MODULE_CODE
+    )
     return _moved_by_a_module(run) | is_loaded
 
 
@@ -83,7 +85,7 @@ def _moved_by_a_module(run: RunIndex) -> Mask:
     replica. It excludes a broadcast's own buffers, which are freed before the broadcast ends."""
     ops, made = run.trace.ops, run.trace.allocations
     broadcast = pick(nearest(ops.parent, ops_named(run.trace, operators.BROADCAST)), made.op)
-    is_moved = run.usage.made_under(*marks.MOVING_WEIGHTS)
+    is_moved = run.usage.made_under(*trace_patterns.MOVING_WEIGHTS)
     found: Mask = is_moved & ~run.lifetimes.is_scratch & (made.end > pick(ops.end, broadcast))
     return found
 

@@ -14,7 +14,7 @@ from memprof.inference.shapes import gradient_sizes
 from memprof.semantics import optimizers
 from memprof.trace import Category, Evidence, Ints, Mask, pick
 from memprof.trace.columns import mask_of, scatter_max
-from memprof.trace.shapes import holds_one_of
+from memprof.trace.shapes import could_be_rounded_from
 
 
 def _step_temporaries(context: RuleContext) -> Mask:
@@ -24,8 +24,9 @@ def _step_temporaries(context: RuleContext) -> Mask:
     if found.any():
         found &= np.where(
             pick(run.trace.ops.name, run.trace.allocations.op) >= 0,
-            ~usage.made_by(ops_named(run.trace, optimizers.STARTS_STATE)),
-            usage.made_under(optimizers.OWN_CODE) & ~usage.made_under(optimizers.STARTING_STATE),
+            ~usage.made_by(ops_named(run.trace, optimizers.STATE_INIT_OPS)),
+            usage.made_under(optimizers.TORCH_OPTIM_CODE)
+            & ~usage.made_under(optimizers.STATE_INIT_CODE),
         )
     return found
 
@@ -65,7 +66,7 @@ def _could_be_stored(run: RunIndex) -> Mask:
     """Selects what may be a `.grad`: it is as large as a weight, and AccumulateGrad has run since
     it was allocated."""
     made, ops = run.trace.allocations, run.trace.ops
-    if run.has_flow or not run.trace.has(Evidence.OPERATORS):  # then weights have rows
+    if run.has_tensor_ids or not run.trace.has(Evidence.OPERATORS):  # then weights have rows
         return np.isin(made.bytes, made.bytes[run.lifetimes.is_persistent])
     last: Ints = scatter_max(
         run.phases.span_of_op[run.autograd.accumulates],
@@ -74,7 +75,7 @@ def _could_be_stored(run: RunIndex) -> Mask:
     )
     found: Mask = made.start <= pick(last, run.lifetimes.span)
     if len(sizes := gradient_sizes(run)):
-        found &= holds_one_of(made.bytes, sizes)
+        found &= could_be_rounded_from(made.bytes, sizes)
     return found
 
 

@@ -10,7 +10,7 @@ from functools import partial
 from memprof.graph.phases import from_engine
 from memprof.inference.preexisting.blocks import Role
 from memprof.inference.rules.rule import Pass, Rule, RuleContext, Traces
-from memprof.semantics import marks
+from memprof.semantics import trace_patterns
 from memprof.trace import Category, Evidence, Mask, pick
 
 
@@ -23,7 +23,7 @@ def _forward_stacks(context: RuleContext) -> Mask:
     run = context.run
     if run.trace.has(Evidence.OPERATORS):
         return context.nothing()
-    return run.lifetimes.is_preexisting & run.usage.made_under(marks.MODULE_CODE)
+    return run.lifetimes.is_preexisting & run.usage.made_under(trace_patterns.MODULE_CODE)
 
 
 def _backward_stacks(context: RuleContext) -> Mask:

@@ -9,13 +9,13 @@ from functools import partial
 from memprof.graph.run_index import RunIndex
 from memprof.graph.workspaces import workspaces
 from memprof.inference.rules.rule import Pass, Rule, RuleContext, Traces
-from memprof.semantics import marks, operators
-from memprof.trace import Category, Mask, Origin, Witness
+from memprof.semantics import operators, trace_patterns
+from memprof.trace import Category, Mask, Origin, RoleSource
 from memprof.trace.names import TIMELINE_FILE_CATEGORIES
 
 
 def _labelled_in_file(category: Category, context: RuleContext) -> Mask:
-    return context.run.usage.reported_as(category, Witness.FILE)
+    return context.run.usage.reported_as(category, RoleSource.FILE)
 
 
 def _reported_as(category: Category, context: RuleContext) -> Mask:
@@ -32,7 +32,7 @@ def _gradients(context: RuleContext) -> Mask:
 
 
 def _workspaces(context: RuleContext) -> Mask:
-    return context.run.usage.made_under(marks.WORKSPACE) | workspaces(context.run)
+    return context.run.usage.made_under(trace_patterns.WORKSPACE) | workspaces(context.run)
 
 
 def reported_gradients(run: RunIndex) -> Mask:

@@ -8,10 +8,10 @@ import numpy as np
 
 from memprof.graph.phases import BACKWARD, FORWARD, OPTIMIZER
 from memprof.inference.rules.rule import Pass, Rule, RuleContext, Traces
-from memprof.semantics.scratch import BLAS_WORKSPACES, MOST_WORKSPACES, USUAL_WORKSPACE
+from memprof.semantics.scratch import BLAS_WORKSPACES, DEFAULT_BLAS_WORKSPACE, MAX_WORKSPACES
 from memprof.trace import NEVER, Category, Evidence, Mask
 from memprof.trace.columns import group_ids, run_starts
-from memprof.trace.shapes import LARGEST_NUMBER
+from memprof.trace.shapes import MAX_ITEM_SIZE
 
 
 def _freed_inside_operator(context: RuleContext) -> Mask:
@@ -26,7 +26,7 @@ def _wrapped_numbers(context: RuleContext) -> Mask:
     is_bare = (
         (allocations.op < 0) & ~run.lifetimes.is_preexisting & (run.trace.has(Evidence.OPERATORS))
     )
-    found: Mask = is_bare & (allocations.end < second_next) & (allocations.bytes <= LARGEST_NUMBER)
+    found: Mask = is_bare & (allocations.end < second_next) & (allocations.bytes <= MAX_ITEM_SIZE)
     return found & ~run.is_saved
 
 
@@ -45,14 +45,14 @@ def _workspaces_by_size(context: RuleContext) -> Mask:
     kind, _ = group_ids(made.device, made.bytes, made.frame)
     is_alone = np.bincount(kind)[kind] == 1
     kind, kinds = group_ids(made.device, made.bytes)
-    is_alone &= np.bincount(kind[stays], minlength=len(kinds))[kind] <= MOST_WORKSPACES
+    is_alone &= np.bincount(kind[stays], minlength=len(kinds))[kind] <= MAX_WORKSPACES
     follows = (
         ~run_starts(made.frame)
         & ~run.lifetimes.is_preexisting
         & np.isin(run.lifetimes.phase, (FORWARD, BACKWARD))
     )
     is_likely = np.isin(made.bytes, BLAS_WORKSPACES) & is_alone & follows
-    found: Mask = stays & ((made.bytes == USUAL_WORKSPACE) | is_likely)
+    found: Mask = stays & ((made.bytes == DEFAULT_BLAS_WORKSPACE) | is_likely)
     return found
 
 

@@ -14,7 +14,7 @@ from memprof.trace.shapes import is_floating
 
 def weight_arguments(run: RunIndex) -> Mask:
     """Finds the weights of a module that is never called, and those of fused or compiled code."""
-    is_layer = ~ops_named(run.trace, operators.WEIGHTED)[run.trace.uses.op]
+    is_layer = ~ops_named(run.trace, operators.HAS_SCALING_WEIGHT)[run.trace.uses.op]
     return run.usage.used_in(run.usage.as_argument(operators.WEIGHT_ARGUMENTS) & is_layer)
 
 

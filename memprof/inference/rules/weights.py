@@ -20,7 +20,7 @@ from memprof.inference.rules.weight_evidence import (
     right_operands,
     weight_arguments,
 )
-from memprof.semantics import marks, optimizers
+from memprof.semantics import optimizers, trace_patterns
 from memprof.trace import NEVER, Category, Mask
 from memprof.trace.columns import mask_of
 
@@ -56,7 +56,7 @@ def _used_and_updated(context: RuleContext) -> Mask:
 def _layer_arguments(context: RuleContext) -> Mask:
     run, lifetimes = context.run, context.run.lifetimes
     is_used = lifetimes.is_persistent | run.usage.in_forward
-    return weight_arguments(run) & lifetimes.is_given & is_used
+    return weight_arguments(run) & lifetimes.is_external & is_used
 
 
 def _matmul_operands(context: RuleContext) -> Mask:
@@ -79,7 +79,9 @@ def _constructed(context: RuleContext) -> Mask:
     distinguished from weights here, and count as weights."""
     run = context.run
     is_kept: Mask = run.trace.allocations.end == NEVER
-    return is_kept & run.usage.made_under(marks.BUILDING_A_LAYER, marks.LOADING_WEIGHTS)
+    return is_kept & run.usage.made_under(
+        trace_patterns.TORCH_LAYER_SETUP, trace_patterns.LOADING_WEIGHTS
+    )
 
 
 def model_ops(run: RunIndex, labels: Labels) -> Mask:

@@ -11,7 +11,7 @@ from memprof.predict.advice.option import Cost, Option, Proposal
 from memprof.predict.change import Change
 from memprof.predict.changes.accumulate import passes_per_step
 from memprof.predict.step import Step
-from memprof.semantics import marks
+from memprof.semantics import trace_patterns
 
 _MAX_DOUBLINGS = 16
 
@@ -59,7 +59,7 @@ class _BatchOptions:
 
     def resized(self, size: int, title: str) -> Option:
         code = Code.of(self._comment(size), f"batch_size = {size}  # was {self.size}")
-        if self._passes and under(self._trace, marks.TRAINER).any():
+        if self._passes and under(self._trace, trace_patterns.TRAINER).any():
             code = Code.of(
                 "Pass this to TrainingArguments.",
                 f"per_device_train_batch_size = {size}  # was {self.size}",
@@ -89,13 +89,13 @@ class _BatchOptions:
     def _loop_code(self, size: int, passes: int) -> Code:
         old_size = f"  # was {self.size}"
         old_passes = f"  # was {self._passes}" * (self._passes > 1)
-        if under(self._trace, marks.TRAINER).any():
+        if under(self._trace, trace_patterns.TRAINER).any():
             return Code.of(
                 "Pass these to TrainingArguments.",
                 f"per_device_train_batch_size = {size}{old_size}",
                 f"gradient_accumulation_steps = {passes}{old_passes}",
             )
-        if under(self._trace, marks.LIGHTNING).any():
+        if under(self._trace, trace_patterns.LIGHTNING).any():
             return Code.of(
                 "Pass the first to the DataLoader, and the second to the Trainer.",
                 f"batch_size = {size}{old_size}",

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from memprof.graph.matching import calls_running, is_in
+from memprof.graph.matching import is_in, module_calls_at
 from memprof.graph.phases import FORWARD
 from memprof.predict.advice.code import Code
 from memprof.predict.advice.evaluator import Evaluator
@@ -16,7 +16,7 @@ from memprof.predict.advice.option import Cost, Option, Proposal
 from memprof.predict.change import Change
 from memprof.predict.changes.checkpoint import BATCH_NORM_NOTE
 from memprof.predict.modules import folded_names
-from memprof.semantics import frames, marks
+from memprof.semantics import frames, trace_patterns
 from memprof.trace import NONE, Category, Ints, Mask, pick
 from memprof.trace.columns import mask_of, scatter_add
 from memprof.trace.nesting import depths, levels, nearest, outermost
@@ -156,20 +156,23 @@ class _CheckpointOptions:
         table, trace = self._table, self._table.trace
         in_forward = table.run_index.phases.of_op == FORWARD
 
-        def calls_in(code: frames.Code, choose: Any = nearest, is_around: bool = False) -> Ints:
+        def calls_in(
+            code: frames.FramePattern, choose: Any = nearest, is_around: bool = False
+        ) -> Ints:
             frame = pick(choose(trace.frames.parent, is_in(trace, code)), trace.ops.frame)
-            return calls_running(trace, np.where(in_forward, frame, NONE), is_around)
+            return module_calls_at(trace, np.where(in_forward, frame, NONE), is_around)
 
         layer = np.maximum(
-            calls_in(marks.IN_A_SWITCHED_LAYER),
-            calls_in(marks.AROUND_A_SWITCHED_LAYER, is_around=True),
+            calls_in(trace_patterns.CHECKPOINTING_LAYER_FORWARD),
+            calls_in(trace_patterns.CHECKPOINTING_LAYER_CALL, is_around=True),
         )
-        owner = calls_in(marks.LIBRARY_MODEL, outermost)[layer >= 0]
+        owner = calls_in(trace_patterns.LIBRARY_MODEL, outermost)[layer >= 0]
         module = table.run_index.places.call_module[owner[owner >= 0]]
         names = table.strings.decode(np.unique(module))
         code_names = self._code_names
         is_sure = all(
-            code_names.can_reach(name) and marks.HAS_THE_SWITCH.match(code_names.class_of(name))
+            code_names.can_reach(name)
+            and trace_patterns.SUPPORTS_GRADIENT_CHECKPOINTING.match(code_names.class_of(name))
             for name in names
         )
         supported = mask_of(layer, len(trace.calls))

@@ -7,12 +7,12 @@ from memprof.allocator.gpus import usual_context
 from memprof.analyses.peak import find_peak
 from memprof.analyses.timeline import totals
 from memprof.inference import AllocationTable
-from memprof.predict.advice.names import Names
+from memprof.predict.advice.names import ModuleExpressions
 from memprof.predict.advice.option import Option, combine_options
 from memprof.predict.changes.first_step import as_later_step
 from memprof.predict.step import build_step
 from memprof.predict.step.allocators import AllocatorReplay
-from memprof.units import matters
+from memprof.units import is_significant
 
 
 class Result(NamedTuple):
@@ -27,7 +27,7 @@ class Evaluator:
         self.table, self.budget, self.peak = table, budget, find_peak(table, device)
         self.step, self.device = build_step(table), table.strings.find(self.peak.device)
         self.context = _context(table, self.peak.device, budget)
-        self.names = Names(table)
+        self.names = ModuleExpressions(table)
         self._allocators = AllocatorReplay(self.step)
         self._results: dict[Hashable, Result] = {}
         self.step = as_later_step(self.step)
@@ -47,10 +47,10 @@ class Evaluator:
         return self._results[option.effect]
 
     def helps(self, option: Option) -> bool:
-        return self.matters(self.unchanged.peak - self.result(option).peak)
+        return self.is_significant(self.unchanged.peak - self.result(option).peak)
 
-    def matters(self, size: int) -> bool:
-        return matters(size, self.unchanged.peak)
+    def is_significant(self, size: int) -> bool:
+        return is_significant(size, self.unchanged.peak)
 
     def fits(self, option: Option) -> bool:
         return self.budget is not None and self.result(option).needed <= self.budget

@@ -9,11 +9,11 @@ from memprof.analyses.findings import KINDS
 from memprof.analyses.findings.context import Finding
 from memprof.analyses.findings.kind import FindingKind, Replay
 from memprof.predict.advice.code import Code
-from memprof.predict.advice.names import Names
+from memprof.predict.advice.names import ModuleExpressions
 from memprof.predict.advice.option import Cost, Option
 from memprof.predict.change import Change
 from memprof.predict.changes.cache import drop_cache
-from memprof.predict.changes.release import release, with_variables
+from memprof.predict.changes.release import delayed_by_variables, release
 from memprof.predict.step import Step
 from memprof.trace import NONE, pick
 from memprof.trace.columns import mask_of
@@ -26,7 +26,9 @@ NO_CACHE = Code.of(
 )
 
 
-def fixes(step: Step, names: Names, findings: Sequence[tuple[str, Finding]]) -> Iterator[Option]:
+def fixes(
+    step: Step, names: ModuleExpressions, findings: Sequence[tuple[str, Finding]]
+) -> Iterator[Option]:
     """Yields an option for each finding whose fix can be replayed."""
     found = [(KINDS[name], each) for name, each in findings]
     if no_grad := [(kind, each) for kind, each in found if kind.replay is Replay.NO_GRAD]:
@@ -41,7 +43,7 @@ def fixes(step: Step, names: Names, findings: Sequence[tuple[str, Finding]]) -> 
             yield _release_option(step, kind, each)
 
 
-def _can_disable_cache(step: Step, names: Names) -> bool:
+def _can_disable_cache(step: Step, names: ModuleExpressions) -> bool:
     """Whether the cache is that of transformers, starts empty in each forward pass, and belongs to
     modules that can be reached from `model`."""
     facts, table = step.facts, step.facts.table
@@ -54,12 +56,12 @@ def _release_option(step: Step, kind: FindingKind, finding: Finding) -> Option:
     assert finding.release
     fix = finding.release
     if kind.replay is Replay.RELEASE_FROM_CONTAINER:
-        fix = with_variables(step, fix, fix.end)
+        fix = delayed_by_variables(step, fix, fix.end)
     code = Code.of(*finding.code) if finding.code else Code.of(f"In your script: {finding.fix}")
     return Option(kind.title_for(finding), Cost.FREE, code, edits=(partial(release, fix=fix),))
 
 
-def _no_grad_code(step: Step, names: Names, findings: list[Finding]) -> Code:
+def _no_grad_code(step: Step, names: ModuleExpressions, findings: list[Finding]) -> Code:
     """Returns code that wraps `forward` in `torch.no_grad()` for modules that never train. For any
     other call, returns a comment that asks for a `with` block."""
     table, unused = step.facts.table, step.facts.unused

@@ -7,11 +7,11 @@ import numpy as np
 
 from memprof.inference import AllocationTable
 from memprof.predict.advice.code import WIDTH, Code
-from memprof.semantics.marks import class_in
+from memprof.semantics.trace_patterns import class_of_label
 from memprof.trace import NONE
 
 
-class Names:
+class ModuleExpressions:
     def __init__(self, table: AllocationTable) -> None:
         calls, decode = table.trace.calls, table.strings.decode
         codes, first = np.unique(table.run_index.places.call_module, return_index=True)
@@ -21,7 +21,7 @@ class Names:
         self._named = set(decode(np.unique(calls.name[calls.name >= 0])))
         outermost = decode(np.unique(calls.name[(calls.parent == NONE) & (calls.name >= 0)]))
         # Any model but the first is named after its class.
-        self._other_models = {n for n in outermost if self.class_of(n) in (n, class_in(n))}
+        self._other_models = {n for n in outermost if self.class_of(n) in (n, class_of_label(n))}
         trained: Counter[str] = Counter()
         weights = table.rows.take(np.unique(table.pairs.parameter))
         for name, size in zip(decode(weights.module), weights.bytes.tolist(), strict=True):
@@ -34,7 +34,7 @@ class Names:
         return first if first in self._other_models else ""
 
     def class_of(self, name: str) -> str:
-        return class_in(self._label[name])
+        return class_of_label(self._label[name])
 
     def can_reach(self, name: str) -> bool:
         """Returns whether code can reach the module from `model`. A module that is created inside

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from memprof.analyses.counted import counted_peak
-from memprof.analyses.whole_run import growths
+from memprof.analyses.counters import counted_peak
+from memprof.analyses.whole_run import ongoing_growth
 from memprof.predict.advice.evaluator import Evaluator
 from memprof.predict.advice.option import Cost, Option, combine_options
 from memprof.predict.change import ARGUMENTS, Change
@@ -47,14 +47,18 @@ def _part_with_caveats(change: Change) -> Change:
 def _unrecorded_notes(evaluator: Evaluator) -> Iterator[str]:
     table, device = evaluator.table, evaluator.peak.device
     counted = counted_peak(table, device)
-    is_beyond = counted is not None and evaluator.matters(counted.bytes - evaluator.unchanged.peak)
+    is_beyond = counted is not None and evaluator.is_significant(
+        counted.bytes - evaluator.unchanged.peak
+    )
     if table.has_failed:
         yield _OUT_OF_MEMORY
-    elif is_beyond or any(evaluator.matters(g.rate * g.missed) for g in growths(table, device)):
+    elif is_beyond or any(
+        evaluator.is_significant(g.rate * g.missed) for g in ongoing_growth(table, device)
+    ):
         yield _PEAK_NOT_RECORDED
     elif passes_per_step(evaluator.step) and not len(table.run_index.phases.updates):
         yield _NO_UPDATE
-    if evaluator.matters(evaluator.unchanged.peak - evaluator.peak.bytes):
+    if evaluator.is_significant(evaluator.unchanged.peak - evaluator.peak.bytes):
         yield (
             "The recording is of the first step. These figures are for later steps, which hold the "
             f"optimizer's state throughout, and peak at {format_size(evaluator.unchanged.peak)}."

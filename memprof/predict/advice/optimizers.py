@@ -8,7 +8,7 @@ from memprof.predict.advice.evaluator import Evaluator
 from memprof.predict.advice.option import Cost, Option, Proposal
 from memprof.predict.change import Change
 from memprof.predict.changes.optimizer import recorded_optimizers
-from memprof.semantics import frames, marks, optimizers
+from memprof.semantics import frames, optimizers, trace_patterns
 from memprof.trace import Category
 
 
@@ -23,7 +23,7 @@ def propose_fusing(evaluator: Evaluator) -> Proposal:
     is_sparse = (ops_named(trace, optimizers.SPARSE_GRADIENT_OPS) & in_update).any()
     # Other libraries have classes with the same names, which do not take `fused`.
     files = "|".join(each.file for each in optimizers.OPTIMIZERS if each.can_fuse and each.file)
-    if is_sparse or not under(trace, frames.Code(files, "")).any():
+    if is_sparse or not under(trace, frames.FramePattern(files, "")).any():
         return Proposal()
     code = Code.of(
         "Run once, after creating each optimizer."
@@ -64,6 +64,6 @@ def _has_complex_weights(table: AllocationTable) -> bool:
 
 
 def _trainer_hint(table: AllocationTable, name: str | None) -> str:
-    if name is None or not under(table.trace, marks.TRAINER).any():
+    if name is None or not under(table.trace, trace_patterns.TRAINER).any():
         return ""
     return f' If Trainer creates the optimizer, pass optim="{name}" to TrainingArguments instead.'

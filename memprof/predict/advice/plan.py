@@ -29,7 +29,7 @@ def plan(evaluator: Evaluator, fixes: Sequence[Option], proposals: Sequence[Prop
             return replace(found, title=f"the cheapest plan that fits: {found.title}")
         tried.append(options)
     least = min(map(needed, tried))
-    closest = next(each for each in tried if not evaluator.matters(needed(each) - least))
+    closest = next(each for each in tried if not evaluator.is_significant(needed(each) - least))
     found = _pruned(evaluator, closest)
     return replace(found, title=f"nothing fits; the closest is: {found.title}")
 
@@ -76,6 +76,10 @@ def _pruned(evaluator: Evaluator, options: list[Option]) -> Option:
     for each in reversed(options):
         rest = [other for other in options if other is not each]
         worse_by = evaluator.result(combine_options(rest)).needed - needed
-        if evaluator.fits(combine_options(rest)) if fits else not evaluator.matters(worse_by):
+        if (
+            evaluator.fits(combine_options(rest))
+            if fits
+            else not evaluator.is_significant(worse_by)
+        ):
             options = rest
     return combine_options(options)

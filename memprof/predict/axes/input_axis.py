@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from memprof.errors import EvidenceError
-from memprof.graph.unused import leading_to_backward
+from memprof.graph.unused_forward import leading_to_backward
 from memprof.inference import AllocationTable
 from memprof.predict.axes.propagation import AxisPropagation
 from memprof.predict.axes.rules import BatchTag

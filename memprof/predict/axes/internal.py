@@ -19,10 +19,10 @@ from memprof.predict.axes.rules import BatchTag
 from memprof.predict.axes.shapes import Shape
 from memprof.predict.axes.views import Views
 from memprof.semantics.axes import OpKind
-from memprof.semantics.operators import BATCHED_PRODUCT, CONVOLUTIONS, PASSES_ON
+from memprof.semantics.operators import BATCHED_PRODUCT, CONVOLUTIONS, FORWARDS_GRADIENT
 from memprof.trace import Category, Ints, Mask, RecordScope, pick
 from memprof.trace.columns import join, mask_of
-from memprof.trace.shapes import BLOCK_UNIT, LARGEST_NUMBER, element_counts, item_size, parse_shape
+from memprof.trace.shapes import BLOCK_UNIT, MAX_ITEM_SIZE, element_counts, item_size, parse_shape
 
 _WIDTHS = (1, 2, 4, 8)  # bytes of an element
 _HALF = 2
@@ -47,7 +47,7 @@ class InternalAllocations:
         rows, run = table.rows.take(np.arange(len(views.whole))), table.run_index
         forward = pick(run.autograd.forward, rows.maker)
         layer = np.where(pick(views.follows, rows.maker, True), rows.maker, forward)
-        is_internal = (views.whole < 0) & (layer >= 0) & (rows.bytes > LARGEST_NUMBER)
+        is_internal = (views.whole < 0) & (layer >= 0) & (rows.bytes > MAX_ITEM_SIZE)
         is_internal &= (
             ~self._weight_gradients()[: len(rows)] & ~_is_single_matrix_copy(table)[: len(rows)]
         )
@@ -162,7 +162,7 @@ class InternalAllocations:
             arriving |= (is_node & ~pick(has_batch, run.autograd.forward, True))[uses.op]
         found: Mask = mask_of(uses.allocation[arriving], len(rows)) & in_backward
         found |= table.labelled(Category.GRADIENT)
-        passes = ops_named(table.trace, PASSES_ON) & (run.phases.of_op == BACKWARD)
+        passes = ops_named(table.trace, FORWARDS_GRADIENT) & (run.phases.of_op == BACKWARD)
         while True:
             written = uses.op[(uses.writes > 0) & found[uses.allocation]]
             carriers = mask_of(np.append(rows.maker[found], written), len(passes)) & passes

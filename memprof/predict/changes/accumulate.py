@@ -9,7 +9,7 @@ import numpy as np
 
 from memprof.errors import EvidenceError
 from memprof.graph.phases import BACKWARD
-from memprof.graph.unused import leading_to_backward
+from memprof.graph.unused_forward import leading_to_backward
 from memprof.predict.step import HeldBy, Step
 from memprof.trace import BEFORE, NEVER, NONE, Category, Ints, Mask, Phase, Spans, pick
 from memprof.trace.clock import retimed

@@ -4,8 +4,8 @@ from memprof.graph.matching import ops_named, under
 from memprof.predict.compiled import require_eager
 from memprof.predict.step import Step
 from memprof.predict.step.unexecuted import passed_to_hooks
-from memprof.semantics.marks import HAS_FAST_PATH
 from memprof.semantics.operators import RECURRENT
+from memprof.semantics.trace_patterns import HAS_FAST_PATH
 from memprof.trace import NONE, Category, pick
 from memprof.trace.columns import mask_of
 from memprof.units import format_size

@@ -29,7 +29,7 @@ class _ParamGroup(NamedTuple):
 def recorded_optimizers(table: AllocationTable) -> dict[str, Optimizer | None]:
     """Returns the class names of the optimizers that stepped, with their records if known."""
     steps = scopes_named(table.trace, optimizers.STEP)
-    names = map(optimizers.name_in, table.strings.decode(np.unique(steps.name)))
+    names = map(optimizers.name_from_scope, table.strings.decode(np.unique(steps.name)))
     return {name: optimizers.find_optimizer(name) for name in names}
 
 

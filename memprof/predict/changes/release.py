@@ -29,7 +29,7 @@ def release(step: Step, fix: Release) -> Step:
     return step.with_holds(ids, HeldBy.PROGRAM, recorded_end[is_kept])
 
 
-def with_variables(step: Step, fix: Release, iteration: Ints) -> Release:
+def delayed_by_variables(step: Step, fix: Release, iteration: Ints) -> Release:
     """Returns the fix with each release delayed until the loop's variables drop the tensor.
 
     A tensor that is no longer added to a container is still held by a variable. Through its graph,

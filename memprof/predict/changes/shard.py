@@ -22,7 +22,7 @@ from memprof.predict.step import HeldBy, Step
 from memprof.semantics.distributed import FSDP_STAGING
 from memprof.trace import BEFORE, NONE, Category, Ints, Phase, pick
 from memprof.trace.columns import join, scatter_add, scatter_max
-from memprof.trace.shapes import LARGEST_NUMBER, parse_shape
+from memprof.trace.shapes import MAX_ITEM_SIZE, parse_shape
 
 _TICKS = 6
 _ALL_GATHER_STREAM, _REDUCE_SCATTER_STREAM = 1, 2  # any two that differ from the default, 0
@@ -64,9 +64,7 @@ def _shards(step: Step, ranks: int) -> Rows:
         shape = parse_shape(text)
         return strings.code(str([-(-size // ranks) for size in shape[:1]] + list(shape[1:])))
 
-    size = np.where(
-        rows.bytes > LARGEST_NUMBER, -(-rows.bytes // (unit * ranks)) * unit, rows.bytes
-    )
+    size = np.where(rows.bytes > MAX_ITEM_SIZE, -(-rows.bytes // (unit * ranks)) * unit, rows.bytes)
     return rows.replace(bytes=size, shape=strings.map(rows.shape, cut))
 
 
@@ -106,7 +104,7 @@ def _all_gather(step: Step, units: FsdpUnits, padded: Ints) -> Step:
 def _reduce_scatter(step: Step, units: FsdpUnits, shards: Rows, ranks: int) -> Step:
     table, backward_end = step.facts.table, units.times[-1]
     owner = scatter_max(table.pairs.other, table.pairs.parameter, len(shards))
-    incoming, kept, node = table.run_index.arrivals
+    incoming, kept, node = table.run_index.accumulation_columns
     call = units.next_to_finish(pick(units.of_weight, owner[kept]), step.ops.start[node])
     incoming, kept, node, call = (each[call >= 0] for each in (incoming, kept, node, call))
     run = table.run_index

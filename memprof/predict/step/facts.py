@@ -7,15 +7,15 @@ import numpy as np
 from memprof.graph.flow import Saves
 from memprof.graph.matching import ops_named, under
 from memprof.graph.phases import BACKWARD
-from memprof.graph.unused import Unused
+from memprof.graph.unused_forward import UnusedForward
 from memprof.graph.workspaces import workspaces
 from memprof.inference import AllocationTable
 from memprof.predict.axes import BatchScaling
 from memprof.predict.modules import Modules
 from memprof.predict.step.release_times import last_readers, release_times
 from memprof.predict.step.variables import VariableTracker
-from memprof.semantics.marks import KEY_VALUE_CACHE
-from memprof.semantics.operators import BATCH_NORMS, CONVOLUTIONS, JOINS
+from memprof.semantics.operators import BATCH_NORMS, CONCATENATIONS, CONVOLUTIONS
+from memprof.semantics.trace_patterns import KEY_VALUE_CACHE
 from memprof.trace import NONE, Category, Ints, Mask, Origin, pick
 from memprof.trace.columns import group_ids, join, mask_of, scatter_add, scatter_max
 from memprof.trace.shapes import BLOCK_SLACK, BLOCK_UNIT, view_bytes
@@ -45,8 +45,8 @@ class RecordingFacts:
         return Modules(self.table)
 
     @cached_property
-    def unused(self) -> Unused:
-        return Unused(self.table.run_index)
+    def unused(self) -> UnusedForward:
+        return UnusedForward(self.table.run_index)
 
     @cached_property
     def saves(self) -> Saves:
@@ -104,7 +104,7 @@ class RecordingFacts:
         extends = mask_of(
             table.rows.maker[self.is_cache & (self.cached_original == NONE)], len(ops)
         )
-        return writes | (extends & ops_named(table.trace, JOINS))
+        return writes | (extends & ops_named(table.trace, CONCATENATIONS))
 
     @cached_property
     def cached_original(self) -> Ints:
@@ -114,7 +114,7 @@ class RecordingFacts:
         # Autocast records each operand twice.
         parts = uses.take(rows.maker[uses.allocation] != uses.op)
         parts = parts.take(group_ids(parts.op, parts.allocation)[1])
-        is_first = ops_named(trace, JOINS) & (scatter_add(parts.op, 1, count) == 1)
+        is_first = ops_named(trace, CONCATENATIONS) & (scatter_add(parts.op, 1, count) == 1)
         given = np.where(is_first, scatter_max(parts.op, parts.allocation, count), NONE)
         return np.where(self.is_cache, pick(given, rows.maker), NONE)
 

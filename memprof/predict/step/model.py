@@ -13,9 +13,9 @@ from memprof.analyses.timeline import totals
 from memprof.inference import Rows
 from memprof.predict.step.facts import RecordingFacts
 from memprof.trace import BEFORE, NEVER, NONE, Category, Ints, Mask, Origin, Spans, Table, pick
-from memprof.trace.clock import Warp, retimed
+from memprof.trace.clock import TimeMap, retimed
 from memprof.trace.columns import scatter_max
-from memprof.units import format_size, matters
+from memprof.units import format_size, is_significant
 
 
 class HeldBy(IntEnum):
@@ -50,7 +50,7 @@ class Step:
     stream: Ints
     owner: Ints  # for gradients and state that a change adds, their weight; else NONE
     holds: Holds
-    clock: Warp = np.asarray  # maps recorded times to this step's
+    clock: TimeMap = np.asarray  # maps recorded times to this step's
     recomputed_ns: int = 0  # in one step
     notes: tuple[str, ...] = ()
     caveats: tuple[tuple[Ints, str], ...] = ()  # recorded rows, and a note with `{size}`
@@ -166,6 +166,6 @@ def caveats(steps: Iterable[Step], device: int) -> list[str]:
         own = step.tensors.device == device
         for tensors, note in step.caveats:
             size = step.peak_bytes(own & np.isin(step.copy_of, tensors))
-            if matters(size, step.peak_bytes(own)):
+            if is_significant(size, step.peak_bytes(own)):
                 sizes[note] = max(size, sizes.get(note, 0))
     return [note.replace("{size}", format_size(size)) for note, size in sizes.items()]

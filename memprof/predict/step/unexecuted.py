@@ -7,12 +7,12 @@ assumed, unless there is evidence of a variable.
 import numpy as np
 
 from memprof.analyses.modules import folded
-from memprof.graph.matching import calls_running, is_in, ops_named
+from memprof.graph.matching import is_in, module_calls_at, ops_named
 from memprof.inference import AllocationTable
 from memprof.predict.step.facts import RecordingFacts
 from memprof.semantics.autograd import SAVES_RESULT
-from memprof.semantics.marks import WITH_HOOKS
-from memprof.trace import BEFORE, NEVER, Category, Grip, Mask, pick
+from memprof.semantics.trace_patterns import WITH_HOOKS
+from memprof.trace import BEFORE, NEVER, Category, HoldKind, Mask, pick
 from memprof.trace.columns import group_ids, lower_medians, mask_of, rank_in_group, scatter_max
 from memprof.trace.nesting import nearest
 
@@ -35,7 +35,7 @@ def passed_to_hooks(table: AllocationTable) -> Mask:
     runs no operator, so the trace does not show it."""
     rows, trace = table.rows, table.trace
     frame = pick(nearest(trace.frames.parent, is_in(trace, WITH_HOOKS)), trace.ops.frame)
-    call = pick(calls_running(trace, frame), rows.maker)
+    call = pick(module_calls_at(trace, frame), rows.maker)
     return rows.last_use > pick(trace.calls.end, call, NEVER)
 
 
@@ -46,7 +46,7 @@ def _seen_in_a_variable(table: AllocationTable) -> Mask:
     made_in = table.trace.allocations.call[holds.allocation]
     returned = pick(calls.end, pick(calls.outermost(), made_in), BEFORE)
     is_last = holds.time == scatter_max(holds.allocation, holds.time, count)[holds.allocation]
-    is_direct = np.isin(holds.grip, (Grip.TENSOR, Grip.TENSOR_WITH_GRAPH))
+    is_direct = np.isin(holds.grip, (HoldKind.TENSOR, HoldKind.TENSOR_WITH_GRAPH))
     return mask_of(holds.allocation[is_direct & is_last & (holds.time > returned)], count)
 
 

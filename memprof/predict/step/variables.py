@@ -13,7 +13,7 @@ import numpy as np
 
 from memprof.graph.matching import is_in
 from memprof.graph.run_index import RunIndex
-from memprof.semantics.marks import MODULE_CODE
+from memprof.semantics.trace_patterns import MODULE_CODE
 from memprof.trace import BEFORE, NEVER, NONE, Ints
 from memprof.trace.columns import scatter_max, scatter_min
 from memprof.trace.outlines import (
@@ -21,7 +21,7 @@ from memprof.trace.outlines import (
     FIRST_COMPUTED,
     Effect,
     Statement,
-    gathered_on_a_condition,
+    conditionally_collected,
     parse_outline,
 )
 
@@ -187,7 +187,7 @@ class VariableTracker:
                 else:
                     self._release(old)
                     active.variables[name] = own
-                    if name in gathered_on_a_condition(self._run.strings.texts[active.outline]):
+                    if name in conditionally_collected(self._run.strings.texts[active.outline]):
                         self.maybe_collected |= _rows_in(own)
         return None
 

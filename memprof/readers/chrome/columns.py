@@ -12,7 +12,7 @@ import numpy as np
 from memprof.errors import FileError
 from memprof.readers.chrome.chunks import Args, Chunk
 from memprof.readers.events import MAX_TIME
-from memprof.semantics.marks import FAILURE_EVENT, GRAPH_LAUNCH, MEMORY_EVENT, TORCH_SCOPES
+from memprof.semantics.trace_patterns import FAILURE_EVENT, GRAPH_LAUNCH, MEMORY_EVENT, TORCH_SCOPES
 from memprof.trace import Ints, Mask, Table
 
 _EXACT_BELOW = 2**43  # microseconds; up to here a float keeps every nanosecond

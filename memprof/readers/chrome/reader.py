@@ -18,8 +18,8 @@ from memprof.readers.events import MAX_TIME, MemoryEvents, pair
 from memprof.readers.frames import FrameTree
 from memprof.readers.limits import EVENT_BYTES, MemoryBudget, decoded_json_size
 from memprof.semantics.autograd import ACCUMULATE_GRAD
-from memprof.semantics.marks import TORCH_OPERATORS
 from memprof.semantics.operators import ATEN
+from memprof.semantics.trace_patterns import TORCH_OPERATORS
 from memprof.trace import (
     NONE,
     Evidence,

@@ -7,7 +7,7 @@ import numpy as np
 from memprof.readers.chrome.columns import Timed
 from memprof.readers.chrome.repair import restore_backslashes
 from memprof.readers.frames import FrameTree
-from memprof.semantics.marks import MODULE_CALL
+from memprof.semantics.trace_patterns import MODULE_CALL
 from memprof.trace import NONE, Calls, Ints, Strings, pick
 from memprof.trace.columns import group_ids, mask_of
 from memprof.trace.nesting import innermost, levels, nearest, parents

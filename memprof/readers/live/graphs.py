@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from memprof.readers.live.torch_versions import CAN_READ_GRAPHS
+from memprof.readers.live.torch_versions import CAN_READ_SAVED_TENSORS
 
 _grad_fn = vars(torch._C.TensorBase)["grad_fn"].__get__
 
@@ -43,7 +43,7 @@ def next_nodes(node: Any) -> list[Any]:
 
 def saved_by(node: Any) -> Iterator[object]:
     """Yields a node's saved tensors, or what a saved-tensor hook has packed them into."""
-    for name in _saved_names(type(node)) if CAN_READ_GRAPHS else ():  # type: ignore[arg-type]
+    for name in _saved_names(type(node)) if CAN_READ_SAVED_TENSORS else ():  # type: ignore[arg-type]
         with suppress(RuntimeError):  # backward has released it
             value = getattr(node, name)
             for each in value if isinstance(value, tuple | list) else [value]:
@@ -54,7 +54,7 @@ def saved_by(node: Any) -> Iterator[object]:
 def saved_in_graphs(results: list[torch.Tensor]) -> Iterator[object]:
     """Yields what the autograd graphs of `results` have saved for backward."""
     pending, visited = list(map(grad_fn_of, results)), {None}
-    while pending and CAN_READ_GRAPHS:
+    while pending and CAN_READ_SAVED_TENSORS:
         node = pending.pop()
         if node not in visited:
             visited.add(node)

@@ -6,7 +6,7 @@ from memprof.readers.live.objects import HolderSearch, LiveScan
 from memprof.readers.live.storages import allocation_at
 from memprof.readers.live.tensors import TensorReferences
 from memprof.readers.live.walk import EventTreeWalk
-from memprof.trace import NEVER, NONE, Allocations, Grip, Holds, Ints, Origin, pick
+from memprof.trace import NEVER, NONE, Allocations, HoldKind, Holds, Ints, Origin, pick
 from memprof.trace.columns import scatter_max
 
 _TEXTS = ("name", "expression", "variable", "function", "detail", "shape", "dtype")
@@ -81,7 +81,7 @@ def _freed_by_gc(allocations: Allocations, walk: EventTreeWalk, searches: Ints) 
     return Holds.of(
         allocation=rows,
         time=time[mark[rows]],
-        grip=Grip.CYCLE,
+        grip=HoldKind.CYCLE,
         name=walk.strings.code("a reference cycle") if len(rows) else NONE,
         is_users=True,
     )

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from memprof.readers.live.outlines import outline
 from memprof.semantics.operators import symbol_of
-from memprof.trace.outlines import spell
+from memprof.trace.outlines import encode_outline
 
 _CALL = "call"
 _DEFINITION_START = re.compile(r"(\s*)(@|def |async def )")
@@ -74,7 +74,7 @@ class Sources:
         key = (file, function, _def_line_above(linecache.getlines(file), function, line))
         if key not in self._outlines:
             scope = self._function(*key) if key[2] else None
-            self._outlines[key] = spell(outline(scope)) if scope else None
+            self._outlines[key] = encode_outline(outline(scope)) if scope else None
         return self._outlines[key]
 
     def _function(self, file: str, function: str, line: int) -> ast.AST | None:

@@ -12,8 +12,8 @@ from memprof.trace import (
     Ints,
     Origin,
     Roles,
+    RoleSource,
     Strings,
-    Witness,
     pick,
 )
 from memprof.trace.nesting import latest
@@ -69,7 +69,7 @@ def roles(
     table = Roles.of(
         allocation=at([each.location[1] for each in records]),
         role=strings.codes(each.role for each in records),
-        witness=Witness.LIVE,
+        witness=RoleSource.LIVE,
         time=time,
         name=strings.codes(
             each.name and qualified(prefixes.get(each.root or 0, ""), each.name) for each in records

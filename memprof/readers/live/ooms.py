@@ -16,7 +16,7 @@ from memprof.readers.chrome.devices import device_name
 from memprof.readers.live.names import text_of
 from memprof.readers.live.objects import OomDetails
 from memprof.readers.live.torch_versions import HAS_TRACE_ACTIVITIES
-from memprof.semantics.marks import FAILURE_EVENT
+from memprof.semantics.trace_patterns import FAILURE_EVENT
 from memprof.trace import Ooms, Strings
 
 

@@ -28,8 +28,8 @@ from memprof.readers.live.objects import (
 )
 from memprof.readers.live.tensors import TensorReferences
 from memprof.readers.live.walk import EventTreeWalk
-from memprof.semantics.marks import PROFILER_STEP
 from memprof.semantics.operators import LAYERS, QUANTIZE_PER_CHANNEL, WRAP_FOREIGN_MEMORY
+from memprof.semantics.trace_patterns import PROFILER_STEP
 from memprof.trace import (
     BEFORE,
     NONE,
@@ -47,7 +47,7 @@ from memprof.trace import (
     pick,
 )
 from memprof.trace.columns import mask_of
-from memprof.trace.shapes import LARGEST_NUMBER
+from memprof.trace.shapes import MAX_ITEM_SIZE
 
 _use_count = vars(torch._C.TensorBase)["_use_count"]
 _NO_EVENTS = "No memory event was recorded: this shows only what was alive beforehand."
@@ -152,7 +152,7 @@ def _ran_on_meta(walk: EventTreeWalk, trace: Trace) -> bool:
     on_meta = np.isin(trace.ops.start, list(walk.on_meta))
     # Forward-mode autograd works out shapes on meta tensors, inside operators with real results.
     allocations = trace.allocations
-    on_meta &= ~mask_of(allocations.op[allocations.bytes > LARGEST_NUMBER], len(trace.ops))
+    on_meta &= ~mask_of(allocations.op[allocations.bytes > MAX_ITEM_SIZE], len(trace.ops))
     is_real = mask_of(trace.uses.op, len(trace.ops)) & ~on_meta
     return bool((on_meta & in_model).sum() > (is_real & in_model).sum())
 

@@ -10,7 +10,7 @@ from torch._C._profiler import _TensorMetadata
 
 from memprof.readers.live.schemas import arguments
 from memprof.readers.live.wrappers import is_dead_wrapper
-from memprof.trace import NONE, Category, Ints, Strings, Table, Witness
+from memprof.trace import NONE, Category, Ints, RoleSource, Strings, Table
 
 _LIST = "list"
 # The three parts of a row of `TensorReferences`. The last two repeat, and are kept packed.
@@ -106,23 +106,23 @@ class TensorLog:
 
     def module(self, parameters: list[Any], time: int, call: int) -> None:
         for name, weight, gradient in parameters:
-            owner = self._add_role(weight, Category.PARAMETER, Witness.MODULE, time, name, call)
-            self._add_role(gradient, Category.GRADIENT, Witness.MODULE, time, owner=owner)
+            owner = self._add_role(weight, Category.PARAMETER, RoleSource.MODULE, time, name, call)
+            self._add_role(gradient, Category.GRADIENT, RoleSource.MODULE, time, owner=owner)
 
     def optimizer(self, parameters: list[Any], time: int) -> None:
         for weight, gradient, state in parameters:
-            owner = self._add_role(weight, Category.PARAMETER, Witness.OPTIMIZER, time)
-            self._add_role(gradient, Category.GRADIENT, Witness.OPTIMIZER, time, owner=owner)
+            owner = self._add_role(weight, Category.PARAMETER, RoleSource.OPTIMIZER, time)
+            self._add_role(gradient, Category.GRADIENT, RoleSource.OPTIMIZER, time, owner=owner)
             for _, value in state:
                 self._add_role(
-                    value, Category.OPTIMIZER_STATE, Witness.OPTIMIZER, time, owner=owner
+                    value, Category.OPTIMIZER_STATE, RoleSource.OPTIMIZER, time, owner=owner
                 )
 
     def _add_role(
         self,
         tensor: Any,
         role: Category,
-        witness: Witness,
+        witness: RoleSource,
         time: int,
         name: str | None = None,
         call: int = NONE,

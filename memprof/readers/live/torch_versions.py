@@ -15,7 +15,7 @@ from memprof.semantics.distributed import SHARDING_MODULE, SHARDING_PLANNER
 _C: Any = torch._C
 
 # From 2.10. Without `.data`, a saved tensor can only be unpacked, which may run the user's hooks.
-CAN_READ_GRAPHS = hasattr(_C._autograd.SavedTensor, "data")
+CAN_READ_SAVED_TENSORS = hasattr(_C._autograd.SavedTensor, "data")
 
 # From 2.13. Earlier releases show the fields of an out-of-memory event only in the Chrome export.
 HAS_TRACE_ACTIVITIES = hasattr(_C._autograd._ProfilerResult, "trace_activities")

@@ -13,8 +13,8 @@ from memprof.readers.events import MemoryEvents
 from memprof.readers.live.names import text_of
 from memprof.readers.live.stacks import PythonCall, Stacks
 from memprof.readers.live.tensors import TensorLog, device_name, takes_meta
-from memprof.semantics.marks import FAILURE_EVENT, GRAPH_LAUNCH, MEMORY_EVENT, MODULE_CALL
 from memprof.semantics.operators import ATEN
+from memprof.semantics.trace_patterns import FAILURE_EVENT, GRAPH_LAUNCH, MEMORY_EVENT, MODULE_CALL
 from memprof.trace import NONE, Ops, RecordScope, Strings
 
 _OPERATOR = _profiler._ExtraFields_TorchOp

@@ -15,7 +15,7 @@ import torch
 
 from memprof.trace import BEFORE, NEVER, Ints, Mask, Origin, Trace, pick
 from memprof.trace.columns import group_ids, mask_of, scatter_max
-from memprof.units import format_size, matters
+from memprof.units import format_size, is_significant
 
 # The virtual tables of objects whose destructor has run already, by address.
 destroyed_tables: set[int] = set()
@@ -88,7 +88,7 @@ def with_estimated_ends(trace: Trace, on_wrappers: Mask, held: list[int]) -> Tra
         allocations=allocations.replace(end=end),
         totals=trace.totals.replace(allocated=allocated),
         notes=(*trace.notes, note),
-        caveat=trace.caveat or (note if matters(size, int(level.max())) else None),
+        caveat=trace.caveat or (note if is_significant(size, int(level.max())) else None),
     )
 
 

@@ -43,7 +43,7 @@ from memprof.trace import (
     Trace,
     pick,
 )
-from memprof.trace.columns import group_ids, strictly_rising
+from memprof.trace.columns import group_ids, strictly_increasing
 from memprof.trace.nesting import latest
 
 _SNAPSHOT_IN_HTML = re.compile(rb'"base64":\s*"([^"]*)"')
@@ -99,7 +99,7 @@ def _tables(data: dict[str, Any], budget: MemoryBudget) -> Trace:
     check_range(entries.time, entries.size[entries.action != OOM])
     if (np.diff(entries.time) < 0).any():  # several devices
         entries = entries.take(np.argsort(entries.time, kind="stable"))
-    entries = entries.replace(time=strictly_rising(entries.time))
+    entries = entries.replace(time=strictly_increasing(entries.time))
     start = int(entries.time[0]) - 1 if len(entries) else 0
     end = int(entries.time.max(initial=start)) + 1
 

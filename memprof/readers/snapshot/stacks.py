@@ -10,8 +10,8 @@ import numpy as np
 from memprof.readers.frames import FrameTree
 from memprof.readers.limits import EVENT_BYTES, MemoryBudget
 from memprof.semantics.frames import is_native
-from memprof.semantics.marks import INFORMATIVE_CPP_FRAMES
 from memprof.semantics.operators import operator_in_cpp_frame
+from memprof.semantics.trace_patterns import INFORMATIVE_CPP_FRAMES
 from memprof.trace import NONE, Ints, Strings
 
 _BATCH = 4096

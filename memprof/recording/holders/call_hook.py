@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from memprof.recording.holders.program import is_own_file
 from memprof.recording.holders.scanner import ReferrerScanner, SearchTrigger
+from memprof.recording.holders.user_code import is_user_file
 from memprof.recording.holders.variables import variables
 from memprof.recording.uncompiled import in_compiled_region, uncompiled
 
@@ -51,7 +51,7 @@ class CallHook:
             self._scanner.search(SearchTrigger.BACKWARD, frame, _arguments(frame))
         elif above is None:
             self._scanner.search(SearchTrigger.CALL, frame, _arguments(frame))
-        elif caller and is_own_file(caller.f_code.co_filename):
+        elif caller and is_user_file(caller.f_code.co_filename):
             self._scanner.search(SearchTrigger.INNER_CALL, caller)
 
 

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from memprof.recording.holders import introspection
 from memprof.recording.holders.naming import Path, PathNamer, context_name, function_name
-from memprof.recording.holders.program import Modules
 from memprof.recording.holders.roots import Root
 from memprof.recording.holders.search import Search, is_context
-from memprof.trace import Grip
+from memprof.recording.holders.user_code import Modules
+from memprof.trace import HoldKind
 
 _MAX_OBJECTS, _MAX_CANDIDATES = 100_000, 1_000_000
 _MAX_CONTAINER_LENGTH = 10_000  # a longer container is assumed to be alive
@@ -108,7 +108,7 @@ def _cycle_roots(
         item = objects[first]
         is_function = type(item) is FunctionType
         name = function_name(item.__code__) if is_function else introspection.class_name(type(item))
-        root = loop = Path.root(name, grip=Grip.CYCLE)
+        root = loop = Path.root(name, grip=HoldKind.CYCLE)
         for parent, child in pairwise([*min(returns, key=len, default=[]), first]):
             loop = namer.step(loop, objects[parent], objects[child])
         yield item, root._replace(context_suffix=", left in a reference cycle", detail=loop.name)

@@ -12,7 +12,7 @@ from memprof.readers.live.objects import Hold, Location, dense_parts, inner_tens
 from memprof.readers.live.tensors import dtype_name
 from memprof.recording.holders.naming import Path, PathNamer
 from memprof.recording.holders.search import Search
-from memprof.trace import Grip
+from memprof.trace import HoldKind
 
 _MAX_PATHS = 4  # to one storage
 _alias = torch._C.TensorBase._make_subclass
@@ -37,7 +37,7 @@ def holds_of(search: Search, namer: PathNamer, storages: dict[Location, list[Any
     Adds to `storages` those that torch's allocator did not allocate, and whose frees the profiler
     will therefore not report.
     """
-    paths: defaultdict[Location, dict[str, tuple[Path, Grip, Tensor]]] = defaultdict(dict)
+    paths: defaultdict[Location, dict[str, tuple[Path, HoldKind, Tensor]]] = defaultdict(dict)
     views: defaultdict[Location, dict[object, int]] = defaultdict(dict)
     for tensor, parent in search.found:
         for part in plain_parts(tensor):
@@ -49,8 +49,8 @@ def holds_of(search: Search, namer: PathNamer, storages: dict[Location, list[Any
             views[location][view] = part.numel() * part.element_size()
             if len(paths[location]) < (1 if type(tensor) is torch.nn.Parameter else _MAX_PATHS):
                 path = namer.path(tensor, parent)
-                has_graph = path.grip is Grip.TENSOR and grad_fn_of(tensor) is not None
-                grip = Grip.TENSOR_WITH_GRAPH if has_graph else path.grip
+                has_graph = path.grip is HoldKind.TENSOR and grad_fn_of(tensor) is not None
+                grip = HoldKind.TENSOR_WITH_GRAPH if has_graph else path.grip
                 paths[location].setdefault(path.name, (path, grip, part))
     return [
         Hold(
@@ -70,5 +70,5 @@ def holds_of(search: Search, namer: PathNamer, storages: dict[Location, list[Any
         for location, own in paths.items()
         for name, (path, grip, part) in own.items()
         # Garbage may share a storage with what is alive.
-        if grip is not Grip.CYCLE or all(each[1] is Grip.CYCLE for each in own.values())
+        if grip is not HoldKind.CYCLE or all(each[1] is HoldKind.CYCLE for each in own.values())
     ]

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from memprof.recording.holders import introspection
-from memprof.recording.holders.program import Modules
 from memprof.recording.holders.search import closure_of, is_context, is_node
+from memprof.recording.holders.user_code import Modules
 from memprof.recording.holders.variables import variables
-from memprof.trace import NONE, Grip, Via
+from memprof.trace import NONE, HeldThrough, HoldKind
 from memprof.trace.names import ANY_ITEM
 
 _GRAPH = "the graph"
@@ -36,7 +36,7 @@ class Path(NamedTuple):
     variable: str = ""
     function: str | None = None
     is_users: bool = True
-    grip: Grip = Grip.TENSOR
+    grip: HoldKind = HoldKind.TENSOR
     via: int = NONE
     detail: str | None = None
     is_expression: bool = True  # whether `text` is still `expression`
@@ -64,7 +64,7 @@ class Path(NamedTuple):
             start = f"{self.expression} in {self.function}" if self.function else self.expression
             context_suffix = f" {relation} {self.text}, by way of {start}"
         changes = {"is_expression": False, "is_final": False, "is_namespace": False} | fields
-        if self.grip is not Grip.CYCLE and text != _GRAPH:
+        if self.grip is not HoldKind.CYCLE and text != _GRAPH:
             changes = {"detail": None, "owner": None} | changes
         return self._replace(text=text, context_suffix=context_suffix, **changes)  # type: ignore[arg-type]
 
@@ -114,7 +114,7 @@ class PathNamer:
         if (via := _via(path, parent)) is not None:
             path = path._replace(via=via)
         if is_node(type(child)):
-            grip = Grip.CYCLE if path.grip is Grip.CYCLE else Grip.GRAPH
+            grip = HoldKind.CYCLE if path.grip is HoldKind.CYCLE else HoldKind.GRAPH
             is_inside = path.text is _GRAPH
             return path if is_inside else path.inside(_GRAPH, "behind", grip=grip, is_final=True)
         if is_context(kind) and (attribute := self._attribute(parent, child)):
@@ -130,7 +130,7 @@ class PathNamer:
         is_own = issubclass(type(item), type) and self._modules.is_user_class(item)
         return (
             Path.root(introspection.class_name(item))
-            if is_own and path.grip is Grip.TENSOR
+            if is_own and path.grip is HoldKind.TENSOR
             else None
         )
 
@@ -187,7 +187,7 @@ class PathNamer:
             return path._replace(is_namespace=True)
         if not name.isidentifier():
             return path.then(f"[{name}]" if name.isdigit() else ANY_ITEM)
-        if path.owner and path.grip is not Grip.CYCLE:
+        if path.owner and path.grip is not HoldKind.CYCLE:
             path = path._replace(detail=f"self.{name} of {path.owner}")
         return path.then(f".{name}")
 
@@ -209,15 +209,17 @@ class PathNamer:
         return self._keys[id(mapping)].get(id(value))
 
 
-def _via(path: Path, item: Any) -> Via | None:
+def _via(path: Path, item: Any) -> HeldThrough | None:
     kind = type(item)
     if issubclass(kind, np.ndarray):
-        return Via.ARRAY
+        return HeldThrough.ARRAY
     if issubclass(kind, deque) and vars(deque)["maxlen"].__get__(item) is not None:
-        return Via.BOUNDED_QUEUE
+        return HeldThrough.BOUNDED_QUEUE
     if issubclass(kind, dict) and path.text.endswith("_hooks"):
-        return Via.HOOK
-    return Via.DATASET if any(base is Dataset for base in introspection.bases(kind)) else None
+        return HeldThrough.HOOK
+    return (
+        HeldThrough.DATASET if any(base is Dataset for base in introspection.bases(kind)) else None
+    )
 
 
 def _field(items: Any, child: object) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from memprof.recording.holders import program
+from memprof.recording.holders import user_code
 from memprof.recording.holders.naming import Path, function_name
 from memprof.recording.holders.search import Search
 from memprof.recording.holders.variables import variables
@@ -23,9 +23,9 @@ def of_frame(frame: FrameType, is_users: bool = True) -> Iterator[Root]:
 
 def of_user(search: Search, frames: list[FrameType]) -> Iterator[Root]:
     """Yields the user's globals, then locals, so an object gets the same name in every search."""
-    own = [frame for frame in frames if program.is_own_file(frame.f_code.co_filename)]
+    own = [frame for frame in frames if user_code.is_user_file(frame.f_code.co_filename)]
     spaces = [frame.f_globals for frame in own]
-    spaces += map(program.globals_of, program.modules().own)
+    spaces += map(user_code.globals_of, user_code.modules().own)
     for space in {id(each): each for each in spaces}.values():
         search.exclude(space)
         yield from _of_globals(space, is_users=True)
@@ -36,9 +36,9 @@ def of_user(search: Search, frames: list[FrameType]) -> Iterator[Root]:
 
 def of_called_libraries(frames: list[FrameType]) -> Iterator[Root]:
     """Yields the locals of libraries that the user's code called, but not of its launcher."""
-    is_own = [program.is_own_file(frame.f_code.co_filename) for frame in frames]
+    is_own = [user_code.is_user_file(frame.f_code.co_filename) for frame in frames]
     for frame in frames[is_own.index(True) if any(is_own) else 0 :]:
-        if program.is_library_file(frame.f_code.co_filename):
+        if user_code.is_library_file(frame.f_code.co_filename):
             yield from of_frame(frame, is_users=False)
 
 
@@ -46,17 +46,17 @@ def of_threads() -> Iterator[Root]:
     running = sys._current_frames()
     del running[threading.get_ident()]  # a frame that refers to itself would keep all its callers
     for innermost in running.values():
-        for frame in program.stack(innermost):
+        for frame in user_code.stack(innermost):
             file = frame.f_code.co_filename
-            if program.is_own_file(file) or program.is_library_file(file):
-                yield from of_frame(frame, program.is_own_file(file))
+            if user_code.is_user_file(file) or user_code.is_library_file(file):
+                yield from of_frame(frame, user_code.is_user_file(file))
 
 
 def of_libraries() -> Iterator[Root]:
-    own = set(program.modules().own)
+    own = set(user_code.modules().own)
     for name in list(sys.modules):
         if type(name) is str and name not in own and not name.startswith("memprof."):
-            yield from _of_globals(program.globals_of(name), is_users=False)
+            yield from _of_globals(user_code.globals_of(name), is_users=False)
 
 
 def _of_globals(space: dict[Any, Any], is_users: bool) -> Iterator[Root]:

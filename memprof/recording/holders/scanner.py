@@ -19,12 +19,12 @@ from memprof.readers.live.objects import HolderSearch, LiveScan, Location, bytes
 from memprof.readers.live.walk import SEARCH_MARK
 from memprof.recording import guard, tracing
 from memprof.recording.free_watcher import FreeWatcher
-from memprof.recording.holders import cycles, program, roots
+from memprof.recording.holders import cycles, roots, user_code
 from memprof.recording.holders.holds import holds_of, plain_parts
 from memprof.recording.holders.naming import Path, PathNamer
 from memprof.recording.holders.search import Search
 from memprof.recording.safety import is_safe_point
-from memprof.trace.collector import collector_paused
+from memprof.trace.gc_pause import gc_paused
 
 TensorLister = Callable[[int], list[Any]]  # takes the number found, and lists all tensors
 # Limits in objects searched, so that they are the same on any machine.
@@ -89,9 +89,9 @@ class ReferrerScanner:
         if self._has_failed:
             return
         try:
-            with collector_paused(), torch._C.DisableTorchFunction():
+            with gc_paused(), torch._C.DisableTorchFunction():
                 found, foreign = search(), dict[Location, list[Any]]()
-                holds = holds_of(found, PathNamer(program.modules(), found.parents), foreign)
+                holds = holds_of(found, PathNamer(user_code.modules(), found.parents), foreign)
                 watched = self._watcher.add(foreign) if number is not None else {}
                 self._live_scan.searches.append(HolderSearch(number, holds, watched))
         except Exception as error:
@@ -99,7 +99,7 @@ class ReferrerScanner:
                 raise
             self._has_failed = True
             self._live_scan.notes.append(
-                f"The search for holders failed ({guard.one_line(error)})."
+                f"The search for holders failed ({guard.describe_error(error)})."
             )
 
     def _search_nearby(
@@ -107,12 +107,12 @@ class ReferrerScanner:
     ) -> Search:
         """Skips parameters and optimizer state, which persist and are named by the final search."""
         if trigger is SearchTrigger.INNER_CALL:
-            search = Search(program.modules(), (nn.Module, nn.Parameter, Optimizer, type), False)
+            search = Search(user_code.modules(), (nn.Module, nn.Parameter, Optimizer, type), False)
             search.follow(roots.of_frame(frame), _MAX_FOR_LOCALS)
         else:
-            search = Search(program.modules(), (nn.Parameter, Optimizer))
+            search = Search(user_code.modules(), (nn.Parameter, Optimizer))
             self._exception_id = id(sys.exception())
-            self._follow_names(search, program.stack(frame))
+            self._follow_names(search, user_code.stack(frame))
             path = Path.root(str(trigger), is_users=False, is_final=True)
             given = [(each, path) for each in passed if not issubclass(type(each), nn.Module)]
             search.follow(given, search.cost + _MAX_PER_SEARCH // 2)
@@ -127,7 +127,7 @@ class ReferrerScanner:
         search.follow(others, search.cost + _MAX_PER_SEARCH // 2)
 
     def _search_everywhere(self, list_tensors: TensorLister) -> Search:
-        modules, frames = program.modules(), program.stack(sys._getframe(1))
+        modules, frames = user_code.modules(), user_code.stack(sys._getframe(1))
         if (error := sys.exception()) and id(error) != self._exception_id:
             # The exception is new, so its traceback has the stack at the failure.
             frames += [each for each, _ in traceback.walk_tb(error.__traceback__)]

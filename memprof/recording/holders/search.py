@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from memprof.readers.live import graphs
 from memprof.recording.holders import introspection
-from memprof.recording.holders.program import Modules
+from memprof.recording.holders.user_code import Modules
 
 _SEQUENCES, _COLLECTIONS = (list, tuple, deque), (dict, set, frozenset)
 _LARGE_CONTAINER = 64  # a larger container's items wait, so a dataset cannot crowd out a model

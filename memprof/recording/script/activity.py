@@ -18,16 +18,16 @@ _OWN_FOLDER = os.path.dirname(__file__) + os.sep
 _MAX_ARGUMENTS, _MAX_DEPTH = 64, 2
 
 
-class Work(Enum):
+class WorkType(Enum):
     CALL = "call"  # of a model, a compiled function or a transform of torch.func
     BACKWARD = "backward"
     UPDATE = "update"  # an optimizer's step
 
 
-class Kind(NamedTuple):
+class ActivityKind(NamedTuple):
     """Activities of the same kind are assumed to need the same memory for the same input size."""
 
-    work: Work
+    work: WorkType
     subject: int  # the id() of the model, function or optimizer
     trains: bool = True
     has_gradients: bool = True
@@ -35,22 +35,22 @@ class Kind(NamedTuple):
 
 
 class Activity(NamedTuple):
-    kind: Kind
+    kind: ActivityKind
     elements: int = 0  # of its inputs
     optimizer: weakref.ref[Any] | None = None
     axes: tuple[int, ...] = ()  # the shapes of its inputs, one after another
 
 
-def describe(work: Work, subject: Any, arguments: list[Any], frame: FrameType) -> Activity:
-    if work is Work.UPDATE:
-        return Activity(Kind(work, id(subject)), optimizer=weakref.ref(subject))
+def describe(work: WorkType, subject: Any, arguments: list[Any], frame: FrameType) -> Activity:
+    if work is WorkType.UPDATE:
+        return Activity(ActivityKind(work, id(subject)), optimizer=weakref.ref(subject))
     while frame.f_back and frame.f_code.co_filename.startswith((TORCH_FOLDER, _OWN_FOLDER)):
         frame = frame.f_back
     site = frame.f_code.co_filename, frame.f_lineno
-    if work is Work.BACKWARD:
-        return Activity(Kind(work, 0, site=site))
+    if work is WorkType.BACKWARD:
+        return Activity(ActivityKind(work, 0, site=site))
     trains = bool(getattr(subject, "training", True))
-    kind = Kind(work, id(subject), trains, torch.is_grad_enabled(), site)
+    kind = ActivityKind(work, id(subject), trains, torch.is_grad_enabled(), site)
     with torch._C.DisableTorchFunction():
         inputs = _tensors_in(arguments)
         axes = tuple(size for each in inputs if not each.is_nested for size in each.shape)

@@ -19,7 +19,7 @@ from typing import NamedTuple, TypeGuard
 
 from torch import nn
 
-from memprof.recording.holders.program import is_own_file
+from memprof.recording.holders.user_code import is_user_file
 
 _DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
 _LOOPS = ast.For, ast.AsyncFor, ast.While
@@ -72,7 +72,7 @@ def skipped_work(error: BaseException, progress: Progress) -> str | None:
     threshold = _Workload.PASS if progress.has_all_updates else _Workload.UNKNOWN
     for entry in _entries(error):
         frame, file = entry.tb_frame, entry.tb_frame.f_code.co_filename
-        path, is_own = _path_in_scope(entry), is_own_file(file)
+        path, is_own = _path_in_scope(entry), is_user_file(file)
         loops = [node for node, child in path if _is_loop_iteration(node, child)]
         lines = [] if progress.has_all_steps else [loop.lineno for loop in loops]
         if is_own:
@@ -219,7 +219,7 @@ class _WorkloadEstimator:
     def _workload_of_user_function(self, value: object) -> _Workload | None:
         """Returns None unless `value` is a user's function whose source can be read."""
         value = inspect.getattr_static(value, "__wrapped__", value)  # as by `torch.no_grad()`
-        if type(value) is not FunctionType or not is_own_file(value.__code__.co_filename):
+        if type(value) is not FunctionType or not is_user_file(value.__code__.co_filename):
             return None
         if value not in self._followed:
             if (definition := _definition_of(value)) is None:

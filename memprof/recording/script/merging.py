@@ -7,7 +7,7 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
-from memprof.recording.script.activity import Kind, Work
+from memprof.recording.script.activity import ActivityKind, WorkType
 from memprof.recording.script.schedule import MIN_ITERATIONS, Reason
 from memprof.recording.script.step_counter import StepCounter
 from memprof.recording.script.window import Entry, RecordedWindow
@@ -15,7 +15,7 @@ from memprof.trace import BEFORE, NEVER, Ints, Iterations, Origin, RunSteps, Tra
 from memprof.trace.clock import retimed_trace
 from memprof.trace.joining import Part, joined
 
-_Missed = dict[tuple[int, Kind | None], int]
+_Missed = dict[tuple[int, ActivityKind | None], int]
 _WARM_UP_MARGIN = 1.01  # a warm-up that needs this much more than the rest is kept
 
 
@@ -156,7 +156,7 @@ def _loops(
         ends = [each for each in entries if each.ends_step]
         ends = [each for each in ends if each.reason is Reason.STEADY] or ends[:1]
         yield ends, step_counter.updates - 1 - ends[-1].updates if ends else 0
-    elif passes := [each for each in entries if each.kind and each.kind.work is Work.BACKWARD]:
+    elif passes := [each for each in entries if each.kind and each.kind.work is WorkType.BACKWARD]:
         # An RNN cell may be called many times before one backward pass, and that is not a leak.
         ((kind, _),) = Counter(each.kind for each in passes).most_common(1)
         ends = [each for each in passes if each.kind == kind]

@@ -21,8 +21,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from memprof.readers.live.torch_versions import keep_unwrappable_by_dynamo
-from memprof.recording.holders.program import is_own_file
-from memprof.recording.script.activity import Work, is_model
+from memprof.recording.holders.user_code import is_user_file
+from memprof.recording.script.activity import WorkType, is_model
 from memprof.recording.script.imports import when_imported
 from memprof.recording.uncompiled import in_compiled_region, uncompiled
 
@@ -35,7 +35,9 @@ _probes: WeakSet[Function] = WeakSet()
 
 
 class Listener(Protocol):
-    def enter(self, work: Work, subject: object, arguments: list[Any], frame: FrameType) -> bool:
+    def enter(
+        self, work: WorkType, subject: object, arguments: list[Any], frame: FrameType
+    ) -> bool:
         """An outermost activity begins. Returns whether `leave` must be called at its end."""
 
     def leave(self, error: BaseException | None) -> None: ...
@@ -43,7 +45,7 @@ class Listener(Protocol):
     def note_inner_call(self, frame: FrameType) -> None:
         """In a recorded step, the user's code calls a module, and this is not an activity."""
 
-    def make_way(self) -> None:
+    def pause_profiler(self) -> None:
         """Stops the profiler, because the next call cannot run under it."""
 
     def note_profiler(self, is_running: bool) -> None:
@@ -52,7 +54,7 @@ class Listener(Protocol):
     def note_process(self) -> None:
         """The script has started a process, other than a worker of a pool or a data loader."""
 
-    def fail(self, error: BaseException) -> None: ...
+    def note_exception(self, error: BaseException) -> None: ...
 
     def abandon(self) -> None:
         """Stops recording for good, in a forked child."""
@@ -67,12 +69,14 @@ thread = _Thread()
 
 
 def install(listener: Listener) -> None:
-    nn.Module.__call__ = _probe(_MODULE_CALL, listener, Work.CALL, takes_subject=True)  # type: ignore[method-assign]
-    _replace(torch.autograd, "_engine_run_backward", lambda f: _probe(f, listener, Work.BACKWARD))
+    nn.Module.__call__ = _probe(_MODULE_CALL, listener, WorkType.CALL, takes_subject=True)  # type: ignore[method-assign]
+    _replace(
+        torch.autograd, "_engine_run_backward", lambda f: _probe(f, listener, WorkType.BACKWARD)
+    )
     # Each optimizer class has its step wrapped by this, so the probe ends up outside its scope.
     hook_step = Optimizer.profile_hook_step
     Optimizer.profile_hook_step = staticmethod(  # type: ignore[method-assign, assignment]
-        lambda step: _probe(hook_step(step), listener, Work.UPDATE, takes_subject=True)
+        lambda step: _probe(hook_step(step), listener, WorkType.UPDATE, takes_subject=True)
     )
     _replace(torch, "compile", lambda compile_: _probing_compiler(compile_, listener))
     _probe_transforms(listener)
@@ -94,7 +98,7 @@ def _probe_transforms(listener: Listener) -> None:
         (eager_transforms, "_vjp_with_argnums"),
         (eager_transforms, "_jvp_with_argnums"),
     ):
-        _replace(module, name, lambda transform: _probe(transform, listener, Work.CALL))
+        _replace(module, name, lambda transform: _probe(transform, listener, WorkType.CALL))
     _replace(torch.func, "functionalize", lambda transform: _probing_results(transform, listener))
 
 
@@ -109,7 +113,7 @@ def _probing_results(transform: Function, listener: Listener) -> Function:
         transformed = transform(*args, **kwargs)
         if is_dynamo_compiling():
             return transformed
-        return _probe(transformed, listener, Work.CALL, subject_function=transform)
+        return _probe(transformed, listener, WorkType.CALL, subject_function=transform)
 
     return uncompiled(probing)
 
@@ -130,7 +134,7 @@ def _noting_process(start: Function, listener: Listener) -> Function:
 
 def _patch_conflicting_calls(listener: Listener) -> None:
     def starting() -> None:
-        listener.make_way()
+        listener.pause_profiler()
         listener.note_profiler(True)
 
     def stopping(disable: Function) -> Function:
@@ -150,19 +154,20 @@ def _patch_conflicting_calls(listener: Listener) -> None:
     run_before(profiler, "_enable_profiler", starting)
     _replace(profiler, "_disable_profiler", stopping)
     _replace(profiler, "_enable_profiler", with_original_module_call)
-    run_before(torch.autograd.profiler_legacy, "_enable_profiler_legacy", listener.make_way)
+    run_before(torch.autograd.profiler_legacy, "_enable_profiler_legacy", listener.pause_profiler)
     when_imported(
-        "cProfile", lambda: run_before(sys.modules["cProfile"].Profile, "enable", listener.make_way)
+        "cProfile",
+        lambda: run_before(sys.modules["cProfile"].Profile, "enable", listener.pause_profiler),
     )
     # `swap_tensors` refuses a tensor that the profiler has seen. `Module.to` and `to_empty` call
     # it.
-    run_before(torch.utils, "swap_tensors", listener.make_way)
+    run_before(torch.utils, "swap_tensors", listener.pause_profiler)
     if hasattr(os, "register_at_fork"):  # or a loader's workers would record for ever
-        os.register_at_fork(before=listener.make_way, after_in_child=listener.abandon)
+        os.register_at_fork(before=listener.pause_profiler, after_in_child=listener.abandon)
     hook = threading.excepthook
 
     def thread_failed(arguments: Any) -> None:
-        listener.fail(arguments.exc_value)
+        listener.note_exception(arguments.exc_value)
         hook(arguments)
 
     threading.excepthook = thread_failed
@@ -197,7 +202,7 @@ def _replace(owner: object, name: str, wrap: Callable[[Function], Function]) -> 
 def _probe(
     function: Function,
     listener: Listener,
-    work: Work,
+    work: WorkType,
     takes_subject: bool = False,
     subject_function: Function | None = None,
 ) -> Function:
@@ -223,7 +228,7 @@ def _probe(
                 is_module_call
                 and thread.is_recorded
                 and not in_compiled_region()
-                and is_own_file(sys._getframe(1).f_code.co_filename)
+                and is_user_file(sys._getframe(1).f_code.co_filename)
             ):
                 listener.note_inner_call(sys._getframe(1))
             return function(*args, **kwargs)
@@ -274,7 +279,7 @@ def _probing_compiler(compile_: Function, listener: Listener) -> Function:
         compiled = compile_(model, **options)
         if model is None or compiled is model or type(compiled) is not FunctionType:
             return compiled
-        probe = _probe(compiled, listener, Work.CALL)
+        probe = _probe(compiled, listener, WorkType.CALL)
         keep_unwrappable_by_dynamo(probe)
         return probe
 

@@ -47,7 +47,7 @@ class RunWarnings:
         if not self.is_finished:
             yield _UNFINISHED
         if not self.saw_work:
-            yield f"This shows only what was alive at the end, since {self.why_nothing()}"
+            yield f"This shows only what was alive at the end, since {self.why_nothing_recorded()}"
         if self.error and self.error_step is None:
             yield f"The script failed with {self.error}."
         elif self.error:
@@ -99,7 +99,7 @@ class RunWarnings:
                 "Check a recording by memprof.record() instead."
             )
         if not self.saw_work and not self.other_profiler:
-            return f"no step was recorded, since {self.why_nothing()}"
+            return f"no step was recorded, since {self.why_nothing_recorded()}"
         if self.ended_after and self.ended_after > WARM_UP_STEPS:
             return self._ended_early()
         return None
@@ -107,7 +107,7 @@ class RunWarnings:
     def _ended_early(self) -> str:
         return f"The script ended early, after {self.ended_after:,} step(s). Lower --skip."
 
-    def why_nothing(self) -> str:
+    def why_nothing_recorded(self) -> str:
         if not self.is_finished:
             return "recording had to stop before the first step ended."
         if self.other_profiler:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from memprof.recording.script.activity import Activity, Kind, Work
+from memprof.recording.script.activity import Activity, ActivityKind, WorkType
 from memprof.recording.script.step_counter import StepCounter
 
 # Limits on one loop inside a step, in operators, so that they are the same on any machine.
@@ -31,7 +31,7 @@ class Reason(StrEnum):
     FAILURE = "running out of memory"
 
 
-class Request(NamedTuple):
+class ScheduleOptions(NamedTuple):
     skip: int
     steps: int
     seconds: float | None
@@ -56,8 +56,8 @@ class _InputSizes:
 
     def __init__(self) -> None:
         # Inputs are compared with those that have as many axes, so that the axes correspond.
-        self._largest: dict[tuple[Kind, int], tuple[int, ...]] = {}
-        self._growing: set[Kind] = set()
+        self._largest: dict[tuple[ActivityKind, int], tuple[int, ...]] = {}
+        self._growing: set[ActivityKind] = set()
         self._margin = _FIRST_MARGIN
 
     def is_new_largest(self, activity: Activity) -> bool:
@@ -89,19 +89,25 @@ class Schedule:
     """Records the warm-up, the requested steps, and any step with a new kind of pass or a larger
     input. Inside a step, a loop is recorded until it ends or has cost too much."""
 
-    def __init__(self, request: Request, step_counter: StepCounter) -> None:
+    def __init__(self, request: ScheduleOptions, step_counter: StepCounter) -> None:
         self.skip, self._steps, self._seconds, _ = request
         self._step_counter, self.steady_left = step_counter, request.steps
         # For each loop whose recording was cut short, by step: its last unrecorded iteration.
-        self.last_missed: dict[tuple[int, Kind | None], int] = {}
+        self.last_missed: dict[tuple[int, ActivityKind | None], int] = {}
         self.has_ignored_kinds = False
-        self._largest: dict[Kind, int] = {}  # each recorded kind's largest input, in elements
+        self._largest: dict[
+            ActivityKind, int
+        ] = {}  # each recorded kind's largest input, in elements
         self._input_sizes = _InputSizes()
-        self._longest: Counter[Kind] = Counter()  # each kind's most calls in a recorded step
-        self._only_in_warm_up: set[Kind] = set()
-        self._admitted: defaultdict[tuple[Work, bool, bool], set[Kind]] = defaultdict(set)
+        self._longest: Counter[ActivityKind] = (
+            Counter()
+        )  # each kind's most calls in a recorded step
+        self._only_in_warm_up: set[ActivityKind] = set()
+        self._admitted: defaultdict[tuple[WorkType, bool, bool], set[ActivityKind]] = defaultdict(
+            set
+        )
         self._optimizers: set[int] = set()
-        self._new_in_step: set[Kind] = set()
+        self._new_in_step: set[ActivityKind] = set()
         self.reason: Reason | None = None
         self.begin_step()
 
@@ -109,8 +115,8 @@ class Schedule:
         if self.reason is not None:
             self._forget_provisional_kinds()
         self.reason = self.next_reason()
-        self._cut_kinds: set[Kind] = set()
-        self._calls: Counter[Kind] = Counter()
+        self._cut_kinds: set[ActivityKind] = set()
+        self._calls: Counter[ActivityKind] = Counter()
         self._record_until = 0  # an iteration
         self._loop = _LoopCost()
 
@@ -123,7 +129,7 @@ class Schedule:
         provisional = set()
         if not self.steady_left:
             provisional, self._only_in_warm_up = self._only_in_warm_up, set()
-        first = {kind.subject for kind in self._new_in_step if kind.work is Work.UPDATE}
+        first = {kind.subject for kind in self._new_in_step if kind.work is WorkType.UPDATE}
         if first - self._optimizers and self._step_counter.updates > 1:
             provisional |= self._new_in_step
         self._optimizers |= first
@@ -162,7 +168,11 @@ class Schedule:
             if step_counter.iterations >= self._record_until:
                 self.last_missed[step_counter.updates, kind] = step_counter.iterations
             return step_counter.iterations < self._record_until
-        if is_new and kind.work is not Work.BACKWARD and (self.reason is None or self._cut_kinds):
+        if (
+            is_new
+            and kind.work is not WorkType.BACKWARD
+            and (self.reason is None or self._cut_kinds)
+        ):
             return self._admits(kind)
         is_longer = self._calls[kind] > (self._longest[kind] + 1) * _LARGER
         if (is_larger or is_longer) and self.reason is None:
@@ -170,7 +180,7 @@ class Schedule:
             self._loop.limit = _MAX_OPERATORS_OF_NEW_PASS if is_longer else self._loop.limit
         return self.reason is not None
 
-    def _admits(self, kind: Kind) -> bool:
+    def _admits(self, kind: ActivityKind) -> bool:
         same_mode = self._admitted[kind.work, kind.trains, kind.has_gradients]
         if kind not in same_mode and len(same_mode) >= _MAX_NEW_KINDS:
             self.has_ignored_kinds = True
@@ -179,7 +189,7 @@ class Schedule:
         if self.reason in (None, Reason.LARGER):
             trains = kind.trains and kind.has_gradients
             self.reason = Reason.NEW_PASS if trains else Reason.EVALUATION
-            self.reason = Reason.OPTIMIZER if kind.work is Work.UPDATE else self.reason
+            self.reason = Reason.OPTIMIZER if kind.work is WorkType.UPDATE else self.reason
         return True
 
     def recorded(self, activity: Activity) -> None:
@@ -211,7 +221,7 @@ class Schedule:
         self._loop.operators += operators
         self._loop.iterations_flushed = self._loop.iterations
 
-    def cuts_loop(self, iteration: set[Kind]) -> bool:
+    def cuts_loop(self, iteration: set[ActivityKind]) -> bool:
         """Whether to stop recording this iteration's loop until the end of the step."""
         is_over = self._step_counter.iterations >= self._record_until
         if not (

@@ -12,8 +12,8 @@ import torch
 from memprof.recording import guard
 from memprof.recording.safety import is_safe_point
 from memprof.recording.script import muting, probes
-from memprof.recording.script.activity import Activity, Kind, Work, describe
-from memprof.recording.script.schedule import Request
+from memprof.recording.script.activity import Activity, ActivityKind, WorkType, describe
+from memprof.recording.script.schedule import ScheduleOptions
 from memprof.recording.script.step_counter import StepCounter
 from memprof.recording.script.window_controller import WindowController
 from memprof.trace import Trace
@@ -25,9 +25,9 @@ _Result = TypeVar("_Result")
 class WorkObserver(Protocol):
     """Is called around each outermost activity, and may end the process there."""
 
-    def before_work(self, work: Work, subject: object, arguments: list[Any]) -> None: ...
+    def before_work(self, work: WorkType, subject: object, arguments: list[Any]) -> None: ...
 
-    def after_work(self, kind: Kind, step_counter: StepCounter) -> None: ...
+    def after_work(self, kind: ActivityKind, step_counter: StepCounter) -> None: ...
 
 
 def _guarded(
@@ -44,7 +44,7 @@ def _guarded(
             return method(self, *args, **kwargs)
         except BaseException as error:
             is_own = guard.belongs_to_script(error)
-            cause = "a signal handler interrupted it" if is_own else guard.one_line(error)
+            cause = "a signal handler interrupted it" if is_own else guard.describe_error(error)
             self._stop_after_fault(cause)
             if is_own:
                 raise
@@ -61,7 +61,7 @@ class Session:
 
     def __init__(
         self,
-        request: Request,
+        request: ScheduleOptions,
         deliver: Callable[[Trace], None],
         warn: Callable[[str], None],
         observer: WorkObserver | None = None,
@@ -84,7 +84,9 @@ class Session:
         if self._observer is None:  # a simulation's CPU memory is not that of a real run
             self._controller.count_cpu_memory()
 
-    def enter(self, work: Work, subject: object, arguments: list[Any], frame: FrameType) -> bool:
+    def enter(
+        self, work: WorkType, subject: object, arguments: list[Any], frame: FrameType
+    ) -> bool:
         if self._is_child:
             return False
         if not self._lock.acquire(blocking=False):
@@ -99,7 +101,7 @@ class Session:
             is_accepted = bool(self._enter(work, subject, arguments, frame))
         except BaseException:  # from the script's signal handler, so the activity will not begin
             self._activity = None
-            self.make_way()
+            self.pause_profiler()
             raise
         finally:
             if not is_accepted:
@@ -107,7 +109,9 @@ class Session:
         return is_accepted
 
     @_guarded
-    def _enter(self, work: Work, subject: object, arguments: list[Any], frame: FrameType) -> bool:
+    def _enter(
+        self, work: WorkType, subject: object, arguments: list[Any], frame: FrameType
+    ) -> bool:
         if self._has_stopped:
             self._controller.discard_window()
             return False
@@ -146,7 +150,7 @@ class Session:
             self._controller.end(activity, error)
 
     @_guarded
-    def make_way(self) -> None:
+    def pause_profiler(self) -> None:
         if (
             not self._has_stopped
             and self._controller.is_open_on_this_thread()
@@ -167,7 +171,7 @@ class Session:
         self._controller.note_profiler(is_running)
 
     @_guarded
-    def fail(self, error: BaseException, is_fatal: bool = True) -> None:
+    def note_exception(self, error: BaseException, is_fatal: bool = True) -> None:
         """Records an exception that ends the script or one of its threads.
 
         Without `is_fatal`, it is an out-of-memory error that a simulation did not raise.
@@ -176,12 +180,12 @@ class Session:
             self._controller.note_ending(error)
         if not self._has_stopped and self._lock.acquire(blocking=False):
             try:
-                self._controller.fail(error, is_fatal)
+                self._controller.note_exception(error, is_fatal)
             finally:
                 self._lock.release()
 
     @_guarded
-    def take_stock(self) -> None:
+    def scan_at_exit(self) -> None:
         if not self._has_stopped and self._lock.acquire(blocking=False):
             try:
                 self._controller.scan_at_exit()
@@ -202,15 +206,15 @@ class Session:
             self._has_stopped = True
             self._controller.finish()
 
-    def why_nothing(self) -> str:
-        return self._controller.run_warnings.why_nothing()
+    def why_nothing_recorded(self) -> str:
+        return self._controller.run_warnings.why_nothing_recorded()
 
     def _stop_after_fault(self, cause: str) -> None:
         self._has_stopped = True
         try:
             self._controller.discard_window()
         except RuntimeError as error:  # the profiler is off even so
-            cause += f"; then {guard.one_line(error)}"
+            cause += f"; then {guard.describe_error(error)}"
         if not self._has_warned:
             self._has_warned = True
             self._warn(f"recording stopped, and the script goes on without it ({cause}).")

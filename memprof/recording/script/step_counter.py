@@ -6,7 +6,7 @@ optimizer runs, each iteration is a step.
 
 from enum import Enum, auto
 
-from memprof.recording.script.activity import Kind, Work
+from memprof.recording.script.activity import ActivityKind, WorkType
 
 _MAX_KINDS_PER_ITERATION = 1000  # a script that makes a new model for each call never repeats
 
@@ -21,7 +21,7 @@ class StepCounter:
     def __init__(self) -> None:
         self.updates = 0  # steps that an optimizer has ended
         self.iterations = 0
-        self._in_iteration: set[Kind] = set()
+        self._in_iteration: set[ActivityKind] = set()
         self._in_step: set[int] = set()  # optimizers
         self._in_first_step: set[int] = set()
         self._last_optimizer: int | None = None
@@ -31,13 +31,13 @@ class StepCounter:
         """The number of the step in progress."""
         return self.updates or self.iterations
 
-    def begin_activity(self, kind: Kind) -> set[Kind]:
+    def begin_activity(self, kind: ActivityKind) -> set[ActivityKind]:
         """Counts an activity. If it starts a new iteration, returns the last iteration's kinds."""
-        ended: set[Kind] = set()
+        ended: set[ActivityKind] = set()
         is_repeat = (
             kind in self._in_iteration or len(self._in_iteration) >= _MAX_KINDS_PER_ITERATION
         )
-        if is_repeat and kind.work is not Work.UPDATE:
+        if is_repeat and kind.work is not WorkType.UPDATE:
             ended, self._in_iteration = self._in_iteration, set()
             self.iterations += 1
         self._in_iteration.add(kind)

@@ -20,13 +20,13 @@ from memprof.readers.live import ooms, result
 from memprof.readers.live.walk import TIME_MARK, EventTreeWalk
 from memprof.recording.capture import CaptureWindow, end_open_scopes
 from memprof.recording.live_scan import instances
-from memprof.recording.script.activity import Kind
+from memprof.recording.script.activity import ActivityKind
 from memprof.recording.script.failures import OomError
 from memprof.recording.script.profiler import Profiler
 from memprof.recording.script.schedule import Reason
 from memprof.recording.script.storage_ids import StorageIds, ids_of_allocations
 from memprof.trace import BEFORE, NEVER, NONE, Ooms, Trace
-from memprof.trace.clock import cutting, retimed_trace
+from memprof.trace.clock import retimed_trace, time_map_without
 from memprof.trace.joining import Part
 from memprof.trace.nesting import union
 
@@ -39,7 +39,7 @@ class Entry(NamedTuple):
     time: int  # of its end; until the profiler is read, the number of a mark
     updates: int
     iteration: int
-    kind: Kind | None  # None for an out-of-memory error, or the scan at exit
+    kind: ActivityKind | None  # None for an out-of-memory error, or the scan at exit
     reason: Reason
     ends_step: bool = False
 
@@ -130,7 +130,7 @@ class Window:
             np.append(edges[1:-1:2], searches[:, 0]) + 1,
             np.append(edges[2::2], searches[:, 1]),
         )
-        warp = cutting(*union(*pauses))
+        warp = time_map_without(*union(*pauses))
         trace = retimed_trace(trace, warp)
         entries = [each for each in self.entries if each.time in marks]
         times = warp(np.array([marks[each.time] for each in entries], np.int64)).tolist()

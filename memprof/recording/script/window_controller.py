@@ -13,33 +13,33 @@ from memprof.recording.guard import DeferredSignals
 from memprof.recording.holders.scanner import SearchTrigger
 from memprof.recording.live_scan import plain_tensor_bytes
 from memprof.recording.script import exits, merging, muting, probes, profiler
-from memprof.recording.script.activity import Activity, Kind, Work
+from memprof.recording.script.activity import Activity, ActivityKind, WorkType
 from memprof.recording.script.counters import Counters
 from memprof.recording.script.failures import find_oom
 from memprof.recording.script.run_warnings import RunWarnings
-from memprof.recording.script.schedule import Reason, Request, Schedule
+from memprof.recording.script.schedule import Reason, Schedule, ScheduleOptions
 from memprof.recording.script.step_counter import StepCounter, UpdateOutcome
 from memprof.recording.script.storage_ids import StorageIds
 from memprof.recording.script.tracer_budget import TracerBudget, is_debugged
 from memprof.recording.script.window import Entry, RecordedWindow, Window
 from memprof.trace import NONE, Strings, Trace
-from memprof.trace.collector import collector_paused
+from memprof.trace.gc_pause import gc_paused
 
 _WINDOW_COST_IN_OPERATORS = 2500  # the approximate cost of opening and closing a window
 _MAX_CAUGHT_OOMS = 4
 _MAX_PEAK_SAMPLES = 3  # per iteration
 _GROWN, _GROWN_MUCH = 1.01, 1.5
 _TRIGGERS = {
-    Work.CALL: SearchTrigger.CALL,
-    Work.BACKWARD: SearchTrigger.BACKWARD,
-    Work.UPDATE: SearchTrigger.STEP,
+    WorkType.CALL: SearchTrigger.CALL,
+    WorkType.BACKWARD: SearchTrigger.BACKWARD,
+    WorkType.UPDATE: SearchTrigger.STEP,
 }
 
 
 class WindowController:
     def __init__(
         self,
-        request: Request,
+        request: ScheduleOptions,
         deliver: Callable[[Trace], None],
         on_tracer_budget_spent: Callable[[bool], None],
     ) -> None:
@@ -81,7 +81,7 @@ class WindowController:
 
     def begin(self, activity: Activity) -> None:
         self._last_oom, self._active_thread = None, threading.get_ident()
-        self._has_trained |= activity.kind.work is not Work.CALL
+        self._has_trained |= activity.kind.work is not WorkType.CALL
         if not self.has_begun:
             self.has_begun = True
             self._counters.read(NONE)
@@ -106,9 +106,9 @@ class WindowController:
         self._operators_at_growth = operators if has_grown else self._operators_at_growth
         return has_grown
 
-    def search_for_holders(self, work: Work, frame: FrameType, arguments: list[object]) -> None:
+    def search_for_holders(self, work: WorkType, frame: FrameType, arguments: list[object]) -> None:
         if self._window and self._window.profiler and not self._is_preempted:
-            passed = () if work is Work.UPDATE else arguments
+            passed = () if work is WorkType.UPDATE else arguments
             self._window.capture.scanner.search(_TRIGGERS[work], frame, passed)
 
     def search_caller_locals(self, frame: FrameType) -> None:
@@ -117,13 +117,13 @@ class WindowController:
             window.capture.scanner.search(SearchTrigger.INNER_CALL, frame)
 
     def end(self, activity: Activity, error: BaseException | None) -> None:
-        if self._peak_samples < _MAX_PEAK_SAMPLES and activity.kind.work is not Work.UPDATE:
+        if self._peak_samples < _MAX_PEAK_SAMPLES and activity.kind.work is not WorkType.UPDATE:
             self._peak_samples += 1
             self._counters.sample_peaks()
         self._add_entry(activity)
         if error is not None:
-            self.fail(error, is_fatal=False)
-        elif activity.kind.work is Work.UPDATE:
+            self.note_exception(error, is_fatal=False)
+        elif activity.kind.work is WorkType.UPDATE:
             self._end_update(activity)
         if self._is_tracer_replaced():
             self._close()
@@ -152,7 +152,7 @@ class WindowController:
                 error, progress
             )
 
-    def fail(self, error: BaseException, is_fatal: bool) -> None:
+    def note_exception(self, error: BaseException, is_fatal: bool) -> None:
         failure, window = find_oom(error), self._window if self.is_open_on_this_thread() else None
         if is_fatal and not isinstance(error, SystemExit):
             self.run_warnings.error_step = None if window or failure else self.step_counter.step
@@ -228,7 +228,7 @@ class WindowController:
             self._window.capture.abandon()
         self._window = None
 
-    def _end_iteration(self, iteration: set[Kind]) -> None:
+    def _end_iteration(self, iteration: set[ActivityKind]) -> None:
         self._peak_samples = 0
         if not self.step_counter.updates:
             self._read_counters(self.step_counter.iterations - 1)
@@ -281,7 +281,7 @@ class WindowController:
             self._schedule.recorded(activity)
             self._is_iteration_recorded = self.run_warnings.saw_work = True
 
-    def _entry(self, mark: int, kind: Kind | None, reason: Reason) -> Entry:
+    def _entry(self, mark: int, kind: ActivityKind | None, reason: Reason) -> Entry:
         return Entry(mark, self.step_counter.updates, self.step_counter.iterations, kind, reason)
 
     def _open(self) -> None:
@@ -329,7 +329,7 @@ class WindowController:
     def _script_paused(self) -> AbstractContextManager[None]:
         """Defers signals, and pauses the collector, whose frees the stopped profiler would miss."""
         self.signals.defer()
-        return collector_paused()
+        return gc_paused()
 
     def _is_tracer_replaced(self) -> bool:
         return bool(

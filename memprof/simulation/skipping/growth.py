@@ -105,10 +105,12 @@ class Growth:
         as `may_follow`, since a buffer may fill up."""
         if (trend := self._trend()) is None:
             return None
-        matters = trend.rises_until(horizon) * trend.bytes > self._memory.usable * _NOTICEABLE * 10
+        is_significant = (
+            trend.rises_until(horizon) * trend.bytes > self._memory.usable * _NOTICEABLE * 10
+        )
         is_followed = may_follow or self._steps_to_confirm > 0
         if trend.times < _MIN_RISES or (
-            matters and is_followed and not self._memory.has_overflowed
+            is_significant and is_followed and not self._memory.has_overflowed
         ):
             return trend.last + trend.every
         return None

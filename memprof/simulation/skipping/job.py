@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 
-from memprof.recording.script.activity import Work
+from memprof.recording.script.activity import WorkType
 from memprof.semantics.libraries import GENERATING
 from memprof.simulation import locations, optimizers
 from memprof.simulation.device import Device
@@ -72,7 +72,7 @@ class Job:
         self._inputs: defaultdict[int, set[sizes.Largest]] = defaultdict(set)  # in each loop
         self._subjects: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._trained: set[int] = set()
-        self._counts: Counter[Work] = Counter()  # since the last update
+        self._counts: Counter[WorkType] = Counter()  # since the last update
 
     def new_loop(self, site: int) -> Loop:
         return Loop(self, site)
@@ -80,15 +80,15 @@ class Job:
     def cost(self) -> Cost:
         return Cost(self.device.operators, time.monotonic())
 
-    def before_work(self, work: Work, subject: Any, arguments: list[Any]) -> None:
+    def before_work(self, work: WorkType, subject: Any, arguments: list[Any]) -> None:
         """Takes a model call, a backward pass or an update that no other encloses."""
         loops = [loop.working() for loop in hooks.thread.loops]
-        is_new = work is not Work.BACKWARD and self._subjects.get(id(subject)) is not subject
+        is_new = work is not WorkType.BACKWARD and self._subjects.get(id(subject)) is not subject
         if is_new:
             self._subjects[id(subject)] = subject
         trains, has_gradients = bool(getattr(subject, "training", True)), torch.is_grad_enabled()
         is_larger = False
-        if work is Work.CALL and loops:
+        if work is WorkType.CALL and loops:
             # A first iteration may have the prompt, where the others have what was generated.
             kind = id(subject), trains, has_gradients, hooks.thread.loops[-1].iteration == 0
             is_new |= (loops[-1].number, kind) not in self._largest
@@ -104,18 +104,18 @@ class Job:
             loop.is_in_checked_iteration = False
         for each in loops:
             each.note_work(work, is_new, is_larger, has_inner_loop=each is not loops[-1])
-        if work is Work.CALL:
+        if work is WorkType.CALL:
             self._name_phase(id(subject), trains, has_gradients)
-        elif work is Work.UPDATE and not self.has_gradients:
+        elif work is WorkType.UPDATE and not self.has_gradients:
             self.has_gradients = bool(arguments[1:]) or optimizers.has_gradients(subject)
         self._count(work)
 
-    def _count(self, work: Work) -> None:
+    def _count(self, work: WorkType) -> None:
         self.caught_last = None
-        self.clock.milliseconds += 1000 if work is Work.UPDATE else 10
+        self.clock.milliseconds += 1000 if work is WorkType.UPDATE else 10
         self._counts[work] += 1
-        if work is Work.UPDATE:
-            self.accumulation = max(self._counts.pop(Work.BACKWARD, 0), 1)
+        if work is WorkType.UPDATE:
+            self.accumulation = max(self._counts.pop(WorkType.BACKWARD, 0), 1)
             if (
                 not self.first.step_counter.updates
             ):  # these batches came before the optimizer's state

@@ -10,7 +10,7 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType
 from typing import Any, TypeVar
 
-from memprof.recording.holders.program import is_own_file
+from memprof.recording.holders.user_code import is_user_file
 from memprof.semantics import libraries
 from memprof.semantics.frames import short_path
 from memprof.simulation.skipping import hooks
@@ -29,7 +29,7 @@ def install() -> None:
     usual = SourceFileLoader.get_code
 
     def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
-        if is_own_file(loader.path) or libraries.TRAINING_LOOPS.match(name):
+        if is_user_file(loader.path) or libraries.TRAINING_LOOPS.match(name):
             return compile_source(loader.get_data(loader.path), loader.path)
         return usual(loader, name)
 

@@ -15,7 +15,7 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from memprof.recording import tracing
-from memprof.recording.script.activity import Work
+from memprof.recording.script.activity import WorkType
 from memprof.simulation.skipping import loaders, sizes
 from memprof.simulation.skipping.budget import STEPS_WITHOUT_AN_END, Cost
 from memprof.simulation.skipping.conditions import Conditions
@@ -51,7 +51,7 @@ class Skipper:
         self._iteration_of_call, self._calls = -1, 0
         self._larger_in_a_row, self._updates_before = 0, job.first.step_counter.updates
         self.has_updates = self.trains = self.builds_graph = self._holds_epochs = False
-        self._work: set[Work] = set()  # in this step
+        self._work: set[WorkType] = set()  # in this step
         self._is_new = self._is_larger = self._has_met_condition = False
 
     @property
@@ -70,16 +70,18 @@ class Skipper:
         self._has_later_varied |= not is_first and largest.has_varied
         self.builds_graph = builds_graph
 
-    def note_work(self, work: Work, is_new: bool, is_larger: bool, has_inner_loop: bool) -> None:
+    def note_work(
+        self, work: WorkType, is_new: bool, is_larger: bool, has_inner_loop: bool
+    ) -> None:
         if self._check_until:
             self._stop_checking()
         self._work.add(work)
         self._is_new |= is_new
         self._is_larger |= is_larger
-        if work is Work.UPDATE and has_inner_loop:
+        if work is WorkType.UPDATE and has_inner_loop:
             self._holds_epochs |= self._job.first.step_counter.updates > self._updates_before
-        self.has_updates |= work is Work.UPDATE
-        self.trains |= work is not Work.CALL  # a closure's backward is inside the update
+        self.has_updates |= work is WorkType.UPDATE
+        self.trains |= work is not WorkType.CALL  # a closure's backward is inside the update
 
     def between_iterations(self, frame: FrameType) -> bool:
         """Returns False if the loop is to end here."""
@@ -89,7 +91,7 @@ class Skipper:
             if self._check_until:
                 self._go_on_checking(frame)
                 return True
-            if not self._work or (self.has_updates and Work.UPDATE not in self._work):
+            if not self._work or (self.has_updates and WorkType.UPDATE not in self._work):
                 return True
             self._read(frame)
             if not self._is_repeating():

@@ -8,8 +8,8 @@ from types import ModuleType
 import pytest
 
 import memprof
-from memprof.readers.live.torch_versions import CAN_READ_GRAPHS
-from memprof.trace.collector import collector_paused
+from memprof.readers.live.torch_versions import CAN_READ_SAVED_TENSORS
+from memprof.trace.gc_pause import gc_paused
 from tests.support.scripts import PROGRAMS, run
 
 # For each script, its findings: the kind, the holder, and a piece of the fix.
@@ -31,7 +31,7 @@ CAUSES = {
     "view_keeps_storage": [("view", "features[*]", "`.clone()`")],
 }
 
-HIDDEN = pytest.mark.skipif(not CAN_READ_GRAPHS, reason="this torch hides saved tensors")
+HIDDEN = pytest.mark.skipif(not CAN_READ_SAVED_TENSORS, reason="this torch hides saved tensors")
 NAMES = [
     pytest.param(n, marks=[HIDDEN] * ("graph behind" in str(own))) for n, own in CAUSES.items()
 ]
@@ -69,7 +69,7 @@ def recorded(name, monkeypatch, *arguments):
     monkeypatch.setitem(sys.modules, "__main__", main)
     gc.collect()
     # The collector could come on another thread, or just before the last search for holders.
-    with collector_paused(), memprof.record() as recording:
+    with gc_paused(), memprof.record() as recording:
         exec(compile(path.read_text(), path.name, "exec"), vars(main))
     profile = memprof.categorize(recording)
     vars(main).clear()

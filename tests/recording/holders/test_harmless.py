@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import memprof
-from memprof.recording.holders import program, scanner
+from memprof.recording.holders import scanner, user_code
 from memprof.recording.holders.naming import Path, PathNamer
 from memprof.recording.holders.search import Search
 from tests.recording.holders.test_names import SIZE, Slotted, holders, marked
@@ -166,10 +166,10 @@ def test_a_name_evaluates_to_its_tensor(wrappers):
     root = tensor = marked()
     for wrap in wrappers:
         root = wrap(root)
-    search = Search(program.modules(), (type,))
+    search = Search(user_code.modules(), (type,))
     search.follow([(root, Path.root("root"))], 1000)
     (found,) = search.found
-    assert eval(PathNamer(program.modules(), search.parents).path(*found).expression) is tensor
+    assert eval(PathNamer(user_code.modules(), search.parents).path(*found).expression) is tensor
 
 
 def test_a_compiled_model_is_not_compiled_again():

@@ -13,12 +13,14 @@ import torch
 from torch import nn
 
 import memprof
-from memprof.readers.live.torch_versions import CAN_READ_GRAPHS
+from memprof.readers.live.torch_versions import CAN_READ_SAVED_TENSORS
 from tests.support.runs import Loop
 from tests.support.scripts import python
 
 pytestmark = pytest.mark.usefixtures("alone")
-reads_graphs = pytest.mark.skipif(not CAN_READ_GRAPHS, reason="this torch hides saved tensors")
+reads_graphs = pytest.mark.skipif(
+    not CAN_READ_SAVED_TENSORS, reason="this torch hides saved tensors"
+)
 SIZE = 1237
 SHELF = []
 Pair = collections.namedtuple("Pair", "left right")

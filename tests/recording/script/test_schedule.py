@@ -5,12 +5,12 @@ from collections import UserDict
 import pytest
 import torch
 
-from memprof.recording.script.activity import Activity, Kind, Work, describe
-from memprof.recording.script.schedule import Reason, Request, Schedule
+from memprof.recording.script.activity import Activity, ActivityKind, WorkType, describe
+from memprof.recording.script.schedule import Reason, Schedule, ScheduleOptions
 from memprof.recording.script.step_counter import StepCounter, UpdateOutcome
 
-TRAIN, EVALUATE = Kind(Work.CALL, 1), Kind(Work.CALL, 1, False, False)
-UPDATE = Kind(Work.UPDATE, 2)
+TRAIN, EVALUATE = ActivityKind(WorkType.CALL, 1), ActivityKind(WorkType.CALL, 1, False, False)
+UPDATE = ActivityKind(WorkType.UPDATE, 2)
 
 
 @pytest.mark.parametrize(
@@ -33,14 +33,14 @@ def test_an_iteration_includes_every_model_of_a_pipeline():
     step_counter = StepCounter()
     for _ in range(4):
         for model in range(3):
-            step_counter.begin_activity(Kind(Work.CALL, model))
+            step_counter.begin_activity(ActivityKind(WorkType.CALL, model))
     assert step_counter.step == 3
 
 
 def recorded_steps(steps, skip=2, count=3):
     """Each of `steps` lists its calls."""
     step_counter = StepCounter()
-    schedule, found = Schedule(Request(skip, count, None), step_counter), {}
+    schedule, found = Schedule(ScheduleOptions(skip, count, None), step_counter), {}
     for calls in steps:
         for activity in (*calls, Activity(UPDATE)):
             step_counter.begin_activity(activity.kind)
@@ -64,7 +64,9 @@ def test_a_sanity_check_does_not_stand_for_the_evaluation():
 
 
 def test_ever_new_models_neither_record_for_ever_nor_crowd_out_the_evaluation():
-    steps = [[Activity(Kind(Work.CALL, 100 + n))] for n in range(500)] + [[Activity(EVALUATE)]]
+    steps = [[Activity(ActivityKind(WorkType.CALL, 100 + n))] for n in range(500)] + [
+        [Activity(EVALUATE)]
+    ]
     found = recorded_steps(steps)
     assert len(found) < 12 and found[500] is Reason.EVALUATION
 
@@ -75,7 +77,7 @@ def test_a_growing_input_is_recorded_ever_more_rarely():
 
 
 def batch(*shape):
-    return describe(Work.CALL, None, [torch.empty(shape, device="meta")], sys._getframe())
+    return describe(WorkType.CALL, None, [torch.empty(shape, device="meta")], sys._getframe())
 
 
 @pytest.mark.parametrize(
@@ -104,12 +106,12 @@ def test_a_new_optimizer_takes_the_place_of_one_that_is_gone():
 def test_a_batch_is_measured_in_whatever_holds_it():
     batch = {"ids": torch.ones(2, 50), "more": [torch.ones(7)]}
     arguments = [UserDict(ids=torch.ones(3)), batch, torch.nn.Linear(9, 9), "text", None]
-    assert describe(Work.CALL, None, arguments, sys._getframe()).elements == 110
+    assert describe(WorkType.CALL, None, arguments, sys._getframe()).elements == 110
 
 
 def test_a_model_that_joins_a_loop_after_its_cut_is_not_recorded_for_ever():
     step_counter, recorded = StepCounter(), []
-    schedule = Schedule(Request(2, 3, None), step_counter)
+    schedule = Schedule(ScheduleOptions(2, 3, None), step_counter)
     for request in range(100):
         for activity in [Activity(TRAIN), Activity(EVALUATE)][: 1 + (request >= 50)]:
             if (

@@ -7,13 +7,13 @@ import networkx as nx
 import numpy as np
 
 from memprof.analyses.evidence import require_flow
-from memprof.graph.bulk import Builder, each
+from memprof.graph.bulk import Builder, take_items
 from memprof.graph.flow import FlowGraph
 from memprof.graph.phases import PHASES
 from memprof.inference import AllocationTable
 from memprof.trace import Ints
-from memprof.trace.collector import collector_paused
 from memprof.trace.columns import mask_of, run_starts
+from memprof.trace.gc_pause import gc_paused
 
 
 def operator_graph(table: AllocationTable) -> "nx.DiGraph[int]":
@@ -22,7 +22,7 @@ def operator_graph(table: AllocationTable) -> "nx.DiGraph[int]":
     trace, ops = table.trace, table.trace.ops
     is_node = mask_of(np.append(trace.uses.op, trace.allocations.op), len(ops))
     nodes, position, builder = np.flatnonzero(is_node), np.cumsum(is_node) - 1, Builder()
-    with collector_paused():
+    with gc_paused():
         builder.add_nodes(nodes.tolist(), _attributes(table, nodes))
         tails, heads, carried = _edges(table.run_index.flow)
         builder.add_edges(position[tails], position[heads], carried)
@@ -34,7 +34,7 @@ def _attributes(table: AllocationTable, nodes: Ints) -> list[dict[str, Any]]:
     columns = (
         decode(ops.name[nodes]),
         *(column[nodes].tolist() for column in (ops.start, ops.end, ops.thread, ops.sequence)),
-        each(list(map(str, PHASES)), run.phases.of_op[nodes]),
+        take_items(list(map(str, PHASES)), run.phases.of_op[nodes]),
         decode(run.places.op_module[nodes]),
         decode(run.places.op_source[nodes]),
     )
@@ -55,9 +55,9 @@ def _attributes(table: AllocationTable, nodes: Ints) -> list[dict[str, Any]]:
 
 def _edges(flow: FlowGraph) -> tuple[Ints, Ints, list[dict[str, Any]]]:
     """Returns an edge for each pair of operators, with all the tensors that pass between them."""
-    tail, head, tensor = flow.passings()
+    tail, head, tensor = flow.tensor_transfers()
     order = np.lexsort((tensor, head, tail))
-    tail, head, tensors = tail[order], head[order], each(flow.tensors, tensor[order])
+    tail, head, tensors = tail[order], head[order], take_items(flow.tensors, tensor[order])
     first = np.flatnonzero(run_starts(tail, head))
     bounds = pairwise([*first.tolist(), len(tensors)])
     return tail[first], head[first], [{"tensors": tensors[start:stop]} for start, stop in bounds]

@@ -45,7 +45,7 @@ def _is_own(name: str, file: object) -> bool:
     if type(file) is not str:
         return name == "__main__"
     # torch.ops and its like are modules with a made-up, bare file name.
-    return is_own_file(file) and (name == "__main__" or bool(os.path.dirname(file)))
+    return is_user_file(file) and (name == "__main__" or bool(os.path.dirname(file)))
 
 
 def globals_of(name: str) -> dict[Any, Any]:
@@ -54,7 +54,7 @@ def globals_of(name: str) -> dict[Any, Any]:
 
 
 @cache
-def is_own_file(file: str) -> bool:
+def is_user_file(file: str) -> bool:
     return not is_installed(file) and is_users(file)
 
 

@@ -10,9 +10,9 @@ from memprof.analyses.evidence import require_times
 from memprof.analyses.groups import BY_CATEGORY
 from memprof.analyses.timeline import timeline
 from memprof.inference import AllocationTable
-from memprof.semantics.marks import PROFILER_STEP
+from memprof.semantics.trace_patterns import PROFILER_STEP
 from memprof.trace import BEFORE, NEVER, Category, Gaps, Ints, Spans
-from memprof.trace.columns import strictly_rising
+from memprof.trace.columns import strictly_increasing
 from memprof.trace.names import CREATE, DESTROY, PREEXISTING, TIMELINE_FILE_CATEGORIES
 
 NamedSpan = tuple[str, int, int]
@@ -34,7 +34,7 @@ def coalesced_timeline(table: AllocationTable, device: object) -> tuple[Ints, In
     for label in dataframe.columns:
         sizes[:, _file_category(label) + 1] += dataframe[label].to_numpy()
     # Rows that share a microsecond are moved apart, since merging them could lose the peak.
-    return strictly_rising(dataframe.index.to_numpy() // 1000), sizes
+    return strictly_increasing(dataframe.index.to_numpy() // 1000), sizes
 
 
 def raw_timeline(table: AllocationTable, device: object) -> Ints:

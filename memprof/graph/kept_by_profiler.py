@@ -9,12 +9,12 @@ import numpy as np
 
 from memprof.graph.matching import ops_named, under
 from memprof.graph.run_index import RunIndex
-from memprof.semantics.marks import MAKES_COMPRESSED_SPARSE, TRANSFORMED
+from memprof.semantics.trace_patterns import FUNC_TRANSFORM, MAKES_COMPRESSED_SPARSE
 from memprof.trace import BEFORE, Evidence, Mask, pick
 from memprof.trace.columns import mask_of, scatter_max
 
 
-def cannot_tell_wrappers(run: RunIndex) -> bool:
+def may_hide_kept_tensors(run: RunIndex) -> bool:
     """Whether the profiler recorded inputs, but the trace has only their shapes, and so cannot
     identify the tensors that the profiler kept."""
     trace = run.trace
@@ -25,11 +25,11 @@ def maybe_kept_by_profiler(run: RunIndex) -> Mask:
     """For each allocation, whether the profiler may be the reason that it was never freed."""
     trace, lifetimes = run.trace, run.lifetimes
     is_never_freed = lifetimes.is_never_freed & ~lifetimes.is_preexisting
-    in_transform = under(trace, TRANSFORMED)
+    in_transform = under(trace, FUNC_TRANSFORM)
     is_from_transform = pick(in_transform, run.places.made_at, False)
     is_from_transform |= pick(in_transform, trace.allocations.frame, False)
     is_wrapping = pick(in_transform, trace.ops.frame, False)
-    if run.has_flow and is_wrapping.any():
+    if run.has_tensor_ids and is_wrapping.any():
         # The live reader corrects these lifetimes, but an earlier version of memprof did not. In
         # its files, most tensors that the transforms used are never freed, and have no holder.
         is_used = run.usage.used_by(is_wrapping) & ~lifetimes.is_preexisting & ~lifetimes.is_scratch
@@ -42,7 +42,7 @@ def maybe_kept_by_profiler(run: RunIndex) -> Mask:
                 & is_wrapped
                 & ~mask_of(holds.allocation[is_late], len(is_never_freed))
             )
-    if not cannot_tell_wrappers(run):
+    if not may_hide_kept_tensors(run):
         return np.zeros_like(is_never_freed)
     is_sparse = ops_named(trace, MAKES_COMPRESSED_SPARSE)
     is_sparse |= pick(is_sparse, run.autograd.node, False)

@@ -8,7 +8,7 @@ from memprof.trace.columns import mask_of
 from memprof.trace.nesting import outermost, with_ancestors
 
 
-class Unused:
+class UnusedForward:
     """Columns over the operators. `has_run` selects the operators whose backward node ran, and
     `ops` those whose node did not. For those, `call` is the outermost module call in which no node
     ran. It is NONE for a branch that the loss merely ignores."""

@@ -2,7 +2,7 @@
 
 import re
 
-from memprof.semantics.frames import Code
+from memprof.semantics.frames import FramePattern
 
 MEMORY_EVENT, FAILURE_EVENT = "[memory]", "[OutOfMemory]"
 PROFILER_STEP = re.compile(r"ProfilerStep#(\d{1,15})$")
@@ -17,56 +17,60 @@ LIBRARY_SCOPES = re.compile(
 )
 
 MODULE_CALL = "nn.Module: "  # and then the class and the instance's number
-MODULE_CODE = Code(r"torch/nn/modules/module\.py$", "_call_impl$")
-WITH_HOOKS = Code(MODULE_CODE.file, "inner$")  # a module without hooks skips this function
-CONVOLUTION_LAYER = Code(r"torch/nn/modules/conv\.py$", "(_conv_)?forward$")
-BUILDING = Code("", "(__init__|_apply)$")
-BUILDING_A_LAYER = Code("torch/nn/modules/", BUILDING.function)
-MATERIALIZING = Code(r"torch/nn/parameter\.py$", "materialize$")  # a lazy module's tensors
-LOADING_WEIGHTS = Code("", "(from_pretrained|load_state_dict)$")
+MODULE_CODE = FramePattern(r"torch/nn/modules/module\.py$", "_call_impl$")
+WITH_HOOKS = FramePattern(MODULE_CODE.file, "inner$")  # a module without hooks skips this function
+CONVOLUTION_LAYER = FramePattern(r"torch/nn/modules/conv\.py$", "(_conv_)?forward$")
+MODULE_SETUP = FramePattern("", "(__init__|_apply)$")
+TORCH_LAYER_SETUP = FramePattern("torch/nn/modules/", MODULE_SETUP.function)
+MATERIALIZING = FramePattern(r"torch/nn/parameter\.py$", "materialize$")  # a lazy module's tensors
+LOADING_WEIGHTS = FramePattern("", "(from_pretrained|load_state_dict)$")
 # Memory that is allocated in these functions and stays alive is a weight. They match the usual
 # names of loaders' functions, and the threads on which transformers loads weights.
 MAKING_WEIGHTS = (
-    Code("", r"\w*(init|load|create)_\w*(weights?|params|parameters|model)(_|$)"),
-    Code(r"transformers/core_model_loading\.py$", ""),
+    FramePattern("", r"\w*(init|load|create)_\w*(weights?|params|parameters|model)(_|$)"),
+    FramePattern(r"transformers/core_model_loading\.py$", ""),
 )
 MOVING_WEIGHTS = (
-    Code(MODULE_CODE.file, "_apply$"),
-    Code(r"torch/nn/parallel/replicate\.py$", ""),
-    Code(r"accelerate/utils/modeling\.py$", "set_module_tensor_to_device$"),
+    FramePattern(MODULE_CODE.file, "_apply$"),
+    FramePattern(r"torch/nn/parallel/replicate\.py$", ""),
+    FramePattern(r"accelerate/utils/modeling\.py$", "set_module_tensor_to_device$"),
 )
-MULTI_HEAD_ATTENTION = Code(r"torch/nn/functional\.py$", "multi_head_attention_forward$")
-HAS_FAST_PATH = Code(
+MULTI_HEAD_ATTENTION = FramePattern(r"torch/nn/functional\.py$", "multi_head_attention_forward$")
+HAS_FAST_PATH = FramePattern(
     r"torch/nn/modules/transformer\.py$|torch/nn/functional\.py$", "forward$|multi_head"
 )
-TRAINER = Code(r"transformers/trainer\.py$", "")
-LIGHTNING = Code(r"lightning(/pytorch)?/loops/", "")
+TRAINER = FramePattern(r"transformers/trainer\.py$", "")
+LIGHTNING = FramePattern(r"lightning(/pytorch)?/loops/", "")
 # In transformers: the frames of a layer that `gradient_checkpointing_enable` affects, in two
 # versions of the library; a model's forward; and the names of classes that have that method.
-AROUND_A_SWITCHED_LAYER = Code(r"transformers/modeling_layers\.py$", "__call__$")
-IN_A_SWITCHED_LAYER = Code(AROUND_A_SWITCHED_LAYER.file, "forward_with_checkpointing$")
-LIBRARY_MODEL = Code(r"transformers/models/", "forward$")
-HAS_THE_SWITCH = re.compile(r"\w+(Model\w*|For[A-Z]\w+)$")
-TRAINER_EVALUATION = Code(r"transformers/trainer\.py$", "evaluation_loop$")
+CHECKPOINTING_LAYER_CALL = FramePattern(r"transformers/modeling_layers\.py$", "__call__$")
+CHECKPOINTING_LAYER_FORWARD = FramePattern(
+    CHECKPOINTING_LAYER_CALL.file, "forward_with_checkpointing$"
+)
+LIBRARY_MODEL = FramePattern(r"transformers/models/", "forward$")
+SUPPORTS_GRADIENT_CHECKPOINTING = re.compile(r"\w+(Model\w*|For[A-Z]\w+)$")
+TRAINER_EVALUATION = FramePattern(r"transformers/trainer\.py$", "evaluation_loop$")
 # A plain profiler keeps alive the tensors inside `torch.func`'s wrappers and inside compressed
 # sparse tensors. These patterns match the code that creates each.
-TRANSFORMED = Code(r"torch/_functorch/(eager_transforms|vmap)\.py$|torch/_vmap_internals\.py$", "")
+FUNC_TRANSFORM = FramePattern(
+    r"torch/_functorch/(eager_transforms|vmap)\.py$|torch/_vmap_internals\.py$", ""
+)
 MAKES_COMPRESSED_SPARSE = re.compile(
     r"aten::_?(to_)?sparse_([cb]s[rc]|compressed|sampled)|.*\bSparse\w*(mm|Mm)\w*Backward"
 )
-KEY_VALUE_CACHE = Code(r"transformers/cache_utils\.py$", "")
+KEY_VALUE_CACHE = FramePattern(r"transformers/cache_utils\.py$", "")
 
 # The runtime's call, which readers keep as a scope, and the Python code around it.
 GRAPH_LAUNCH = re.compile(r"(cu|cuda|hip)GraphLaunch")
-GRAPH_CODE = Code(r"torch/cuda/graphs\.py$|torch/_inductor/cudagraph_trees\.py$", "")
+GRAPH_CODE = FramePattern(r"torch/cuda/graphs\.py$|torch/_inductor/cudagraph_trees\.py$", "")
 
-WORKSPACE = Code("", "at::cuda::")
+WORKSPACE = FramePattern("", "at::cuda::")
 # The only C++ frames that say what memory is for.
 INFORMATIVE_CPP_FRAMES = re.compile(
     r"torch::autograd::Engine::|at::cuda::\w*(Blas(Lt)?Handle|Workspace)"
 )
 
 
-def class_in(label: str) -> str:
+def class_of_label(label: str) -> str:
     """Returns the class in a module call's label: `Linear` for the profiler's `Linear_3`."""
     return label.rpartition("_")[0]

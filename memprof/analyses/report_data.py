@@ -9,7 +9,7 @@ import numpy as np
 
 from memprof.analyses.devices import rows_on
 from memprof.analyses.timeline import thin, totals
-from memprof.graph.places import is_echo
+from memprof.graph.places import is_duplicate_root_frame
 from memprof.inference import AllocationTable, Rows, alive_at
 from memprof.semantics.frames import is_users
 from memprof.trace import NONE, Frames, Ints, Mask, pick
@@ -49,7 +49,7 @@ def digest(table: AllocationTable, device: str, max_rows: int, max_kinds: int) -
     rows = rows_on(table, device)
     time, level = totals(rows, table.start)
     frames = table.trace.frames
-    is_shown = table.strings.where(frames.file, is_users) & ~is_echo(table.trace)
+    is_shown = table.strings.where(frames.file, is_users) & ~is_duplicate_root_frame(table.trace)
     shown_frame = nearest(frames.parent, is_shown)
     columns = [*(getattr(rows, name) for name in KIND_COLUMNS), pick(shown_frame, rows.frame)]
     kind, examples = group_ids(*columns)

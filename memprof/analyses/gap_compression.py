@@ -7,13 +7,13 @@ import numpy as np
 
 from memprof.inference import AllocationTable
 from memprof.trace import Gaps
-from memprof.trace.clock import cutting, retimed
+from memprof.trace.clock import retimed, time_map_without
 
 _GAP_SHARE, _ALL_GAPS_SHARE = 0.05, 0.3  # of the recorded time
 _TIMED = ("rows", "phases", "steps", "scopes", "gaps", "totals", "ooms")
 
 
-def squeezed(table: AllocationTable) -> AllocationTable:
+def with_compressed_gaps(table: AllocationTable) -> AllocationTable:
     """Returns the table with its gaps compressed. Steps after the last recorded one become a gap
     too."""
     gaps, later = table.gaps, _steps_after(table)
@@ -21,7 +21,7 @@ def squeezed(table: AllocationTable) -> AllocationTable:
         return table
     recorded = table.end - table.start - int((gaps.end - gaps.start).sum())
     width = int(recorded * min(_GAP_SHARE, _ALL_GAPS_SHARE / max(len(gaps), 1))) + 1
-    warp = cutting(np.minimum(gaps.start + width, gaps.end), gaps.end)
+    warp = time_map_without(np.minimum(gaps.start + width, gaps.end), gaps.end)
     tables = {name: retimed(getattr(table, name), warp) for name in _TIMED}
     # The live-tensor scan at a failure is a single moment, which needs some width to be visible.
     end = int(np.append(tables["gaps"].end + width, warp(np.array([table.end]))).max())
