@@ -15,7 +15,10 @@ from tests.readers.test_snapshot import training
 from tests.support import FILES, ROOT, SAMPLE
 from tests.support.runs import Loop, profiled
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    *(ROOT / f"{name}.md" for name in ("README", "CHANGELOG", "CONTRIBUTING")),
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 SCRIPT = """import torch
 from tests.support.runs import Loop
 torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from memprof.semantics.compilers import COMPILED_ENTRY_POINTS, SUBCLASS_KERNEL, TRACING_FILES
+from memprof.semantics.trace_patterns import COMPILED_ENTRY_POINTS, SUBCLASS_KERNEL, TRACING_FILES
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _Function = TypeVar("_Function", bound=Callable[..., Any])

@@ -2,6 +2,7 @@
 
 import pytest
 
+import memprof
 from tests.support import GIB, MIB
 from tests.support.jobs import simulate_job
 
@@ -177,6 +178,7 @@ def test_a_slow_leak_fills_the_card_at_its_step(tmp_path, keeping, per_step):
 def test_growth_that_stops_in_time_fits(tmp_path, code, most):
     verdict = simulate_job(tmp_path, code)
     assert verdict.fits and verdict.allocated == pytest.approx(most * MIB, rel=0.02)
+    assert memprof.load(tmp_path / "result.memprof").peak().bytes > most * MIB / 1.5
 
 
 def test_a_periodic_leak_counts_in_every_epoch(tmp_path):

@@ -53,7 +53,7 @@ def with_preexisting(run: RunIndex, estimate: PreexistingEstimate, rows: Rows) -
         unexplained = counted.allocated - level_at(known, counted.time)
         if len(accelerators) == 1:
             added = _estimated(run, estimate, known, device, room=max(int(unexplained.min()), 0))
-            rows, unexplained = rows.concat(added), unexplained - added.bytes.sum()
+            rows, unexplained = rows.concat(added), unexplained - level_at(added, counted.time)
         rows = rows.concat(untraced_rows(run, device, counted.time, unexplained.clip(0)))
     return rows
 

@@ -59,6 +59,7 @@ class WindowController:
         self._active_thread: int | None = None  # the thread of the latest activity
         self.has_begun = self._has_trained = self._is_iteration_recorded = False
         self._peak_samples = self._oom_count = self._delivered_peak = self._recorded_peak = 0
+        self._peak_of_recorded_step = 0
         self._steps_asked = request.skip + request.steps
         self._simulated_operators, self._operators_at_growth = request.simulated_operators, 0
 
@@ -103,6 +104,7 @@ class WindowController:
         is_due = operators - self._operators_at_growth >= _WINDOW_COST_IN_OPERATORS
         growth = _GROWN if is_due else _GROWN_MUCH
         has_grown = self._counters.total_peak > self._recorded_peak * growth
+        has_grown |= self._counters.total_peak > self._peak_of_recorded_step * _GROWN_MUCH > 0
         self._operators_at_growth = operators if has_grown else self._operators_at_growth
         return has_grown
 
@@ -256,6 +258,8 @@ class WindowController:
         self._peak_samples, self._is_iteration_recorded = 0, False
         self._read_counters(step_counter.updates - 1)
         self._recorded_peak = self._counters.total_peak
+        if window or self._schedule.reason is not None:
+            self._peak_of_recorded_step = self._recorded_peak
         if window and outcome is UpdateOutcome.EXTENDS_FIRST:
             window.entries[:] = [e._replace(updates=0, ends_step=False) for e in window.entries]
         if window:
