@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test thorough lint notebooks benchmarks hooks clean
+.PHONY: demo quick test thorough lint notebooks benchmarks hooks clean
 
 # Analyses recorded samples. Its environment has no torch.
 demo: .venv-demo/.ready
@@ -12,14 +12,17 @@ demo: .venv-demo/.ready
 	@cat demo/summary.txt; echo; head -n 2 demo/simulated.txt
 	@echo; echo "Wrote demo/summary.txt, demo/simulated.txt, demo/memory.png and demo/report.html"
 
+quick: .venv/.ready
+	.venv/bin/pytest -q -n 2 --dist loadgroup --quick -m "not thorough and not slow"
+
 # Many tests start a process, and some environments forbid those to cache their bytecode.
 test: .venv/.ready
 	.venv/bin/python -m compileall -q memprof
 	.venv/bin/pytest -q -n 2 --dist loadgroup -m "not thorough"
 
-# Slow variants of what `test` covers, which would take it past a quarter of an hour.
+# Slow variants of what `test` covers, which would take it past ten minutes.
 thorough: .venv/.ready
-	.venv/bin/pytest -q -n 2 -m thorough
+	.venv/bin/pytest -q -n 2 --dist loadgroup -m thorough
 
 lint: .venv/.ready
 	.venv/bin/ruff check .

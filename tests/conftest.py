@@ -1,5 +1,9 @@
 import gc
+import multiprocessing.process
 import os
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -8,6 +12,7 @@ from hypothesis import HealthCheck, settings
 import memprof
 from tests.support import SAMPLE
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests already run on every core
 pytest_plugins = ["pytester"]
 settings.register_profile(
     "seeded",
@@ -17,6 +22,39 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="skip the tests that start Python")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def skip_at_a_process(pytestconfig):
+    """With --quick, a test is skipped at the moment at which it would start one."""
+    start = subprocess.Popen.__init__
+
+    def skip(*_):
+        pytest.skip("it starts a process")
+
+    def start_unless_slow(process, command, *arguments, **options):
+        if sys.executable in str(command):
+            skip()
+        start(process, command, *arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if pytestconfig.getoption("quick"):
+            patch.setattr(subprocess.Popen, "__init__", start_unless_slow)
+            patch.setattr(multiprocessing.process.BaseProcess, "start", skip)
+            patch.setattr(ProcessPoolExecutor, "submit", skip)
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def earlier_objects_frozen():
+    """`record()` and `gc.collect()` would walk through every library, and find the tensors of
+    other modules' tests."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -36,5 +74,3 @@ def alone():
     """Hides the tensors of earlier tests from `record()`."""
     gc.collect()
     gc.freeze()
-    yield
-    gc.unfreeze()

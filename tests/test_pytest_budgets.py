@@ -24,6 +24,7 @@ def outcomes(tmp_path_factory):
     }
 
 
+pytestmark = pytest.mark.xdist_group("budgets")  # they share one run of pytest
 EXPECTED = {
     "test_on_a_thread": f"{OVER}.*all threads on cpu is 20.0 MiB",
     "test_on_a_thread_that_python_does_not_know": f"{OVER}.*all threads on cpu is 20.0 MiB",

@@ -69,8 +69,8 @@ def caveat(table: AllocationTable, limit: int, device: object = None) -> str | N
     """Returns the reason that a peak within `limit` would not prove that the run fits, or None."""
     if table.has_failed:
         return "the run ran out of memory, so its true peak is unknown. See `memprof summary`."
-    if (simulation := table.trace.simulation) and simulation.gaps:
-        return f"the simulation did not reach {'; or '.join(simulation.gaps)}."
+    if (simulation := table.trace.simulation) and simulation.omitted_parts:
+        return f"the simulation did not reach {'; or '.join(simulation.omitted_parts)}."
     if table.trace.has(Evidence.KERNELS) and device is None and devices(table) == ["cpu"]:
         return "it ran on a GPU, but has only CPU memory. Pass --device cpu to check that."
     name = choose(table, device)

@@ -1,4 +1,4 @@
-"""The result classes that users get. They add docs, text, HTML and plots to the analyses' own."""
+"""The result classes that users get. They wrap the analyses' results in text, HTML and plots."""
 
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any, Self

@@ -74,8 +74,8 @@ class Places:
 
 
 def _first_runs(trace: Trace, autograd: Autograd) -> Ints:
-    """Maps each operator to itself, or to the forward operator that it repeats under a reentrant
-    checkpoint if it has no stack of its own. The Python tracer misses a GPU's backward thread
+    """Maps each operator that a reentrant checkpoint recomputes without a stack to its original.
+    Others map to themselves. The Python tracer misses a GPU's backward thread
     during the pass that starts that thread."""
     ops, found = trace.ops, np.arange(len(trace.ops))
     is_direct = autograd.is_inside & (ops.parent == autograd.function) & (autograd.forward >= 0)

@@ -30,13 +30,16 @@ def find_steps(trace: Trace, phases: Phases) -> Steps:
         return Steps(spans, trace.iterations.time[trace.iterations.loop == 0])
     marks = scopes_named(trace, PROFILER_STEP)
     marks = marks.take(np.argsort(marks.end, kind="stable"))
+    ends = _last_updates(trace, phases)
+    # record() always opens a first mark. If the loop never calls step(), it covers every step.
+    if len(marks) == 1 and trace.strings.texts[marks.name[0]].endswith("#0") and len(ends) > 2:
+        marks = Spans.of()
     # Only their ends are used: torch 2.5 moves the start of a mark to the next prof.step().
     if len(marks) > 1 and not (trace.ops.start >= marks.end[-2]).any():
         marks = marks.take(np.arange(len(marks) - 1))  # opened by the loop's last prof.step()
     if len(marks):
         number = trace.strings.map(marks.name, lambda name: int(name.partition("#")[2]))
         return Steps(_tiled(trace, number, marks.end[:-1] + 1), marks.end)
-    ends = _last_updates(trace, phases)
     goes_on = len(ends) == 0 or (trace.ops.start[phases.runs_model] > ends[-1]).any()
     later_starts = (ends if goes_on else ends[:-1]) + 1
     return Steps(_tiled(trace, np.arange(len(later_starts) + 1), later_starts), ends)

@@ -27,7 +27,7 @@ class InterruptibleRecording:
     def __init__(self) -> None:
         self.result: Recording | None = None
         self.was_interrupted = False  # by another profiler, for some or all of the time
-        self.had_threads = False  # whose allocations the profiler does not see
+        self.had_threads = False  # other threads ran, and the profiler misses their allocations
         self._running: Recording | None = None
         self._thread, self._patches = threading.get_ident(), ExitStack()
 

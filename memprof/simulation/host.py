@@ -152,6 +152,6 @@ def _propagate_blank(name: str, arguments: Any, options: Any) -> Tensor | None:
     if not (any(map(is_blank, large)) or (large and _is_loading_weights())):
         return None
     with torch_internals.unobserved():
-        on_meta = map_tensors(partial(torch.empty_like, device="meta"), arguments, everywhere=True)
+        on_meta = map_tensors(partial(torch.empty_like, device="meta"), arguments, any_device=True)
         like = operator_named(name)(*on_meta, **options)
     return leave_blank(torch.empty_like(like, device="cpu"))

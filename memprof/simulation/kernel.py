@@ -207,7 +207,7 @@ def _on_meta(value: Any) -> Any:
             return tensor
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
-    return map_tensors(moved, value, everywhere=True)
+    return map_tensors(moved, value, any_device=True)
 
 
 def _require_one_type(name: str, tensors: list[Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""Simulating rank 0 alone. Collectives send nothing, and assume that all ranks hold the same."""
+"""Simulating rank 0 alone. Collectives send nothing, and assume equal values on all ranks."""
 
 import inspect
 import os

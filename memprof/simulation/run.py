@@ -58,9 +58,9 @@ class SimulationRun:
 
     def __init__(self, config: SimulationConfig, files: ResultFiles) -> None:
         self._config, self._files, self._process = config, files, os.getpid()
-        # First, since the profiler keeps for good the `sys.path` by which it shortens file names.
+        # This comes first, because the profiler caches `sys.path` once to shorten file names.
         self._program = Program(config.command[0], config.command[1:], config.is_module)
-        self._has_placeholders = True  # the self-test's do not count
+        self._has_placeholders = True  # ignores the placeholders of the self-test
         self._device = setup.install(config.gpu, config.ranks or 1, self)
         self._first = FirstSteps(self._device, config.skip + config.steps)
         self._coverage = Coverage(self._write_progress)
@@ -70,7 +70,7 @@ class SimulationRun:
         request = ScheduleOptions(
             config.skip, config.steps, config.seconds, lambda: self._device.operators
         )
-        self._session = Session(request, self._keep, self.refuse, self)
+        self._session = Session(request, self._store_trace, self.refuse, self)
         self._trace: Trace | None = None
         self._ending = Ending()
         self._is_working = self._has_placeholders = self._has_timer = False
@@ -95,7 +95,7 @@ class SimulationRun:
         self._program.run(self._script_ended, rewrite.compile_source)
 
     def before_work(self, work: WorkType, subject: object, arguments: list[Any]) -> None:
-        """Stopping only before more work lets a script that has none left end by itself."""
+        """Checks the limits before new work, so that a finished script exits normally."""
         if reason := self._limits.reason_to_stop():
             self._stop(reason)
         self.on_placeholders()
@@ -124,8 +124,8 @@ class SimulationRun:
     def on_out_of_memory(self, requested: int, levels: Levels) -> None:
         self._verdict.note_overflow(requested, levels, self._session.has_begun)
         if not torch_internals.report_failure(requested, levels.allocated, levels.reserved):
-            spared = torch.OutOfMemoryError(f"Tried to allocate {requested} bytes.")
-            self._session.note_exception(spared, is_fatal=False)
+            unraised = torch.OutOfMemoryError(f"Tried to allocate {requested} bytes.")
+            self._session.note_exception(unraised, is_fatal=False)
 
     def note_projected_overflow(self, place: str, step: int, bytes_per_step: int) -> None:
         self._verdict.note_projected_overflow(place, step, bytes_per_step)
@@ -169,7 +169,7 @@ class SimulationRun:
             if self._first.updates:
                 self._coverage.phases["a checkpoint"] = None
             notes = self._device.notes
-            was_paused, notes.is_paused = notes.is_paused, True  # saving makes no choice by a value
+            was_paused, notes.is_paused = notes.is_paused, True  # saving never branches on values
             try:
                 return save(*arguments, **options)
             finally:
@@ -187,7 +187,7 @@ class SimulationRun:
     def _write_progress(self, text: str) -> None:
         self._files.progress.write_text(text)
 
-    def _keep(self, trace: Trace) -> None:
+    def _store_trace(self, trace: Trace) -> None:
         self._trace = trace
 
     def _script_ended(self, error: BaseException | None) -> None:

@@ -34,7 +34,7 @@ _report_failure = _function(_c10, "_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6D
 
 
 class _SharedPointer(ctypes.Structure):
-    _fields_ = [("words", _pointer * 3)]  # one too many, so that it is returned through memory
+    _fields_ = [("words", _pointer * 3)]  # a third word makes the ABI return it by pointer
 
 
 _INFO, _KIND = "_ZN3c1020ThreadLocalDebugInfo", "ENS_13DebugInfoKindE"

@@ -16,14 +16,14 @@ SHAPED = (
 )
 
 
-def map_tensors(change: Callable[[Tensor], Any], value: Any, everywhere: bool = False) -> Any:
+def map_tensors(change: Callable[[Tensor], Any], value: Any, any_device: bool = False) -> Any:
     """`value`, with each simulated tensor in it replaced, or with every tensor."""
     if isinstance(value, Tensor):
-        return change(value) if everywhere or value.is_cuda else value
+        return change(value) if any_device or value.is_cuda else value
     if type(value) in (list, tuple):
-        return type(value)(map_tensors(change, each, everywhere) for each in value)
+        return type(value)(map_tensors(change, each, any_device) for each in value)
     if type(value) is dict:
-        return {name: map_tensors(change, each, everywhere) for name, each in value.items()}
+        return {name: map_tensors(change, each, any_device) for name, each in value.items()}
     return value
 
 

@@ -79,7 +79,7 @@ class Simulation:
     file_changes: FileChanges | None = None  # None if the script was not isolated
 
     @property
-    def gaps(self) -> tuple[str, ...]:
+    def omitted_parts(self) -> tuple[str, ...]:
         """The parts of the job that the verdict leaves out."""
         if self.not_reached is None:
             return ("the rest of the script",) if self.extent else ()
@@ -104,7 +104,7 @@ class Simulation:
 class Trace:
     """The recorded facts. A source with less evidence leaves tables and columns empty."""
 
-    source: str  # "profiler", "chrome", "snapshot", "timeline" or "rpc". It is only saved.
+    source: str  # "profiler", "chrome", "snapshot", "timeline" or "rpc". No logic reads it.
     evidence: frozenset[Evidence]
     start: int
     end: int

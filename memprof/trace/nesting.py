@@ -12,7 +12,7 @@ def parents(start: Ints, end: Ints, thread: Ints) -> Ints:
     above = np.arange(len(order)) - 1
     above[1:][threads[1:] != threads[:-1]] = NONE
     pending = np.flatnonzero(ends[above] < ends[:-1])
-    while len(pending):  # intervals that a too-short candidate skipped are too short as well
+    while len(pending):  # if a candidate ends too early, so do the intervals that it skipped
         above[pending] = above[above[pending]]
         pending = pending[ends[above[pending]] < ends[pending]]
     found = np.empty(len(order), np.int64)

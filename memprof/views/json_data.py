@@ -78,7 +78,7 @@ def _verdict(found: Simulation) -> dict[str, Any]:
         "context_bytes": found.context,
         "room_bytes": found.room,
         "covered": found.extent or "the whole script",
-        "not_reached": list(found.gaps),
+        "not_reached": list(found.omitted_parts),
         "failing_step": found.shortfall and found.shortfall.step,
         "changed_files": found.file_changes and sum(vars(found.file_changes).values()),
     }

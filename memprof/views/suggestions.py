@@ -6,7 +6,7 @@ from memprof.units import format_duration, format_size
 from memprof.views.common import note_parts
 from memprof.views.document import Listing, Paragraph, Part
 
-_COSTS = {"free": "Free", "time": "Costs time", "training": "Changes training"}
+_COSTS = {"free": "No cost", "time": "Costs time", "training": "Changes training"}
 
 
 def suggestion_parts(table: pd.DataFrame) -> list[Part]:

@@ -75,5 +75,5 @@ def _findings(found: Summary, limit: int | None) -> list[Part]:
         ]
         sentences.append(f"{len(rest)} more in findings() or --json: {', '.join(named)}.")
     if found.leaks is None:
-        sentences.append("To check for leaks, record at least three steps.")
+        sentences.append("To check for leaks, record three or more steps.")
     return [*parts, *([Paragraph("", " ".join(sentences))] if sentences else [])]

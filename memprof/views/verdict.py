@@ -15,14 +15,14 @@ def qualified(noun: str, is_predicted: bool, is_simulated: bool) -> str:
 def verdict(found: Simulation) -> list[Part]:
     where = f"{found.gpu}{f', as one of {found.ranks:,} ranks' if found.ranks > 1 else ''}"
     covered = f"covers {found.extent or 'the whole script'}."
-    covered += f" Not reached: {'; '.join(found.gaps)}." if found.gaps else ""
+    covered += f" Not reached: {'; '.join(found.omitted_parts)}." if found.omitted_parts else ""
     peaks = f"{size(found.allocated)} allocated and {size(found.reserved)} reserved"
     context = f"{size(found.context)} assumed for CUDA's context{' and NCCL' * (found.ranks > 1)}"
     if (failure := found.shortfall) is None:
         room = f"{size(found.room)} of {size(found.memory)} is left"
         if (cache := found.reserved - found.allocated) > max(found.room, found.allocated):
             room += f", beside {size(cache)} of cache that PyTorch frees as needed"
-        lead = f"Fits on {where} (simulated){' as far as it ran' * bool(found.gaps)}:"
+        lead = f"Fits on {where} (simulated){' as far as it ran' * bool(found.omitted_parts)}:"
         return [
             Paragraph(lead, f"that {covered}"),
             Paragraph("", f"The peak is {peaks}. With {context}, {room}."),

@@ -19,7 +19,7 @@ from tests.support.findings import of_kind, recorded
 from tests.support.runs import Loop
 
 SAMPLES = sorted(
-    [*FILES.iterdir(), *(ROOT / "data").glob("*.memprof"), *(ROOT / "data").glob("*.pickle.gz")]
+    [*FILES.glob("*.*"), *(ROOT / "data").glob("*.memprof"), *(ROOT / "data").glob("*.pickle.gz")]
 )
 
 

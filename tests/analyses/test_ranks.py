@@ -36,6 +36,7 @@ def test_local_processes(folder):
     check(memprof.compare_ranks(sorted(folder.iterdir())).to_dict("records"))
 
 
+@pytest.mark.slow
 def test_a_dask_cluster(folder, capsys):
     distributed = pytest.importorskip("distributed")
     options = {"n_workers": 1, "host": "127.0.0.1", "dashboard_address": None}

@@ -8,6 +8,7 @@ import signal
 import pytest
 
 import memprof
+from tests.support import thorough
 from tests.support.scripts import LOOP_WEIGHTS, line_in, python, run, script
 
 # torch's log lines start with the time and the process, and Kineto's own depend on who started it.
@@ -16,7 +17,8 @@ STAMP = re.compile(r"^(\w\d{4} [\d:.]+ \d+ |(USDT|ERROR):\d{4}-.*\n|memprof: .*\
 
 def beside_python(folder, *command, **variables):
     """Gives the output under memprof, once it is found the same up to the summary."""
-    plain, recorded = python(folder, *command, **variables), run(folder, *command, **variables)
+    plain = python(folder, *command, **variables)
+    recorded = run(folder, *command, fresh=True, **variables)
     assert recorded.returncode == plain.returncode, recorded.stderr
     assert re.split("^Peak ", recorded.stdout, flags=re.MULTILINE)[0] == plain.stdout
     assert STAMP.sub("", recorded.stderr) == STAMP.sub("", plain.stderr)
@@ -62,9 +64,7 @@ def test_no_tensor_lives_longer(tmp_path):
     [
         pytest.param(("module", "inductor"), marks=pytest.mark.thorough),
         ("module", "aot_eager"),
-        ("functions", "aot_eager"),
-        ("step", "eager"),
-        ("transforms", "eager"),
+        *thorough(("functions", "aot_eager"), ("step", "eager"), ("transforms", "eager")),
     ],
 )
 def test_the_compiler_makes_the_same_graphs(tmp_path, arguments):
@@ -98,7 +98,7 @@ def test_workers_and_long_work_in_python_run_without_the_profiler(tmp_path):
     assert leak["bytes_per_step"] == 4 * 256 * 4 and leak["source"].startswith("workers.py")
 
 
-@pytest.mark.parametrize("way", ["thread", "pool", "daemon"])
+@pytest.mark.parametrize("way", ["thread", *thorough("pool", "daemon")])
 def test_training_on_another_thread_is_recorded(tmp_path, way):
     assert beside_python(tmp_path, script("threaded.py"), way).returncode == 0
     profile, batch = saved(tmp_path), 4096 * 256 * 4

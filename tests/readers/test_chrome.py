@@ -29,6 +29,15 @@ def test_categories_are_inferred_and_say_so(real):
     assert labelled["reason"].str.startswith("inferred").all() and "inferred" in profile.notes[-2]
 
 
+def test_a_recording_that_never_calls_step_keeps_its_steps_when_exported(tmp_path):
+    loop = Loop()
+    with memprof.record() as recording:
+        for _ in range(4):
+            loop.step()
+    recording.export_chrome_trace(str(tmp_path / "trace.json"))
+    assert set(memprof.load(tmp_path / "trace.json").allocations["step"].dropna()) == {0, 1, 2, 3}
+
+
 def test_converting_is_thirty_times_smaller(real, tmp_path):
     real[1].save(tmp_path / "run.memprof")
     assert (tmp_path / "run.memprof").stat().st_size * 30 < len(real[0])

@@ -48,7 +48,7 @@ def blames_profiler(profile):
 
 @releases
 @pytest.mark.parametrize("name", RESULTS)
-def test_the_peak_is_that_of_the_unprofiled_program(name):
+def test_the_peak_is_that_of_the_unprofiled_program(name, alone):
     expected = true_peak(lambda: training(name))
     gc.collect()
     with memprof.record() as recording:

@@ -100,7 +100,7 @@ def test_a_script_that_saves_leaves_the_real_checkpoint(tmp_path):
     (tmp_path / "model.pt").write_bytes(b"real")
     done = simulate(tmp_path, "--gpu L4 --time-limit 10", "mlp.py", 8192, "save")
     assert done.returncode == 0 and "and a checkpoint" in done.stdout.splitlines()[1]
-    assert "The script would have changed 1 file (1 modified)." in done.stdout
+    assert "The script would have changed at least 1 file (1 modified)." in done.stdout
     assert (tmp_path / "model.pt").read_bytes() == b"real" and line("save") not in done.stdout
 
 

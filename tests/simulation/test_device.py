@@ -249,7 +249,7 @@ def test_recurrent_layers_run_with_a_note(kind):
     scores = layer(placeholder(6, 2, 512))[0].log_softmax(2)
     F.ctc_loss(scores, torch.ones(2, 3, dtype=torch.long).cuda(), [6, 6], [3, 3]).backward()
     assert all(each.grad.shape == each.shape for each in layer.parameters())
-    assert "step by step" in notes()
+    assert "one time step at a time" in notes()
 
 
 @on_gpu

@@ -7,7 +7,7 @@ import re
 import pytest
 
 import memprof
-from tests.support import GIB
+from tests.support import GIB, thorough
 from tests.support.ranks import run_ranks
 from tests.support.scripts import simulate
 
@@ -61,7 +61,7 @@ def real_ranks(tmp_path_factory):
 
 
 @pytest.mark.xdist_group("simulated ranks")
-@pytest.mark.parametrize("kind", ["ddp", "fsdp2", "tensor"])
+@pytest.mark.parametrize("kind", ["fsdp2", *thorough("ddp", "tensor")])
 def test_one_simulated_rank_has_a_real_ones_categories(tmp_path, real_ranks, kind):
     options = "--gpu L4 --ranks 2 --json"
     summary(tmp_path, options, "parallel.py", kind, CUBLAS_WORKSPACE_CONFIG=":0:0")

@@ -61,8 +61,8 @@ def altered(rows, alterations, random):
 def test_labels_stay_on_estimated_rows_when_the_estimate_changes(folder, name, alterations, seed):
     random, estimate = np.random.default_rng(seed), building.with_preexisting
 
-    def another_estimate(run, recorded):
-        added = estimate(run, recorded).take(slice(len(recorded), None))
+    def another_estimate(run, found, recorded):
+        added = estimate(run, found, recorded).take(slice(len(recorded), None))
         guesses = added.take(added.category != run.strings.find(Category.UNTRACED))
         rows, totals = recorded.concat(altered(guesses, alterations, random)), run.trace.totals
         if (device := run.strings.find("cuda:0")) < 0:

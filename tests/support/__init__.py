@@ -3,6 +3,8 @@
 import inspect
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 FILES = ROOT / "tests" / "files"
 SAMPLE = ROOT / "data" / "transformer.memprof"
@@ -20,3 +22,8 @@ def line_of(marker):
 def level_at(profile, time, device=None):
     timeline = profile.timeline(device)
     return timeline[timeline.index <= time].iloc[-1]
+
+
+def thorough(*values):
+    """Marks these values of a parameter for `make thorough`."""
+    return [pytest.param(each, marks=pytest.mark.thorough) for each in values]

@@ -50,6 +50,7 @@ def _names_in(file):
 def _call(file, name, arguments, options):
     function = inspect.unwrap(_names_in(file)[name])
     gc.collect()
+    gc.freeze()  # so that the next collection, and record(), need not walk through libraries
     device().reset()
     return function(*arguments, **options)
 

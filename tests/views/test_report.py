@@ -14,7 +14,7 @@ from memprof.api import report_data
 from tests.support import MIB, ROOT, made
 from tests.support.findings import recorded
 
-pytestmark = pytest.mark.xdist_group("browser")
+pytestmark = [pytest.mark.xdist_group("browser"), pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

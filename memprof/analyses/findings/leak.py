@@ -186,7 +186,7 @@ def _fix(holder: Holder | None, is_mostly_graph: bool, made_at: str | None) -> s
         return f"Call `{holder.detail}`, or give that cache a small `maxsize`."
     if is_mostly_graph:
         place = f", made at {made_at}" if made_at else ""
-        return f"Call `.detach()` or `.item()` on what goes into {where}{place}."
+        return f"Call `.detach()` or `.item()` on each value before it is added to {where}{place}."
     if holder and holder.via == HeldThrough.HOOK:
         return f"Clear {where} after use. Register the hook once, or `remove()` its handle."
     return (

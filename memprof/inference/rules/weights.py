@@ -1,6 +1,6 @@
 """The passes for weights that the source does not report, and for copies that resemble weights.
 
-A weight outlives the passes that use it, as a data set does. What sets it apart is that it is
+Weights and data sets both outlive forward and backward. What sets a weight apart is that it is
 trained, or is passed where a layer takes its weight. If modules or optimizers list their weights,
 the weaker evidence is more likely to select data, and is not used.
 """

@@ -38,7 +38,7 @@ def shard(step: Step, ranks: int) -> Step:
     require_eager(table)
     units = FsdpUnits(step)
     step = step.with_note(
-        f"Assumes fully_shard on the model, after these layers: {units.layer_names}."
+        f"Assumes fully_shard on each layer in {units.layer_names}, and then on the whole model."
     )
     step = step.with_caveat(step.facts.is_convolution_scratch, CONVOLUTION_CAVEAT)
     step = step.without_tensors(step.labelled(Category.COMMUNICATION))  # DDP's buckets

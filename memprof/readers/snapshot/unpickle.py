@@ -58,9 +58,9 @@ def _load(content: bytes, budget: MemoryBudget) -> Any:
 
     The check takes as long as loading. With a cap, it is needed only if the cap is exceeded.
     """
-    usual = _SPARE_BYTES + _USUAL_EXPANSION * len(content)
-    if budget.has_room(usual) and len(content) <= _USUAL_COMPRESSION * budget.file_size:
-        with _memory_cap(usual) as is_capped, suppress(MemoryError):
+    expected_bytes = _SPARE_BYTES + _USUAL_EXPANSION * len(content)
+    if budget.has_room(expected_bytes) and len(content) <= _USUAL_COMPRESSION * budget.file_size:
+        with _memory_cap(expected_bytes) as is_capped, suppress(MemoryError):
             if is_capped:
                 return _RestrictedUnpickler(_FullyPeekable(content)).load()
     check_pickle(content, budget)
