@@ -24,6 +24,19 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# These record whole models, or run hundreds of examples. `make quick` leaves them out.
+SLOW_MODULES = """causes held_memory large_results leaks_and_graphs new_kind one_verdict leaks
+advice batch unexecuted_branches variables what_if by_the_graph preexisting_memory preexisting_state
+sizes names harmless wrappers bad_files saved_labels properties docs"""
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.stem.removeprefix("test_") in SLOW_MODULES.split():
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="skip the tests that start Python")
 

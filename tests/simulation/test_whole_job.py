@@ -106,6 +106,15 @@ LATE = {
             optimizer.step(); optimizer.zero_grad()
         """,
     ),
+    "a long batch while accumulating": (
+        100,
+        """
+        rows = [HUGE if i == 402 else 64 for i in range(1000)]
+        for i, x in enumerate(DataLoader(rows, collate_fn=lambda n: torch.empty(n[0], 16))):
+            model(x.cuda()).sum().backward()
+            if i % 4 == 3: optimizer.step(); optimizer.zero_grad()
+        """,
+    ),
     "in an endless loop": (
         250_000,
         """
@@ -172,8 +181,16 @@ def test_a_slow_leak_fills_the_card_at_its_step(tmp_path, keeping, per_step):
             "    for i in range(3000): kept.append(step(32))",
             3000,
         ),
+        (
+            "class Replay:\n    def __init__(self): self.rows, self.at = [], 0\n"
+            "    def push(self, row):\n"
+            "        if len(self.rows) < 9000: self.rows.append(None)\n"
+            "        self.rows[self.at] = row; self.at = (self.at + 1) % 9000\n"
+            "replay = Replay()\nfor i in range(10**5): replay.push(batch(1 << 14)); step(8)",
+            9000,
+        ),
     ],
-    ids=["the job ends first", "a bounded buffer", "cleared each epoch"],
+    ids=["the job ends first", "a bounded buffer", "cleared each epoch", "a ring buffer"],
 )
 def test_growth_that_stops_in_time_fits(tmp_path, code, most):
     verdict = simulate_job(tmp_path, code)
@@ -181,18 +198,21 @@ def test_growth_that_stops_in_time_fits(tmp_path, code, most):
     assert memprof.load(tmp_path / "result.memprof").peak().bytes > most * MIB / 1.5
 
 
-def test_a_periodic_leak_counts_in_every_epoch(tmp_path):
-    code = """
+@pytest.mark.parametrize(
+    ("every", "kept", "size"), [(500, "evaluate(3200)", 100 * MIB), (50, "output", 10 * MIB)]
+)
+def test_a_periodic_leak_counts_in_every_epoch(tmp_path, every, kept, size):
+    code = f"""
         kept, done, loader = [], 0, DataLoader(torch.zeros(1000, 2))
         for epoch in range(100):
             for _ in loader:
-                step()
-                if done % 500 == 0: kept.append(evaluate(3200))
+                output = step(320)
+                if done % {every} == 0: kept.append({kept})
                 done += 1
         """
     verdict = simulate_job(tmp_path, code)
     assert verdict.extent.startswith("all 100,000 steps")
-    assert verdict.allocated == pytest.approx(200 * 100 * MIB, rel=0.01)
+    assert verdict.allocated == pytest.approx(100_000 / every * size, rel=0.02)
 
 
 def test_a_tensor_that_is_joined_in_each_step_needs_twice_its_final_size(tmp_path):

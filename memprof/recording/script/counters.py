@@ -53,7 +53,8 @@ class Counters:
     @property
     def total_peak(self) -> int:
         """The sum of every accelerator's peak."""
-        return sum(self._run_peaks.values())
+        peaks = self._run_peaks.items()
+        return sum(max(peak, self._step_peaks.get(device, 0)) for device, peak in peaks)
 
     def sample_peaks(self) -> None:
         """Reads the peaks in the middle of a step, since the script may reset them at any time."""

@@ -100,6 +100,7 @@ class WindowController:
         """
         if self._simulated_operators is None:
             return False
+        self._counters.sample_peaks()  # skipped steps may just have raised them
         operators = self._simulated_operators()
         is_due = operators - self._operators_at_growth >= _WINDOW_COST_IN_OPERATORS
         growth = _GROWN if is_due else _GROWN_MUCH

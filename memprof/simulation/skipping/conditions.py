@@ -78,6 +78,7 @@ class Conditions:
         self._aim: Change | None = None
         self._since = next(_order)
         self._level: int | None = None
+        self._fired: dict[Key, int] = {}  # in the last step, with the bytes that it gained
         self.unreached: set[int] = set()  # sites whose operands skipping does not move
 
     def forget_unread(self) -> None:
@@ -85,13 +86,19 @@ class Conditions:
 
     def read(self, iteration: int, level: int) -> None:
         """Takes the end of a step, and the bytes allocated then."""
+        gained = 0 if self._level is None else level - self._level
+        # What a step keeps shows only in the next, if a variable held it anyway.
+        for key, earlier in self._fired.items():
+            _gain_at_multiple[key] = _gain_at_multiple[key][0], earlier + gained
+        self._fired = {}
         for key, (order, left, right) in list(_latest.items()):
             if order > self._since:
                 self._add(key, _Point(iteration, float(left), float(right)))
                 times, gain = _gain_at_multiple.get(key, (0, 0))
                 if times != _multiples[key]:
-                    gain = gain if self._level is None else level - self._level
-                    _gain_at_multiple[key] = _multiples[key], gain
+                    _gain_at_multiple[key] = _multiples[key], max(gain, gained)
+                    if self._level is not None:
+                        self._fired[key] = gained
         if self._aim and self._aim.iteration <= iteration:
             self._failed_tries[self._aim.key] += 1
         self._aim, self._level = None, level

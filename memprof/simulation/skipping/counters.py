@@ -1,7 +1,8 @@
 """Moving a loop's counters on, and lengthening its lists, by the iterations that it skips.
 
-They are found among the variables of the loop's frame, in small dicts there, and among attributes
-that the script updates or tests. Nothing here keeps an object of the script's alive.
+They are found among the variables of the loop's frame, in small dicts and the script's own objects
+there, and among attributes that the script updates or tests.
+Nothing here keeps an object of the script's alive.
 """
 
 import ctypes
@@ -16,6 +17,7 @@ from itertools import cycle, islice
 from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any
 
+from memprof.recording.holders.user_code import is_user_file
 from memprof.simulation.skipping.conditions import slope
 
 _LISTS = (list, deque)
@@ -100,12 +102,23 @@ def _places(variables: _Namespace) -> Iterator[tuple[Hashable, _Namespace, Any]]
         inner = vars(value) if type(value) is SimpleNamespace else value
         if type(inner) in (dict, defaultdict) and len(inner) <= _LARGEST_DICT:
             spaces.append((name, inner, [key for key in inner if type(key) is str]))
+        elif _is_users_object(value):
+            own = _namespace(value)
+            spaces.append((id(value), own, [key for key in own if type(own[key]) in _LISTS]))
     for (identity, name), owner in list(_attributes.items()):
         spaces.append((identity, _namespace(owner()), [name]))
-    for prefix, space, names in spaces:
-        for name in names:
-            if type(space.get(name)) in (int, *_LISTS):
-                yield (prefix, name), space, name
+    places = {
+        (prefix, name): space
+        for prefix, space, names in spaces
+        for name in names
+        if type(space.get(name)) in (int, *_LISTS)
+    }
+    return ((key, space, key[1]) for key, space in places.items())
+
+
+def _is_users_object(value: object) -> bool:
+    file = getattr(sys.modules.get(type(value).__module__), "__file__", None)
+    return isinstance(file, str) and is_user_file(file)
 
 
 @contextmanager

@@ -144,7 +144,9 @@ class Growth:
         peak = self._next_peak() + count * self._rise_of_peak(trend)
         self._projected_transient += count * (self._rise_of_peak(trend) - trend.bytes)
         had_overflowed = memory.has_overflowed
-        memory.project(gained, self._owner(), int(peak))
+        # Iterations that ran as far as their first model call may have really kept their share.
+        kept = min(max(memory.levels.allocated - self.level, 0), gained)
+        memory.project(gained - kept, self._owner(), int(peak))
         self._projected_bytes += gained
         self._projected_iterations += count * trend.every
         self._steps_to_confirm, self.level = _MIN_RISES, self.level + gained

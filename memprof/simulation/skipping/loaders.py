@@ -9,7 +9,7 @@ import time
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import chain, count
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -121,9 +121,9 @@ class Batches:
     def _place_again(self, batch: Any, earlier: int, accumulation: int) -> None:
         """In another part of a step than before, and not beside another large batch, which may
         still be alive."""
-        for at in (
-            count(self.position) if self.length is None else range(self.position, self.length)
-        ):
+        later = max(self.position, earlier)  # so that a failure does not come before its step
+        places = count(later) if self.length is None else range(later, self.length)
+        for at in chain(places, range(self.position, later)):
             is_apart = self._large.keys().isdisjoint((at - 1, at, at + 1)) and at != earlier + 1
             if is_apart and (accumulation == 1 or (at - earlier) % accumulation):
                 self._large[at] = batch
