@@ -31,7 +31,14 @@ def examples(page):
     return re.findall(r"```(python|bash)\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.stem)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.stem, marks=[pytest.mark.thorough] * (page.stem == "simulate"))
+        for page in PAGES
+        if examples(page)
+    ],
+)
 def test_the_examples_run(page, tmp_path, monkeypatch, sample):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))

@@ -26,6 +26,7 @@ def pictures(notebook):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.thorough
 def test_it_runs_and_was_committed_with_its_pictures(path):
     notebook = nbformat.read(path, 4)
     assert pictures(notebook) == pictures(executed(notebook)) >= 2

@@ -33,7 +33,7 @@ def test_the_command_and_the_plugin_import_nothing_heavy():
 
 def test_a_script_starts_before_anything_heavy_is_imported(tmp_path):
     (tmp_path / "own.py").write_text("import sys; print(*sys.modules)")
-    modules = set(run(tmp_path, "--verbose", "own.py").stdout.split())
+    modules = set(run(tmp_path, "--verbose", "own.py", fresh=True).stdout.split())
     assert "memprof" in modules and not HEAVY & modules
 
 

@@ -61,5 +61,5 @@ def test_a_short_script_that_ends_with_sys_exit_passes_at_its_recorded_peak(tmp_
 def test_without_the_counter_a_run_on_the_cpu_cannot_pass(tmp_path, capsys):
     lines = "import platform", "platform.machine = lambda: 'riscv64'", "import spikes"
     (tmp_path / "elsewhere.py").write_text("\n".join(lines))
-    assert run(tmp_path, "elsewhere.py", "none").returncode == 0
+    assert run(tmp_path, "elsewhere.py", "none", fresh=True).returncode == 0
     assert check(tmp_path, "1GiB") == 2 and "there is no counter" in capsys.readouterr().err

@@ -129,6 +129,7 @@ def test_a_fault_in_memprof_is_one_line_but_a_handlers_exception_is_the_scripts(
     assert ("ZeroDivisionError" in done.stderr) == (way == "fault")
 
 
+@pytest.mark.thorough
 def test_a_trainer_learns_the_same_and_its_evaluation_is_the_peak(tmp_path):
     done = beside_python(tmp_path, script("trainer.py"), HF_HOME=str(tmp_path), TQDM_DISABLE="1")
     live, profile = json.loads(done.stdout.partition("\n")[0]), saved(tmp_path)

@@ -238,6 +238,7 @@ def test_a_checkpoint_in_a_buffer_is_small_and_loads_at_its_size(tmp_path):
     assert verdict.allocated == pytest.approx(2 * GIB, rel=0.01) and not verdict.not_reached
 
 
+@pytest.mark.thorough
 def test_results_of_a_long_evaluation_are_joined_at_their_full_size(tmp_path):
     code = """
         results = []

@@ -155,7 +155,7 @@ def test_a_merged_row_says_so_and_what_is_missing_is_explained(browser, tmp_path
             r"1.00 MiB each: id .*\n6 more, 6.00 MiB", page.inner_text(".details >> nth=0")
         )
         assert re.search("No predictions.*memprof.record", page.inner_text("#fixes"))
-        assert "at least three steps" in page.inner_text("#findings")
+        assert "three or more steps" in page.inner_text("#findings")
         assert re.search("no module names.*with_stack", page.inner_text("#notes"))
         assert "no event describes it" in page.inner_text("#meanings")
 

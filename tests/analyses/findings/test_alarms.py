@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import ROOT
 
 QUICK = (
@@ -11,6 +13,7 @@ QUICK = (
 )
 
 
+@pytest.mark.thorough
 def test_clean_programs_raise_no_alarm():
     command = [sys.executable, "alarms.py", *QUICK.split()]
     done = subprocess.run(command, cwd=ROOT / "benchmarks/accuracy", capture_output=True, text=True)
