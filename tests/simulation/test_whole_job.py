@@ -309,3 +309,34 @@ def test_a_slow_leak_in_an_endless_loop_is_followed_until_the_card_is_full(tmp_p
     verdict = simulate_job(tmp_path, "kept = []\nwhile True: kept.append(step(32))")
     assert verdict.shortfall.step == pytest.approx(verdict.usable / MIB, rel=0.02)
     assert verdict.is_lower_bound and verdict.allocated == pytest.approx(verdict.usable, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("kept", "in_each_step", "after_each_epoch", "most"),
+    [
+        ("[]", "if epoch >= 22 and i % 4 == 0: kept.append(output)", "pass", 18 * 100),
+        ("[]", "kept.append(output)", "if epoch % 6 == 5: kept.clear()", 6 * 400),
+        ("deque(maxlen=4000)", "kept.append(output)", "pass", 4000),
+    ],
+    ids=["from a late epoch on", "cleared every few epochs", "bounded beyond the card"],
+)
+def test_growth_across_epochs(tmp_path, kept, in_each_step, after_each_epoch, most):
+    code = f"""
+        kept = {kept}
+        for epoch in range(40):
+            for i in range(400):
+                output = step(256)
+                {in_each_step}
+            {after_each_epoch}
+        """
+    assert simulate_job(tmp_path, code).allocated == pytest.approx(most * 8 * MIB, rel=0.05)
+
+
+def test_a_tensor_that_grows_across_epochs_is_named_as_not_reached(tmp_path):
+    code = """
+        joined = evaluate(1)
+        for epoch in range(8):
+            for i in range(500): joined = torch.cat([joined, step(64)])
+        """
+    verdict = simulate_job(tmp_path, code)
+    assert verdict.is_lower_bound and "a tensor that grows" in " ".join(verdict.not_reached)

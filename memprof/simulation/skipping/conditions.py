@@ -17,7 +17,7 @@ import numpy as np
 NUMBERS = frozenset({int, float, np.int32, np.int64, np.float32, np.float64})
 _MAX_CONDITIONS = 4096
 _TIMES_ALWAYS_REACHED = 2  # the second time shows the conditions nested in this one
-_MAX_MILESTONES, _MAX_TRIES = 16, 4
+_MAX_MILESTONES, _MAX_TRIES, _MAX_CLEARINGS = 16, 4, 50
 
 
 class Test(Enum):
@@ -46,12 +46,21 @@ class Change(NamedTuple):
 
 _order = count()
 _latest: dict[Key, tuple[int, float, float]] = {}
+_last_modulo: list[tuple[int, float, float]] = []  # its site and operands, until a comparison
 _multiples: Counter[Key] = Counter()  # how often a modulo has been zero
 _gain_at_multiple: dict[Key, tuple[int, int]] = {}  # that count, and the bytes that its step kept
 
 
 def observe(site: int, caller: int, test: Test, left: float, right: float) -> None:
+    """Notes a condition's operands. `n % 6 == 5` also counts as the modulo `(n - 5) % 6`."""
     key = Key(site, caller, test, right if test is Test.MODULO else 0)
+    if test is Test.COMPARISON and _last_modulo:
+        inner, number, divisor = _last_modulo.pop()
+        if abs(site - inner) == 1 and number % divisor == left and 0 < right < divisor:
+            observe(site, caller, Test.MODULO, number - right, divisor)
+            _last_modulo.clear()
+    elif test is Test.MODULO:
+        _last_modulo[:] = [(site, left, right)]
     if key in _latest or len(_latest) < _MAX_CONDITIONS:
         _latest[key] = next(_order), left, right
         if test is Test.MODULO and left % right == 0:
@@ -75,6 +84,7 @@ class Conditions:
         self._points: defaultdict[Key, deque[_Point]] = defaultdict(lambda: deque(maxlen=3))
         self._met: Counter[Key] = Counter()  # how often a comparison's operands have met
         self._failed_tries: Counter[Key] = Counter()
+        self._clearing: set[Key] = set()  # they changed in a step that freed what had grown
         self._aim: Change | None = None
         self._since = next(_order)
         self._level: int | None = None
@@ -84,8 +94,9 @@ class Conditions:
     def forget_unread(self) -> None:
         self._since = next(_order)
 
-    def read(self, iteration: int, level: int) -> None:
+    def read(self, iteration: int, level: int, was_cleared: bool) -> None:
         """Takes the end of a step, and the bytes allocated then."""
+        met = self._met.copy()
         gained = 0 if self._level is None else level - self._level
         # What a step keeps shows only in the next, if a variable held it anyway.
         for key, earlier in self._fired.items():
@@ -99,6 +110,8 @@ class Conditions:
                     _gain_at_multiple[key] = _multiples[key], max(gain, gained)
                     if self._level is not None:
                         self._fired[key] = gained
+        if was_cleared:
+            self._clearing.update(self._met - met, self._fired)
         if self._aim and self._aim.iteration <= iteration:
             self._failed_tries[self._aim.key] += 1
         self._aim, self._level = None, level
@@ -152,9 +165,11 @@ class Conditions:
     def _is_wanted(self, key: Key, projected_gain: float) -> bool:
         if key.test is Test.MODULO:
             times, gain = _multiples[key], _gain_at_multiple.get(key, (0, 0))[1]
-            is_needed = times < _TIMES_ALWAYS_REACHED or gain > projected_gain
+            most = _MAX_CLEARINGS if key in self._clearing else _TIMES_ALWAYS_REACHED
+            is_needed = times < most or gain > projected_gain
             return is_needed and self._failed_tries[key] < times + _MAX_TRIES
         most = _MAX_MILESTONES if key.test is Test.MEMBERSHIP else _TIMES_ALWAYS_REACHED
+        most = 2 * _MAX_CLEARINGS if key in self._clearing else most
         return self._met[key] < most and self._failed_tries[key] < _MAX_TRIES
 
     def note_projection(self, level: int) -> None:

@@ -45,10 +45,11 @@ class Counters:
         )
         self._slopes: dict[Hashable, float] = {}
         self._wrapping: set[Hashable] = set()  # such as a position in a data set
+        self.has_full_deque = False  # of tensors
         self.limits: list[float] = []  # the iterations at which bounded deques become full
 
     def read(self, iteration: int, frame: FrameType) -> None:
-        self._slopes, self.limits = {}, []
+        self._slopes, self.limits, self.has_full_deque = {}, [], False
         with _variables(frame) as variables:
             for key, space, name in _places(variables):
                 value, points = space[name], self._points[key]
@@ -56,6 +57,8 @@ class Counters:
                 if len(points) > 1 and size < points[-1][1] > points[-2][1]:
                     self._wrapping.add(key)
                 points.append((iteration, size))
+                if type(value) is deque and 0 < size == value.maxlen:
+                    self.has_full_deque |= getattr(value[-1], "is_cuda", False) is True
                 rate, is_exact = slope(points)
                 is_sum = space is not variables or name in self._sums or type(value) is not int
                 if rate and len(points) == 3 and (is_exact or is_sum) and key not in self._wrapping:

@@ -34,7 +34,8 @@ class Overflow(NamedTuple):
 def find_trend(readings: list[tuple[float, int]]) -> Trend | None:
     """Takes iterations and the memory after them. A rise counts if memory has stayed up since.
     The later half of the rises give the rate, since the first steps also set things up. A trend is
-    over once two rises that were due have not come."""
+    over once two rises that were due have not come. If memory has twice fallen back by
+    several rises, as when a list is cleared, only the lowest points count."""
     floor = list(accumulate((level for _, level in reversed(readings)), min))[::-1]
     rises = [
         (iteration, after)
@@ -45,10 +46,13 @@ def find_trend(readings: list[tuple[float, int]]) -> Trend | None:
         return None
     (first, low), (last, high) = rises[len(rises) // 2 - 1], rises[-1]
     count = len(rises) - len(rises) // 2
-    every = (last - first) / count
+    size, every = (high - low) / count, (last - first) / count
     if readings[-1][0] >= last + 2 * every:
         return None
-    return Trend((high - low) / count, every, last, len(rises))
+    troughs = [now for (_, before), now in pairwise(readings) if before - now[1] > 2 * size > 0]
+    if len(troughs) >= 2 and max(level for _, level in readings[:-1]) >= readings[-1][1]:
+        return find_trend(troughs)
+    return Trend(size, every, last, len(rises))
 
 
 class Growth:
@@ -69,15 +73,22 @@ class Growth:
         self._peak = memory.watch_peak()
         self._has_higher_peak = False
         self._found: Trend | None = None
+        self._seen_projected = memory.projected
         self.level = 0
+        self.was_cleared = False  # the last step freed what the trend had gained
 
     def read(self, iteration: int) -> None:
         """Takes the end of a simulated step."""
         memory, at = self._memory, iteration - self._projected_iterations
         memory.update_peaks()
-        self.level = memory.levels.allocated
+        freed, self.level = self.level - memory.levels.allocated, memory.levels.allocated
+        self.was_cleared = self._found is not None and freed > 2 * self._found.bytes
         recent = sum(size for _, size in memory.blocks_since(self._block))
+        recent += max(memory.projected - self._seen_projected, 0)  # by an inner loop
+        self._seen_projected = memory.projected
         transient, self._peak.bytes = self._peak.bytes - self.level, self.level
+        if self._found and self.was_cleared:  # the peak was on top of what has now been freed
+            transient = max(transient - freed - int(self._found.bytes), 0)
         self._has_higher_peak = transient - self._largest_transient > self.level * _NOTICEABLE
         self._largest_transient = max(self._largest_transient, transient)
         self._transient.append((self._transient[-1][0] + 1 if self._transient else 0, transient))
@@ -99,6 +110,14 @@ class Growth:
         levels = self._kept, self._total
         has_risen = any(len(each) > 1 and each[-1][1] > each[-2][1] for each in levels)
         return (has_risen or self._has_higher_peak) and self._trend() is None
+
+    def has_large_unexplained_rise(self) -> bool:
+        """Whether the last step kept too much for its like to be skipped, whatever the budget."""
+        rise = self._total[-1][1] - self._total[-2][1] if len(self._total) > 1 else 0
+        return rise > self._memory.usable * _NOTICEABLE and self._trend() is None
+
+    def has_trend(self) -> bool:
+        return self._found is not None
 
     def next_rise_to_see(self, horizon: float, may_follow: bool) -> float | None:
         """A trend is confirmed before it is projected. One that matters is simulated for as long
@@ -123,10 +142,8 @@ class Growth:
         return self.level + self._largest_transient + self._projected_transient
 
     def largest_projected_gain(self) -> float:
-        """The most that one step can keep, and still be covered by the trend or be too small to
-        matter."""
-        trend = self._trend()
-        return max(2 * trend.bytes if trend else 0, self.level * _NOTICEABLE)
+        """The most that one step can keep, and still be covered by the trend."""
+        return 2 * self._found.bytes if self._found else 0
 
     def iterations_until_full(self) -> float:
         """From the last simulated step to the first rise that the device has no room for."""
@@ -147,6 +164,7 @@ class Growth:
         # Iterations that ran as far as their first model call may have really kept their share.
         kept = min(max(memory.levels.allocated - self.level, 0), gained)
         memory.project(gained - kept, self._owner(), int(peak))
+        self._seen_projected = memory.projected
         self._projected_bytes += gained
         self._projected_iterations += count * trend.every
         self._steps_to_confirm, self.level = _MIN_RISES, self.level + gained
@@ -163,5 +181,8 @@ class Growth:
         ]
         return kept[len(kept) // 2] if kept else id(self)
 
-    def finish(self) -> None:
+    def finish(self) -> bool:
+        """Returns whether projected memory ended with the loop, since no block of it was kept."""
+        before = self._memory.projected
         self._memory.release_projected(id(self))
+        return self._memory.projected < before

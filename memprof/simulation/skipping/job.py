@@ -66,6 +66,7 @@ class Job:
             CaughtError, None
         ] = {}  # by the script's own code, in its steps
         self.has_gradients = False  # an optimizer has found some
+        self.dropped_projection_at: str | None = None  # a loop that has just ended
         self.has_left_loop = self.grows_without_end = False
         self.operators_at_loop = self.steps_at_loop = 0  # when a loop last ended a step
         self._largest: defaultdict[Hashable, sizes.Largest] = defaultdict(sizes.Largest)

@@ -103,7 +103,8 @@ class Skipper:
     def finish(self) -> None:
         if self._check_until:
             self._stop_checking()
-        self._growth.finish()
+        if self._growth.finish():
+            self._job.dropped_projection_at = self._site.place
         for site in self._conditions.unreached:
             self._job.coverage.not_reached[f"the condition at {sites[site].place}"] = None
 
@@ -116,8 +117,12 @@ class Skipper:
         job.note_step_of_loop(self.number, self._cost)
         self._cost, self._updates_before = job.cost(), job.first.step_counter.updates
         self._growth.read(iteration)
+        place, job.dropped_projection_at = job.dropped_projection_at, None
+        if place and self._growth.has_trend():  # an inner loop's tensor goes on growing
+            job.coverage.not_reached[f"the full size of a tensor that grows at {place}"] = None
+            job.grows_without_end = True
         self._has_met_condition = self._conditions.is_aiming
-        self._conditions.read(iteration, self._growth.level)
+        self._conditions.read(iteration, self._growth.level, self._growth.was_cleared)
         self._counters.read(iteration, frame)
         iterators, before = dict(loaders.iterators), self._positions
         self._positions = {key: each.position for key, each in iterators.items()}
@@ -137,6 +142,8 @@ class Skipper:
             return False  # one more step shows whether that one kept something
         spent, has_failed = job.spent[self.number], job.device.memory.has_overflowed
         if job.budget.allows_repeating(spent, self.trains) and not has_failed:
+            return False
+        if self._growth.has_large_unexplained_rise() and not has_failed:
             return False
         is_unsettled = self._growth.is_unsettled() or self._has_hidden_variation()
         return not (is_unsettled and job.budget.allows_following(spent))
@@ -256,6 +263,8 @@ class Skipper:
         self._resume()
 
     def _project(self, iteration: int) -> None:
+        if self._job.device.memory.has_overflowed and self._counters.has_full_deque:
+            return  # it now drops as much as it keeps
         if overflow := self._growth.project(self._end, iteration):
             step_counter = self._job.first.step_counter
             step, rate = self._counters.line(
