@@ -17,7 +17,7 @@ from memprof.storage import archive
 PRELUDE = """import itertools, random, sys, time, torch
 from collections import deque
 from torch.utils.data import DataLoader, IterableDataset
-HUGE = 1 << 20
+HUGE = 1 << 20; random.seed(0)
 model = torch.nn.Linear(16, 8192).cuda()
 def batch(rows=64): return torch.empty(rows, 16, device="cuda")
 def step(rows=64):

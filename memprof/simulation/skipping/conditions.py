@@ -48,7 +48,8 @@ _order = count()
 _latest: dict[Key, tuple[int, float, float]] = {}
 _last_modulo: list[tuple[int, float, float]] = []  # its site and operands, until a comparison
 _multiples: Counter[Key] = Counter()  # how often a modulo has been zero
-_gain_at_multiple: dict[Key, tuple[int, int]] = {}  # that count, and the bytes that its step kept
+# For each loop's site: that count, and the bytes that the loop's step kept at the last multiple.
+_gains: defaultdict[int, dict[Key, tuple[int, int]]] = defaultdict(dict)
 
 
 def observe(site: int, caller: int, test: Test, left: float, right: float) -> None:
@@ -80,7 +81,8 @@ def slope(points: Sequence[tuple[int, float]], tolerance: float = 1e-9) -> tuple
 class Conditions:
     """Those that one run of a loop has evaluated."""
 
-    def __init__(self) -> None:
+    def __init__(self, site: int) -> None:
+        self._gains = _gains[site]
         self._points: defaultdict[Key, deque[_Point]] = defaultdict(lambda: deque(maxlen=3))
         self._met: Counter[Key] = Counter()  # how often a comparison's operands have met
         self._failed_tries: Counter[Key] = Counter()
@@ -100,14 +102,14 @@ class Conditions:
         gained = 0 if self._level is None else level - self._level
         # What a step keeps shows only in the next, if a variable held it anyway.
         for key, earlier in self._fired.items():
-            _gain_at_multiple[key] = _gain_at_multiple[key][0], earlier + gained
+            self._gains[key] = self._gains[key][0], earlier + gained
         self._fired = {}
         for key, (order, left, right) in list(_latest.items()):
             if order > self._since:
                 self._add(key, _Point(iteration, float(left), float(right)))
-                times, gain = _gain_at_multiple.get(key, (0, 0))
+                times, gain = self._gains.get(key, (0, 0))
                 if times != _multiples[key]:
-                    _gain_at_multiple[key] = _multiples[key], max(gain, gained)
+                    self._gains[key] = _multiples[key], max(gain, gained)
                     if self._level is not None:
                         self._fired[key] = gained
         if was_cleared:
@@ -164,7 +166,7 @@ class Conditions:
 
     def _is_wanted(self, key: Key, projected_gain: float) -> bool:
         if key.test is Test.MODULO:
-            times, gain = _multiples[key], _gain_at_multiple.get(key, (0, 0))[1]
+            times, gain = _multiples[key], self._gains.get(key, (0, 0))[1]
             most = _MAX_CLEARINGS if key in self._clearing else _TIMES_ALWAYS_REACHED
             is_needed = times < most or gain > projected_gain
             return is_needed and self._failed_tries[key] < times + _MAX_TRIES

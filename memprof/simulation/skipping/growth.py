@@ -135,7 +135,11 @@ class Growth:
         return None
 
     def _rise_of_peak(self, trend: Trend) -> float:
+        """A copy of the growing tensor may be rounded. Batches that vary may rise by chance, so any
+        larger rise must be exact."""
         widening, is_exact = slope(self._transient, _ROUNDING)
+        if widening > 2 * trend.bytes:
+            _, is_exact = slope(self._transient)
         return trend.bytes + max(widening, 0) * is_exact
 
     def _next_peak(self) -> float:

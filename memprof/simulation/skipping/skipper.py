@@ -35,7 +35,7 @@ _Feeding = dict[loaders.Batches, int]  # each loader of the loop, and its batche
 class Skipper:
     def __init__(self, job: "Job", loop: "Loop", number: int) -> None:
         self._job, self._loop, self.number, self._site = job, loop, number, sites[number]
-        self._conditions, self._counters = Conditions(), Counters(self._site.sums)
+        self._conditions, self._counters = Conditions(number), Counters(self._site.sums)
         self._growth = Growth(job.device.memory)
         self._end = loop.iteration  # of the last step
         self._steps, self._length = 0, 1  # simulated so far; the iterations in one
