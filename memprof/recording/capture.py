@@ -23,14 +23,14 @@ from memprof.readers.live import machine
 from memprof.readers.live.objects import LiveScan
 from memprof.readers.live.torch_versions import CAN_READ_SAVED_TENSORS
 from memprof.recording.free_watcher import FreeWatcher
-from memprof.recording.live_scan import (
+from memprof.recording.heap import (
     InstanceCache,
-    Storages,
+    InstanceCount,
     instances,
     instances_of_rare_class,
     only,
-    scan,
 )
+from memprof.recording.live_scan import Storages, scan
 from memprof.recording.naming_scanner import NamingScanner
 from memprof.recording.weak_references import install_release_override
 from memprof.trace import Note
@@ -39,21 +39,28 @@ from memprof.trace.gc_pause import gc_paused
 _SAVED_TENSORS_HIDDEN = (
     "Tensors that only an earlier autograd graph holds are missing. Counting them needs torch 2.10."
 )
+_modules_and_optimizers = InstanceCache(
+    lambda: instances(nn.Module, Optimizer), nn.Module, Optimizer
+)
+# An open scope also has a ScriptObject, so one reference less to either class cannot hide it.
+_scopes = InstanceCache(
+    lambda: instances_of_rare_class(record_function), record_function, torch.ScriptObject
+)
 
 
 class CaptureWindow:
     """Holds no tensor, and no reference to the profiler."""
 
-    def __init__(self, live_scan: LiveScan, watcher: FreeWatcher, cache: InstanceCache) -> None:
-        self.live_scan, self._watcher, self._cache = live_scan, watcher, cache
+    def __init__(self, live_scan: LiveScan, watcher: FreeWatcher, tensors: InstanceCount) -> None:
+        self.live_scan, self._watcher, self._tensors = live_scan, watcher, tensors
         self.scanner = NamingScanner(live_scan, watcher)
 
     @classmethod
     def open(cls) -> tuple[Self, Storages]:
         """Returns a new window, and the live storages, which the caller must drop at once."""
         install_release_override()
-        objects = instances(Tensor, nn.Module, Optimizer)
-        cache = InstanceCache(objects)
+        objects = scanned_objects()
+        tensors = InstanceCount(Tensor, len(only(objects, Tensor)))
         found = scan(objects)
         live_scan = LiveScan(
             found.records,
@@ -63,7 +70,7 @@ class CaptureWindow:
         )
         if found.has_graphs and not CAN_READ_SAVED_TENSORS:
             live_scan.notes.append(Note(_SAVED_TENSORS_HIDDEN))
-        window = cls(live_scan, FreeWatcher(live_scan, found.storages), cache)
+        window = cls(live_scan, FreeWatcher(live_scan, found.storages), tensors)
         window.scanner.update_variables()
         return window, found.storages
 
@@ -94,8 +101,8 @@ class CaptureWindow:
             stop_profiler()
             if objects is None:
                 if is_final:
-                    self.scanner.finish(self._cache.tensors_unless_all_found)
-                return self._scan_at_close(self._cache.modules_and_optimizers())
+                    self.scanner.finish(self._tensors.instances_unless_all_found)
+                return self._scan_at_close(_modules_and_optimizers.get())
             if is_final:
                 self.scanner.finish(lambda _: objects)
             return self._scan_at_close(objects)
@@ -120,12 +127,20 @@ class CaptureWindow:
         return found.storages
 
 
+def scanned_objects() -> list[Any]:
+    """Returns the live tensors, modules and optimizers, by one pass over the heap."""
+    objects = instances(Tensor, nn.Module, Optimizer, record_function)
+    _modules_and_optimizers.set(only(objects, nn.Module, Optimizer))
+    _scopes.set(only(objects, record_function))
+    return only(objects, Tensor, nn.Module, Optimizer)
+
+
 def end_open_scopes() -> None:
     """Ends each `record_function`, for a profiler that stops inside its scope.
 
     A scope that outlived the profiler would later write into the profiler's freed records.
     """
     with torch._C.DisableTorchFunction():
-        for scope in instances_of_rare_class(record_function):
+        for scope in _scopes.get():
             if vars(scope).get("record") is not None:
                 torch.ops.profiler._record_function_exit._RecordFunction(scope.record)

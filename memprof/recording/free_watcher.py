@@ -7,14 +7,15 @@ memory.
 import gc
 import time
 import weakref
-from collections import Counter
+from collections import defaultdict
 from functools import partial
 from itertools import count
 from typing import Any
 
 from torch._C._profiler import _RecordFunctionFast
 
-from memprof.readers.live.objects import LiveScan, Location
+from memprof.readers.live.objects import LiveScan
+from memprof.readers.live.parts import Location
 from memprof.readers.live.walk import FREE_MARK, GC_MARK
 from memprof.recording.live_scan import Storages
 from memprof.recording.uncompiled import uncompiled
@@ -26,7 +27,8 @@ class FreeWatcher:
     def __init__(self, live_scan: LiveScan, storages: Storages) -> None:
         self._frees = live_scan.frees
         self._references: dict[int, weakref.ref[Any]] = {}  # by the id() of the storage
-        self._alive: Counter[int] = Counter()  # several storages may wrap one foreign allocation
+        # Several storages may wrap one foreign allocation.
+        self._alive: defaultdict[int, int] = defaultdict(int)
         numbers: dict[Location, int] = {}
         for location, storage in storages:
             self._watch(storage, numbers.setdefault(location, len(numbers)))

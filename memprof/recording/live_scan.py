@@ -1,11 +1,7 @@
 """The live-tensor scan, which lists the tensors that are alive and their roles."""
 
-import gc
-import sys
-import weakref
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -14,16 +10,9 @@ from torch.optim import Optimizer
 
 from memprof.readers.live import graphs
 from memprof.readers.live.models import ModuleKey, RootModule, forget_freed_modules, key_of
-from memprof.readers.live.objects import (
-    Location,
-    StorageRecord,
-    dense_parts,
-    describe,
-    location_of,
-    storage_of,
-    storage_record,
-    storage_records,
-)
+from memprof.readers.live.objects import StorageRecord, describe, storage_record, storage_records
+from memprof.readers.live.parts import Location, dense_parts
+from memprof.recording.heap import instances, only
 from memprof.trace import Category
 
 Storages = list[tuple[Location, torch.UntypedStorage]]  # callers must not keep these alive
@@ -34,59 +23,6 @@ class ScanResult(NamedTuple):
     models: dict[ModuleKey, RootModule]
     storages: Storages
     has_graphs: bool
-
-
-class InstanceCache:
-    """Avoids a second pass over the heap, which is most of the cost of recording.
-
-    Each instance refers to its class, so a class's reference count changes when an instance is
-    created or destroyed.
-    """
-
-    def __init__(self, objects: list[Any]) -> None:
-        own = only(objects, nn.Module, Optimizer)
-        self._modules_and_optimizers = list(map(weakref.ref, own))
-        self._refcounts = _class_refcounts(nn.Module, Optimizer)
-        self._other_tensor_class_refs = sum(_class_refcounts(Tensor)) - (len(objects) - len(own))
-
-    def modules_and_optimizers(self) -> list[Any]:
-        known = [reference() for reference in self._modules_and_optimizers]
-        is_same = _class_refcounts(nn.Module, Optimizer) == self._refcounts
-        if is_same and all(each is not None for each in known):
-            return known
-        return instances(nn.Module, Optimizer)
-
-    def tensors_unless_all_found(self, count: int) -> list[Any]:
-        """Returns every live tensor, or [] if there are only the `count` that the caller found."""
-        is_all = sum(_class_refcounts(Tensor)) - self._other_tensor_class_refs == count
-        # After `gc.freeze()`, the caller may have found tensors that no list of the heap has.
-        return [] if is_all and not gc.get_freeze_count() else instances(Tensor)
-
-
-def _class_refcounts(*kinds: type) -> list[int]:
-    return list(map(sys.getrefcount, _subclasses(*kinds)))
-
-
-def instances(*kinds: type) -> list[Any]:
-    """Returns every live instance of these classes."""
-    return only(gc.get_objects(), *kinds)
-
-
-def instances_of_rare_class(kind: type) -> list[Any]:
-    """Takes under half the time of `instances`, for a Python class with few subclasses."""
-    return only(gc.get_referrers(*_subclasses(kind)), kind)
-
-
-def only(objects: list[Any], *kinds: type) -> list[Any]:
-    """Returns the instances of these classes among `objects`. The loop runs in C, for speed."""
-    return list(compress(objects, map(_subclasses(*kinds).__contains__, map(type, objects))))
-
-
-def _subclasses(*kinds: type) -> dict[type, None]:
-    found = list(kinds)
-    for kind in found:
-        found += type.__subclasses__(kind)
-    return dict.fromkeys(found)
 
 
 def plain_tensor_bytes() -> int:
@@ -121,14 +57,12 @@ def scan(found: list[Any]) -> ScanResult:
                 continue
         saved = list(graphs.saved_in_graphs(results))
         known = {each.location for each in records}
-        everything = [
-            (location_of(each), each) for each in dense_parts([tensors, gradients, saved])
-        ]
-        unknown = [(location, each) for location, each in everything if location not in known]
+        everything = list(dense_parts([tensors, gradients, saved]))
+        unknown = [each for each in everything if each.location not in known]
         records += (
-            storage_record(each, location, role=Category.PARAMETER)
-            for location, each in unknown
-            if type(each) is nn.Parameter
+            storage_record(each, Category.PARAMETER)
+            for each in unknown
+            if type(each.tensor) is nn.Parameter
         )
         records += (
             each
@@ -138,8 +72,8 @@ def scan(found: list[Any]) -> ScanResult:
         records += (
             each for each in storage_records(saved, role="saved") if each.location not in known
         )
-        records += (storage_record(each, location) for location, each in unknown)
-        storages = [(location, storage_of(each)) for location, each in everything]
+        records += map(storage_record, unknown)
+        storages = [(each.location, each.storage) for each in everything]
         return ScanResult(records, models, storages, bool(results))
 
 
@@ -148,7 +82,7 @@ def _weights(module: nn.Module) -> list[Any]:
 
 
 def _first_location(tensor: Tensor) -> Location | None:
-    return next(map(location_of, dense_parts(tensor)), None)
+    return next((each.location for each in dense_parts(tensor)), None)
 
 
 def _root_modules(

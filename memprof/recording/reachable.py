@@ -7,7 +7,7 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 import torch
 from torch import Tensor
 
-from memprof.readers.live.objects import Location, dense_parts, location_of
+from memprof.readers.live.parts import Location, dense_parts
 from memprof.recording.holders import introspection
 from memprof.recording.holders.user_code import is_user_file
 
@@ -31,7 +31,7 @@ def reachable_storages(roots: Iterable[object]) -> dict[Location, int]:
             found |= new
             pending += new.values()
     with torch._C.DisableTorchFunction():
-        return {location_of(each): each.untyped_storage().nbytes() for each in dense_parts(tensors)}
+        return {each.location: each.bytes for each in dense_parts(tensors)}
 
 
 def _referents(value: object) -> Iterable[object]:

@@ -25,7 +25,6 @@ from memprof.readers.live.models import (
     key_of,
     root_module,
 )
-from memprof.readers.live.objects import location_of
 from memprof.recording.holders import introspection, user_code
 from memprof.recording.holders.holds import plain_parts
 from memprof.recording.holders.variables import variables
@@ -148,7 +147,7 @@ class _Search:
             is_weight = issubclass(type(bare[at]), nn.Parameter) or _requires_grad(bare[at])
             if _is_leaf(bare[at]) and (is_weight or not path.has_key):
                 for part in plain_parts(bare[at]):
-                    tensor = BareTensor(_impl(bare[at]), location_of(part)[1])
+                    tensor = BareTensor(_impl(bare[at]), part.location[1])
                     found.variables.tensors[tensor] = path.expression
         return found
 

@@ -6,7 +6,7 @@ from weakref import WeakSet
 
 from torch.optim import Optimizer
 
-from memprof.readers.live.objects import dense_parts
+from memprof.readers.live.parts import dense_parts
 from memprof.simulation.patching import Function, wrap_when_imported
 
 _STEPS_TO_SHOW_ALL = 2  # an optimizer has no state during its first step
@@ -49,5 +49,6 @@ def are_waiting(steps: Counter[int]) -> bool:
 
 def state_bytes() -> int:
     states = [vars(each).get("state", {}) for each in list(_alive)]
-    tensors = dense_parts([own for state in states for own in state.values()])
+    parts = dense_parts([own for state in states for own in state.values()])
+    tensors = [each.tensor for each in parts]
     return sum({each.data_ptr(): each.nbytes for each in tensors if each.is_cuda}.values())

@@ -26,7 +26,6 @@ VERSION = 10
 _MANIFEST = "manifest.json"
 _MEMBER_BYTES = 1024  # for the zip module's record of one
 _EDIT_BYTES = 1 << 16  # each is replayed over all the rows
-_TIMES = ("start", "end", "time")
 _Time = Annotated[int, msgspec.Meta(ge=-MAX_TIME, le=MAX_TIME)]
 _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOTAL_BYTES)]
 
@@ -88,14 +87,14 @@ def write(stream: BinaryIO, trace: Trace, edits: Sequence[Edit]) -> None:
 
 def _parquet(columns: dict[str, Any]) -> bytes:
     sink = io.BytesIO()
-    rising = [name for name in columns if name in (*_TIMES, "op", "free_op", "sequence")]
+    integers = [name for name, column in columns.items() if isinstance(column, np.ndarray)]
     pq.write_table(
         pa.table(columns),
         sink,
         compression="zstd",
-        compression_level=9,
-        use_dictionary=[name for name in columns if name not in rising],
-        column_encoding=dict.fromkeys(rising, "DELTA_BINARY_PACKED"),
+        compression_level=3,
+        use_dictionary=[name for name in columns if name not in integers],
+        column_encoding=dict.fromkeys(integers, "DELTA_BINARY_PACKED"),
         write_statistics=False,
         store_schema=False,
     )

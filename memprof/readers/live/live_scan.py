@@ -1,9 +1,12 @@
 """Merges a live-tensor scan, or the tensors of `model=`, into the trace's tables."""
 
+from operator import attrgetter
+
 import numpy as np
 
 from memprof.readers.live.models import ModuleKey, qualified
-from memprof.readers.live.objects import LiveScan, Location, StorageRecord
+from memprof.readers.live.objects import LiveScan, StorageRecord
+from memprof.readers.live.parts import Location
 from memprof.readers.live.storages import add_counted, allocation_at
 from memprof.trace import (
     BEFORE,
@@ -70,19 +73,19 @@ def roles(
         return qualified(prefix, record.name) if prefix and record.name else None
 
     rank: dict[ModuleKey | None, int] = {root: index for index, root in enumerate(prefixes)}
-    records = [
-        *sorted((each for each in records if each.root in rank), key=lambda each: rank[each.root]),
-        *[each for each in records if each.root not in rank],
-    ]
+    named = sorted((each for each in records if each.root in rank), key=lambda e: rank[e.root])
+    records = named + [each for each in records if each.root not in rank]
     table = Roles.of(
         allocation=at([each.location[1] for each in records]),
-        role=strings.codes([each.role for each in records]),
+        role=strings.codes(map(attrgetter("role"), records)),
         witness=RoleSource.LIVE,
         time=time,
-        name=strings.codes([name_of(each) if each.name else None for each in records]),
+        name=np.append(
+            strings.codes(map(name_of, named)), np.full(len(records) - len(named), NONE)
+        ),
         owner=at([each.owner[1] if each.owner else NONE for each in records]),
-        shape=strings.codes([each.shape for each in records]),
-        dtype=strings.codes([each.dtype for each in records]),
+        shape=strings.codes(map(attrgetter("shape"), records)),
+        dtype=strings.codes(map(attrgetter("dtype"), records)),
     )
     return table.take(table.allocation >= 0)
 

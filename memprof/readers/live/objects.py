@@ -1,7 +1,6 @@
 """Describes the storages of live tensors and modules. Nothing here keeps a tensor alive."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -21,16 +20,11 @@ from memprof.readers.live.models import (
     root_module,
 )
 from memprof.readers.live.packed import measure_packed, packed_weights_of
-from memprof.readers.live.tensors import device_name, dtype_name
+from memprof.readers.live.parts import DensePart, Location, dense_parts
+from memprof.readers.live.tensors import dtype_name
 from memprof.trace import Category, Note
 
-Location = tuple[str, int]  # device and address
 OomDetails = tuple[str, int, int]  # device, requested bytes and reserved bytes
-_BY_ROW, _BY_COLUMN = {torch.sparse_csr, torch.sparse_bsr}, {torch.sparse_csc, torch.sparse_bsc}
-_META = torch.device("meta")
-_STRIDED, _CONTAINERS = torch.strided, (dict, list, tuple)
-_MKLDNN = torch._mkldnn  # type: ignore[attr-defined]
-_is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 
 
 class StorageRecord(NamedTuple):
@@ -96,89 +90,22 @@ class LiveScan:
     notes: list[Note] = field(default_factory=list)
 
 
-def dense_parts(value: object) -> Iterator[Tensor]:
-    """The tensors with real storage in `value`, through containers, subclasses and sparsity."""
-    pending, visited = [value], {}
-    while pending:
-        item = pending.pop()
-        if id(item) in visited:
-            continue
-        visited[id(item)] = item
-        kind = type(item)  # not isinstance: a proxy's __class__ may run code
-        if issubclass(kind, _CONTAINERS):
-            pending += list(item.values() if isinstance(item, dict) else item)  # type: ignore[call-overload]
-        elif issubclass(kind, Tensor):
-            inner = inner_tensors(item)
-            if inner is None:
-                yield item  # type: ignore[misc]
-                if item.is_quantized:  # type: ignore[attr-defined]
-                    pending += _quantization_parameters(item)
-            else:
-                pending += inner
+def storage_records(value: object, role: str, **fields: Any) -> Iterator[StorageRecord]:
+    for part in dense_parts(value):
+        yield storage_record(part, role, **fields)
 
 
-def _quantization_parameters(tensor: Any) -> list[Tensor]:
-    with suppress(RuntimeError):  # it has one scale, or no quantizer yet
-        return [tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()]
-    return []
-
-
-def inner_tensors(tensor: Any) -> list[Any] | None:
-    """Returns the tensors that `tensor` wraps, or None if it has a storage of its own."""
-    try:
-        if type(tensor) is not Tensor and hasattr(type(tensor), "__tensor_flatten__"):
-            return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-        if (layout := tensor.layout) is not _STRIDED:
-            if layout is torch.sparse_coo:
-                return [tensor._indices(), tensor._values()]
-            if layout in _BY_ROW:
-                return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
-            if layout in _BY_COLUMN:
-                return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
-            if layout is _MKLDNN:
-                return None if tensor.numel() else []
-        if _is_transformed(tensor) or torch._is_functional_tensor(tensor):
-            return [torch._C._functorch.get_unwrapped(tensor)]
-        storage = tensor.untyped_storage()
-        if storage.device != _META and storage.nbytes() and storage.data_ptr():
-            return None
-    # Fake, lazy, uninitialized, opaque.
-    except (RuntimeError, TypeError, AttributeError, ValueError):
-        pass
-    return [item for item in vars(tensor).values() if issubclass(type(item), Tensor)]
-
-
-def storage_of(tensor: Tensor) -> Any:
-    """Returns the object that lives as long as a dense part's memory: its storage, or for MKLDNN,
-    which has no storage, the tensor."""
-    return tensor if tensor.is_mkldnn else tensor.untyped_storage()
-
-
-def bytes_of(tensor: Tensor) -> int:
-    """The size of the whole allocation behind a dense part."""
-    if tensor.is_mkldnn:
-        return int(torch.ops.mkldnn._nbytes(tensor))
-    return tensor.untyped_storage().nbytes()
-
-
-def location_of(tensor: Tensor) -> Location:
-    if tensor.is_mkldnn:
-        return "cpu", torch.ops.mkldnn.data_ptr(tensor)
-    storage = tensor.untyped_storage()
-    address = storage.data_ptr()
-    if address >= 1 << 63:  # the profiler's is signed
-        address -= 1 << 64
-    return device_name(storage.device), address
-
-
-def storage_records(value: object, **fields: Any) -> Iterator[StorageRecord]:
-    for tensor in dense_parts(value):
-        yield storage_record(tensor, location_of(tensor), **fields)
-
-
-def storage_record(tensor: Tensor, location: Location, **fields: Any) -> StorageRecord:
+def storage_record(
+    part: DensePart,
+    role: str | None = None,
+    name: str | None = None,
+    root: ModuleKey | None = None,
+    owner: Location | None = None,
+) -> StorageRecord:
+    tensor, location, size, _ = part
     shape = "[]" if tensor.is_nested else shape_text(tensor.shape)
-    return StorageRecord(location, bytes_of(tensor), shape, dtype_name(tensor.dtype), **fields)
+    fields = location, size, shape, dtype_name(tensor.dtype), role, name, root, owner
+    return tuple.__new__(StorageRecord, fields)  # in a third of the time of calling the class
 
 
 @lru_cache(maxsize=1024)

@@ -18,14 +18,8 @@ from memprof.readers.live import live_scan as merge
 from memprof.readers.live.model_names import ModelNames
 from memprof.readers.live.models import Found, ModuleKey, RootModule, Variables, key_of
 from memprof.readers.live.naming import WindowNames
-from memprof.readers.live.objects import (
-    LiveScan,
-    OomDetails,
-    StorageRecord,
-    dense_parts,
-    describe,
-    location_of,
-)
+from memprof.readers.live.objects import LiveScan, OomDetails, StorageRecord, describe
+from memprof.readers.live.parts import dense_parts
 from memprof.readers.live.tensors import TensorReferences
 from memprof.readers.live.torch_versions import references_from_cpp
 from memprof.readers.live.walk import EventTreeWalk
@@ -340,7 +334,7 @@ def _reachable_addresses() -> list[int]:
             with suppress(RuntimeError, AttributeError):  # not initialized
                 gradients.append(tensor.grad)
         saved = list(graphs.saved_in_graphs(tensors))
-        return [location_of(part)[1] for part in dense_parts([tensors, gradients, saved])]
+        return [part.location[1] for part in dense_parts([tensors, gradients, saved])]
 
 
 def _referred_to() -> list[Tensor]:

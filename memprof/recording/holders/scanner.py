@@ -15,15 +15,21 @@ from torch import Tensor, nn
 from torch._C._profiler import _RecordFunctionFast
 from torch.optim import Optimizer
 
-from memprof.readers.live.objects import HolderSearch, LiveScan, Location, bytes_of, location_of
+from memprof.readers.live.objects import HolderSearch, LiveScan
+from memprof.readers.live.parts import Location
 from memprof.readers.live.walk import SEARCH_MARK
 from memprof.recording import guard, tracing
 from memprof.recording.free_watcher import FreeWatcher
+from memprof.recording.heap import only
 from memprof.recording.holders import cycles, notebook, roots, user_code
-from memprof.recording.holders.holds import holds_of, plain_parts
-from memprof.recording.holders.naming import Path, PathNamer
+from memprof.recording.holders.holds import (
+    foreign_storages,
+    holds_of,
+    plain_parts,
+    reached_storages,
+)
+from memprof.recording.holders.naming import Path
 from memprof.recording.holders.search import Search
-from memprof.recording.live_scan import only
 from memprof.recording.safety import is_safe_point
 from memprof.trace import Affects, Note
 from memprof.trace.gc_pause import gc_paused
@@ -33,7 +39,7 @@ TensorLister = Callable[[int], list[Any]]  # takes the number found, and lists a
 _MAX_FOR_LOCALS, _MAX_PER_SEARCH, _MAX_FOR_FINAL_SEARCH = 200, 40_000, 1_000_000
 _BACKOFF_COST = 100_000  # a trigger is used half as often each time that it has cost this much
 _FIXED_COST, _NAMING_COST = 50, 30
-# Unexplained preexisting tensors below 1/100 of all bytes are not worth searching the heap for..
+# Unexplained preexisting tensors below 1/100 of all bytes are not worth searching the heap for.
 _NEGLIGIBLE = 100
 _TRUNCATED = Note(
     "The search for holders stopped at its limit, so some holders are unknown.", Affects.BREAKDOWN
@@ -92,9 +98,9 @@ class ReferrerScanner:
             return
         try:
             with gc_paused(), torch._C.DisableTorchFunction():
-                found, foreign = search(), dict[Location, list[Any]]()
-                holds = holds_of(found, PathNamer(user_code.modules(), found.parents), foreign)
-                watched = self._watcher.add(foreign) if number is not None else {}
+                reached = reached_storages(found := search())
+                watched = {} if number is None else self._watcher.add(foreign_storages(reached))
+                holds = holds_of(found, reached)
                 self._live_scan.searches.append(HolderSearch(number, holds, watched))
         except Exception as error:
             if guard.belongs_to_script(error):
@@ -172,9 +178,9 @@ class _Unexplained:
         self._locations: dict[int, Location] = {}  # by the id() of a tensor that is its only part
         for each in only(objects, Tensor):
             for part in plain_parts(each):
-                self._sizes[location := location_of(part)] = bytes_of(part)
-                if part is each:
-                    self._locations[id(each)] = location
+                self._sizes[part.location] = part.bytes
+                if part.tensor is each:
+                    self._locations[id(each)] = part.location
         self._all_bytes = sum(self._sizes.values())
         self._live_scan = live_scan
 
@@ -185,7 +191,7 @@ class _Unexplained:
                 self._sizes.pop(known, None)
             else:
                 for part in plain_parts(tensor):
-                    self._sizes.pop(location_of(part), None)
+                    self._sizes.pop(part.location, None)
         if sum(self._sizes.values()) * _NEGLIGIBLE > self._all_bytes:
             return True
         watched, dead = self._live_scan.watched, self._live_scan.frees

@@ -15,12 +15,12 @@ from torch.optim import Optimizer
 from memprof.readers.live import machine, result
 from memprof.readers.live.installed import MEMPROF_FOLDER
 from memprof.readers.live.model_names import ModelNames
-from memprof.readers.live.objects import HolderSearch, LiveScan, Location
+from memprof.readers.live.objects import HolderSearch, LiveScan
+from memprof.readers.live.parts import Location
 from memprof.readers.live.walk import EventTreeWalk
 from memprof.recording.capture import CaptureWindow
 from memprof.recording.holders import roots, user_code
-from memprof.recording.holders.holds import holds_of
-from memprof.recording.holders.naming import PathNamer
+from memprof.recording.holders.holds import holds_of, reached_storages
 from memprof.recording.holders.search import Search
 from memprof.recording.live_scan import Storages, scan
 from memprof.recording.script.failures import shortened
@@ -57,7 +57,7 @@ def near_variables(frame: FrameType) -> Found:
         search.collect_container_tensors()
         cost = search.cost + len(search.found)
         del search.found[_MAX_TENSORS:]
-        holds = holds_of(search, PathNamer(user_code.modules(), search.parents), {})
+        holds = holds_of(search, reached_storages(search))
     reached = [*(tensor for tensor, _ in search.found), *search.parents.values()]
     kinds = Tensor, nn.Module, Optimizer
     found = scan([*{id(each): each for each in reached if issubclass(type(each), kinds)}.values()])

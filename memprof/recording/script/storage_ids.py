@@ -2,15 +2,16 @@
 
 import weakref
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, repeat
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from memprof.readers.live.objects import Location, dense_parts, location_of, storage_of
-from memprof.recording.live_scan import Storages, is_plain_tensor, only
+from memprof.readers.live.parts import Location, dense_parts
+from memprof.recording.heap import only
+from memprof.recording.live_scan import Storages, is_plain_tensor
 from memprof.trace import NEVER, NONE, Ints, Mask, Trace
 
 
@@ -49,7 +50,7 @@ class StorageIds:
                 for each in only(objects, Tensor)
                 if not (is_plain_tensor(each) and id(each.untyped_storage()) in known)
             ]
-            return [(location_of(each), storage_of(each)) for each in dense_parts(tensors)]
+            return [(each.location, each.storage) for each in dense_parts(tensors)]
 
 
 def ids_of_allocations(trace: Trace, chosen: Mask, storage_ids: dict[Location, int]) -> Ints:
@@ -57,13 +58,9 @@ def ids_of_allocations(trace: Trace, chosen: Mask, storage_ids: dict[Location, i
 
     A packed weight has no storage, so its id is derived from its made-up address.
     """
-    allocations = trace.allocations.take(chosen)
-    locations = zip(
-        trace.strings.decode(allocations.device), allocations.address.tolist(), strict=True
-    )
+    device, address = trace.allocations.device[chosen], trace.allocations.address[chosen]
+    locations = zip(trace.strings.decode(device), address.tolist(), strict=True)
+    known = np.fromiter(map(storage_ids.get, locations, repeat(NONE)), np.int64, len(address))
     found = np.full(len(chosen), NONE)
-    found[chosen] = [
-        storage_ids.get(location, NONE) if location[1] > 0 else NEVER + location[1]
-        for location in locations
-    ]
+    found[chosen] = np.where(address > 0, known, NEVER + address)
     return found

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 
 from memprof.readers.live.model_names import ModelNames
-from memprof.readers.live.objects import Location
+from memprof.readers.live.parts import Location
 from memprof.recording.script import merging, scans
 from memprof.recording.script.scans import Scan
 from memprof.recording.script.schedule import WARM_UP_STEPS, Reason

@@ -11,15 +11,12 @@ from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor, nn
 from torch._C._profiler import _RecordFunctionFast
-from torch.optim import Optimizer
 
 from memprof.readers.live import ooms, result
 from memprof.readers.live.model_names import ModelNames
 from memprof.readers.live.walk import TIME_MARK, EventTreeWalk
-from memprof.recording.capture import CaptureWindow, end_open_scopes
-from memprof.recording.live_scan import instances
+from memprof.recording.capture import CaptureWindow, end_open_scopes, scanned_objects
 from memprof.recording.script.activity import ActivityKind
 from memprof.recording.script.failures import OomError
 from memprof.recording.script.profiler import Profiler
@@ -86,8 +83,8 @@ class Window:
             return 0
         try:
             self._edges.append(self.mark())
+            objects = scanned_objects() if is_final else None
             end_open_scopes()
-            objects = instances(nn.Module, Optimizer, Tensor) if is_final else None
         except BaseException:
             profiler.stop()
             raise
