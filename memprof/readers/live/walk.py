@@ -52,9 +52,7 @@ class EventTreeWalk:
         self.collections: list[tuple[int, bool, int]] = []  # time, is a start, generation
         self.origins: list[Mark] = []
         self.on_meta: set[int] = set()  # the starts of operators on meta or fake tensors
-        self.compiled: set[int] = (
-            set()
-        )  # the rows of compiled regions, and of what is nested in them
+        self.compiled: set[int] = set()  # the rows of compiled regions, and of what is in them
         self.op_count = 0
         self._kinds: dict[str, tuple[int, int, bool]] = {}
         self._devices: dict[object, tuple[int, bool]] = {}

@@ -1,8 +1,12 @@
 """The notes and the caveat that tell the user what a run's recording lacks."""
 
+import sys
+import threading
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from memprof.recording.script import exits
 from memprof.recording.script.schedule import WARM_UP_STEPS
 from memprof.trace import Affects, Note
 
@@ -41,6 +45,27 @@ class RunWarnings:
     was_loop_cut: bool = False
     saw_work: bool = False
     has_peak_scan: bool = False
+
+    def note_ending(
+        self, error: BaseException, progress: exits.Progress, is_training_thread: bool
+    ) -> None:
+        """Notes an exception that ends the script, or the calling thread."""
+        if name := exits.failure_name(error):
+            self.error, self.error_step = name, None
+            self.has_failed |= is_training_thread or not progress.has_all_steps
+        elif is_training_thread:
+            self.skipped_work = self.skipped_work or exits.skipped_work(error, progress)
+
+    def note_other_threads(self) -> None:
+        """A daemon thread, such as a progress bar's, counts only if its code imports torch."""
+        frames = sys._current_frames()
+        del frames[threading.get_ident()]  # or this frame holds itself and the script's tensors
+        self.has_threads |= any(
+            not thread.daemon
+            or any("torch" in e.f_globals for e, _ in traceback.walk_stack(frames[thread.ident]))
+            for thread in threading.enumerate()
+            if thread.ident in frames
+        )
 
     def notes(self, has_accelerator: bool) -> Iterator[Note]:
         # Counters give the peak of unrecorded work, and a higher one gets a note of its own.

@@ -12,6 +12,7 @@ from memprof.recording.script.step_counter import StepCounter
 
 # Limits on one loop inside a step, in operators, so that they are the same on any machine.
 _MAX_OPERATORS, _MAX_OPERATORS_OF_NEW_PASS = 12_000, 100_000
+WINDOW_COST_IN_OPERATORS = 2500  # the approximate cost of opening and closing a window
 MIN_ITERATIONS = 3  # enough to see growth
 WARM_UP_STEPS = 2  # recorded in case the script ends or is killed early
 _MAX_NEW_KINDS = 4  # per mode, so that training passes cannot crowd out evaluation
@@ -97,13 +98,9 @@ class Schedule:
         # For each loop whose recording was cut short, by step: its last unrecorded iteration.
         self.last_missed: dict[tuple[int, ActivityKind | None], int] = {}
         self.has_ignored_kinds = False
-        self._largest: dict[
-            ActivityKind, int
-        ] = {}  # each recorded kind's largest input, in elements
+        self._largest: dict[ActivityKind, int] = {}  # each recorded kind's input, in elements
         self._input_sizes = _InputSizes()
-        self._longest: Counter[ActivityKind] = (
-            Counter()
-        )  # each kind's most calls in a recorded step
+        self._longest = Counter[ActivityKind]()  # each kind's most calls in a recorded step
         self._only_in_warm_up: set[ActivityKind] = set()
         self._admitted: defaultdict[tuple[WorkType, bool, bool], set[ActivityKind]] = defaultdict(
             set

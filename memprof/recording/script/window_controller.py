@@ -1,11 +1,9 @@
-"""Opens and closes windows as the schedule asks, and delivers the trace so far after each."""
+"""Opens and closes windows as the schedule asks."""
 
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from types import FrameType
 
 from memprof.readers.live import machine
@@ -16,22 +14,27 @@ from memprof.recording.live_scan import plain_tensor_bytes
 from memprof.recording.script import exits, merging, muting, probes, profiler
 from memprof.recording.script.activity import Activity, ActivityKind, WorkType
 from memprof.recording.script.counters import Counters
-from memprof.recording.script.failures import find_oom
+from memprof.recording.script.failures import OomError, find_oom
+from memprof.recording.script.peak_growth import PeakGrowth
+from memprof.recording.script.results import Results
 from memprof.recording.script.run_warnings import RunWarnings
-from memprof.recording.script.schedule import Reason, Schedule, ScheduleOptions
+from memprof.recording.script.schedule import (
+    WINDOW_COST_IN_OPERATORS,
+    Reason,
+    Schedule,
+    ScheduleOptions,
+)
 from memprof.recording.script.step_counter import StepCounter, UpdateOutcome
 from memprof.recording.script.storage_ids import StorageIds
 from memprof.recording.script.tracer_budget import TracerBudget, is_debugged
 from memprof.recording.script.unrecorded import UnrecordedWork
 from memprof.recording.script.window import Entry, RecordedWindow, Window
 from memprof.recording.watching import Watch, WatchListener
-from memprof.trace import NONE, Strings, Trace
+from memprof.trace import NONE, Trace
 from memprof.trace.gc_pause import gc_paused
 
-_WINDOW_COST_IN_OPERATORS = 2500  # the approximate cost of opening and closing a window
 _MAX_CAUGHT_OOMS = 4
 _MAX_PEAK_SAMPLES = 3  # per iteration
-_GROWN, _GROWN_MUCH = 1.01, 1.5
 _SAME_PEAK = 1.1  # the scan at a peak, which has source lines, may come a little before it
 _TRIGGERS = {
     WorkType.CALL: SearchTrigger.CALL,
@@ -50,23 +53,24 @@ class WindowController:
         self.run_warnings, self.signals = RunWarnings(), DeferredSignals()
         self._has_other_profiler = False  # the script's torch profiler is prepared or running
         self._is_preempted = False  # another thread started a torch profiler in this window
-        self._deliver = deliver
         self.step_counter = StepCounter()
         self._schedule = Schedule(request, self.step_counter)
         self._counters, self._storage_ids = Counters(), StorageIds()
         self._tracer_budget = TracerBudget(self._is_tracer_replaced, on_tracer_budget_spent)
         self._window: Window | None = None
-        self._recorded: dict[int, RecordedWindow] = {}  # by the number of the window
         self._names = ModelNames()
         self.unrecorded = UnrecordedWork(self._storage_ids, self._names, self._scan_entry)
+        self._results = Results(
+            deliver, request.simulated_operators is not None, self.step_counter, self._schedule,
+            self._counters, self.unrecorded, self._names, self.run_warnings,
+        )  # fmt: skip
+        self._peak_growth = PeakGrowth(self._counters, request.simulated_operators)
         self._last_optimizer: Callable[[], object] | None = None  # which ended the last step
         self._last_oom: tuple[int, str] | None = None  # recorded, and perhaps still propagating
         self._active_thread: int | None = None  # the thread of the latest activity
         self.has_begun = self._has_trained = self._is_iteration_recorded = False
-        self._peak_samples = self._oom_count = self._delivered_peak = self._recorded_peak = 0
-        self._peak_of_recorded_step = 0
+        self._peak_samples = self._oom_count = 0
         self._steps_asked = request.skip + request.steps
-        self._simulated_operators, self._operators_at_growth = request.simulated_operators, 0
 
     def count_cpu_memory(self, listener: WatchListener) -> Watch | None:
         self._counters.start_on_cpu()
@@ -98,26 +102,10 @@ class WindowController:
         if iteration := self.step_counter.begin_activity(activity.kind):
             self._end_iteration(iteration)
         self.unrecorded.note_pass(is_running=True)
-        if self._schedule.should_record(activity, self._has_grown()):
+        if self._schedule.should_record(activity, self._peak_growth.has_grown()):
             self._open()
         else:
             self._close()
-
-    def _has_grown(self) -> bool:
-        """Whether a simulation's peak has grown enough to be recorded again.
-
-        A small rise counts only after as many operators have run as another window costs.
-        """
-        if self._simulated_operators is None:
-            return False
-        self._counters.sample_peaks()  # skipped steps may just have raised them
-        operators = self._simulated_operators()
-        is_due = operators - self._operators_at_growth >= _WINDOW_COST_IN_OPERATORS
-        growth = _GROWN if is_due else _GROWN_MUCH
-        has_grown = self._counters.total_peak > self._recorded_peak * growth
-        has_grown |= self._counters.total_peak > self._peak_of_recorded_step * _GROWN_MUCH > 0
-        self._operators_at_growth = operators if has_grown else self._operators_at_growth
-        return has_grown
 
     def search_for_holders(
         self, work: WorkType, subject: object, frame: FrameType, arguments: list[object]
@@ -152,22 +140,14 @@ class WindowController:
         if activity:
             self._add_entry(activity)
         self._close()
-        self._schedule.charge(_WINDOW_COST_IN_OPERATORS)
+        self._schedule.charge(WINDOW_COST_IN_OPERATORS)
 
     def note_ending(self, error: BaseException) -> None:
         """Notes an exception that ends the script, or the calling thread."""
-        run_warnings, is_early = self.run_warnings, self.step_counter.step < self._steps_asked
+        steps, asked = self.step_counter, self._steps_asked
+        progress = exits.Progress(steps.step >= asked, steps.updates >= asked, self._has_trained)
         training_threads = self._active_thread, threading.main_thread().ident
-        is_training_thread = threading.get_ident() in training_threads
-        if name := exits.failure_name(error):
-            run_warnings.error, run_warnings.error_step = name, None
-            run_warnings.has_failed |= is_training_thread or is_early
-        elif is_training_thread:
-            has_all_updates = self.step_counter.updates >= self._steps_asked
-            progress = exits.Progress(not is_early, has_all_updates, self._has_trained)
-            run_warnings.skipped_work = run_warnings.skipped_work or exits.skipped_work(
-                error, progress
-            )
+        self.run_warnings.note_ending(error, progress, threading.get_ident() in training_threads)
 
     def note_exception(self, error: BaseException, is_fatal: bool) -> None:
         failure, window = find_oom(error), self._window if self.is_open_on_this_thread() else None
@@ -186,12 +166,10 @@ class WindowController:
             if window.oom_count > seen:
                 return
         with self._script_paused():
-            scan_only = Window(self._storage_ids, self._names)
-            mark = scan_only.close_unstarted(failure)
-            scan_only.entries.append(self._scan_entry(Reason.FAILURE)._replace(time=mark))
             self.run_warnings.has_rounded_request = failure.is_rounded
             self.run_warnings.saw_work = True
-            self._store(scan_only)
+            self._results.add(self._scanned(Reason.FAILURE, failure))
+            self._results.deliver_trace()
 
     def finish(self) -> None:
         self.unrecorded.stop()
@@ -202,25 +180,26 @@ class WindowController:
         if self.is_open_on_this_thread():
             self._close(delivers=False)
         self._counters.read(self.step_counter.step, is_last=True)
-        self._deliver_trace()
+        self._results.deliver_trace()
 
     def scan_at_exit(self) -> None:
         """Records the tensors that are alive when the script's main code ends, if they exceed every
         window's peak. That reveals a leak which is too rare to show in the windows."""
-        known = list(self._recorded.values())
-        known += self.unrecorded.windows(known, has_accelerator=bool(machine.allocator_totals()))
-        recorded_peak = merging.highest_peak(known)
-        margin = 1 if self._recorded else _SAME_PEAK
-        if self._window or (known and plain_tensor_bytes() <= recorded_peak * margin):
+        peak, margin = self._results.highest_peak(), 1 if self._results.windows else _SAME_PEAK
+        if self._window or (peak is not None and plain_tensor_bytes() <= peak * margin):
             return
         with self._script_paused():
-            scan_only = Window(self._storage_ids, self._names)
-            mark = scan_only.close_unstarted(None)
-            scan_only.entries.append(self._scan_entry(Reason.END)._replace(time=mark))
-            found = scan_only.recorded()
-            is_higher = merging.highest_peak([found]) > recorded_peak
-            if is_higher or (not known and machine.allocator_totals()):
-                self._recorded[scan_only.number] = found
+            found = self._scanned(Reason.END)
+            is_higher = merging.highest_peak([found]) > (peak or 0)
+            if is_higher or (peak is None and machine.allocator_totals()):
+                self._results.windows.append(found)
+
+    def _scanned(self, reason: Reason, failure: OomError | None = None) -> RecordedWindow:
+        """Returns a window that shows only what is alive now, and `failure`."""
+        window = Window(self._storage_ids, self._names)
+        mark = window.close_unstarted(failure)
+        window.entries.append(self._scan_entry(reason)._replace(time=mark))
+        return window.recorded()
 
     def discard_window(self) -> None:
         """Stops this thread's profiler and hooks, without reading the events."""
@@ -236,7 +215,7 @@ class WindowController:
         window, self._window = self._window, None
         is_preempted, self._is_preempted = self._is_preempted, False
         window.discard(is_preempted)
-        self.unrecorded.resume(self._recorded.values())
+        self.unrecorded.resume(self._results.windows)
 
     def abandon_after_fork(self) -> None:
         """Removes the hooks in a forked child, where stopping the profiler could deadlock."""
@@ -256,7 +235,7 @@ class WindowController:
         was_recorded, self._is_iteration_recorded = self._is_iteration_recorded, False
         if not was_recorded:
             return
-        self._recorded_peak = self._counters.total_peak
+        self._peak_growth.note_recorded_iteration()
         if self._schedule.should_flush() and self._window:
             self._flush(self._window)
         if self._schedule.cuts_loop(iteration):
@@ -279,9 +258,7 @@ class WindowController:
         if step_counter.updates == 1:
             self.unrecorded.restart_steps()
         self._follow_level(step_counter.updates - 1)
-        self._recorded_peak = self._counters.total_peak
-        if window or self._schedule.reason is not None:
-            self._peak_of_recorded_step = self._recorded_peak
+        self._peak_growth.note_step(was_recorded=bool(window) or schedule.reason is not None)
         if window and outcome is UpdateOutcome.EXTENDS_FIRST:
             window.entries[:] = [e._replace(updates=0, ends_step=False) for e in window.entries]
         if window:
@@ -334,7 +311,7 @@ class WindowController:
             self.run_warnings.other_profiler = "debugger or coverage tool"
             return
         with self._script_paused():
-            self.run_warnings.has_threads |= _other_threads_may_use_torch()
+            self.run_warnings.note_other_threads()
             self.unrecorded.pause()
             self._window = Window(self._storage_ids, self._names)
             self._counters.include(self._storage_ids.storages_on("cpu"))
@@ -348,7 +325,8 @@ class WindowController:
             return
         with self._script_paused():
             self._schedule.charge(window.stop(is_final=False))
-            self._store(window)
+            self._results.add(window.recorded())
+            self._results.deliver_trace()
             window.start()
 
     def _close(self, delivers: bool = True) -> None:
@@ -362,10 +340,12 @@ class WindowController:
                 self._schedule.charge(window.stop(is_final=True))
                 self._window = None
                 self._counters.include(self._storage_ids.storages_on("cpu"))
-                self.run_warnings.has_threads |= _other_threads_may_use_torch()
+                self.run_warnings.note_other_threads()
                 if window.entries:
-                    self._store(window, delivers)
-                self.unrecorded.resume(self._recorded.values())
+                    self._results.add(window.recorded())
+                    if delivers:
+                        self._results.deliver_trace()
+                self.unrecorded.resume(self._results.windows)
 
     def _script_paused(self) -> AbstractContextManager[None]:
         """Defers signals, and pauses the collector, whose frees the stopped profiler would miss."""
@@ -384,58 +364,6 @@ class WindowController:
         """
         self._counters.read(step)
         is_due = not self._window and step.bit_count() == 1
-        if is_due and self._counters.total_peak > self._delivered_peak:
+        if is_due and self._results.has_undelivered_peak:
             with self._script_paused():
-                self._deliver_trace()
-
-    def _store(self, window: Window, delivers: bool = True) -> None:
-        self._recorded[window.number] = window.recorded()
-        kept = merging.without_redundant(
-            list(self._recorded.values()), self.step_counter, self._schedule.steady_left > 0
-        )
-        self._recorded = {key: each for key, each in self._recorded.items() if each in kept}
-        if delivers:
-            self._deliver_trace()
-
-    def _deliver_trace(self) -> None:
-        is_finished = self.run_warnings.is_finished
-        if self._simulated_operators and not is_finished:
-            return
-        windows = list(self._recorded.values())
-        # The warm-up makes up for steps that a short script never ran.
-        is_short = is_finished and self._schedule.steady_left > 0
-        windows = merging.without_redundant(windows, self.step_counter, is_short)
-        scans = self.unrecorded.windows(windows, self._counters.has_accelerator)
-        if not (windows := sorted([*windows, *scans], key=lambda each: each.number)):
-            return
-        self.run_warnings.has_peak_scan = bool(scans)
-        self.run_warnings.has_ignored_kinds = self._schedule.has_ignored_kinds
-        self.run_warnings.cpu_problem = self._counters.cpu_problem
-        trace = merging.merge_windows(
-            windows, self.step_counter, self._schedule.last_missed, is_short
-        )
-        trace = self._names.finish(trace)
-        strings, self._delivered_peak = Strings(trace.strings.texts), self._counters.total_peak
-        self._deliver(
-            replace(
-                trace,
-                readings=self._counters.table(strings),
-                strings=strings,
-                notes=(*self.run_warnings.notes(self._counters.has_accelerator), *trace.notes),
-                caveat=self.run_warnings.caveat(self._counters.has_accelerator) or trace.caveat,
-            )
-        )
-
-
-def _other_threads_may_use_torch() -> bool:
-    """A daemon thread, such as a progress bar's, counts only if its code imports torch."""
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]  # or this frame holds itself, and the script's tensors too
-    return any(
-        not thread.daemon
-        or any(
-            "torch" in frame.f_globals for frame, _ in traceback.walk_stack(frames[thread.ident])
-        )
-        for thread in threading.enumerate()
-        if thread.ident in frames
-    )
+                self._results.deliver_trace()
