@@ -8,9 +8,7 @@ from typing import NamedTuple
 
 from memprof.readers.live import name_reads
 from memprof.readers.live.cells import cell_source
-from memprof.readers.live.installed import is_installed
 from memprof.readers.live.name_reads import Function, reads_of, stored_names
-from memprof.semantics.frames import is_users
 from memprof.trace.control_flow import ENTRY, EXIT, Insertion, Node, Scope, encode_scope
 
 _TOP_LEVEL = "<module>"
@@ -25,12 +23,10 @@ class ControlFlowReader:
         self._files: dict[str, _File | None] = {}
 
     def text(self, file: str, function: str, line: int) -> str | None:
-        """Returns the encoded scope named `function` around `line`, if it is the user's own and its
-        source is at hand."""
+        """Returns the encoded scope named `function` around `line`, if its source is at hand."""
         if file not in self._files:
-            cell, is_own = cell_source(file), is_users(file) and not is_installed(file)
-            source = cell[1] if cell else "".join(linecache.getlines(file)) if is_own else None
-            self._files[file] = None if source is None else _parsed(source)
+            cell = cell_source(file)
+            self._files[file] = _parsed(cell[1] if cell else "".join(linecache.getlines(file)))
         if (parsed := self._files[file]) is None:
             return None
         if (found := parsed.scope_at(function, line)) is None:

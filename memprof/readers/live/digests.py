@@ -11,8 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 
-from memprof.readers.live.installed import is_installed
-from memprof.semantics.frames import is_users
 from memprof.trace.source_digest import source_digest
 
 _START_SECONDS = 1  # a launcher may write the script just as the process starts
@@ -30,10 +28,8 @@ _STARTED = _process_start()
 
 
 def digest_of(file: str) -> str | None:
-    """Returns the hash of one of the user's own files, as the profiler names it. Returns None for
-    any other code, and for a file that was edited after Python loaded it."""
-    if not is_users(file) or is_installed(file):
-        return None
+    """Returns the hash of one of the user's own files, as the profiler names it. Returns None if it
+    cannot be read, or was edited after Python loaded it."""
     # The profiler has cut off the file's folder on `sys.path`.
     locations = (os.path.join(str(folder), file) for folder in (*sys.path, ""))
     path = next(filter(os.path.isfile, locations), None)

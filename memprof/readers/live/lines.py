@@ -7,13 +7,15 @@ the enclosing function. Matching that function's recorded calls to its source gi
 import ast
 import linecache
 import re
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
 
 from memprof.readers.live.outlines import outline
 from memprof.semantics.operators import symbol_of
 from memprof.trace.outlines import encode_outline
 
+_Result = TypeVar("_Result")
 _CALL = "call"
 _DEFINITION_START = re.compile(r"(\s*)(@|def |async def )")
 _SYMBOLS: dict[type[ast.AST], str] = {
@@ -46,10 +48,9 @@ class Site(NamedTuple):
 
 
 class Sources:
-    """Parses each function's source once, and caches the results."""
+    """Finds each function's source once, and caches the results."""
 
     def __init__(self) -> None:
-        self._sites: dict[tuple[str, str, int], list[Site]] = {}
         self._outlines: dict[tuple[str, str, int, int], str | None] = {}
         self._lines: dict[tuple[object, ...], list[int]] = {}
 
@@ -62,30 +63,43 @@ class Sources:
         function at `line` ran them. A negative line was reached, but its call has not yet been
         made.
         """
-        key = (file, function, line)
-        if key not in self._sites:
-            scope = _function(linecache.getlines(file), function, line)
-            self._sites[key] = _sites(scope) if scope else []
-        if (key, events) not in self._lines:
-            self._lines[key, events] = _follow(self._sites[key], line, events)
-        return self._lines[key, events]
+        if (key := (file, function, line, events)) not in self._lines:
+            sites = _read_function(_sites, linecache.getlines(file), function, line)
+            self._lines[key] = _follow(sites or [], line, events)
+        return self._lines[key]
 
     def outline(self, file: str, function: str, line: int, offset: int = 0) -> str | None:
         """Returns the outline of the function that contains `line`. Lines are counted as if the
         file began with `offset` more."""
         source = linecache.getlines(file)  # it looks along sys.path, and knows notebook cells
         source = ["\n"] * offset + source if offset and source else source
-        start = _def_line_above(source, function, line)
+        if not (start := _def_line_above(source, function, line)):
+            return None
         if (key := (file, function, start, offset)) not in self._outlines:
-            scope = _function(source, function, start) if start else None
-            self._outlines[key] = encode_outline(outline(scope)) if scope else None
+            self._outlines[key] = _read_function(_outline, source, function, start)
         return self._outlines[key]
 
 
-def _function(source: list[str], function: str, line: int) -> ast.AST | None:
+def _outline(scope: ast.AST) -> str:
+    return encode_outline(outline(scope))
+
+
+def _read_function(
+    read: Callable[[ast.AST], _Result], source: list[str], function: str, line: int
+) -> _Result | None:
+    """Returns what `read` makes of the function at `line`, or None if its source does not parse."""
     own = "" if function == "<module>" else _function_at(source, line)
-    tree = _parse(own) or _parse("".join(source))
-    return tree and _scope(tree, function, line)
+    found: _Result | None = _read_text(read, own, function, line)
+    return _read_text(read, "".join(source), function, line) if found is None else found
+
+
+@lru_cache(maxsize=512)  # each window of a run has the same functions
+def _read_text(read: Callable[[ast.AST], Any], text: str, function: str, line: int) -> Any:
+    try:
+        tree = ast.parse(text) if text else None
+    except (SyntaxError, ValueError, RecursionError):
+        return None
+    return tree and read(_scope(tree, function, line))
 
 
 def _def_line_above(source: list[str], function: str, line: int) -> int:
@@ -108,13 +122,6 @@ def _function_at(source: list[str], line: int) -> str:
     stop = next((at for at in rest if at > named and outside.match(source[at])), len(source))
     padding = "if 1:" + "\n" * (line - 1) if head[1] else "\n" * (line - 1)
     return padding + "".join(source[line - 1 : stop])
-
-
-def _parse(source: str) -> ast.AST | None:
-    try:
-        return ast.parse(source) if source else None
-    except (SyntaxError, ValueError, RecursionError):
-        return None
 
 
 def _scope(tree: ast.AST, function: str, line: int) -> ast.AST:

@@ -134,8 +134,9 @@ class Stacks:
             line, offset = (cell.line, cell.offset) if cell else (line, 0)
             source, function = self._source_file(file), function_as_written(function)
             outline = self._sources.outline(source, function, line, offset) if has_source else None
-            flow = control_flow.text(source, function, line)
-            texts = map(code, (outline, flow, None if cell else digest(file)))
+            is_own = has_source and not installed
+            flow = control_flow.text(source, function, line) if is_own else None
+            texts = map(code, (outline, flow, digest(file) if is_own and not cell else None))
             rows.append((parent, name, line, code(function), installed, *texts))
         return Frames.from_rows(rows)
 
