@@ -22,8 +22,8 @@ from memprof.simulation.isolation import tls
 from memprof.simulation.result_files import ResultFiles
 tls.install(files := ResultFiles(os.environ["SCRATCH"]))
 def has_placeholders(): files.placeholders.touch()
-def fetch(path, data=None, method=None):
-    request = urllib.request.Request(os.environ["SERVER"] + path, data, method=method)
+def fetch(path, data=None, method=None, **headers):
+    request = urllib.request.Request(os.environ["SERVER"] + path, data, headers, method=method)
     return urllib.request.urlopen(request).read()
 """
 
@@ -79,6 +79,18 @@ def test_downloads_pass_and_nothing_else_does(tmp_path, server):
     found = run(tmp_path, code, **server.variables)
     assert server.requests == ["GET /data?page=2", "GET /shard-01.tar"] and found.withheld
     assert found.output.split() == ["12000", *["b'{}'"] * 6, "12000"]
+
+
+def test_only_memprof_may_ask_for_parts_at_any_address(tmp_path, server):
+    code = """
+        from memprof.simulation.integrations.hub.remote import RemoteFile
+        has_placeholders()
+        print(RemoteFile(os.environ["SERVER"] + "/blobs/1f?id=7", {}, 12000).read(4))
+        print(fetch("/log?loss=1", Range="bytes=0-3"))
+        """
+    found = run(tmp_path, code, HF_HUB_OFFLINE="0", **server.variables)
+    assert server.requests == ["GET /blobs/1f?id=7"] and found.withheld
+    assert found.output.split() == ["b'real'", "b'{}'"]
 
 
 def test_a_child_process_uploads_nothing(tmp_path, server):

@@ -16,7 +16,9 @@ EMPTY_RESPONSE = (
 _REQUEST = re.compile(rb"([A-Z]{3,10}) (\S+) HTTP/1\.[01]\r\n")
 _LENGTH = re.compile(rb"\ncontent-length: *(\d+)", re.IGNORECASE)
 _CHUNKED = re.compile(rb"\ntransfer-encoding:", re.IGNORECASE)
-_RANGE = re.compile(rb"\nrange: *bytes=", re.IGNORECASE)
+# Marks memprof's own requests for parts of a Hub file, which may be redirected to any address.
+OWN_DOWNLOAD_HEADER = "X-Memprof-Download"
+_OWN_DOWNLOAD = re.compile(rf"\n{OWN_DOWNLOAD_HEADER}:".encode(), re.IGNORECASE)
 _PROXIED_HOST = re.compile(rb"^\w+://[^/]*")
 # A file's name with no number in the query, the Hub's addresses, or a signed link.
 _DOWNLOAD = re.compile(
@@ -69,5 +71,5 @@ class OutgoingFilter:
             return True
         if method not in (b"GET", b"HEAD", b"CONNECT") or length:
             return False
-        is_of_a_file = bool(_DOWNLOAD.search(target) or _RANGE.search(head))
+        is_of_a_file = bool(_DOWNLOAD.search(target) or _OWN_DOWNLOAD.search(head))
         return not has_placeholders or method == b"CONNECT" or is_of_a_file

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
+from memprof.simulation.isolation.outgoing import OWN_DOWNLOAD_HEADER
+
 Span = tuple[int, int]  # its first byte, and the one after its last
 
 _CHUNK = 1 << 16
@@ -69,6 +71,7 @@ class RemoteFile(io.RawIOBase):
         if not self._has_ranges and end > _MAX_WITHOUT_RANGES:
             raise NeedsWholeFile("the server does not send parts of files")
         headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        headers[OWN_DOWNLOAD_HEADER] = "part"
         data = bytearray()
         with _get(self._url, {**self._headers, **headers}) as (status, chunks):
             if status != _PARTIAL_CONTENT and self._has_ranges:
