@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 import torch
 
 from memprof.files import atomic_write
+from memprof.recording import tracing
 from memprof.recording.safety import is_safe_point
 from memprof.recording.script.activity import ActivityKind, WorkType
 from memprof.recording.script.program import Program
@@ -169,7 +170,12 @@ class SimulationRun:
         main = threading.main_thread().ident
         timer = threading.Timer(min(seconds, 1e9), signal.pthread_kill, [main, _TIME_IS_UP])
         timer.daemon = True
-        timer.start()
+        # The recorder would take it for a thread of the script's, and end its window.
+        tracing.suspend(tracing.state())
+        try:
+            timer.start()
+        finally:
+            tracing.resume(tracing.state())
 
     def _interrupt(self, _: int, frame: FrameType | None) -> None:
         is_in_memprof = locations.is_inside_memprof(frame)

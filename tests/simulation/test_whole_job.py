@@ -3,6 +3,7 @@
 import pytest
 
 import memprof
+from memprof.simulation.result_files import ResultFiles
 from tests.support import GIB, MIB
 from tests.support.jobs import simulate_job
 
@@ -222,6 +223,25 @@ def test_a_tensor_that_is_joined_in_each_step_needs_twice_its_final_size(tmp_pat
         """
     verdict = simulate_job(tmp_path, code, trains=False)
     assert verdict.allocated == pytest.approx(2 * 300 * 3217 * 8192 * 4, rel=0.02)
+
+
+def test_an_input_that_grows_is_followed_to_its_limit(tmp_path):
+    code = """
+        tokens = batch(1)
+        for _ in range(1000):
+            context = tokens if tokens.size(0) <= 100 else tokens[-100:]
+            with torch.no_grad(): model(context.repeat(1000, 1))
+            tokens = torch.cat([tokens, batch(1)])
+        """
+    verdict = simulate_job(tmp_path, code, trains=False)
+    assert verdict.allocated == pytest.approx(100 * 1000 * 8192 * 4, rel=0.02)
+    assert not verdict.not_reached
+
+
+def test_a_script_without_threads_is_not_said_to_have_any(tmp_path):
+    simulate_job(tmp_path, "for _ in range(20): evaluate(8)", trains=False)
+    profile = memprof.load(ResultFiles(str(tmp_path)).result)
+    assert profile.notes and not any("thread" in note for note in profile.notes)
 
 
 def test_a_checkpoint_in_a_buffer_is_small_and_loads_at_its_size(tmp_path):

@@ -18,7 +18,7 @@ from memprof.recording import tracing
 from memprof.recording.script.activity import WorkType
 from memprof.simulation.skipping import loaders, sizes
 from memprof.simulation.skipping.budget import STEPS_WITHOUT_AN_END, Cost
-from memprof.simulation.skipping.conditions import Conditions
+from memprof.simulation.skipping.conditions import Conditions, Test
 from memprof.simulation.skipping.counters import Counters
 from memprof.simulation.skipping.growth import Growth
 from memprof.simulation.skipping.sites import sites
@@ -146,7 +146,17 @@ class Skipper:
         if self._growth.has_large_unexplained_rise() and not has_failed:
             return False
         is_unsettled = self._growth.is_unsettled() or self._has_hidden_variation()
+        is_unsettled |= self._grows_towards_limit() and not has_failed
         return not (is_unsettled and job.budget.allows_following(spent))
+
+    def _grows_towards_limit(self) -> bool:
+        """Every input is longer than the last, as in generating without a cache, and a comparison
+        may end that. A skipped iteration would not lengthen the input."""
+        changes = self._conditions.changes(self._loop.iteration, math.inf)
+        return self._larger_in_a_row >= _MIN_STEPS - 1 and any(
+            each.key.test is Test.COMPARISON and each.iteration < (self._loop.length or math.inf)
+            for each in changes
+        )
 
     def _has_hidden_variation(self) -> bool:
         """A later model call has inputs that vary, which checking the first would not show."""
