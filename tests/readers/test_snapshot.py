@@ -182,3 +182,10 @@ def test_a_private_pool_gets_the_note_on_graphs(tmp_path):
     pools = [segment(0, MIB) | {"segment_pool_id": pool} for pool in ((0, 0), (1, 0))]
     notes = [" ".join(made.load(tmp_path, snapshot([], [each])).notes) for each in pools]
     assert ["CUDA graphs" in each for each in notes] == [False, True]
+
+
+def test_two_devices_may_share_one_history(tmp_path):
+    history = [entry("alloc", 512, 4096, 1, FORWARD), entry("alloc", 64, 8192, 2, FORWARD)]
+    content = pickle.dumps({"segments": [], "device_traces": [history, history, tuple(history)]})
+    profile = made.load(tmp_path, content)
+    assert [profile.peak(device=f"cuda:{at}").bytes for at in range(3)] == [576] * 3

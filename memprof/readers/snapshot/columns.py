@@ -3,8 +3,8 @@
 import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import compress, repeat
-from operator import index
+from itertools import chain, compress, repeat
+from operator import index, itemgetter
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ _ACTIONS = {
 # Tables for `bytes.translate`, which turn action codes into masks.
 _IS_READ = bytes(code != _IGNORED for code in range(256))
 _IS_REQUEST = bytes(code in (ALLOC, OOM) for code in range(256))
+_NUMBERS = {"time_us": 0, "size": None, "addr": NONE}  # with the value of a missing one
 _BATCH = 1024  # entries; few enough to stay in the CPU cache while each field is read
 
 
@@ -54,31 +55,42 @@ class FinalBlocks(Table):
 
 
 def read_history(history: list[dict[str, Any]], device: int, stacks: SnapshotStacks) -> Entries:
+    """Empties `history`: its entries are freed fastest while they are still in the CPU cache."""
     # `memory_allocated` drops at the request, but `skip_actions` may have left only the completion.
     has_requests = "free_requested" in map(dict.get, history, repeat("action"))
     actions = _ACTIONS if has_requests else _ACTIONS | {"free_completed": FREE}
-    parts, frames = [], list[Any]()
-    for start in range(0, len(history), _BATCH):
-        progress.report("reading its history", start, len(history))
-        batch = history[start : start + _BATCH]
+    parts, length = [], len(history)
+    history.reverse()
+    while batch := history[: -_BATCH - 1 : -1]:
+        progress.report("reading its history", length - len(history), length)
+        del history[-_BATCH:]
         codes = bytes(map(actions.get, _field(batch, "action", ""), repeat(_IGNORED)))
-        frames += _field(compress(batch, codes.translate(_IS_REQUEST)), "frames", ())
-        action = np.frombuffer(codes, np.uint8).astype(np.int64)
+        requests = compress(batch, codes.translate(_IS_REQUEST))
+        stack = stacks.number(list(_field(requests, "frames", ())))
+        action = np.frombuffer(codes, np.uint8)
         batch, action = list(compress(batch, codes.translate(_IS_READ))), action[action != _IGNORED]
         free = np.full(len(batch), NONE)
-        for at in np.flatnonzero(action == OOM).tolist():
+        for at in np.flatnonzero(action == OOM).tolist() if OOM in codes else ():
             free[at] = index(batch[at].get("device_free", NONE))
-        keys = ("time_us", 0), ("size", None), ("addr", NONE)
-        fields = (_integers(list(_field(batch, *key))) for key in keys)
-        parts.append([action, free, *fields])
-    action, free, microseconds, size, address = map(np.concatenate, zip(*parts, strict=True))
+        parts.append([action, stack, free, *_numbers(batch)])
+    action, stack, free, microseconds, size, address = map(np.concatenate, zip(*parts, strict=True))
+    action = action.astype(np.int64)
     if (size < 0).any() or (np.abs(microseconds) > NEVER // 1000).any():
         raise ValueError("a size or a time is impossible")
     frame, operator = np.full((2, len(action)), NONE)
     requests = np.flatnonzero((action == ALLOC) | (action == OOM))
-    frame[requests], operator[requests] = stacks.locate(frames)
+    frame[requests], operator[requests] = stacks.places(stack)
     time = np.maximum.accumulate(microseconds * 1000)  # the order is more reliable than the clock
     return Entries(action, np.full(len(action), device), time, size, address, frame, operator, free)
+
+
+def _numbers(entries: list[dict[str, Any]]) -> Iterable[Ints]:
+    """Returns the times, the sizes and the addresses."""
+    try:
+        values = chain.from_iterable(map(itemgetter(*_NUMBERS), entries))
+        return _integers(list(values)).reshape(-1, len(_NUMBERS)).T
+    except KeyError:
+        return [_integers(list(_field(entries, *each))) for each in _NUMBERS.items()]
 
 
 def _field(entries: Iterable[dict[str, Any]], key: str, missing: object) -> Iterator[Any]:
@@ -106,7 +118,8 @@ def read_segments(segments: Iterable[tuple[int, Any]], stacks: SnapshotStacks) -
                 any(segment.get("segment_pool_id") or ()),
             )
             address = (index(address) + index(block["size"])) % 2**64
-    final = FinalBlocks(*[*(_integers(rows[at::6]) for at in range(6)), stacks.locate(frames)[0]])
+    frame, _ = stacks.places(stacks.number(frames))
+    final = FinalBlocks(*[*(_integers(rows[at::6]) for at in range(6)), frame])
     if (final.size < 0).any() or (final.requested < 0).any():
         raise ValueError("a size is negative")
     check_range(final.device, np.append(final.size, final.requested))

@@ -1,6 +1,7 @@
 """Which device each part of a snapshot describes. A snapshot gives only their numbers."""
 
 import re
+from collections import Counter
 from itertools import chain, islice
 from typing import Any
 
@@ -15,7 +16,13 @@ _SAMPLE = 64  # entries, and frames of each
 def histories_by_device(data: dict[str, Any]) -> list[tuple[str, Any]]:
     kind, histories = _backend(data), enumerate(data.get("device_traces") or ())
     named = [*((f"{kind}:{at}", each) for at, each in histories), (HOST, data.get("host_traces"))]
-    return [(device, history) for device, history in named if history]
+    found = [(device, history) for device, history in named if history]
+    # Reading empties a history, so each must be a list of its own.
+    counts = Counter(id(history) for _, history in found)
+    return [
+        (device, each if type(each) is list and counts[id(each)] == 1 else list(each))
+        for device, each in found
+    ]
 
 
 def segments_by_device(data: dict[str, Any]) -> list[tuple[str, Any]]:

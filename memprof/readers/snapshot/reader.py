@@ -46,7 +46,7 @@ from memprof.trace import (
     Trace,
     pick,
 )
-from memprof.trace.columns import group_ids, strictly_increasing
+from memprof.trace.columns import distinct, group_ids, strictly_increasing
 from memprof.trace.nesting import latest
 
 _SNAPSHOT_IN_HTML = re.compile(rb'"base64":\s*"([^"]*)"')
@@ -192,7 +192,7 @@ def _is_one_sided(changes: Entries, final: FinalBlocks) -> bool:
     A history with only one kind of entry can be complete, but then no address occurs twice, and
     everything allocated is still live at the end.
     """
-    if len(np.unique(changes.action)) != 1:
+    if not len(changes) or (changes.action != changes.action[0]).any():
         return False
     if len(group_ids(changes.device, changes.address)[1]) < len(changes):
         return True
@@ -236,7 +236,7 @@ def _add_preexisting(allocations: Allocations, final: FinalBlocks) -> tuple[Allo
 def _reserved(entries: Entries, changes: Entries, final: FinalBlocks, start: int) -> Totals:
     """Returns the reserved bytes over time, computed backwards from the final segments."""
     parts = []
-    for device in np.unique(np.append(final.device, entries.device)).tolist():
+    for device in distinct(np.append(final.device, entries.device)).tolist():
         own = entries.take(np.isin(entries.action, (RESERVE, RELEASE)) & (entries.device == device))
         level = np.cumsum(np.append(0, np.where(own.action == RESERVE, own.size, -own.size)))
         level += final.size[final.device == device].sum() - level[-1]

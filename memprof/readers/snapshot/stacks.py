@@ -3,7 +3,7 @@ identity."""
 
 import io
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,8 @@ from memprof.semantics.frames import is_native
 from memprof.semantics.operators import operator_in_cpp_frame
 from memprof.semantics.trace_patterns import INFORMATIVE_CPP_FRAMES
 from memprof.trace import NONE, Ints, Strings
-from memprof.trace.columns import group_ids
 
-_BATCH = 1024
+_USUAL_FRAMES = 512  # the most in an average stack, with its C++ frames
 
 Frame = tuple[str, int, str]
 
@@ -34,32 +33,41 @@ class SnapshotStacks:
         self.tree = FrameTree(strings)
         self._strings, self._budget = strings, budget
         self._stacks: dict[bytes, int] = {}
+        # These keep the objects alive whose addresses are keys, since entries are freed once read.
+        self._kept: list[Any] = []
+        self._long: dict[int, tuple[int, Any]] = {}  # by id(), with its number
         self._places: list[tuple[int, int]] = []
         self._frames: dict[tuple[object, ...], tuple[Frame | None, int]] = {}
 
-    def locate(self, stacks: list[Any]) -> tuple[Ints, Ints]:
-        """Returns each stack's innermost frame, and the outermost operator among its C++ frames."""
-        identity = np.fromiter(map(id, stacks), np.int64, len(stacks))
-        which, first = group_ids(identity)  # a pickle can repeat a long stack for a few bytes
-        found = np.empty(len(first), np.int64)
-        order = np.argsort(first)  # not by address, which differs each time that the file is read
-        for start in range(0, len(order), _BATCH):
-            batch = order[start : start + _BATCH]
-            found[batch] = self._number([stacks[at] or () for at in first[batch].tolist()])
-        places = np.array(self._places, np.int64).reshape(-1, 2)[found[which]]
-        return places[:, 0], places[:, 1]
+    def number(self, stacks: list[Any]) -> Ints:
+        """Returns a number for each stack, which is the same for equal ones. Call it with a
+        thousand or so at a time, while they are in the CPU cache."""
+        stacks = [each or () for each in stacks] if None in stacks else stacks
+        if sum(sizes := list(map(len, stacks))) <= _USUAL_FRAMES * len(stacks):
+            return self._number(stacks, sizes)
+        # A pickle can repeat a long stack for a few bytes.
+        unread = {id(each): each for each in stacks if id(each) not in self._long}
+        for key, stack in unread.items():
+            self._long[key] = int(self._number([stack], [len(stack)])[0]), stack
+        return np.array([self._long[id(each)][0] for each in stacks], np.int64)
 
-    def _number(self, stacks: list[Any]) -> list[int]:
+    def places(self, numbers: Ints) -> tuple[Ints, Ints]:
+        """Returns each stack's innermost frame, and the outermost operator among its C++ frames."""
+        frames, operators = np.array(self._places, np.int64).reshape(-1, 2).T
+        return frames[numbers], operators[numbers]
+
+    def _number(self, stacks: list[Any], sizes: list[int]) -> Ints:
         # The bytes of an array of objects are their addresses, which make a cheap key.
-        sizes = list(map(len, stacks))
         frames = np.fromiter(chain.from_iterable(stacks), object, sum(sizes))
         addresses = io.BytesIO(frames.tobytes())
         keys = list(map(addresses.read, map(frames.itemsize.__mul__, sizes)))
-        for key, stack in dict(zip(keys, stacks, strict=True)).items():
-            if key not in self._stacks:
-                self._stacks[key] = len(self._places)
-                self._places.append(self._add(stack))
-        return list(map(self._stacks.__getitem__, keys))
+        numbers = np.fromiter(map(self._stacks.get, keys, repeat(NONE)), np.int64, len(keys))
+        for at in np.flatnonzero(numbers == NONE).tolist():
+            numbers[at] = number = self._stacks.setdefault(keys[at], len(self._places))
+            if number == len(self._places):
+                self._places.append(self._add(stacks[at]))
+                self._kept.append(stacks[at])
+        return numbers
 
     def _add(self, frames: Sequence[dict[str, Any]]) -> tuple[int, int]:
         self._budget.require(len(frames) * EVENT_BYTES, "its stacks")
