@@ -10,7 +10,6 @@ from typing import Annotated, Any, BinaryIO
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from memprof.errors import FileError
 from memprof.readers.events import MAX_TIME, MAX_TOTAL_BYTES
@@ -67,38 +66,22 @@ def write(stream: BinaryIO, trace: Trace, edits: Sequence[Edit]) -> None:
         simulation=trace.simulation,
         edits=list(edits),
     )
-    tables = {name: getattr(trace, name).columns() for name in Trace.table_types()}
-    tables["strings"] = {"text": pa.array(trace.strings.texts, pa.large_string())}
+    tables = {name: parquet.arrow_table(getattr(trace, name)) for name in Trace.table_types()}
+    tables["strings"] = parquet.arrow_texts(trace.strings.texts, "text")
     with zipfile.ZipFile(stream, "w") as archive:
         # Parquet's own headers are most of a small file, so the zip packs them once more.
         def add(name: str, content: bytes) -> None:
             archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, 1)
 
         add(_MANIFEST, header := msgspec.json.encode(manifest))
-        for name, columns in tables.items():
-            add(f"{name}.parquet", _parquet(columns))
+        for name, table in tables.items():
+            add(f"{name}.parquet", parquet.encode(table))
         # A very regular recording can pack smaller than the limit on reading allows for its tables.
-        values = sum(column.nbytes for columns in tables.values() for column in columns.values())
+        values = sum(table.nbytes for table in tables.values())
         expanded = 2 * (values + decoded_json_size(header))
         packed = sum(member.compress_size for member in archive.infolist())
         if expanded > max(ALWAYS_ALLOWED, packed * MAX_EXPANSION):
             archive.writestr(zipfile.ZipInfo("padding"), bytes(expanded // MAX_EXPANSION))
-
-
-def _parquet(columns: dict[str, Any]) -> bytes:
-    sink = io.BytesIO()
-    integers = [name for name, column in columns.items() if isinstance(column, np.ndarray)]
-    pq.write_table(
-        pa.table(columns),
-        sink,
-        compression="zstd",
-        compression_level=3,
-        use_dictionary=[name for name in columns if name not in integers],
-        column_encoding=dict.fromkeys(integers, "DELTA_BINARY_PACKED"),
-        write_statistics=False,
-        store_schema=False,
-    )
-    return sink.getvalue()
 
 
 def read(content: bytes, budget: MemoryBudget | None = None) -> tuple[Trace, tuple[Edit, ...]]:

@@ -1,9 +1,10 @@
-"""Reading a flat Parquet table within a memory budget.
+"""Writing a flat Parquet table, and reading one within a memory budget.
 
 Arrow allocates what each page's header asks for, whatever the footer says, and has no public way
 to show those headers. So they are read here first.
 """
 
+import io
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from memprof.readers.limits import EVENT_BYTES, MemoryBudget
-from memprof.trace import Ints
+from memprof.trace import Ints, Table
 from memprof.trace.columns import run_starts
 
 _PAGE_BYTES = 4096  # the least that a page counts for, which bounds their number
@@ -27,6 +28,38 @@ _TYPE, _UNPACKED_SIZE, _PACKED_SIZE, _VALUE_COUNT = 1, 2, 3, 1
 _DETAILS_AND_ENCODING = {_DATA_PAGE: (5, 2), _DICTIONARY_PAGE: (7, 2), _DATA_PAGE_V2: (8, 4)}
 # Types in Thrift's compact protocol.
 _BOOLEANS, _INTEGERS, _BINARY, _STRUCT = (1, 2), (4, 5, 6), 8, 12
+
+
+def arrow_table(table: Table) -> pa.Table:
+    """Arrays are made from buffers, since `pa.array` imports pandas, which takes up to a second in
+    a simulation."""
+    columns = (pa.py_buffer(np.ascontiguousarray(each)) for each in table.columns().values())
+    arrays = [pa.Array.from_buffers(pa.int64(), len(table), [None, each]) for each in columns]
+    return pa.Table.from_arrays(arrays, table.names())
+
+
+def arrow_texts(texts: list[str], name: str) -> pa.Table:
+    encoded = [each.encode() for each in texts]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
+    return pa.Table.from_arrays(
+        [pa.Array.from_buffers(pa.large_string(), len(texts), buffers)], [name]
+    )
+
+
+def encode(table: pa.Table) -> bytes:
+    sink, is_text = io.BytesIO(), table.schema.types[0] != pa.int64()
+    pq.write_table(
+        table,
+        sink,
+        compression="zstd",
+        compression_level=3,
+        use_dictionary=is_text,
+        column_encoding=None if is_text else "DELTA_BINARY_PACKED",
+        write_statistics=False,
+        store_schema=False,
+    )
+    return sink.getvalue()
 
 
 class IntegerTable:
