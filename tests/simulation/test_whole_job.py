@@ -244,6 +244,26 @@ def test_a_script_without_threads_is_not_said_to_have_any(tmp_path):
     assert profile.notes and not any("thread" in note for note in profile.notes)
 
 
+@pytest.mark.parametrize("swaps", [False, True])
+def test_the_peak_of_a_long_load_has_its_size_and_its_holder(tmp_path, swaps):
+    """Scans become rare as their cost adds up, but never keep naming what has been freed."""
+    code = f"""
+        small = [batch(1) for _ in range(2000)]
+        loaded = [None] * 100
+        for at in range(100): loaded[at] = batch(1 << 20)
+        if {swaps}:
+            del loaded; merged = [None] * 110
+            for at in range(110): merged[at] = batch(1 << 20)
+        loaded = merged = None
+        for _ in range(4): evaluate(8)
+        """
+    verdict = simulate_job(tmp_path, code, trains=False)
+    profile = memprof.load(ResultFiles(str(tmp_path)).result)
+    assert profile.peak().bytes == pytest.approx(verdict.allocated, rel=1 / 50)
+    held = profile.peak().by("holder")
+    assert held["merged[*]" if swaps else "loaded[*]"] > verdict.allocated * 15 / 16
+
+
 def test_a_checkpoint_in_a_buffer_is_small_and_loads_at_its_size(tmp_path):
     code = """
         import io

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from types import CodeType, FrameType
@@ -99,12 +100,22 @@ class Scan:
     ) -> None:
         self._number, self._time, self._entry = next(window_numbers), time.time_ns(), entry
         self._live_scan, self._ids = found.live_scan, storage_ids.assign(found.storages)
-        self._live_scan.names, self._peak = names, peak
+        self._live_scan.names, self._peak, self._storage_ids = names, peak, storage_ids
         self._stacks = {
             each.location: block.stack
             for each in found.live_scan.opening
             if (block := blocks.get(each.location)) and block.bytes == each.bytes
         }
+
+    def with_higher_peak(self, block: Block, entry: Entry) -> "Scan | None":
+        """Returns this scan with a later peak of the same iteration, if all that it found on that
+        device is still alive. What was added since is one allocation, with the stack of `block`."""
+        if self._peak is None or entry != self._entry or not self._is_alive_on(self._peak[0]):
+            return None
+        later = copy(self)
+        vars(later).pop("recorded", None)
+        later._peak = self._peak[0], block
+        return later
 
     @cached_property
     def recorded(self) -> RecordedWindow:
@@ -126,6 +137,11 @@ class Scan:
         closing = ids_of_allocations(trace, trace.allocations.end == NEVER, self._ids)
         entry = self._entry._replace(time=self._time)
         return RecordedWindow(self._number, Part(trace, opening, closing), [entry])
+
+    def _is_alive_on(self, device: str) -> bool:
+        alive, found = self._storage_ids.assign([]), self._live_scan.opening
+        own = (each.location for each in found if each.location[0] == device)
+        return all(alive.get(each) == self._ids.get(each) for each in own)
 
     def _with_peak(
         self, trace: Trace, device: str, block: Block, frame_of: Callable[[Stack], int]

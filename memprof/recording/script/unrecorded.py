@@ -69,7 +69,8 @@ class UnrecordedWork:
         self._is_paused = self._is_in_pass = self._skips_passes = False
         self._recorded_peaks: Counter[str] = Counter()
         self._peak: Scan | None = None
-        self._peak_level, self._next_peak, self._cost = 0, _FIRST_PEAK, 0
+        self._peak_level = self._next_scan = self._raises_until = self._cost = 0
+        self._next_peak = _FIRST_PEAK
         self._large, self._stacks_left = _LARGE_AT_START, _MAX_STACKS
         self._blocks: dict[Location, Block] = {}
         self._trend = _Trend()
@@ -115,21 +116,37 @@ class UnrecordedWork:
             self._next_peak = highest.level + highest.level // _RISE_DIVISOR
             self._update_watch()
         elif highest:
-            with gc_paused():
-                found = scans.near_variables(frame) if can_scan else scans.nothing()
-                self._peak = self._scan(found, Reason.PEAK, (device, highest))
-            level = self._peak_level = highest.level
-            for_cost = min((found.cost + _FIXED_COST) * _BYTES_PER_OBJECT, level)
-            self._cost += found.cost
-            if self._cost < _COST_OF_CLOSE_SCANS:
-                for_cost = min(for_cost, level // _CLOSE_RISE_DIVISOR)
-            self._next_peak = level + max(level // _RISE_DIVISOR, for_cost)
-            self._update_watch()
+            self._note_peak(device, highest, frame if can_scan else None)
         if self._stacks_left <= 0:
             # Passes allocate most of the blocks, and rare work is mostly between them.
             goes_on = bool(self._growth) and not self._skips_passes
             self._blocks.clear()
             self._note_stacks(self._large if goes_on else UNLIMITED, skips_passes=goes_on)
+
+    def _note_peak(self, device: str, block: Block, frame: FrameType | None) -> None:
+        """While a large model loads, each scan costs much and is replaced by the next. So once they
+        have cost enough, they become rarer, and a rise between two only raises the last one's peak.
+        """
+        level, raised = block.level, None
+        if self._peak and level < self._raises_until:
+            raised = self._peak.with_higher_peak(block, self._entry_for(Reason.PEAK))
+        if raised:
+            self._peak, self._peak_level = raised, level
+        elif level > self._next_scan:
+            with gc_paused():
+                found = scans.near_variables(frame) if frame else scans.nothing()
+                self._peak = self._scan(found, Reason.PEAK, (device, block))
+            self._peak_level, self._cost = level, self._cost + found.cost
+            for_cost = min((found.cost + _FIXED_COST) * _BYTES_PER_OBJECT, level)
+            close = level // _CLOSE_RISE_DIVISOR
+            if self._cost < _COST_OF_CLOSE_SCANS:
+                for_cost = min(for_cost, close)
+            else:
+                self._raises_until = level + max(for_cost, close) if frame else 0
+            self._next_scan = level + max(level // _RISE_DIVISOR, for_cost)
+        next_rise = level + level // _RISE_DIVISOR
+        self._next_peak = next_rise if self._raises_until else self._next_scan
+        self._update_watch()
 
     def note_pass(self, is_running: bool) -> None:
         self._is_in_pass = is_running
