@@ -3,6 +3,8 @@
 from memprof.semantics.frames import is_in_package_folder, short_path
 from memprof.trace import NONE, Frames, Strings
 
+CallSite = tuple[str, int, str]  # file, line and function
+
 
 class FrameTree:
     def __init__(self, strings: Strings) -> None:

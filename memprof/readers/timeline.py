@@ -52,9 +52,8 @@ def read(content: bytes, budget: MemoryBudget) -> Trace:
 
 def _raw(rows: list[tuple[int, int, int, int]]) -> Trace:
     time, action, size, category = np.array(rows, np.int64).T
-    if not (
-        np.isin(action, range(PREEXISTING, DESTROY + 1)).all() and np.isin(category, range(8)).all()
-    ):
+    is_known = np.isin(action, range(PREEXISTING, DESTROY + 1))
+    if not (is_known & np.isin(category, range(len(TIMELINE_FILE_CATEGORIES)))).all():
         raise ValueError("an action or a category is unknown")
     # A new version is written as a free and an allocation. Most do not change the category.
     same = (action[:-1] == NEW_VERSION) & (action[1:] == NEW_VERSION) & (size[:-1] < 0)

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from memprof.readers.live.parts import Location, dense_parts
 from memprof.recording.holders import introspection
-from memprof.recording.holders.user_code import is_user_file
+from memprof.recording.holders.user_code import is_test_runner_module, is_user_file
 
 _MAX_OBJECTS = 1_000_000
-_TEST_RUNNER_PACKAGES = "_pytest", "pluggy"  # their objects refer to every other test
 
 
 def reachable_storages(roots: Iterable[object]) -> dict[Location, int]:
@@ -40,7 +39,7 @@ def _referents(value: object) -> Iterable[object]:
         return _used_by(value)
     if issubclass(kind, ModuleType | type | FrameType):
         return ()
-    if introspection.module_of(kind).partition(".")[0] in _TEST_RUNNER_PACKAGES:
+    if is_test_runner_module(introspection.module_of(kind)):
         return ()
     return filter(gc.is_tracked, gc.get_referents(value))
 

@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from memprof.readers.live.models import (
     BareTensor,
     Expression,
-    Found,
+    FoundModels,
     Variables,
     key_of,
     root_module,
@@ -33,7 +33,6 @@ _MAX_PER_SCOPE, _MAX_PER_SEARCH = 2_000, 10_000  # in objects other than modules
 _MAX_ITEMS = 512  # of one container
 _NAME_LIKE = re.compile(r"[A-Za-z_][\w.-]{0,63}")  # any other key of a dictionary is data
 _NOT_FOLLOWED = ModuleType, type, FunctionType, MethodType, FrameType
-_TOOLS = {"memprof", "IPython", "ipykernel", "_pytest", "pluggy", "logging"}
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _HISTORY = "In", "Out"  # of a notebook, which also has `_` and `_3`
 
@@ -45,7 +44,7 @@ class _Path(NamedTuple):
     has_key: bool = False  # whether it includes the key of a dictionary
 
 
-def find_variables(called: nn.Module | None = None) -> Found:
+def find_variables(called: nn.Module | None = None) -> FoundModels:
     """Searches from the globals and the locals of the current stack. A module that is being
     `called` is among the results even if no variable refers to it."""
     search = _Search()
@@ -118,21 +117,24 @@ class _Search:
 
     def _follows(self, kind: type) -> bool:
         if id(kind) not in self._is_followed:
-            is_tool = introspection.module_of(kind).partition(".")[0] in _TOOLS
+            module = introspection.module_of(kind)
             self._is_followed[id(kind)] = (
                 introspection.supports_gc(kind)
-                and not is_tool
+                and not (
+                    user_code.is_tool_module(module) or user_code.is_test_runner_module(module)
+                )
+                and module.partition(".")[0] != "logging"
                 and not issubclass(kind, _NOT_FOLLOWED)
             )
         return self._is_followed[id(kind)]
 
-    def results(self, called: nn.Module | None) -> Found:
+    def results(self, called: nn.Module | None) -> FoundModels:
         modules = self._modules | ({} if called is None else {id(called): called})
         modules = {at: each for at, each in modules.items() if "_modules" in vars(each)}
         children = {
             id(each) for module in modules.values() for each in _registered(module).values()
         }
-        found = Found({}, Variables())
+        found = FoundModels({}, Variables())
         roots = {at: module for at, module in modules.items() if at not in children}
         for module in roots.values():
             with suppress(RuntimeError, AttributeError):  # it is not fully initialized

@@ -8,9 +8,9 @@ from memprof.readers.chrome.columns import Timed
 from memprof.readers.chrome.repair import restore_backslashes
 from memprof.readers.frames import FrameTree
 from memprof.semantics.trace_patterns import MODULE_CALL
-from memprof.trace import NONE, Calls, Ints, Strings, pick
+from memprof.trace import NONE, Calls, Ints, Mask, Strings, pick
 from memprof.trace.columns import group_ids, mask_of
-from memprof.trace.nesting import innermost, levels, nearest, parents
+from memprof.trace.nesting import innermost, levels, nearest, parents, with_ancestors
 
 _FUNCTION = re.compile(r"(.*)\((\d{1,9})\): (.*)", re.DOTALL)
 _SCRIPT_FRAME = re.compile(r'File "([^"]*)", line (\d{1,9}), in (\S+)')
@@ -40,13 +40,10 @@ class PythonStacks:
         span = innermost(spans.start, spans.end, spans.thread, time, thread)
         return pick(self._frames(mask_of(span, len(spans))), span), pick(self._call, span)
 
-    def _frames(self, wanted: np.ndarray) -> Ints:
-        by_depth = levels(self._parent)
-        wanted = np.append(wanted, False)
-        for level in reversed(by_depth):
-            wanted[self._parent[level[wanted[level]]]] = True
-        frame = np.full(len(wanted), NONE)
-        for level in by_depth:
+    def _frames(self, wanted: Mask) -> Ints:
+        wanted = with_ancestors(self._parent, wanted)
+        frame = np.full(len(wanted) + 1, NONE)
+        for level in levels(self._parent):
             level = level[wanted[level]]
             above, name = frame[self._parent[level]], self._spans.name[level]
             group, first = group_ids(above, name)

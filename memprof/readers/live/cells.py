@@ -23,14 +23,14 @@ class CellLine(NamedTuple):
     offset: int  # the lines of the cell above the code that IPython compiled
 
 
-def _shell() -> Any:
+def ipython_shell() -> Any:
     return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
 
 def cell_file(file: str) -> str | None:
     """Returns IPython's own name for a cell's file, or None for any other file. The profiler cuts
     a folder of `sys.path` off, which the temporary folder is for a notebook that runs there."""
-    if (shell := _shell()) is None:
+    if (shell := ipython_shell()) is None:
         return None
     paths = [file, *(os.path.join(os.path.abspath(str(folder)), file) for folder in sys.path)]
     return next(filter(shell.compile.format_code_name, paths), None)
@@ -39,7 +39,7 @@ def cell_file(file: str) -> str | None:
 def cell_lines(frames: Iterable[tuple[int, str, int, str]]) -> list[CellLine | None]:
     """Returns the place in a notebook of each frame, which is given as its parent's position, its
     file, its line and its function. Parents come first."""
-    history = getattr(getattr(_shell(), "history_manager", None), "input_hist_raw", [])
+    history = getattr(getattr(ipython_shell(), "history_manager", None), "input_hist_raw", [])
     locate = cache(lambda file: _locate(file, history))
     defining = cache(lambda function, line: _defining_cell(function, line, history))
     found: list[CellLine | None] = []
@@ -55,7 +55,7 @@ def cell_lines(frames: Iterable[tuple[int, str, int, str]]) -> list[CellLine | N
 
 def cell_source(file: str) -> tuple[str, str] | None:
     """Returns the name of the cell that ran from `file`, and its code on the editor's lines."""
-    history = getattr(getattr(_shell(), "history_manager", None), "input_hist_raw", [])
+    history = getattr(getattr(ipython_shell(), "history_manager", None), "input_hist_raw", [])
     if (place := _locate(file, history)) is None:
         return None
     return f"In[{place[0]}]", "\n" * place[1] + "".join(linecache.getlines(cell_file(file) or file))
@@ -65,7 +65,7 @@ def _locate(file: str, history: list[str]) -> tuple[int, int] | None:
     """Returns the number of the cell that ran from `file`, and its offset."""
     if (path := cell_file(file)) is None:
         return None
-    number = "".join(filter(str.isdecimal, _shell().compile.format_code_name(path)[1]))
+    number = "".join(filter(str.isdecimal, ipython_shell().compile.format_code_name(path)[1]))
     if not number:
         return None
     source = "".join(linecache.getlines(path))
@@ -74,7 +74,7 @@ def _locate(file: str, history: list[str]) -> tuple[int, int] | None:
     for cell in (int(number), int(number) - 1):
         lines = history[cell].splitlines(keepends=True) if 0 < cell < len(history) else []
         for offset in range(_header_length(lines), -1, -1) if lines else ():
-            code = _shell().input_transformer_manager.transform_cell("".join(lines[offset:]))
+            code = ipython_shell().input_transformer_manager.transform_cell("".join(lines[offset:]))
             if code.strip() == source.strip():
                 return cell, max(offset - padding, 0)
     return int(number), 0
@@ -104,7 +104,7 @@ def _defining_cell(function: str, line: int, history: list[str]) -> tuple[int, i
         offset = _header_length(lines)
         try:
             tree = ast.parse(
-                _shell().input_transformer_manager.transform_cell("".join(lines[offset:]))
+                ipython_shell().input_transformer_manager.transform_cell("".join(lines[offset:]))
             )
         except SyntaxError:  # so the cell never ran
             continue

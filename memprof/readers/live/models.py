@@ -56,7 +56,7 @@ class Variables:
     tensors: dict[BareTensor, Expression] = field(default_factory=dict)
 
 
-class Found(NamedTuple):
+class FoundModels(NamedTuple):
     """The root modules that a search reached, and the variables."""
 
     roots: dict[ModuleKey, RootModule]

@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memprof.readers.frames import FrameTree
+from memprof.readers.frames import CallSite, FrameTree
 from memprof.semantics.frames import is_users
 from memprof.trace import NONE, Ints, Strings, pick
 from memprof.trace.columns import group_ids
 from memprof.trace.nesting import latest
 
 ORIGIN_MARK = "memprof::origin#"
-Site = tuple[str, int, str]  # file, line and function
 
 
 class Mark(NamedTuple):
@@ -24,7 +23,7 @@ class Mark(NamedTuple):
     name: str
 
 
-def mark_name(stack: tuple[Site, ...], module: int | None) -> str:
+def mark_name(stack: tuple[CallSite, ...], module: int | None) -> str:
     """`stack` starts at the compiled function, and `module` is an id()."""
     return ORIGIN_MARK + json.dumps([stack, module])
 
@@ -69,7 +68,9 @@ class Origins:
         return frame
 
 
-def _caller_of_compiled(known: list[tuple[int, str, int, str]], frame: int, compiled: Site) -> int:
+def _caller_of_compiled(
+    known: list[tuple[int, str, int, str]], frame: int, compiled: CallSite
+) -> int:
     """Returns the frame that called the compiled function. In backward, which that function is no
     part of, it returns the innermost frame outside generated code."""
     above = frame

@@ -16,7 +16,7 @@ from memprof.readers.events import MemoryEvents, pair
 from memprof.readers.live import graphs, holds, machine, ooms, profiler, storages, wrappers
 from memprof.readers.live import live_scan as merge
 from memprof.readers.live.model_names import ModelNames
-from memprof.readers.live.models import Found, ModuleKey, RootModule, Variables, key_of
+from memprof.readers.live.models import FoundModels, ModuleKey, RootModule, Variables, key_of
 from memprof.readers.live.naming import WindowNames
 from memprof.readers.live.objects import LiveScan, OomDetails, StorageRecord, describe
 from memprof.readers.live.parts import dense_parts
@@ -72,7 +72,7 @@ def read(
     result: Any,
     model: object = None,
     strict: bool = True,
-    find_variables: Callable[[], Found] | None = None,
+    find_variables: Callable[[], FoundModels] | None = None,
 ) -> Trace:
     """Converts a profiler. `find_variables` names the models of one that made no scans itself."""
     if model is not None and not isinstance(model, nn.Module):
@@ -117,7 +117,7 @@ def assemble(
     failures: Sequence[OomDetails] = (),
     has_tensors: bool = True,
     first_notes: Sequence[Note] = (),
-    reached: Found | None = None,
+    reached: FoundModels | None = None,
 ) -> Trace:
     """Joins the profiler's events with a capture window's `live_scan`, or with `model`.
 
@@ -125,7 +125,7 @@ def assemble(
     a `live_scan`, names come from the models and variables that a search has `reached`.
     """
     known = (live_scan and live_scan.failures) or list(failures)
-    trace = _tables(walk, known, live_scan, model, reached or Found({}, Variables()))
+    trace = _tables(walk, known, live_scan, model, reached or FoundModels({}, Variables()))
     evidence = {Evidence.TIMES, Evidence.ADDRESSES, Evidence.OPERATORS, Evidence.LIVE_PROCESS}
     evidence |= {Evidence.TENSORS} if has_tensors else set()
     evidence |= {Evidence.LIVE_SCAN} if live_scan else set()
@@ -173,7 +173,7 @@ def _tables(
     known: list[OomDetails],
     live_scan: LiveScan | None,
     model: nn.Module | None,
-    reached: Found,
+    reached: FoundModels,
 ) -> Trace:
     strings = walk.strings
     ops, op_row = _ops(walk)
@@ -300,7 +300,7 @@ def _traced_roles(walk: EventTreeWalk, references: TensorReferences, found: Ints
 def _window_names(
     walk: EventTreeWalk,
     live_scan: LiveScan | None,
-    reached: Found,
+    reached: FoundModels,
     chosen: dict[ModuleKey, RootModule],
     references: TensorReferences,
 ) -> WindowNames:

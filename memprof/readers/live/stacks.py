@@ -6,7 +6,7 @@ from typing import Any
 
 from torch._C import _profiler
 
-from memprof.readers.frames import FrameTree
+from memprof.readers.frames import CallSite, FrameTree
 from memprof.readers.live.cells import cell_file, cell_lines
 from memprof.readers.live.compiled import function_as_written
 from memprof.readers.live.control_flow import ControlFlowReader
@@ -20,7 +20,6 @@ from memprof.trace import NONE, Frames, Strings
 
 _PYTHON_CALL = _profiler._ExtraFields_PyCall
 _CALLS = (_PYTHON_CALL, _profiler._ExtraFields_PyCCall)
-_Site = tuple[str, int, str]  # file, line and function
 # The files that launch and observe a script. The group is the module's name.
 _RUNNER = re.compile(
     r"memprof[/\\](?:recording[/\\](?:script[/\\]|(?=capture\.))|simulation[/\\])(\w+)\.py$"
@@ -69,10 +68,10 @@ class Stacks:
                 each.frame = frame
         return frame
 
-    def of_stack(self, stack: list[_Site]) -> int:
+    def of_stack(self, stack: list[CallSite]) -> int:
         return self._added(NONE, stack)[-1]
 
-    def _added(self, above: int, stack: list[_Site]) -> list[int]:
+    def _added(self, above: int, stack: list[CallSite]) -> list[int]:
         """Adds `stack` below the frame `above`. Returns `above`, and the frame of each site.
 
         The frames of memprof's code that launches and observes a script are left out.
@@ -141,7 +140,7 @@ class Stacks:
         return Frames.from_rows(rows)
 
 
-def _site_of(call: PythonCall) -> _Site:
+def _site_of(call: PythonCall) -> CallSite:
     caller = call.fields.caller
     try:
         return caller.file_name, caller.line_number, caller.function_name

@@ -65,16 +65,15 @@ def read_history(history: list[dict[str, Any]], device: int, stacks: SnapshotSta
         progress.report("reading its history", length - len(history), length)
         del history[-_BATCH:]
         codes = bytes(map(actions.get, _field(batch, "action", ""), repeat(_IGNORED)))
-        requests = compress(batch, codes.translate(_IS_REQUEST))
-        stack = stacks.number(list(_field(requests, "frames", ())))
-        action = np.frombuffer(codes, np.uint8)
+        frames = _field(compress(batch, codes.translate(_IS_REQUEST)), "frames", ())
+        stack = stacks.number(list(frames))
+        action = np.frombuffer(codes, np.uint8).astype(np.int64)
         batch, action = list(compress(batch, codes.translate(_IS_READ))), action[action != _IGNORED]
         free = np.full(len(batch), NONE)
         for at in np.flatnonzero(action == OOM).tolist() if OOM in codes else ():
             free[at] = index(batch[at].get("device_free", NONE))
         parts.append([action, stack, free, *_numbers(batch)])
     action, stack, free, microseconds, size, address = map(np.concatenate, zip(*parts, strict=True))
-    action = action.astype(np.int64)
     if (size < 0).any() or (np.abs(microseconds) > NEVER // 1000).any():
         raise ValueError("a size or a time is impossible")
     frame, operator = np.full((2, len(action)), NONE)

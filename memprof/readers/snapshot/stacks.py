@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from memprof.readers.frames import FrameTree
+from memprof.readers.frames import CallSite, FrameTree
 from memprof.readers.limits import EVENT_BYTES, MemoryBudget
 from memprof.semantics.frames import is_native
 from memprof.semantics.operators import operator_in_cpp_frame
@@ -16,8 +16,6 @@ from memprof.semantics.trace_patterns import INFORMATIVE_CPP_FRAMES
 from memprof.trace import NONE, Ints, Strings
 
 _USUAL_FRAMES = 512  # the most in an average stack, with its C++ frames
-
-Frame = tuple[str, int, str]
 
 
 def as_text(value: object) -> str:
@@ -37,7 +35,7 @@ class SnapshotStacks:
         self._kept: list[Any] = []
         self._long: dict[int, tuple[int, Any]] = {}  # by id(), with its number
         self._places: list[tuple[int, int]] = []
-        self._frames: dict[tuple[object, ...], tuple[Frame | None, int]] = {}
+        self._frames: dict[tuple[object, ...], tuple[CallSite | None, int]] = {}
 
     def number(self, stacks: list[Any]) -> Ints:
         """Returns a number for each stack, which is the same for equal ones. Call it with a
@@ -83,7 +81,7 @@ class SnapshotStacks:
         self._budget.charge((len(self.tree.rows) - known) * EVENT_BYTES, "its stacks")
         return row, operator
 
-    def _read(self, file: str, line: int, name: str) -> tuple[Frame | None, int]:
+    def _read(self, file: str, line: int, name: str) -> tuple[CallSite | None, int]:
         self._budget.charge(len(file) + len(name), "the names in its stacks")
         if line > 0 and not is_native(file):
             return (file, line, name), NONE

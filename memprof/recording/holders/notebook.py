@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from memprof.readers.live.cells import ipython_shell
 from memprof.recording.holders import introspection
 from memprof.recording.holders.naming import Path
 from memprof.trace.referrers import Referrer, ReferrerKind
@@ -17,7 +18,7 @@ def own_variables(space: dict[Any, Any]) -> dict[Any, Any]:
     """Returns the globals in `space`, without those that IPython put there."""
     if space is not _namespace():
         return space
-    shell, found = _attributes(_shell()), dict(dict.items(space))
+    shell, found = _attributes(ipython_shell()), dict(dict.items(space))
     hidden, hook = shell.get("user_ns_hidden", {}), _attributes(shell.get("displayhook"))
     hidden = {name: hook.get(name) for name in _RECENT_OUTPUTS} | hidden
     return {name: value for name, value in found.items() if hidden.get(name, space) is not value}
@@ -46,19 +47,15 @@ def error_places() -> list[Referrer]:
 
 def _last_error() -> dict[str, object]:
     """Returns what keeps the last error or its frames, by the expression that names it."""
-    printer = _attributes(_attributes(_shell()).get("InteractiveTB"))
+    printer = _attributes(_attributes(ipython_shell()).get("InteractiveTB"))
     found = {f"sys.{name}": vars(sys).get(name) for name in _LAST_ERROR}
     found |= {_TRACEBACK: printer.get("tb"), _DEBUGGER: printer.get("pdb")}
     return {name: value for name, value in found.items() if value is not None}
 
 
 def _namespace() -> dict[Any, Any]:
-    shell = _shell()
+    shell = ipython_shell()
     return shell.user_ns if shell else {}
-
-
-def _shell() -> Any:
-    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
 
 def _attributes(instance: object) -> dict[str, Any]:

@@ -55,6 +55,11 @@ def is_tool_module(name: str) -> bool:
     return bool(_TOOL_MODULE.match(name))
 
 
+def is_test_runner_module(name: str) -> bool:
+    """Whether a module belongs to pytest, whose objects refer to every other test."""
+    return name.partition(".")[0] in ("_pytest", "pluggy")
+
+
 def is_library_frame(frame: FrameType) -> bool:
     name = dict.get(frame.f_globals, "__name__")
     is_tools = type(name) is str and is_tool_module(name)

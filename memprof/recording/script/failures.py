@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from memprof.readers.frames import CallSite
 from memprof.trace import NONE
 
 _ON_CPU = re.compile(r"DefaultCPUAllocator: .*?tried to allocate (\d+) bytes")
@@ -23,7 +24,7 @@ class OomError(NamedTuple):
     device: str
     requested: int
     free: int
-    stack: list[tuple[str, int, str]]  # file, line and function, outermost first
+    stack: list[CallSite]  # outermost first
     identity: tuple[int, str]  # of the exception, which must not be kept alive
     is_rounded: bool = False
 
@@ -52,7 +53,7 @@ def _bytes(match: re.Match[str] | None) -> int:
     return int(Fraction(match[1]) * 1024 ** _UNITS.index(match[2])) if match else NONE
 
 
-def _stack(error: BaseException) -> list[tuple[str, int, str]]:
+def _stack(error: BaseException) -> list[CallSite]:
     below = list(traceback.walk_tb(error.__traceback__))
     caller: FrameType | None = below[0][0].f_back if below else sys._getframe(1)
     above = list(traceback.walk_stack(caller))[::-1] if caller else []

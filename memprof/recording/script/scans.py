@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from memprof.readers.frames import CallSite
 from memprof.readers.live import machine, result
 from memprof.readers.live.installed import MEMPROF_FOLDER
 from memprof.readers.live.model_names import ModelNames
@@ -35,20 +36,20 @@ _MAX_OBJECTS, _MAX_TENSORS = 40_000, 10_000
 _TENSOR_COST = 50  # of describing and naming a tensor, in objects searched
 
 
-class Found(NamedTuple):
+class FoundTensors(NamedTuple):
     live_scan: LiveScan
     storages: Storages
     cost: int = 0  # in objects searched
 
 
-def everything() -> Found:
+def everything() -> FoundTensors:
     """Lists every tensor, by a pass over the heap."""
     capture, storages = CaptureWindow.open()
     capture.close_unstarted()
-    return Found(capture.live_scan, storages)
+    return FoundTensors(capture.live_scan, storages)
 
 
-def near_variables(frame: FrameType) -> Found:
+def near_variables(frame: FrameType) -> FoundTensors:
     """Lists the tensors that the user's variables lead to, and the locals of the functions that
     they have called. That is many times faster than a pass over the heap."""
     frames, search = user_code.stack(frame), Search(user_code.modules())
@@ -64,7 +65,7 @@ def near_variables(frame: FrameType) -> Found:
     found = scan([*{id(each): each for each in reached if issubclass(type(each), kinds)}.values()])
     live_scan = LiveScan(found.records, models=found.models, rank=machine.rank())
     live_scan.searches.append(HolderSearch(None, holds, {}))
-    return Found(live_scan, found.storages, cost + _TENSOR_COST * len(search.found))
+    return FoundTensors(live_scan, found.storages, cost + _TENSOR_COST * len(search.found))
 
 
 def _called_locals(frames: list[FrameType]) -> Iterator[roots.Root]:
@@ -78,8 +79,8 @@ def _called_locals(frames: list[FrameType]) -> Iterator[roots.Root]:
             yield from roots.of_frame(frame, is_users=False)
 
 
-def nothing() -> Found:
-    return Found(LiveScan(rank=machine.rank()), [])
+def nothing() -> FoundTensors:
+    return FoundTensors(LiveScan(rank=machine.rank()), [])
 
 
 class Scan:
@@ -91,7 +92,7 @@ class Scan:
 
     def __init__(
         self,
-        found: Found,
+        found: FoundTensors,
         entry: Entry,
         storage_ids: StorageIds,
         names: ModelNames,
@@ -169,7 +170,7 @@ class Scan:
         )
 
 
-def _sites(stack: Stack) -> list[tuple[str, int, str]]:
+def _sites(stack: Stack) -> list[CallSite]:
     return [(shortened(code.co_filename), _line(code, at), code.co_name) for code, at in stack]
 
 

@@ -185,7 +185,7 @@ class UnrecordedWork:
         return [each.recorded for each in kept]
 
     def _scan(
-        self, found: scans.Found, reason: Reason, peak: tuple[str, Block] | None = None
+        self, found: scans.FoundTensors, reason: Reason, peak: tuple[str, Block] | None = None
     ) -> Scan:
         entry = self._entry_for(reason)
         return Scan(found, entry, self._storage_ids, self._names, self._blocks, peak)

@@ -20,8 +20,9 @@ import torch
 from torch import nn
 from torch.profiler import python_tracer
 
+from memprof.readers.frames import CallSite
 from memprof.readers.live.compiled import function_as_written
-from memprof.readers.live.origins import Site, mark_name
+from memprof.readers.live.origins import mark_name
 from memprof.recording import tracing
 from memprof.recording.safety import runs_inside_operators
 from memprof.simulation import locations
@@ -35,8 +36,8 @@ _MAX_PENDING_BACKWARDS = 100_000
 
 
 class _Origin(NamedTuple):
-    stack: tuple[Site, ...]  # outermost first
-    shown: tuple[Site, ...]  # with file names as the profiler gives them
+    stack: tuple[CallSite, ...]  # outermost first
+    shown: tuple[CallSite, ...]  # with file names as the profiler gives them
     module: str | int | None  # its name in the calling module, or else its id()
 
 
@@ -85,12 +86,12 @@ def _key(node: Any) -> str | None:
     return _keys[known]
 
 
-def _stack(trace: str) -> tuple[Site, ...]:
+def _stack(trace: str) -> tuple[CallSite, ...]:
     found = _FRAME.findall(trace)
     return tuple((file, int(line), function_as_written(name)) for file, line, name in found)
 
 
-def _as_profiled(site: Site) -> Site:
+def _as_profiled(site: CallSite) -> CallSite:
     file, line, function = site
     prefix = next((each for each in _path_prefixes if file.startswith(each)), "")
     return file.removeprefix(prefix), line, function
