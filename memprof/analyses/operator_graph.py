@@ -8,11 +8,12 @@ import numpy as np
 
 from memprof.analyses.evidence import require_flow
 from memprof.graph.bulk import Builder, take_items
-from memprof.graph.flow import FlowGraph
+from memprof.graph.digraph import tensors_of
 from memprof.graph.phases import PHASES
+from memprof.graph.run_index import RunIndex
 from memprof.inference import AllocationTable
 from memprof.trace import Ints
-from memprof.trace.columns import mask_of, run_starts
+from memprof.trace.columns import group_ids, mask_of, run_starts
 from memprof.trace.gc_pause import gc_paused
 
 
@@ -24,7 +25,7 @@ def operator_graph(table: AllocationTable) -> "nx.DiGraph[int]":
     nodes, position, builder = np.flatnonzero(is_node), np.cumsum(is_node) - 1, Builder()
     with gc_paused():
         builder.add_nodes(nodes.tolist(), _attributes(table, nodes))
-        tails, heads, carried = _edges(table.run_index.flow)
+        tails, heads, carried = _edges(table.run_index)
         builder.add_edges(position[tails], position[heads], carried)
     return builder.graph
 
@@ -71,11 +72,12 @@ def _attributes(table: AllocationTable, nodes: Ints) -> list[dict[str, Any]]:
     ]
 
 
-def _edges(flow: FlowGraph) -> tuple[Ints, Ints, list[dict[str, Any]]]:
+def _edges(run: RunIndex) -> tuple[Ints, Ints, list[dict[str, Any]]]:
     """Returns an edge for each pair of operators, with all the tensors that pass between them."""
-    tail, head, tensor = flow.tensor_transfers()
-    order = np.lexsort((tensor, head, tail))
-    tail, head, tensors = tail[order], head[order], take_items(flow.tensors, tensor[order])
+    reads = run.flow.reads.take(run.flow.reads.producer >= 0)
+    reads = reads.take(group_ids(reads.producer, reads.reader, reads.version)[1])
+    tail, head = reads.producer, reads.reader
+    tensors = tensors_of(run.trace, run.flow.versions.take(reads.version))
     first = np.flatnonzero(run_starts(tail, head))
     bounds = pairwise([*first.tolist(), len(tensors)])
     return tail[first], head[first], [{"tensors": tensors[start:stop]} for start, stop in bounds]

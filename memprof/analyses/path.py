@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
-from memprof.graph.accumulation import Accumulation
-from memprof.graph.flow import (
+import numpy as np
+
+from memprof.graph.digraph import (
     FEEDS,
     GRAD_FN,
     MADE,
@@ -62,7 +63,7 @@ def path_to(table: AllocationTable, allocation: int) -> list[Step]:
 
 class _PathFinder:
     def __init__(self, table: AllocationTable) -> None:
-        self._table, self._run, self._flow = table, table.run_index, table.run_index.flow
+        self._table, self._run, self._graph = table, table.run_index, table.run_index.digraph
         self._weights = self._table.labelled(Category.PARAMETER)
 
     def of(self, allocation: int) -> list[Node]:
@@ -81,28 +82,30 @@ class _PathFinder:
     def _through_autograd(self, gradient: int) -> list[Node]:
         """Returns the path from the weight, through the operator that used it, to the
         AccumulateGrad that stores the gradient."""
-        run, pairs = self._run, self._table.pairs
-        stored = [each for each in run.accumulations if id_of(each.gradient) == gradient]
-        for each in stored:
+        stored, pairs = self._run.accumulations, self._table.pairs
+        for row in np.flatnonzero((stored.gradient == gradient) & (stored.forward >= 0)).tolist():
+            forward = int(stored.forward[row])
             for owner in pairs.parameter[pairs.other == gradient].tolist():
-                for weight in self._flow.before(each.forward, READ) if each.forward >= 0 else ():
+                for weight in self._graph.before(forward, READ):
                     if id_of(weight) == owner:
-                        return [weight, each.forward, *self._to_accumulate_grad(each)]
+                        return [weight, forward, *self._to_accumulate_grad(row)]
         return []
 
-    def _to_accumulate_grad(self, stored: Accumulation) -> list[Node]:
-        """Starts at the backward node that computed the gradient, in preference to a view's node,
-        which only passes it on."""
-        flow = self._flow
-        chain: list[Node] = [stored.feeder]
-        for op in flow.predecessors[stored.incoming]:
-            for node in flow.before(op, RUNS):
-                if stored.forward in flow.before(node, GRAD_FN):
-                    chain = [node, op, stored.incoming]
-        chain.append(stored.node)
-        if stored.gradient != stored.incoming:
-            return [*chain, *flow.predecessors[stored.gradient], stored.gradient]
-        return chain if stored.incoming in chain else [*chain, stored.gradient]
+    def _to_accumulate_grad(self, row: int) -> list[Node]:
+        """Returns the path to a row of the accumulations. It starts at the backward node that
+        computed the gradient, in preference to a view's node, which only passes it on."""
+        graph, stored = self._graph, self._run.accumulations
+        incoming = graph.tensors[stored.incoming_version[row]]
+        gradient = graph.tensors[stored.gradient_version[row]]
+        chain: list[Node] = [int(stored.feeder[row])]
+        for op in graph.predecessors[incoming]:
+            for node in graph.before(op, RUNS):
+                if int(stored.forward[row]) in graph.before(node, GRAD_FN):
+                    chain = [node, op, incoming]
+        chain.append(int(stored.node[row]))
+        if gradient != incoming:
+            return [*chain, *graph.predecessors[gradient], gradient]
+        return chain if incoming in chain else [*chain, gradient]
 
     def _to_gradient(self, weight: int) -> list[Node]:
         pairs, gradients = self._table.pairs, self._table.labelled(Category.GRADIENT)
@@ -113,68 +116,67 @@ class _PathFinder:
     def _through_update(self, allocation: int) -> list[Node]:
         """Returns the path through the operators of the optimizer's step to the weight that they
         write."""
-        pairs, flow = self._table.pairs, self._flow
+        pairs, graph = self._table.pairs, self._graph
         owners = mask_of(pairs.parameter[pairs.other == allocation], len(self._weights))
         if not owners.any():
             return []
-        met = set(Updates(self._run).search(allocation, self._weights))
+        updates = Updates(self._run)
+        component, of_row = updates.components(excluded=self._weights)
+        is_related = mask_of(updates.allocation[of_row == component[allocation]], len(owners))
         is_update = self._run.phases.of_op == OPTIMIZER
-        first, *later = flow.versions(allocation)
+        first, *later = graph.versions(allocation)
 
         def onward(node: Node) -> Iterable[Node]:
             if isinstance(node, int):
-                results = (*flow.after(node, MADE), *flow.after(node, WRITTEN))
-                return (each for each in results if id_of(each) in met)
-            ops = [op for op in flow.after(node, READ) if is_update[op]]
+                return (each for each in graph.outputs_of(node) if is_related[id_of(each)])
+            ops = [op for op in graph.after(node, READ) if is_update[op]]
             return [*later, *ops] if node == first else ops  # any version may be the nearest
 
-        chain = _route(first, flow.search(first, onward), self._is_among(owners))
+        chain = _route(first, graph.search(first, onward), self._is_among(owners))
         return chain[1:] if chain and chain[1] in later else chain
 
     def _from_live_scan(self, allocation: int) -> list[Node]:
         """Returns just the weight and the allocation, which no operator connects but a live object
         listed together."""
-        pairs, versions = self._table.pairs, self._flow.versions
+        pairs, versions = self._table.pairs, self._graph.versions
         owners = pairs.parameter[pairs.other == allocation].tolist()
         return [versions(owners[0])[0], versions(allocation)[0]] if owners else []
 
     def _from_source(self, activation: int) -> list[Node]:
         """Returns the path from the nearest input, buffer or weight to the activation, and on to
         the node that saved it."""
-        flow, versions = self._flow, self._flow.versions(activation)
-        saved = [[each, node] for each in versions for node in flow.after(each, SAVED)]
+        graph, versions = self._graph, self._graph.versions(activation)
+        saved = [[each, node] for each in versions for node in graph.after(each, SAVED)]
         tensor, *node = saved[0] if saved else versions[:1]
         sources = self._table.labelled(Category.INPUT, Category.BUFFER, Category.PARAMETER)
 
         def earlier(node: Node) -> Iterable[Node]:
-            return flow.before(node, READ) if isinstance(node, int) else flow.predecessors[node]
+            return graph.before(node, READ) if isinstance(node, int) else graph.predecessors[node]
 
-        chain = _route(tensor, flow.search(tensor, earlier), self._is_among(sources))[::-1]
-        return [*(chain or [*flow.predecessors[tensor], tensor]), *node] if chain or node else []
+        chain = _route(tensor, graph.search(tensor, earlier), self._is_among(sources))[::-1]
+        return [*(chain or [*graph.predecessors[tensor], tensor]), *node] if chain or node else []
 
     def _to_model(self, data: int) -> list[Node]:
         """Returns the path from `data` to the first operator that depends on a weight."""
-        flow = self._flow
-        model = flow.dependents(self._weights, self._run.phases.forward_or_other())
+        graph = self._graph
+        model = self._run.flow.dependents(self._weights, self._run.phases.forward_or_other())
 
         def later(node: Node) -> Iterable[Node]:
-            if isinstance(node, int):
-                return (*flow.after(node, MADE), *flow.after(node, WRITTEN))
-            return flow.after(node, READ)
+            return graph.outputs_of(node) if isinstance(node, int) else graph.after(node, READ)
 
         def is_model(node: Node) -> bool:
             return isinstance(node, int) and bool(model[node])
 
-        start = flow.versions(data)[0]
-        return _route(start, flow.search(start, later), is_model)
+        start = graph.versions(data)[0]
+        return _route(start, graph.search(start, later), is_model)
 
     def _maker_and_first_use(self, allocation: int) -> list[Node]:
         """Returns the allocation between its producer and its first consumer."""
-        flow = self._flow
-        chain: list[Node] = [flow.versions(allocation)[0]]
-        chain += flow.after(chain[0], READ)[:1]
+        graph = self._graph
+        chain: list[Node] = [graph.versions(allocation)[0]]
+        chain += graph.after(chain[0], READ)[:1]
         for kind in (MADE, RUNS, GRAD_FN):
-            chain = [*flow.before(chain[0], kind), *chain]
+            chain = [*graph.before(chain[0], kind), *chain]
         return chain
 
     @staticmethod
@@ -198,7 +200,7 @@ def _route(
 
 
 def _link(table: AllocationTable, before: Node, node: Node) -> str:
-    graph = table.run_index.flow.graph
+    graph = table.run_index.digraph.graph
     if graph.has_edge(before, node):
         return next(label for kind, label in _LINKS.items() if kind in graph.edges[before, node])
     return "keeps" if graph.has_edge(node, before) else "owns"

@@ -1,4 +1,4 @@
-"""Builds a networkx graph from columns.
+"""Builds networkx graphs from columns.
 
 `add_edges_from` checks and hashes both ends of each edge several times, which is slow for a large
 run. networkx documents a `DiGraph` as nested dictionaries, which a subclass may supply through its
@@ -67,6 +67,17 @@ def _empty_graph() -> tuple["nx.DiGraph[Any]", _ByNode, _ByNode, _ByNode]:
     (predecessors,) = (by_node for by_node in adjacency if by_node["head"])
     graph.remove_nodes_from(["tail", "head"])
     return graph, attributes, successors, predecessors
+
+
+def connected_components(one: Ints, other: Ints, count: int) -> Ints:
+    """Returns, for each of `count` nodes, the lowest node that these undirected edges connect it
+    to."""
+    lowest = np.arange(count)
+    for members in nx.connected_components(
+        nx.Graph(zip(one.tolist(), other.tolist(), strict=True))
+    ):
+        lowest[list(members)] = min(members)
+    return lowest
 
 
 def take_items(items: list[T], rows: Ints) -> list[T]:

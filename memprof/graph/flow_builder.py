@@ -1,24 +1,9 @@
 """Builds the data-flow graph from a trace."""
 
-from itertools import repeat
-
-import networkx as nx
 import numpy as np
 
 from memprof.graph.autograd import Autograd
-from memprof.graph.bulk import Builder, take_items
-from memprof.graph.flow import (
-    FEEDS,
-    GRAD_FN,
-    MADE,
-    READ,
-    RUNS,
-    SAVED,
-    WRITTEN,
-    FlowGraph,
-    Reads,
-    UnexecutedNode,
-)
+from memprof.graph.flow import Edges, FlowGraph, Reads, Saves, Versions
 from memprof.graph.lifetimes import Lifetimes
 from memprof.graph.matching import ops_named
 from memprof.graph.nested import Nested
@@ -26,116 +11,51 @@ from memprof.graph.phases import Phases
 from memprof.graph.saved_tensors import saved_for_unexecuted_nodes, used_by_backward
 from memprof.semantics.operators import WRAP_FOREIGN_MEMORY
 from memprof.trace import NONE, Evidence, Ints, Origin, Trace, pick
-from memprof.trace.columns import distinct, mask_of, rank_in_group
-from memprof.trace.names import tensor_keys
+from memprof.trace.columns import distinct, group_ids, mask_of, rank_in_group
 
 
 def build_flow_graph(
     trace: Trace, autograd: Autograd, phases: Phases, nested: Nested, lifetimes: Lifetimes
 ) -> FlowGraph:
+    counts = len(trace.ops), len(trace.allocations)
     if not trace.has(Evidence.TENSORS):
-        return FlowGraph(
-            Builder(), [], np.zeros(len(trace.allocations) + 1, np.int64), len(trace.ops)
-        )
-    builder = _FlowBuilder(trace)
-    builder.add_results()
-    builder.add_uses(*used_by_backward(trace, autograd, phases, nested, lifetimes), autograd)
-    builder.add_backward(autograd, nested)
-    builder.add_unexecuted_nodes(
-        *saved_for_unexecuted_nodes(trace, autograd, lifetimes, builder.flow)
-    )
-    nx.freeze(builder.flow.graph)
-    return builder.flow
+        return FlowGraph(*counts, Versions.of(), Reads.of(), Saves.of(), *[Edges.of()] * 3)
+    writes = _Writes(trace)
+    versions = writes.versions(_makers(trace))
+    reads = _reads(trace, writes, versions)
+
+    saved, user = used_by_backward(trace, autograd, phases, nested, lifetimes)
+    node, version = _distinct_pairs(autograd.function[user], writes.version_at(saved, user))
+    executed = Saves(version, versions.allocation[version], node, autograd.forward[node])
+    saved, forward, user = saved_for_unexecuted_nodes(trace, autograd, lifetimes, reads)
+    forward, version = _distinct_pairs(forward, writes.version_at(saved, user))
+    unexecuted = Saves.of(version=version, allocation=versions.allocation[version], forward=forward)
+    saves = executed.concat(unexecuted)
+    return FlowGraph(*counts, versions, reads, saves, *_backward_edges(autograd, nested, versions))
 
 
-def connect(builder: Builder, tails: Ints, heads: Ints, *kinds: str) -> None:
-    """Adds edges. They share one attribute dictionary, since one for each edge would be most of the
-    graph's memory."""
-    builder.add_edges(tails, heads, [dict.fromkeys(kinds, True)] * len(tails))
-
-
-class _FlowBuilder:
-    """Operators come first among the nodes, so that an operator's position is its row."""
+class _Writes:
+    """The in-place writes, sorted by allocation and then by operator."""
 
     def __init__(self, trace: Trace) -> None:
-        self._trace, self._versions, self._builder = trace, _Versions(trace), Builder()
-        allocations, versions = trace.allocations, self._versions
-        ids, devices = np.arange(len(allocations)), trace.strings.decode(allocations.device)
-        keys = tensor_keys(allocations.tensor, allocations.address, ids, devices)
-        tensors = list(
-            zip(take_items(keys, versions.allocation), versions.number.tolist(), strict=True)
-        )
-        self._builder.add_nodes(list(range(len(trace.ops))), repeat({}))
-        self._first_tensor = self._builder.add_nodes(tensors, repeat({}))
-        firsts = versions.allocation.searchsorted(np.arange(len(allocations) + 1))
-        self.flow = FlowGraph(self._builder, tensors, firsts, len(trace.ops))
+        uses, self._op_count = trace.uses, max(len(trace.ops), 1)
+        is_write = uses.writes > 0
+        self._keys = distinct(self._key(uses.allocation[is_write], uses.op[is_write]))
 
-    def add_results(self) -> None:
-        versions = self._versions
-        for kind, chosen in ((MADE, versions.number == 0), (WRITTEN, versions.number > 0)):
-            own = np.flatnonzero(chosen & (versions.producer >= 0))
-            connect(self._builder, versions.producer[own], self._first_tensor + own, kind)
+    def versions(self, makers: Ints) -> Versions:
+        written, writer = np.divmod(self._keys, self._op_count)
+        allocation = np.append(np.arange(len(makers)), written)
+        order = np.argsort(allocation, kind="stable")
+        allocation = allocation[order]
+        return Versions(allocation, rank_in_group(allocation), np.append(makers, writer)[order])
 
-    def add_uses(self, saved: Ints, user: Ints, autograd: Autograd) -> None:
-        """A backward node's input may also be saved for it. One edge then has both kinds."""
-        uses, versions, count = self._trace.uses, self._versions, max(len(self._trace.ops), 1)
-        found = versions.before(uses.allocation, uses.op)
-        is_read = versions.producer[found] < uses.op  # not made inside the operator that uses it
-        reads = found[is_read] * count + uses.op[is_read]
-        ordered = distinct(reads)
-        saves = versions.before(saved, user) * count + autograd.function[user]
-        both = saves[pick(ordered, np.searchsorted(ordered, saves, "right") - 1) == saves]
-        tensor, reader = np.divmod(ordered, count)
-        self.flow.reads = Reads(tensor, reader, versions.producer[tensor])
-        for pairs, kinds in ((reads, [READ]), (saves, [SAVED]), (both, [READ, SAVED])):
-            version, op = np.divmod(pairs, count)
-            connect(self._builder, self._first_tensor + version, op, *kinds)
-
-    def add_backward(self, autograd: Autograd, nested: Nested) -> None:
-        function, rows = autograd.function, np.arange(len(autograd.function))
-        nodes = np.flatnonzero(function == rows)
-        self.flow.backward_nodes += nodes.tolist()
-        with_forward = nodes[(autograd.forward[nodes] >= 0) & ~autograd.accumulates[nodes]]
-        connect(self._builder, autograd.forward[with_forward], with_forward, GRAD_FN)
-        fed = nodes[autograd.feeder[nodes] >= 0]
-        connect(self._builder, pick(function, autograd.feeder[fed]), fed, FEEDS)
-        # A hook that runs before the node, or a recomputation, creates the node's inputs.
-        is_work = (function >= 0) & (function < rows) & ~nested.recomputes
-        inner = np.flatnonzero(is_work & mask_of(self._versions.producer, len(rows)))
-        connect(self._builder, function[inner], inner, RUNS)
-
-    def add_unexecuted_nodes(self, saved: Ints, forward: Ints, finder: Ints) -> None:
-        ops, node = np.unique(forward, return_inverse=True)
-        nodes = list(map(UnexecutedNode, ops.tolist()))
-        self.flow.backward_nodes += nodes
-        first = self._builder.add_nodes(nodes, repeat({}))
-        connect(self._builder, ops, first + np.arange(len(ops)), GRAD_FN)
-        version = self._versions.before(saved, finder)
-        connect(self._builder, self._first_tensor + version, first + node, SAVED)
-
-
-class _Versions:
-    """A row for each tensor version, sorted by allocation and then by time. A version's number
-    counts the operators that have written to the tensor."""
-
-    def __init__(self, trace: Trace) -> None:
-        uses, count = trace.uses, len(trace.allocations)
-        self._op_count = max(len(trace.ops), 1)
-        writes = uses.writes > 0
-        self._writes = distinct(self._ordered(uses.allocation[writes], uses.op[writes]))
-        written, writer = np.divmod(self._writes, self._op_count)
-        order = np.argsort(np.append(np.arange(count), written), kind="stable")
-        self.allocation = np.append(np.arange(count), written)[order]
-        self.producer = np.append(_makers(trace), writer)[order]
-        self.number = rank_in_group(self.allocation)
-
-    def before(self, allocation: Ints, op: Ints) -> Ints:
+    def version_at(self, allocation: Ints, op: Ints) -> Ints:
         """Returns the version that each operator reads. So `x.add_(x)` reads the earlier one
         twice."""
         # Each earlier allocation has a row, and so has each earlier write.
-        return allocation + np.searchsorted(self._writes, self._ordered(allocation, op))
+        return allocation + np.searchsorted(self._keys, self._key(allocation, op))
 
-    def _ordered(self, allocation: Ints, op: Ints) -> Ints:
+    def _key(self, allocation: Ints, op: Ints) -> Ints:
         return allocation * self._op_count + op
 
 
@@ -145,3 +65,36 @@ def _makers(trace: Trace) -> Ints:
     allocations = trace.allocations
     is_wrapped = pick(ops_named(trace, WRAP_FOREIGN_MEMORY), allocations.op, False)
     return np.where((allocations.origin == Origin.REPORTED) | is_wrapped, allocations.op, NONE)
+
+
+def _reads(trace: Trace, writes: _Writes, versions: Versions) -> Reads:
+    """A use is a read, unless the tensor was made inside the operator that uses it."""
+    uses = trace.uses
+    version = writes.version_at(uses.allocation, uses.op)
+    producer = versions.producer[version]
+    every_use = Reads(np.arange(len(uses)), version, uses.allocation, producer, uses.op)
+    return every_use.take(producer < uses.op)
+
+
+def _distinct_pairs(op: Ints, version: Ints) -> tuple[Ints, Ints]:
+    """Returns each pair once, in the given order."""
+    first = np.sort(group_ids(op, version)[1])
+    return op[first], version[first]
+
+
+def _backward_edges(
+    autograd: Autograd, nested: Nested, versions: Versions
+) -> tuple[Edges, Edges, Edges]:
+    """Returns the `grad_fn`, `runs` and `feeds` edges."""
+    function, rows = autograd.function, np.arange(len(autograd.function))
+    nodes = np.flatnonzero(function == rows)
+    with_forward = nodes[(autograd.forward[nodes] >= 0) & ~autograd.accumulates[nodes]]
+    # A hook that runs before the node, or a recomputation, creates the node's inputs.
+    is_work = (function >= 0) & (function < rows) & ~nested.recomputes
+    inner = np.flatnonzero(is_work & mask_of(versions.producer, len(rows)))
+    fed = nodes[autograd.feeder[nodes] >= 0]
+    return (
+        Edges(autograd.forward[with_forward], with_forward),
+        Edges(function[inner], inner),
+        Edges(function[autograd.feeder[fed]], fed),
+    )

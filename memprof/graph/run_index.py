@@ -5,9 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from memprof.graph.accumulation import Accumulation, Leaf, find_accumulations, find_leaves
+from memprof.graph.accumulation import Accumulations, Leaves, find_accumulations, find_leaves
 from memprof.graph.autograd import Autograd, link_autograd
-from memprof.graph.flow import FlowGraph, Saves, id_of
+from memprof.graph.digraph import FlowDiGraph
+from memprof.graph.flow import FlowGraph, Saves
 from memprof.graph.flow_builder import build_flow_graph
 from memprof.graph.lifetimes import Lifetimes, find_lifetimes
 from memprof.graph.nested import Nested, find_nested
@@ -16,7 +17,7 @@ from memprof.graph.places import Places
 from memprof.graph.saved_tensors import freed_by_backward
 from memprof.graph.steps import Steps, find_steps
 from memprof.graph.usage import Usage
-from memprof.trace import Evidence, Ints, Mask, Strings, Trace
+from memprof.trace import Evidence, Mask, Strings, Trace
 from memprof.trace.columns import mask_of
 
 
@@ -51,10 +52,8 @@ class RunIndex:
     def of(cls, trace: Trace) -> "RunIndex":
         strings, autograd = Strings(trace.strings.texts), link_autograd(trace)
         phases = find_phases(trace, autograd)
-        nested, lifetimes = (
-            find_nested(trace, autograd, phases),
-            find_lifetimes(trace, autograd, phases),
-        )
+        nested = find_nested(trace, autograd, phases)
+        lifetimes = find_lifetimes(trace, autograd, phases)
         return cls(
             trace=trace,
             strings=strings,
@@ -73,8 +72,13 @@ class RunIndex:
         return self.trace.has(Evidence.TENSORS)
 
     @cached_property
+    def digraph(self) -> FlowDiGraph:
+        """`flow` in networkx. It has a Python object for each node, so it is built on first use."""
+        return FlowDiGraph(self.trace, self.flow)
+
+    @property
     def saves(self) -> Saves:
-        return self.flow.saves()
+        return self.flow.saves
 
     @cached_property
     def is_saved(self) -> Mask:
@@ -91,17 +95,8 @@ class RunIndex:
         return saved
 
     @cached_property
-    def accumulations(self) -> list[Accumulation]:
-        return list(find_accumulations(self.trace, self.autograd, self.lifetimes, self.flow))
+    def accumulations(self) -> Accumulations:
+        return find_accumulations(self.trace, self.autograd, self.lifetimes, self.flow)
 
-    @cached_property
-    def accumulation_columns(self) -> tuple[Ints, Ints, Ints]:
-        """The accumulations as columns: the incoming gradient, the `.grad`, and the node."""
-        rows = [
-            (id_of(each.incoming), id_of(each.gradient), each.node) for each in self.accumulations
-        ]
-        incoming, gradient, node = np.array(rows, np.int64).reshape(-1, 3).T
-        return incoming, gradient, node
-
-    def leaves(self, candidates: Mask) -> list[Leaf]:
-        return list(find_leaves(self.trace, self.flow, self.accumulations, candidates))
+    def leaves(self, candidates: Mask) -> Leaves:
+        return find_leaves(self.trace, self.flow, self.accumulations, candidates)

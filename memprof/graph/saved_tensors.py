@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from memprof.graph.autograd import Autograd
-from memprof.graph.flow import FlowGraph, id_of
+from memprof.graph.flow import Reads
 from memprof.graph.lifetimes import Lifetimes
 from memprof.graph.matching import ops_named
 from memprof.graph.nested import Nested
@@ -54,7 +54,7 @@ def freed_by_backward(
 
 
 def saved_for_unexecuted_nodes(
-    trace: Trace, autograd: Autograd, lifetimes: Lifetimes, flow: FlowGraph
+    trace: Trace, autograd: Autograd, lifetimes: Lifetimes, reads: Reads
 ) -> tuple[Ints, Ints, Ints]:
     """Returns the allocations saved for nodes that never ran, the forward operator of each, and the
     operator that sees the saved version: the forward operator for an input, and the next one for a
@@ -64,26 +64,25 @@ def saved_for_unexecuted_nodes(
     need the tensor. And the tensor outlives everything computed from that operator, as the autograd
     graph does.
     """
-    unexecuted = _with_unexecuted_node(trace, autograd, flow)
+    unexecuted = _with_unexecuted_node(trace, autograd, reads)
     given, user = _inputs_needed(trace, unexecuted)
     result, maker = _results_needed(trace, unexecuted, lifetimes)
     allocation, forward = np.append(given, result), np.append(user, maker)
-    finder = np.append(user, maker + 1)
-    alive_until = _graph_alive_until(trace)[_branch_ends(trace, unexecuted, flow)[forward]]
+    seen_by = np.append(user, maker + 1)
+    alive_until = _graph_alive_until(trace)[_branch_ends(trace, unexecuted, reads)[forward]]
     lasts = trace.allocations.end[allocation] > alive_until
-    return allocation[lasts], forward[lasts], finder[lasts]
+    return allocation[lasts], forward[lasts], seen_by[lasts]
 
 
-def _with_unexecuted_node(trace: Trace, autograd: Autograd, flow: FlowGraph) -> Mask:
+def _with_unexecuted_node(trace: Trace, autograd: Autograd, reads: Reads) -> Mask:
     """Selects the forward operators that created a node which no backward pass ran."""
     ops, outside = trace.ops, autograd.node < 0
     unexecuted = autograd.makes_node & outside & ~mask_of(autograd.forward, len(ops))
     # Only the next operator's sequence number shows that an operator created a node. So the last
     # operator is judged by its inputs.
     for last in np.flatnonzero((ops.sequence >= 0) & outside)[-1:].tolist():
-        unexecuted[last] |= (
-            unexecuted[flow.producers_of(last)].any() and last not in autograd.forward
-        )
+        follows_one = pick(unexecuted, reads.producer[reads.reader == last], False).any()
+        unexecuted[last] |= follows_one and last not in autograd.forward
     return unexecuted
 
 
@@ -130,21 +129,17 @@ def _graph_alive_until(trace: Trace) -> Ints:
     return np.where(results_end > next_start, np.maximum(next_start, ops.end), ops.end)
 
 
-def _branch_ends(trace: Trace, unexecuted: Mask, flow: FlowGraph) -> Ints:
+def _branch_ends(trace: Trace, unexecuted: Mask, reads: Reads) -> Ints:
     """For each operator with an unexecuted node, returns the last such operator that depends on
     it."""
-    is_unexecuted = unexecuted.tolist()
     # Running statistics pass from one forward pass to the next, and carry no autograd graph.
-    carries_graph = pick(unexecuted, trace.allocations.op, False).tolist()
-    end = [NONE] * len(unexecuted)
-
-    def unclaimed_makers(op: int) -> list[int]:
-        makers = flow.producers_of(op, lambda tensor: carries_graph[id_of(tensor)])
-        return [maker for maker in makers if is_unexecuted[maker] and end[maker] == NONE]
-
-    for last in reversed(np.flatnonzero(unexecuted).tolist()):
-        if end[last] == NONE:
-            end[last] = last
-            for _, op in flow.search(last, unclaimed_makers):
-                end[op] = last
+    carries_graph = pick(unexecuted, trace.allocations.op, False)[reads.allocation]
+    reads = reads.take(
+        carries_graph & unexecuted[reads.reader] & pick(unexecuted, reads.producer, False)
+    )
+    end = np.where(unexecuted, np.arange(len(unexecuted)), NONE).tolist()
+    for reader, producer in zip(
+        reads.reader[::-1].tolist(), reads.producer[::-1].tolist(), strict=True
+    ):
+        end[producer] = max(end[producer], end[reader])
     return np.array(end, np.int64)

@@ -1,90 +1,82 @@
-"""Follows the optimizer step through the graph, one weight at a time.
+"""Groups the tensors of an optimizer step by the weight that they belong to.
 
 An update is elementwise, so the tensors of one operator belong to one weight. A `_foreach_` or
 fused operator updates many weights at once, and keeps each weight's tensors at the same index of
 all its lists.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from typing import NamedTuple
+import numpy as np
 
-from memprof.graph.flow import MADE, READ, Tensor, id_of
+from memprof.graph.bulk import connected_components
 from memprof.graph.phases import OPTIMIZER
 from memprof.graph.run_index import RunIndex
-from memprof.trace import NONE, Mask
+from memprof.trace import NONE, Ints, Mask, pick
+from memprof.trace.columns import (
+    distinct,
+    group_ids,
+    mask_of,
+    rank_in_group,
+    scatter_max,
+    scatter_min,
+)
 from memprof.trace.shapes import BLOCK_UNIT, parse_shape, view_bytes
 
 
-class UpdateGroup(NamedTuple):
-    """The tensors of one operator that belong to the same weight."""
-
-    allocations: list[int]
-    bytes: int  # of the operator's view of the queried allocation
-
-
 class Updates:
-    """Works on allocations, since every version of a tensor belongs to the same weight."""
+    """Columns with a row for each tensor of each operator in an optimizer step. They refer to
+    allocations, since every version of a tensor belongs to the same weight.
+
+    Attributes:
+        allocation: The tensor's allocation.
+        bytes: The size of the operator's view of it.
+        group: Equal for the tensors of one operator that belong to the same weight.
+        is_sliced: For each allocation, whether a step uses only a part of it at a time. An example
+            is a flat gradient, whose slices belong to different weights.
+    """
 
     def __init__(self, run: RunIndex) -> None:
-        self._run, self._flow, uses = run, run.flow, run.trace.uses
-        is_update = run.phases.of_op == OPTIMIZER
-        self._is_update = is_update.tolist()
-        self._view_bytes = view_bytes(run.strings, uses.shape, uses.dtype)
-        self._groups: dict[int, dict[int, list[UpdateGroup]]] = {}
+        uses, is_update = run.trace.uses, run.phases.of_op == OPTIMIZER
+        sizes = view_bytes(run.strings, uses.shape, uses.dtype)
         whole = run.trace.allocations.bytes[uses.allocation]
-        is_part = (2 * self._view_bytes <= whole) & (whole > BLOCK_UNIT)
-        # For example a flat gradient, whose slices belong to different weights.
+        is_part = (2 * sizes <= whole) & (whole > BLOCK_UNIT)
         self.is_sliced = run.usage.used_in(is_update[uses.op] & is_part)
 
-    def search(self, start: int, stops: Mask) -> Iterator[int]:
-        """Yields the allocations that share a group with `start`, directly or through other
-        allocations. The search does not continue from `stops`."""
-
-        def partners(tensor: Tensor) -> Iterator[Tensor]:
-            groups = () if stops[id_of(tensor)] else self.groups(id_of(tensor))
-            met = dict.fromkeys(each for group in groups for each in group.allocations)
-            return (self._flow.versions(each)[0] for each in met)
-
-        edges = self._flow.search(self._flow.versions(start)[0], partners)
-        return (id_of(far) for _, far in edges)
-
-    def groups(self, allocation: int) -> Iterator[UpdateGroup]:
-        for tensor in self._flow.versions(allocation):
-            for op in (*self._flow.before(tensor, MADE), *self._flow.after(tensor, READ)):
-                if self._is_update[op]:
-                    if op not in self._groups:
-                        self._groups[op] = self._groups_in(op)
-                    yield from self._groups[op].get(allocation, ())
-
-    def _groups_in(self, op: int) -> dict[int, list[UpdateGroup]]:
+        op, use, index = _list_indices(run, is_update)
         # A scalar, such as a learning rate or a step count, may be shared by all weights. In lists,
         # only equal shapes are grouped. Elsewhere shapes may differ, as factored moments' do.
-        slots = self._slots(op)
-        has_lists = any(index for _, index in slots)
-        uses, text = self._run.trace.uses, self._run.strings.text
-        lanes: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
-        found = defaultdict(list)
-        for use, index in slots:
-            allocation, shape = int(uses.allocation[use]), int(uses.shape[use])
-            lane = lanes[index, shape if has_lists else not parse_shape(text(shape) or "[]")]
-            lane.append(allocation)
-            found[allocation].append(UpdateGroup(lane, int(self._view_bytes[use])))
-        return found
+        shape, has_lists = uses.shape[use], mask_of(op[index > 0], len(is_update))[op]
+        kind = np.where(has_lists, shape, run.strings.where(shape, parse_shape))
+        self.group, _ = group_ids(op, index, kind)
+        self.allocation, self.bytes = uses.allocation[use], sizes[use]
 
-    def _slots(self, op: int) -> list[tuple[int, int]]:
-        """Returns a use of each of an operator's tensors, with that tensor's index in its list."""
-        uses, listed, slots = self._run.trace.uses, Counter[int](), []
-        read = set(map(id_of, self._flow.before(op, READ)))
-        for use in range(*uses.op.searchsorted((op, op + 1))):
-            position = uses.position[use]
-            if uses.allocation[use] in read:
-                slots.append((use, listed[position]))
-            listed[position] += 1
-        # Results are allocated in the order of the lists. Temporaries have no use to list.
-        first_uses = (self._run.usage.first_use[id_of(each)] for each in self._flow.after(op, MADE))
-        results = [int(use) for use in first_uses if use != NONE]
-        length = max(listed.values(), default=0)
-        if length in (1, len(results)):
-            slots += [(use, index % length) for index, use in enumerate(results)]
-        return slots
+    def components(self, excluded: Mask) -> tuple[Ints, Ints]:
+        """Connects the allocations that share a group, except the `excluded`. Returns the component
+        of each allocation, and that of each row's group, or NONE if all its members are excluded.
+        """
+        count, is_linked = len(excluded), ~excluded[self.allocation]
+        member, group = self.allocation[is_linked], self.group[is_linked]
+        first = scatter_min(group, member, len(self.group))
+        links = distinct((first[group] * count + member)[first[group] != member])
+        component = connected_components(*np.divmod(links, count), count)
+        return component, pick(component, first[self.group])
+
+
+def _list_indices(run: RunIndex, is_update: Mask) -> tuple[Ints, Ints, Ints]:
+    """Returns a row for each input and result of these operators: the operator, a use that has the
+    tensor's shape, and the tensor's index in its list."""
+    uses, versions = run.trace.uses, run.flow.versions
+    given = np.flatnonzero(is_update[uses.op])
+    index = rank_in_group(group_ids(uses.op[given], uses.position[given])[0])
+    length = scatter_max(uses.op[given], index + 1, len(is_update), 0)
+    is_read = mask_of(run.flow.reads.use, len(uses))[given]
+
+    # Results are allocated in the order of the lists. Temporaries have no use to list.
+    made = versions.take((versions.number == 0) & pick(is_update, versions.producer, False))
+    made = made.take(run.usage.first_use[made.allocation] != NONE)
+    maker = made.producer
+    made = made.take((length[maker] == 1) | (length[maker] == np.bincount(maker)[maker]))
+    return (
+        np.append(uses.op[given[is_read]], made.producer),
+        np.append(given[is_read], run.usage.first_use[made.allocation]),
+        np.append(index[is_read], rank_in_group(made.producer) % length[made.producer]),
+    )

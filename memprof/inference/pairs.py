@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from memprof.graph.accumulation import Leaf
-from memprof.graph.flow import id_of
+from memprof.graph.accumulation import Leaves
 from memprof.graph.run_index import RunIndex
 from memprof.graph.updates import Updates
 from memprof.inference.labels import Labels
 from memprof.trace import NONE, Category, Ints, Mask, Table, pick
-from memprof.trace.columns import group_ids, mask_of
+from memprof.trace.columns import group_ids, join, mask_of, scatter_max, scatter_min
 from memprof.trace.shapes import view_bytes
 
 Shares = dict[int, dict[int, int]]  # for each storage, the bytes that belong to each parameter
@@ -38,8 +37,8 @@ def find_pairs(run: RunIndex, labels: Labels) -> Pairs:
 
     leaves, updates = run.leaves(weights), Updates(run)
     stacked = _views_of_one_gradient(run, leaves, unpaired)
-    leaves = [leaf for leaf in leaves if id_of(leaf.accumulation.gradient) not in stacked]
-    owner = _by_autograd(owner, [leaf for leaf in leaves if leaf.is_unambiguous])
+    leaves = leaves.take(~np.isin(leaves.gradient, list(stacked)))
+    owner = _by_autograd(owner, leaves.take(leaves.is_unambiguous > 0))
     owner = _by_optimizer(owner, updates, unpaired & run.usage.in_update)
     shares = _slices(owner, updates, unpaired & updates.is_sliced & (owner == NONE)) | stacked
     shared = Pairs.from_rows(
@@ -62,46 +61,43 @@ def _reported(run: RunIndex, weights: Mask, others: Mask) -> Pairs:
     return Pairs(roles.owner, roles.allocation, np.where(is_shared, share, whole))
 
 
-def _by_autograd(owner: Ints, leaves: list[Leaf]) -> Ints:
+def _by_autograd(owner: Ints, leaves: Leaves) -> Ints:
     """A gradient belongs to the leaf whose AccumulateGrad stores it."""
-    found = np.full(len(owner), NONE)
-    for leaf in leaves:
-        found[id_of(leaf.accumulation.gradient)] = id_of(leaf.tensor)
+    last = scatter_max(leaves.gradient, np.arange(len(leaves)), len(owner))
+    found = pick(leaves.allocation, last)
     return np.where(owner == NONE, found, owner)
 
 
 def _by_optimizer(owner: Ints, updates: Updates, wanted: Mask) -> Ints:
     """A tensor belongs to the parameter whose update uses it. A tensor that the updates of several
     parameters use belongs to none."""
-    found, stops = owner.copy(), (owner != NONE) | updates.is_sliced
-    is_searched = stops.copy()
-    for start in np.flatnonzero(wanted & ~stops).tolist():
-        if not is_searched[start]:
-            met = np.array([start, *updates.search(start, stops)])
-            is_searched[met] = True
-            if len(parameters := set(owner[met].tolist()) - {NONE}) == 1:
-                found[met[~stops[met]]] = parameters.pop()
-    return found
+    count, excluded = len(owner), (owner != NONE) | updates.is_sliced
+    component, of_row = updates.components(excluded)
+    parameter = owner[updates.allocation]
+    known = of_row[parameter != NONE], parameter[parameter != NONE]
+    lowest, highest = scatter_min(*known, count), scatter_max(*known, count)
+    is_paired = (lowest == highest) & mask_of(component[wanted], count)
+    return np.where(is_paired[component] & ~excluded, lowest[component], owner)
 
 
-def _views_of_one_gradient(run: RunIndex, leaves: list[Leaf], wanted: Mask) -> Shares:
+def _views_of_one_gradient(run: RunIndex, leaves: Leaves, wanted: Mask) -> Shares:
     """Weights that were stacked or concatenated get views of one gradient."""
     found: Shares = defaultdict(dict)
-    for weight, stored, _ in leaves:
-        if wanted[id_of(stored.gradient)]:
-            size = run.trace.allocations.bytes[id_of(weight)]
-            found[id_of(stored.gradient)][id_of(weight)] = int(size)
-    whole = run.trace.allocations.bytes
+    size, leaves = run.trace.allocations.bytes, leaves.take(wanted[leaves.gradient])
+    for gradient, weight in zip(leaves.gradient.tolist(), leaves.allocation.tolist(), strict=True):
+        found[gradient][weight] = int(size[weight])
     return {
-        each: own for each, own in found.items() if len(own) > 1 and max(own.values()) < whole[each]
+        each: own for each, own in found.items() if len(own) > 1 and max(own.values()) < size[each]
     }
 
 
 def _slices(owner: Ints, updates: Updates, sliced: Mask) -> Shares:
     """If parameters share a storage, each one owns the slice that its update uses."""
     found: Shares = defaultdict(dict)
-    for allocation in np.flatnonzero(sliced).tolist():
-        for group in updates.groups(allocation):
-            for parameter in set(owner[group.allocations].tolist()) - {NONE}:
-                found[allocation][parameter] = group.bytes
+    parameter = owner[updates.allocation]
+    views, owned = np.flatnonzero(sliced[updates.allocation]), np.flatnonzero(parameter != NONE)
+    view, partner = join(updates.group[views], updates.group[owned])
+    columns = updates.allocation[views[view]], parameter[owned[partner]], updates.bytes[views[view]]
+    for allocation, weight, size in np.column_stack(columns).tolist():
+        found[allocation][weight] = size
     return found

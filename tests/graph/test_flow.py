@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import memprof
 from memprof.graph.bulk import Builder
-from memprof.graph.flow import UnexecutedNode
+from memprof.graph.digraph import UnexecutedNode
 from memprof.graph.run_index import RunIndex
 from tests.support import FILES, SAMPLE
 from tests.support.runs import profiled
@@ -81,7 +81,7 @@ def test_the_graph_of_a_step_as_text():
             else f"{names[node[0].allocation_id]}{node[1]}"
         )
 
-    graph = RunIndex.of(trace).flow.graph
+    graph = RunIndex.of(trace).digraph.graph
     assert {f"{name(a)} {'+'.join(kind)} {name(b)}" for a, b, kind in graph.edges(data=True)} == {
         *("x0 read linear", "w0 read linear", "linear made h0", "h0 read gelu", "gelu made side0"),
         *(
@@ -98,7 +98,7 @@ def test_the_graph_of_a_step_as_text():
 @pytest.mark.parametrize("file", [SAMPLE, FILES / "gpu-trainer.memprof"], ids=lambda f: f.stem)
 def test_the_real_graph_has_no_cycle_and_holds_every_tensor(file):
     profile = memprof.load(file)
-    graph, rows = profile._whole.run_index.flow.graph, profile.allocations
+    graph, rows = profile._whole.run_index.digraph.graph, profile.allocations
     # A node that recomputes a tensor is also what that tensor is saved for.
     flows = nx.subgraph_view(graph, filter_edge=lambda *edge: list(graph.edges[edge]) != ["saved"])
     assert nx.is_directed_acyclic_graph(flows)
@@ -143,6 +143,27 @@ def test_a_search_finds_what_a_replay_of_the_program_finds(program, data):
         tainted |= {made, *given[2:]} if expected[-1] else {made} & {source}
     flow = RunIndex.of(Writer("\n".join(lines)).trace()).flow
     assert flow.dependents(np.arange(len(program) + 1) == source).tolist() == expected
+
+
+@pytest.mark.parametrize("file", [SAMPLE, FILES / "gpu-trainer.memprof"], ids=lambda f: f.stem)
+def test_searches_of_the_columns_find_what_networkx_finds(file):
+    run = memprof.load(file)._whole.run_index
+    flow, random = run.flow, np.random.default_rng(0)
+    edges = list(run.digraph.graph.edges(data=True))
+    data = nx.DiGraph((a, b) for a, b, kinds in edges if {"made", "written", "read"} & set(kinds))
+    with_runs = nx.compose(data, nx.DiGraph((a, b) for a, b, kinds in edges if "runs" in kinds))
+    for search, graph in (
+        (flow.downstream, data),
+        (flow.upstream, data.reverse()),
+        (flow.gradient_sources, with_runs.reverse()),
+    ):
+        ops, within = random.random((2, flow.op_count)) < [[0.01], [0.9]]
+        graph = graph.copy()
+        graph.remove_nodes_from(np.flatnonzero(~within & ~ops).tolist())
+        graph.add_edges_from(("start", op) for op in np.flatnonzero(ops).tolist())
+        expected = sorted(op for op in nx.descendants(graph, "start") if isinstance(op, int))
+        assert np.flatnonzero(search(ops, within)).tolist() == expected
+        assert len(expected) > 2 * ops.sum()
 
 
 def test_the_users_graph_is_their_own():

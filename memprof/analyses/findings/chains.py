@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from memprof.analyses.findings.context import FindingContext
-from memprof.graph.flow import MADE, READ, WRITTEN, id_of
+from memprof.graph.digraph import READ, id_of
 from memprof.graph.matching import ops_named
 from memprof.trace import BEFORE, NEVER, Ints, Mask, pick
 from memprof.trace.columns import mask_of
@@ -26,21 +26,24 @@ def ops_in_peak_iteration(context: FindingContext, pattern: re.Pattern[str]) -> 
 def upstream(context: FindingContext, op: int, is_followed: Mask, stops: Mask) -> list[int]:
     """Returns the operators that lead to `op` through the allocations in `is_followed`. The search
     includes the operators in `stops`, but does not pass them."""
-    flow = context.run.flow
-    return _walk(
-        context, op, stops, lambda at: flow.producers_of(at, lambda t: is_followed[id_of(t)])
-    )
+    graph = context.run.digraph
+
+    def producers(at: int) -> list[int]:
+        inputs = [t for t in graph.before(at, READ) if is_followed[id_of(t)]]
+        return [each for tensor in inputs for each in graph.predecessors[tensor]]
+
+    return _walk(context, op, stops, producers)
 
 
 def downstream(context: FindingContext, op: int, is_followed: Mask, stops: Mask) -> list[int]:
     """The same search as `upstream`, along the forward operators that follow `op`."""
-    flow, is_forward = context.run.flow, _is_forward(context)
+    graph, is_forward = context.run.digraph, _is_forward(context)
 
     def readers(at: int) -> list[int]:
-        results = [
-            t for kind in (MADE, WRITTEN) for t in flow.after(at, kind) if is_followed[id_of(t)]
+        results = [t for t in graph.outputs_of(at) if is_followed[id_of(t)]]
+        return [
+            each for result in results for each in graph.after(result, READ) if is_forward[each]
         ]
-        return [each for result in results for each in flow.after(result, READ) if is_forward[each]]
 
     return _walk(context, op, stops, readers)
 
@@ -48,18 +51,19 @@ def downstream(context: FindingContext, op: int, is_followed: Mask, stops: Mask)
 def connected(context: FindingContext, ops: Ints, is_followed: Mask, within: Mask) -> Ints:
     """Returns `ops`, and the operators in `within` that share an allocation in `is_followed` with
     one of them, directly or through others."""
-    flow, sources = context.run.flow, ops.tolist()
+    graph, sources = context.run.digraph, ops.tolist()
 
     def neighbours(op: int) -> list[int]:
-        tensors = [t for kind in (MADE, WRITTEN) for t in flow.after(op, kind)]
-        tensors = [t for t in tensors + flow.before(op, READ) if is_followed[id_of(t)]]
-        found = [each for t in tensors for each in (*flow.predecessors[t], *flow.after(t, READ))]
+        tensors = [
+            t for t in graph.outputs_of(op) + graph.before(op, READ) if is_followed[id_of(t)]
+        ]
+        found = [each for t in tensors for each in (*graph.predecessors[t], *graph.after(t, READ))]
         return [
             *(each for each in found if within[each]),
             *(sources if op == sources[0] else ()),
         ]
 
-    return np.unique([*sources, *(op for _, op in flow.search(sources[0], neighbours))])
+    return np.unique([*sources, *(op for _, op in graph.search(sources[0], neighbours))])
 
 
 def first_input(context: FindingContext, op: int) -> int | None:
@@ -87,7 +91,9 @@ def _is_forward(context: FindingContext) -> Mask:
 def _walk(
     context: FindingContext, start: int, stops: Mask, step: Callable[[int], list[int]]
 ) -> list[int]:
-    found = context.run.flow.search(start, lambda op: () if op != start and stops[op] else step(op))
+    found = context.run.digraph.search(
+        start, lambda op: () if op != start and stops[op] else step(op)
+    )
     return [op for _, op in found]
 
 

@@ -44,7 +44,7 @@ def accumulating_frame(context: FindingContext) -> int | None:
     """Returns the frame of a `backward(create_graph=True)`. Each `.grad` then holds a graph that
     leads back to its own tensor, and the garbage collector cannot free that cycle."""
     run = context.run
-    _, _, nodes = run.accumulation_columns  # `autograd.grad` reaches such nodes, and runs none
+    nodes = run.accumulations.node  # `autograd.grad` reaches such nodes, and runs none
     ops = nodes[run.nested.keeps_graph[nodes]]
     return int(context.trace.ops.frame[ops[-1]]) if len(ops) else None
 

@@ -55,7 +55,8 @@ def _release_when_zeroed(context: FindingContext, own: Ints, zeroes: Mask) -> Re
     backward would have added to it becomes the new gradient."""
     uses, ops = context.trace.uses, context.trace.ops
     uses = uses.take(zeroes[uses.op] & (uses.writes > 0))
-    added, gradient, node = context.run.accumulation_columns
+    stored = context.run.accumulations
+    added, gradient, node = stored.incoming, stored.gradient, stored.node
     is_added = np.isin(gradient, own) & (added != gradient)
     asked = np.append(own, gradient[is_added])
     since = np.append(np.zeros_like(own), node[is_added])

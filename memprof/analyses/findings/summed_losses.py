@@ -2,18 +2,17 @@
 
 from collections.abc import Iterator
 
-import networkx as nx
 import numpy as np
 
 from memprof.analyses.findings import phrases
 from memprof.analyses.findings.context import Finding, FindingContext
 from memprof.analyses.findings.kind import FindingKind
-from memprof.graph.flow import id_of
+from memprof.graph.bulk import connected_components
 from memprof.graph.matching import ops_named
 from memprof.semantics.autograd import SCALES
 from memprof.semantics.operators import LINEAR_COMBINATIONS
 from memprof.trace import NONE, Category, Ints, Mask, pick
-from memprof.trace.columns import mask_of, scatter_add, scatter_max
+from memprof.trace.columns import group_ids, mask_of, scatter_add, scatter_max
 from memprof.trace.shapes import element_counts
 
 _PEAK_DIVISOR = 3  # a third of the peak
@@ -58,12 +57,13 @@ def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
 def _parts(context: FindingContext, in_graph: Mask) -> Ints:
     """Numbers the parts that the graph falls into without the operators that add up its loss."""
     flow, uses, count = context.run.flow, context.trace.uses, len(in_graph)
-    producer, reader, tensor = flow.tensor_transfers()
-    is_inside = in_graph[producer] & in_graph[reader]
+    reads = flow.reads.take(
+        pick(in_graph, flow.reads.producer, False) & in_graph[flow.reads.reader]
+    )
     # Running statistics pass from one forward pass to the next, and carry no graph.
-    carried = [id_of(flow.tensors[each]) for each in tensor[is_inside].tolist()]
-    is_inside[is_inside] = ~context.labelled(Category.BUFFER)[carried]
-    producer, reader = producer[is_inside], reader[is_inside]
+    reads = reads.take(~context.labelled(Category.BUFFER)[reads.allocation])
+    reads = reads.take(group_ids(reads.version, reads.reader)[1])
+    producer, reader = reads.producer, reads.reader
     is_linear = ops_named(context.trace, LINEAR_COMBINATIONS)
     is_linear |= ops_named(context.trace, SCALES) & (scatter_add(reader, 1, count) < 2)
     # A reduction of a whole tensor makes one term. One of stacked terms combines them.
@@ -72,11 +72,7 @@ def _parts(context: FindingContext, in_graph: Mask) -> Ints:
     is_linear &= (widest <= 1) | follows_stack
     is_term = flow.upstream(in_graph & ~is_linear, in_graph)
     is_kept = is_term[producer] & is_term[reader]
-    graph = nx.Graph(zip(producer[is_kept].tolist(), reader[is_kept].tolist(), strict=True))
-    part = np.where(is_term, np.arange(count), NONE)
-    for members in nx.connected_components(graph):
-        part[list(members)] = min(members)
-    return part
+    return np.where(is_term, connected_components(producer[is_kept], reader[is_kept], count), NONE)
 
 
 KIND = FindingKind("summed_losses", find, unpredicted=("a backward pass for each loss", "graphs"))

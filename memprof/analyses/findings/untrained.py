@@ -31,7 +31,8 @@ def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
     is_unread = _is_unread(context, is_useful)
     if not is_unread.any() or stale_optimizer.is_old_weight(context).any():
         return
-    incoming, gradient, node = (column[is_unread] for column in run.accumulation_columns)
+    unread = run.accumulations.take(is_unread)
+    incoming, gradient, node = unread.incoming, unread.gradient, unread.node
     in_backward = (run.autograd.node >= 0) & ~is_useful
     is_wasted = run.flow.gradient_sources(mask_of(node, len(is_useful)), in_backward)
     is_wasted &= ~_at_same_place(context, is_useful & context.computes) & in_backward
@@ -72,7 +73,7 @@ def _is_unread(context: FindingContext, is_useful: Mask) -> Mask:
     wait for an optimizer that steps rarely, so it counts only if its weight has no optimizer state.
     """
     run, ops, pairs = context.run, context.trace.ops, context.table.pairs
-    _, gradient, node = run.accumulation_columns
+    gradient, node = run.accumulations.gradient, run.accumulations.node
     uses = context.trace.uses
     uses = uses.take((is_useful | ops_named(context.trace, ZEROES))[uses.op])
     following = pick(uses.op, latest(uses.allocation, -uses.op, gradient, -node))

@@ -13,7 +13,6 @@ from memprof.inference.rules.fallback import between_passes
 from memprof.inference.rules.rule import Pass, Rule, RuleContext, Traces
 from memprof.inference.rules.weights import model_ops
 from memprof.trace import Category, Mask, Origin, pick
-from memprof.trace.columns import mask_of
 
 
 def _recomputed(context: RuleContext) -> Mask:
@@ -27,9 +26,8 @@ def _saved(context: RuleContext) -> Mask:
 def _computed_from_inputs(context: RuleContext) -> Mask:
     run, labels = context.run, context.labels
     model = model_ops(run, labels)
-    return _unlabelled_results(
-        context, _from_data(run, labels, model) | (model & (run.phases.of_op == FORWARD))
-    )
+    in_forward = model & (run.phases.of_op == FORWARD)
+    return run.flow.results_of(_from_data(run, labels, model) | in_forward)
 
 
 def _other_forward_results(context: RuleContext) -> Mask:
@@ -38,7 +36,7 @@ def _other_forward_results(context: RuleContext) -> Mask:
     run, allocations = context.run, context.run.trace.allocations
     has_no_maker: Mask = (allocations.op < 0) | (allocations.origin != Origin.REPORTED)
     has_no_maker &= run.lifetimes.phase == FORWARD
-    return _unlabelled_results(context, run.phases.of_op == FORWARD) | has_no_maker
+    return run.flow.results_of(run.phases.of_op == FORWARD) | has_no_maker
 
 
 def _double_backward_graph(context: RuleContext) -> Mask:
@@ -49,13 +47,7 @@ def _double_backward_graph(context: RuleContext) -> Mask:
 def _computed_from_outputs(context: RuleContext) -> Mask:
     run = context.run
     after_forward = model_ops(run, context.labels) & (run.phases.of_op != FORWARD)
-    return _unlabelled_results(context, after_forward) & ~between_passes(context)
-
-
-def _unlabelled_results(context: RuleContext, ops: Mask) -> Mask:
-    """Like `FlowGraph.results_of`, but saves time by skipping operators with nothing to label."""
-    makers = mask_of(context.run.trace.allocations.op[context.labels.missing], len(ops))
-    return context.run.flow.results_of(ops & makers)
+    return run.flow.results_of(after_forward) & ~between_passes(context)
 
 
 def _from_data(run: RunIndex, labels: Labels, model: Mask) -> Mask:

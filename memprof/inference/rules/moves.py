@@ -7,9 +7,9 @@ result: the casts of autocast and of the forward pass are activations.
 
 from functools import partial
 
-import networkx as nx
 import numpy as np
 
+from memprof.graph.bulk import connected_components
 from memprof.graph.matching import ops_named
 from memprof.graph.phases import OPTIMIZER, OTHER
 from memprof.graph.run_index import RunIndex
@@ -102,12 +102,8 @@ def _copies(run: RunIndex) -> tuple[Ints, Ints]:
 
 def _connected(source: Ints, copy: Ints, chosen: Mask) -> Mask:
     """Selects `chosen`, and everything linked to it by a chain of copies in either direction."""
-    found = chosen.copy()
-    for chain in nx.connected_components(
-        nx.Graph(zip(source.tolist(), copy.tolist(), strict=True))
-    ):
-        found[list(chain)] = chosen[list(chain)].any()
-    return found
+    component = connected_components(source, copy, len(chosen))
+    return mask_of(component[chosen], len(chosen))[component]
 
 
 MOVES = Pass(

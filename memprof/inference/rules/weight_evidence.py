@@ -1,8 +1,5 @@
 """Kinds of evidence that a tensor is a weight. None is proof by itself."""
 
-import numpy as np
-
-from memprof.graph.flow import id_of
 from memprof.graph.matching import ops_named
 from memprof.graph.run_index import RunIndex
 from memprof.inference.labels import Labels
@@ -33,8 +30,7 @@ def receives_gradient(run: RunIndex, labels: Labels, candidates: Mask) -> Mask:
     if not candidates.any():
         return candidates
     leaves = run.leaves(candidates | labels.of(Category.PARAMETER))
-    found = np.array([id_of(leaf.tensor) for leaf in leaves], np.int64)
-    return mask_of(found, len(candidates)) & candidates
+    return mask_of(leaves.allocation, len(candidates)) & candidates
 
 
 def data_of_layers(run: RunIndex, labels: Labels) -> Mask:

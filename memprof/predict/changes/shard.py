@@ -104,7 +104,8 @@ def _all_gather(step: Step, units: FsdpUnits, padded: Ints) -> Step:
 def _reduce_scatter(step: Step, units: FsdpUnits, shards: Rows, ranks: int) -> Step:
     table, backward_end = step.facts.table, units.times[-1]
     owner = scatter_max(table.pairs.other, table.pairs.parameter, len(shards))
-    incoming, kept, node = table.run_index.accumulation_columns
+    stored = table.run_index.accumulations
+    incoming, kept, node = stored.incoming, stored.gradient, stored.node
     call = units.next_to_finish(pick(units.of_weight, owner[kept]), step.ops.start[node])
     incoming, kept, node, call = (each[call >= 0] for each in (incoming, kept, node, call))
     run = table.run_index

@@ -59,8 +59,8 @@ def _holds(facts: RecordingFacts) -> Holds:
 def _until_accumulated(table: AllocationTable, is_gradient: Mask) -> Holds:
     """Returns holds that keep each gradient until its AccumulateGrad has run, whether or not that
     node stores it in `.grad`."""
-    rows, (_, tensor, node) = table.rows, table.run_index.accumulation_columns
-    arrived = scatter_min(tensor, table.trace.ops.end[node], len(rows))
+    rows, stored = table.rows, table.run_index.accumulations
+    arrived = scatter_min(stored.gradient, table.trace.ops.end[stored.node], len(rows))
     made = np.flatnonzero(is_gradient & (rows.maker != NONE))
     end = np.maximum(arrived[made], table.trace.ops.end[rows.maker[made]])
     return Holds.of(tensor=made, by=HeldBy.USE, end=np.minimum(end, rows.end[made]))
