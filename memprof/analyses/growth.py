@@ -76,9 +76,9 @@ def steady_growth(
     # A gradient's line is inferred, and may differ between steps. So their number must grow too.
     is_gradient = ~mask_of(group[rows.category != table.strings.find(Category.GRADIENT)], groups)
     accumulates &= ~is_gradient | (count[is_gradient].sum() > 0)
-    is_concatenated = (size > 0).all(axis=1) & _is_built_from_previous(
-        table, rows, group, groups, ends
-    )
+    is_concatenated = (size > 0).all(axis=1)
+    if is_concatenated.any():
+        is_concatenated &= _is_built_from_previous(table, rows, group, groups, ends)
     return np.where(accumulates | is_concatenated, _typical_gain(size), 0)
 
 

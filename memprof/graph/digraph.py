@@ -1,4 +1,4 @@
-"""The data-flow graph as a frozen `networkx.DiGraph`, for queries that follow one node.
+"""The data-flow graph as a frozen `networkx.DiGraph`, for the paths that explain a label.
 
 It has the edges that `flow.py` lists. A node is an operator (its row in the trace), a tensor
 version `(TensorKey, version)`, or an `UnexecutedNode`.

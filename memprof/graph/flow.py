@@ -1,4 +1,4 @@
-"""The data-flow graph as columns, and the queries that ask about a whole run.
+"""The data-flow graph as columns, and the queries that labelling and the findings put to it.
 
 A node is an operator (its row in the trace), a tensor version (its row in `Versions`), or the
 backward node of a forward operator that never ran. The edges are:
@@ -11,10 +11,11 @@ backward node of a forward operator that never ran. The edges are:
 An operator reads only what earlier operators produced. So the order of the rows is a topological
 order, and one pass over the edges finds everything that depends on a set of operators.
 
-`digraph.py` has the same graph in networkx, for queries that follow one node.
+`digraph.py` has the same graph in networkx, for the paths that explain a label.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -63,8 +64,8 @@ class Edges(Table):
 
 @dataclass(frozen=True, eq=False)
 class FlowGraph:
-    """Queries take and return masks over the trace's operators or its allocations. A trace without
-    tensor ids has an empty graph."""
+    """A mask is over the trace's operators or over its allocations. A trace without tensor ids has
+    an empty graph."""
 
     op_count: int
     allocation_count: int
@@ -104,6 +105,50 @@ class FlowGraph:
         kernels may read the incoming gradients without an operator."""
         later = np.append(self.reads.reader, self.runs.head)
         return _reachable(ops, within, later, np.append(self.reads.producer, self.runs.tail))
+
+    def producers_of(self, op: int, allocations: Mask) -> list[int]:
+        """Returns the operators that made or last wrote the inputs of `op` among `allocations`, in
+        the order of its arguments."""
+        producers = self.reads.producer[self._reads_of(self._by_reader.rows(op), allocations)]
+        return list(producers[producers >= 0].tolist())
+
+    def consumers_of(self, op: int, allocations: Mask) -> list[int]:
+        """Returns the operators that read the results of `op` among `allocations`."""
+        rows = self._reads_of(self._by_producer.rows(op), allocations)
+        return list(self.reads.reader[rows].tolist())
+
+    def other_readers(self, op: int, allocations: Mask) -> list[int]:
+        """Returns the operators that read the same version as `op` of any of `allocations`."""
+        versions = self.reads.version[self._reads_of(self._by_reader.rows(op), allocations)]
+        readers = (self.reads.reader[self._by_version.rows(each)] for each in versions.tolist())
+        return [each for own in readers for each in own.tolist() if each != op]
+
+    def _reads_of(self, rows: Ints, allocations: Mask) -> Ints:
+        found: Ints = rows[allocations[self.reads.allocation[rows]]]
+        return found
+
+    @cached_property
+    def _by_reader(self) -> "_Index":
+        return _Index(self.reads.reader)
+
+    @cached_property
+    def _by_producer(self) -> "_Index":
+        return _Index(self.reads.producer)
+
+    @cached_property
+    def _by_version(self) -> "_Index":
+        return _Index(self.reads.version)
+
+
+class _Index:
+    """Finds the rows in which a column has a value."""
+
+    def __init__(self, column: Ints) -> None:
+        self._order = np.argsort(column, kind="stable")
+        self._values = column[self._order]
+
+    def rows(self, value: int) -> Ints:
+        return self._order[self._values.searchsorted(value) : self._values.searchsorted(value + 1)]
 
 
 def _reachable(ops: Mask, within: Mask | bool, source: Ints, target: Ints) -> Mask:

@@ -47,7 +47,7 @@ def scatter_min(groups: Ints, values: ArrayLike, size: int, empty: int = NONE) -
 def scatter_add(groups: Ints, values: ArrayLike, size: int) -> Ints:
     """Returns the sum of `values` in each group. `np.bincount` would round them to floats."""
     sums = np.zeros(size + 1, np.int64)
-    np.add.at(sums, groups, values)
+    np.add.at(sums, groups, np.asarray(values, np.int64))  # far slower if it has to cast them
     return sums[:size]
 
 

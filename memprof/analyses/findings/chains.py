@@ -1,12 +1,12 @@
 """Follows a large tensor through the operators that reshape, scale or cast it."""
 
 import re
+from collections import deque
 from collections.abc import Callable
 
 import numpy as np
 
 from memprof.analyses.findings.context import FindingContext
-from memprof.graph.digraph import READ, id_of
 from memprof.graph.matching import ops_named
 from memprof.trace import BEFORE, NEVER, Ints, Mask, pick
 from memprof.trace.columns import mask_of
@@ -26,44 +26,30 @@ def ops_in_peak_iteration(context: FindingContext, pattern: re.Pattern[str]) -> 
 def upstream(context: FindingContext, op: int, is_followed: Mask, stops: Mask) -> list[int]:
     """Returns the operators that lead to `op` through the allocations in `is_followed`. The search
     includes the operators in `stops`, but does not pass them."""
-    graph = context.run.digraph
-
-    def producers(at: int) -> list[int]:
-        inputs = [t for t in graph.before(at, READ) if is_followed[id_of(t)]]
-        return [each for tensor in inputs for each in graph.predecessors[tensor]]
-
-    return _walk(context, op, stops, producers)
+    flow = context.run.flow
+    return _search([op], lambda at: flow.producers_of(at, is_followed), stops)
 
 
 def downstream(context: FindingContext, op: int, is_followed: Mask, stops: Mask) -> list[int]:
     """The same search as `upstream`, along the forward operators that follow `op`."""
-    graph, is_forward = context.run.digraph, _is_forward(context)
+    flow, is_forward = context.run.flow, _is_forward(context)
 
     def readers(at: int) -> list[int]:
-        results = [t for t in graph.outputs_of(at) if is_followed[id_of(t)]]
-        return [
-            each for result in results for each in graph.after(result, READ) if is_forward[each]
-        ]
+        return [each for each in flow.consumers_of(at, is_followed) if is_forward[each]]
 
-    return _walk(context, op, stops, readers)
+    return _search([op], readers, stops)
 
 
 def connected(context: FindingContext, ops: Ints, is_followed: Mask, within: Mask) -> Ints:
     """Returns `ops`, and the operators in `within` that share an allocation in `is_followed` with
     one of them, directly or through others."""
-    graph, sources = context.run.digraph, ops.tolist()
+    flow = context.run.flow
+    relations = flow.producers_of, flow.consumers_of, flow.other_readers
 
     def neighbours(op: int) -> list[int]:
-        tensors = [
-            t for t in graph.outputs_of(op) + graph.before(op, READ) if is_followed[id_of(t)]
-        ]
-        found = [each for t in tensors for each in (*graph.predecessors[t], *graph.after(t, READ))]
-        return [
-            *(each for each in found if within[each]),
-            *(sources if op == sources[0] else ()),
-        ]
+        return [each for related in relations for each in related(op, is_followed) if within[each]]
 
-    return np.unique([*sources, *(op for _, op in graph.search(sources[0], neighbours))])
+    return np.unique([*ops.tolist(), *_search(ops.tolist(), neighbours, ~within)])
 
 
 def first_input(context: FindingContext, op: int) -> int | None:
@@ -88,13 +74,18 @@ def _is_forward(context: FindingContext) -> Mask:
     return (context.run.autograd.node < 0) | context.run.nested.recomputes
 
 
-def _walk(
-    context: FindingContext, start: int, stops: Mask, step: Callable[[int], list[int]]
-) -> list[int]:
-    found = context.run.digraph.search(
-        start, lambda op: () if op != start and stops[op] else step(op)
-    )
-    return [op for _, op in found]
+def _search(starts: list[int], neighbours: Callable[[int], list[int]], stops: Mask) -> list[int]:
+    """Returns the other operators that a breadth-first search from `starts` finds, in that order.
+    It does not continue from those in `stops`."""
+    seen, queue, found = set(starts), deque(starts), []
+    while queue:
+        for op in neighbours(queue.popleft()):
+            if op not in seen:
+                seen.add(op)
+                found.append(op)
+                if not stops[op]:
+                    queue.append(op)
+    return found
 
 
 def widens(context: FindingContext, op: int, elements: int, factor: int) -> bool:

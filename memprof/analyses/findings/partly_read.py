@@ -194,11 +194,13 @@ def _persistent(context: FindingContext, unexplained: Mask) -> Iterator[Finding]
     by its label, or by being a boolean mask that is cut along two axes. A dataset matters only on
     an accelerator, from which it can be moved."""
     rows, uses = context.rows, context.trace.uses
+    is_wasted = unexplained & context.at_peak & context.run.lifetimes.is_persistent
+    is_wasted &= context.labelled(Category.BUFFER, Category.INPUT, Category.UNKNOWN)
+    if not context.is_large(context.size(np.flatnonzero(is_wasted))):
+        return
     by_use = reads.bytes_read(context)
     read = reads.most_in_an_iteration(context, by_use)
-    is_wasted = unexplained & context.at_peak & (read > 0) & (read * _READ_DIVISOR <= rows.bytes)
-    is_wasted &= context.labelled(Category.BUFFER, Category.INPUT, Category.UNKNOWN)
-    is_wasted &= context.run.lifetimes.is_persistent
+    is_wasted &= (read > 0) & (read * _READ_DIVISOR <= rows.bytes)
     if not is_wasted.any():
         return
     is_read = by_use > 0

@@ -35,7 +35,8 @@ def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
     incoming, gradient, node = unread.incoming, unread.gradient, unread.node
     in_backward = (run.autograd.node >= 0) & ~is_useful
     is_wasted = run.flow.gradient_sources(mask_of(node, len(is_useful)), in_backward)
-    is_wasted &= ~_at_same_place(context, is_useful & context.computes) & in_backward
+    place = _places(context)
+    is_wasted &= ~np.isin(place, place[is_useful & context.computes]) & in_backward
     is_free = unexplained & ~run.usage.used_by(
         is_useful & context.computes & run.autograd.is_inside
     )
@@ -85,21 +86,23 @@ def _is_unread(context: FindingContext, is_useful: Mask) -> Mask:
     is_state = category == context.strings.find(Category.OPTIMIZER_STATE)
     has_state = np.isin(gradient, pairs.other[np.isin(pairs.parameter, pairs.parameter[is_state])])
     may_wait = has_state & (following == NONE) & run.lifetimes.is_never_freed[gradient]
-    is_needed = _at_same_place(context, mask_of(node[is_read | may_wait], len(ops)))[node]
-    is_known = _at_same_place(context, mask_of(node[is_over], len(ops)))[node]
+    if (is_read | may_wait).all():  # as in most runs
+        return np.zeros(len(node), bool)
+    place = _places(context)[node]
+    is_needed, is_known = np.isin(place, place[is_read | may_wait]), np.isin(place, place[is_over])
     found: Mask = is_known & ~is_needed & (run.autograd.forward[node] >= 0)
     return found
 
 
-def _at_same_place(context: FindingContext, ops: Mask) -> Mask:
-    """Marks the operators that do, in any backward pass, the same work as one of `ops`."""
+def _places(context: FindingContext) -> Ints:
+    """Returns a key that is equal for the operators that do the same work in each backward pass."""
     run, names = context.run, context.trace.ops.name
     rank = rank_in_group(group_ids(run.autograd.node, names)[0])
     node_name = pick(names, run.autograd.node)
-    place, first = group_ids(
+    place, _ = group_ids(
         pick(context.first_frame, run.places.op_frame), run.places.op_module, node_name, names, rank
     )
-    return mask_of(place[ops], len(first))[place]
+    return place
 
 
 def _saved_only_for(context: FindingContext, is_wasted: Mask, is_useful: Mask) -> Mask:
