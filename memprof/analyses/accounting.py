@@ -9,7 +9,7 @@ from memprof.analyses.findings import phrases
 from memprof.analyses.findings.context import Finding, FindingContext
 from memprof.analyses.findings.holders import holder_keys, main_holder
 from memprof.analyses.scans import only_scanned
-from memprof.graph.workspaces import workspaces
+from memprof.inference.workspaces import workspaces
 from memprof.trace import NONE, Category, Evidence, Ints, Mask, pick
 from memprof.trace.columns import mask_of
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from memprof.analyses.devices import rows_on
 from memprof.analyses.timeline import levels
-from memprof.graph.kept_by_profiler import maybe_kept_by_profiler
 from memprof.inference import AllocationTable, Rows
+from memprof.inference.kept_by_profiler import maybe_kept_by_profiler
 from memprof.semantics.operators import CONCATENATE
 from memprof.trace import BEFORE, NONE, Category, Ints, Mask, Origin, pick
 from memprof.trace.columns import group_ids, mask_of, scatter_add, scatter_max

@@ -24,6 +24,8 @@ class Autograd:
     accumulates: Mask  # whether the node is an AccumulateGrad
     feeder: Ints  # for an AccumulateGrad, the node that computed its gradient
     makes_node: Mask  # whether the operator added a node to an autograd graph
+    has_backward: Mask  # whether that node ran
+    in_recomputed_call: Mask  # whether its module was called inside its backward node
 
 
 def link_autograd(trace: Trace) -> Autograd:
@@ -45,21 +47,23 @@ def link_autograd(trace: Trace) -> Autograd:
     is_inside = (node >= 0) & ~is_node & ~is_function
     inner = np.flatnonzero(is_inside)
     last_inside = pick(scatter_max(node[inner], inner, len(ops)), node)
-    forward[nodes], advances = _makers(ops, numbered, nodes)
+    forward[nodes], advances = _forward_ops(ops, numbered, nodes)
     is_recomputed = is_inside & (pick(ops.sequence, last_inside) < 0)  # not a double backward
     is_recomputed |= is_inside & pick(mask_of(pick(node, ops.parent[nodes]), len(ops)), node, False)
     forward[nodes] = _corrected_for_recomputation(
         ops, node, is_inside, is_recomputed, numbered, nodes, forward[nodes]
     )
     # A node whose forward pass ran in a gap must not be linked to an operator before that gap.
-    part = trace.gaps.window_at(ops.start)
-    is_lost = (pick(part, forward) < part) & (pick(ops.sequence, forward) != ops.sequence)
-    forward[is_lost] = NONE
+    window = trace.gaps.window_at(ops.start)
+    is_across_gap = (pick(window, forward) < window) & (pick(ops.sequence, forward) != ops.sequence)
+    forward[is_across_gap] = NONE
     # AccumulateGrad has no sequence number, but it runs right after the node that feeds it.
     leaves = np.flatnonzero(is_node & is_leaf)
     feeder = np.full(len(ops), NONE)
     feeder[leaves] = pick(nodes, latest(ops.thread[nodes], nodes, ops.thread[leaves], leaves))
     forward[leaves] = pick(forward, feeder[leaves])
+    has_backward = mask_of(forward, len(ops))
+    call_start = pick(trace.calls.start, ops.call)
     return Autograd(
         node=node,
         function=np.where(function >= 0, function, node),
@@ -69,7 +73,9 @@ def link_autograd(trace: Trace) -> Autograd:
         forward=pick(forward, node),
         accumulates=pick(is_leaf, node, False),
         feeder=pick(feeder, node),
-        makes_node=advances | mask_of(forward, len(ops)),
+        makes_node=advances | has_backward,
+        has_backward=has_backward,
+        in_recomputed_call=(node >= 0) & (ops.call >= 0) & (call_start >= pick(ops.start, node)),
     )
 
 
@@ -80,24 +86,24 @@ def _corrected_for_recomputation(
     is_recomputed: Mask,
     numbered: Ints,
     nodes: Ints,
-    makers: Ints,
+    forward: Ints,
 ) -> Ints:
-    """Corrects `makers` for recomputation. On a GPU, backward has its own thread, whose sequence
+    """Corrects `forward` for recomputation. On a GPU, backward has its own thread, whose sequence
     numbers overlap those of forward. Recomputed operators create only the nodes that a reentrant
     checkpoint runs inside its own node."""
     if not is_recomputed[numbered].any():
-        return makers
-    outer, _ = _makers(ops, numbered[~is_recomputed[numbered]], nodes)
-    nested, _ = _makers(ops, numbered[is_inside[numbered]], nodes)
+        return forward
+    outer, _ = _forward_ops(ops, numbered[~is_recomputed[numbered]], nodes)
+    nested, _ = _forward_ops(ops, numbered[is_inside[numbered]], nodes)
     found = np.where(pick(node, ops.parent[nodes]) >= 0, nested, outer)
-    return np.where(found >= 0, found, makers)
+    return np.where(found >= 0, found, forward)
 
 
-def _makers(ops: Ops, numbered: Ints, nodes: Ints) -> tuple[Ints, Mask]:
+def _forward_ops(ops: Ops, numbered: Ints, nodes: Ints) -> tuple[Ints, Mask]:
     """Returns the operator that created each of `nodes`, and which operators advanced the sequence
     number. Each thread numbers its nodes, and an operator records the next number as it starts. So
     node n was created by the last operator whose number was at most n."""
-    maker, gap = np.full(len(nodes), NONE), np.full(len(nodes), NEVER)
+    maker, closest = np.full(len(nodes), NONE), np.full(len(nodes), NEVER)
     advances = np.zeros(len(ops), bool)
     wanted = ops.sequence[nodes]
     for thread in np.unique(ops.thread[numbered]).tolist():
@@ -106,6 +112,6 @@ def _makers(ops: Ops, numbered: Ints, nodes: Ints) -> tuple[Ints, Mask]:
         own = own[np.argsort(ops.sequence[own], kind="stable")]
         found = pick(own, np.searchsorted(ops.sequence[own], wanted, "right") - 1)
         distance = wanted - ops.sequence[found]
-        better = (found >= 0) & (found < nodes) & (distance < gap)
-        maker[better], gap[better] = found[better], distance[better]
+        better = (found >= 0) & (found < nodes) & (distance < closest)
+        maker[better], closest[better] = found[better], distance[better]
     return maker, advances

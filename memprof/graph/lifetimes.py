@@ -34,12 +34,10 @@ def find_lifetimes(trace: Trace, autograd: Autograd, phases: Phases) -> Lifetime
     in_pass = np.isin(phase, (BACKWARD, OPTIMIZER)) | pick(phases.runs_model, allocations.op, False)
     is_external = ~in_pass & (allocations.call == NONE)
     if trace.has(Evidence.OPERATORS):
-        over, is_scratch = (
-            spans.end,
-            allocations.end <= pick(trace.ops.end, allocations.op, BEFORE),
-        )
+        span_end = spans.end
+        is_scratch = allocations.end <= pick(trace.ops.end, allocations.op, BEFORE)
     else:  # a snapshot has only allocations, so a phase is known to be over when the next starts
-        over = np.append(spans.start[1:], NEVER - 1)[: len(spans)]
+        span_end = np.append(spans.start[1:], NEVER - 1)[: len(spans)]
         is_scratch = np.zeros(len(allocations), bool)
     return Lifetimes(
         is_preexisting=is_preexisting,
@@ -47,7 +45,7 @@ def find_lifetimes(trace: Trace, autograd: Autograd, phases: Phases) -> Lifetime
         on_cpu=allocations.device == trace.strings.find("cpu"),
         phase=phase,
         span=span,
-        outlives_span=allocations.end > pick(over, span, NEVER),
+        outlives_span=allocations.end > pick(span_end, span, NEVER),
         is_scratch=is_scratch,
         is_external=is_external,
         is_persistent=is_external & (is_preexisting | (allocations.end == NEVER)),

@@ -43,8 +43,8 @@ def module_calls_at(trace: Trace, frame: Ints, is_around: bool = False) -> Ints:
     """`frame` is a frame of each operator's stack. Returns the module call that the frame runs in,
     or with `is_around` the module call that the frame makes."""
     parent = trace.frames.parent
-    entrance = nearest(parent, is_in(trace, MODULE_CODE))
-    depth = pick(depths(pick(entrance, parent)), entrance)
+    module_frame = nearest(parent, is_in(trace, MODULE_CODE))
+    depth = pick(depths(pick(module_frame, parent)), module_frame)
     below = pick(depth, trace.ops.frame) - pick(depth, frame) - is_around
     call = np.where((frame >= 0) & (below >= 0), trace.ops.call, NONE)
     for level in range(below[call >= 0].max(initial=0)):

@@ -25,10 +25,18 @@ class Phases:
     runs_model: Mask  # operators that are certainly part of a forward pass
     span_of_op: Ints  # a row of `spans`
     spans: Spans  # consecutive operators of one phase, whose index is in `name`
-    updates: Spans  # the optimizer's steps, hand-written ones too
+    updates: Spans  # the optimizer's steps, including hand-written ones
 
     def trains(self) -> bool:
         return bool(np.isin(self.spans.name, (BACKWARD, OPTIMIZER)).any())
+
+    def following(self, span: Ints) -> Ints:
+        """Returns the phase that follows each span: OTHER after the last, and NONE for NONE."""
+        return pick(np.append(self.spans.name[1:], OTHER), span)
+
+    def next_update(self, time: Ints) -> Ints:
+        """Returns the start of the first optimizer step at or after each time, or NEVER."""
+        return np.append(self.updates.start, NEVER)[np.searchsorted(self.updates.start, time)]
 
     def forward_or_other(self) -> Mask:
         """Selects the operators outside backward passes and optimizer steps."""
@@ -48,14 +56,14 @@ def find_phases(trace: Trace, autograd: Autograd) -> Phases:
     if not stepping.any():
         stepping = _hand_written_updates(trace, backward, runs_model)
     row = np.arange(len(ops))
-    part = trace.gaps.window_at(ops.start)  # no phase continues through a gap
-    segment = np.cumsum(run_starts(backward, stepping, part)) - 1
+    window = trace.gaps.window_at(ops.start)  # no phase continues through a gap
+    segment = np.cumsum(run_starts(backward, stepping, window)) - 1
     forward = row >= scatter_min(segment[runs_model], row[runs_model], len(ops), NEVER)[segment]
     if not runs_model.any() and (backward.any() or not len(trace.frames)):
         forward = ~stepping  # nothing distinguishes forward work from the rest
     phase = np.select([backward, forward, stepping], [BACKWARD, FORWARD, OPTIMIZER], OTHER)
 
-    starts = run_starts(phase, part)
+    starts = run_starts(phase, window)
     span = np.cumsum(starts) - 1
     end = scatter_max(span, ops.end, int(starts.sum()))
     start, name = ops.start[starts], phase[starts]

@@ -67,8 +67,7 @@ class Places:
         module, own_frame = module[first_run], ops.frame[first_run]
         source = pick(self.frame_source, own_frame)
         # Recomputation calls its modules again, and so has its own module and line.
-        recomputes = pick(trace.calls.start, ops.call) >= pick(ops.start, autograd.node)
-        recomputes = ((ops.call >= 0) & recomputes) | (first_run != np.arange(len(ops)))
+        recomputes = autograd.in_recomputed_call | (first_run != np.arange(len(ops)))
         # Compiled code is one backward node, and names the origin of each of its operators.
         is_compiled = (ops.hierarchy >= 0) & (source >= 0) & (autograd.node >= 0)
         forward = np.where(recomputes | is_compiled, NONE, autograd.forward)
@@ -82,7 +81,8 @@ class Places:
 def _models(trace: Trace) -> frozenset[str]:
     """Returns the names of the root modules that have one. A single model has none.
 
-    Each states its name in the roles. In older files, each is named after its class.
+    The roles state those names. If they state none, a name counts if it is that of the module's
+    class.
     """
     calls, roles, strings = trace.calls, trace.roles, trace.strings
     stated = strings.decode(roles.name[roles.role == strings.find(MODEL_ROLE)])
@@ -103,15 +103,15 @@ def _first_runs(trace: Trace, autograd: Autograd) -> Ints:
     is_direct = autograd.is_inside & (ops.parent == autograd.function) & (autograd.forward >= 0)
     is_direct &= ~pick(ops_named(trace, COMPILED), autograd.function, False)  # not a checkpoint
     has_children = mask_of(ops.parent, len(ops))
-    is_traced = pick(trace.calls.start, ops.call) >= pick(ops.start, autograd.node)
-    again = np.flatnonzero(is_direct & ~is_traced & pick(has_children, autograd.forward, False))
+    is_direct &= ~autograd.in_recomputed_call
+    again = np.flatnonzero(is_direct & pick(has_children, autograd.forward, False))
     first = np.flatnonzero(np.isin(ops.parent, autograd.forward[again]))
     both, region = np.append(first, again), np.append(ops.parent[first], autograd.forward[again])
     kind, _ = group_ids(region, ops.name[both], ops.shapes[both])
     rank = np.append(rank_in_group(kind[: len(first)]), rank_in_group(kind[len(first) :]))
     pair, pairs = group_ids(kind, rank)
-    twin = scatter_min(pair[: len(first)], first, len(pairs))[pair[len(first) :]]
-    found[again] = np.where(twin >= 0, twin, again)
+    original = scatter_min(pair[: len(first)], first, len(pairs))[pair[len(first) :]]
+    found[again] = np.where(original >= 0, original, again)
     return found
 
 
@@ -129,11 +129,13 @@ def _lines(trace: Trace, wanted: Mask, strings: Strings) -> Ints:
 
 def _module_paths(trace: Trace, autograd: Autograd, strings: Strings) -> Ints:
     calls, ops = trace.calls, trace.ops
-    # A recomputed module is called without its parents, so it borrows those of its first call.
+    # A recomputed module is called without its parents, so it takes those of its first call.
     nodes = np.flatnonzero(autograd.node == np.arange(len(ops)))
-    orphaned = (calls.parent == NONE) & covered(ops.start[nodes], ops.end[nodes], calls.start)
+    is_recomputed = (calls.parent == NONE) & covered(ops.start[nodes], ops.end[nodes], calls.start)
     first_call = scatter_min(calls.label, np.arange(len(calls)), len(strings.texts))
-    parent = np.where(orphaned, pick(calls.parent, pick(first_call, calls.label)), calls.parent)
+    parent = np.where(
+        is_recomputed, pick(calls.parent, pick(first_call, calls.label)), calls.parent
+    )
 
     path = np.append(calls.name, NONE)
     for level in levels(parent):

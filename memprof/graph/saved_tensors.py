@@ -69,20 +69,20 @@ def saved_for_unexecuted_nodes(
     result, maker = _results_needed(trace, unexecuted, lifetimes)
     allocation, forward = np.append(given, result), np.append(user, maker)
     seen_by = np.append(user, maker + 1)
-    alive_until = _graph_alive_until(trace)[_branch_ends(trace, unexecuted, reads)[forward]]
-    lasts = trace.allocations.end[allocation] > alive_until
-    return allocation[lasts], forward[lasts], seen_by[lasts]
+    alive_until = _graph_alive_until(trace)[_last_dependents(trace, unexecuted, reads)[forward]]
+    is_saved = trace.allocations.end[allocation] > alive_until
+    return allocation[is_saved], forward[is_saved], seen_by[is_saved]
 
 
 def _with_unexecuted_node(trace: Trace, autograd: Autograd, reads: Reads) -> Mask:
     """Selects the forward operators that created a node which no backward pass ran."""
     ops, outside = trace.ops, autograd.node < 0
-    unexecuted = autograd.makes_node & outside & ~mask_of(autograd.forward, len(ops))
+    unexecuted = autograd.makes_node & outside & ~autograd.has_backward
     # Only the next operator's sequence number shows that an operator created a node. So the last
     # operator is judged by its inputs.
     for last in np.flatnonzero((ops.sequence >= 0) & outside)[-1:].tolist():
         follows_one = pick(unexecuted, reads.producer[reads.reader == last], False).any()
-        unexecuted[last] |= follows_one and last not in autograd.forward
+        unexecuted[last] |= follows_one and not autograd.has_backward[last]
     return unexecuted
 
 
@@ -106,11 +106,11 @@ def _results_needed(trace: Trace, unexecuted: Mask, lifetimes: Lifetimes) -> tup
     made = np.flatnonzero(pick(unexecuted, allocations.op, False) & ~lifetimes.is_scratch)
     made = made[np.argsort(allocations.end[made], kind="stable")]
     maker = allocations.op[made]
-    is_passed_on = mask_of(uses.allocation, len(allocations))[made]
+    is_used = mask_of(uses.allocation, len(allocations))[made]
     # If no output is used, the main result is the last to be freed: a tensor drops its graph first.
-    has_result = mask_of(np.append(maker[is_passed_on], uses.op[uses.writes > 0]), len(unexecuted))
+    has_result = mask_of(np.append(maker[is_used], uses.op[uses.writes > 0]), len(unexecuted))
     is_freed_last = mask_of(scatter_max(maker, np.arange(len(made)), len(unexecuted)), len(made))
-    is_auxiliary = ~is_passed_on & (has_result[maker] | ~is_freed_last)
+    is_auxiliary = ~is_used & (has_result[maker] | ~is_freed_last)
     saves_result = unexecuted & ops_named(trace, SAVES_RESULT)
     is_needed = is_auxiliary | saves_result[maker]
     in_place = saves_result[uses.op] & (uses.writes > 0)
@@ -129,7 +129,7 @@ def _graph_alive_until(trace: Trace) -> Ints:
     return np.where(results_end > next_start, np.maximum(next_start, ops.end), ops.end)
 
 
-def _branch_ends(trace: Trace, unexecuted: Mask, reads: Reads) -> Ints:
+def _last_dependents(trace: Trace, unexecuted: Mask, reads: Reads) -> Ints:
     """For each operator with an unexecuted node, returns the last such operator that depends on
     it."""
     # Running statistics pass from one forward pass to the next, and carry no autograd graph.

@@ -26,7 +26,7 @@ class Steps:
 
 def find_steps(trace: Trace, phases: Phases) -> Steps:
     if len(trace.steps):
-        spans = _tiled(trace, np.arange(len(trace.steps)), trace.steps.start[1:])
+        spans = _consecutive_spans(trace, np.arange(len(trace.steps)), trace.steps.start[1:])
         return Steps(spans, trace.iterations.time[trace.iterations.loop == 0])
     marks = scopes_named(trace, PROFILER_STEP)
     marks = marks.take(np.argsort(marks.end, kind="stable"))
@@ -39,13 +39,13 @@ def find_steps(trace: Trace, phases: Phases) -> Steps:
         marks = marks.take(np.arange(len(marks) - 1))  # opened by the loop's last prof.step()
     if len(marks):
         number = trace.strings.map(marks.name, lambda name: int(name.partition("#")[2]))
-        return Steps(_tiled(trace, number, marks.end[:-1] + 1), marks.end)
-    goes_on = len(ends) == 0 or (trace.ops.start[phases.runs_model] > ends[-1]).any()
-    later_starts = (ends if goes_on else ends[:-1]) + 1
-    return Steps(_tiled(trace, np.arange(len(later_starts) + 1), later_starts), ends)
+        return Steps(_consecutive_spans(trace, number, marks.end[:-1] + 1), marks.end)
+    has_unfinished_step = len(ends) == 0 or (trace.ops.start[phases.runs_model] > ends[-1]).any()
+    later_starts = (ends if has_unfinished_step else ends[:-1]) + 1
+    return Steps(_consecutive_spans(trace, np.arange(len(later_starts) + 1), later_starts), ends)
 
 
-def _tiled(trace: Trace, number: Ints, later_starts: Ints) -> Spans:
+def _consecutive_spans(trace: Trace, number: Ints, later_starts: Ints) -> Spans:
     start, end = np.append(trace.start, later_starts), np.append(later_starts, trace.end)
     return Spans.of(name=number, start=start, end=end)
 

@@ -15,24 +15,21 @@ class UnusedForward:
 
     def __init__(self, run: RunIndex) -> None:
         trace, calls, ops = run.trace, run.trace.calls, run.trace.ops
-        self.has_run = mask_of(run.autograd.forward, len(ops))
+        self.has_run = run.autograd.has_backward
         self.ops = run.autograd.makes_node & (run.autograd.node < 0) & ~self.has_run
         ran = with_ancestors(calls.parent, mask_of(ops.call[self.has_run], len(calls)))
         call = pick(outermost(calls.parent, ~ran), ops.call)
         # Inside a trained model, such a call is a teacher or a backbone whose result is detached.
         given = trace.uses.take(self.has_run[trace.uses.op])
-        is_fed_on = mask_of(pick(call, trace.allocations.op[given.allocation]), len(calls))
-        is_whole = pick((calls.parent == NONE) | is_fed_on, call, False)
+        feeds_trained_op = mask_of(pick(call, trace.allocations.op[given.allocation]), len(calls))
+        is_whole = pick((calls.parent == NONE) | feeds_trained_op, call, False)
         self.call = np.where(is_whole & self.ops, call, NONE)
 
 
 def leading_to_backward(run: RunIndex) -> Mask:
     """Selects the forward operators whose results reach a backward node that ran. Without a
     backward pass, it selects every forward operator."""
-    has_backward = mask_of(run.autograd.forward, len(run.trace.ops))
-    in_forward = run.phases.forward_or_other()
-    return (
-        run.flow.upstream(has_backward, in_forward) & in_forward
-        if has_backward.any()
-        else in_forward
-    )
+    has_backward, in_forward = run.autograd.has_backward, run.phases.forward_or_other()
+    if not has_backward.any():
+        return in_forward
+    return run.flow.upstream(has_backward, in_forward) & in_forward

@@ -10,7 +10,7 @@ import numpy as np
 from memprof.graph.matching import under
 from memprof.graph.phases import FORWARD, OPTIMIZER, Phases
 from memprof.semantics.frames import FramePattern
-from memprof.trace import BEFORE, Mask, RoleSource, Trace, pick
+from memprof.trace import BEFORE, Ints, Mask, RoleSource, Trace, pick
 from memprof.trace.columns import mask_of, scatter_max, scatter_min
 
 
@@ -30,12 +30,12 @@ class Usage:
         self.in_forward = self.used_by(phases.of_op == FORWARD)
         self.in_update = self.used_by(phases.of_op == OPTIMIZER)
 
-    def reported_as(self, role: str, *witnesses: RoleSource) -> Mask:
+    def reported_as(self, role: str, *sources: RoleSource) -> Mask:
         roles = self._trace.roles
-        said = roles.role == self._trace.strings.find(role)
-        if witnesses:
-            said &= np.isin(roles.witness, witnesses)
-        return mask_of(roles.allocation[said], self._count)
+        is_reported = roles.role == self._trace.strings.find(role)
+        if sources:
+            is_reported &= np.isin(roles.witness, sources)
+        return mask_of(roles.allocation[is_reported], self._count)
 
     def used_in(self, uses: Mask) -> Mask:
         return mask_of(self._uses.allocation[uses], self._count)
@@ -48,6 +48,11 @@ class Usage:
 
     def made_by(self, ops: Mask) -> Mask:
         return pick(ops, self._trace.allocations.op, False)
+
+    def first_input_of_maker(self) -> Ints:
+        """Returns the first use of the operator that made each allocation, or NONE."""
+        first = scatter_min(self._uses.op, np.arange(len(self._uses)), len(self._trace.ops))
+        return pick(first, self._trace.allocations.op)
 
     def made_under(self, *codes: FramePattern) -> Mask:
         """Selects the allocations whose stack passes through any of `codes`."""

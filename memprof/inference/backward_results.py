@@ -4,7 +4,7 @@ import numpy as np
 
 from memprof.graph.phases import BACKWARD
 from memprof.graph.run_index import RunIndex
-from memprof.inference.shapes import gradient_sizes
+from memprof.inference.input_shapes import gradient_sizes
 from memprof.semantics.autograd import INITIAL_GRADIENTS
 from memprof.trace import NEVER, Evidence, Mask, pick
 from memprof.trace.shapes import BLOCK_SLACK
@@ -12,9 +12,11 @@ from memprof.trace.shapes import BLOCK_SLACK
 
 def outlives_backward(run: RunIndex) -> Mask:
     """Selects what backward allocates and leaves alive, except the graph of a later pass."""
-    is_for_later = run.is_saved | run.usage.made_by(run.nested.keeps_graph | run.nested.recomputes)
+    is_for_later = run.is_saved | run.usage.made_by(
+        run.nested.creates_graph | run.nested.recomputes
+    )
     outlives = (run.lifetimes.phase == BACKWARD) & run.lifetimes.outlives_span
-    found: Mask = outlives & ~is_for_later & ~_is_seed(run)
+    found: Mask = outlives & ~is_for_later & ~_is_initial_gradient(run)
     return found
 
 
@@ -39,11 +41,11 @@ def alive_at_end_of_backward(run: RunIndex, is_workspace: Mask) -> Mask:
     # If a pass leaves gradients alive, the other blocks at its end are intermediate results.
     leaves_gradients = lifetimes.span[outlives_backward(run) & is_sized & ~is_workspace]
     at_end &= ~np.isin(lifetimes.span, leaves_gradients)
-    found: Mask = (lifetimes.phase == BACKWARD) & at_end & is_sized & ~_is_seed(run)
+    found: Mask = (lifetimes.phase == BACKWARD) & at_end & is_sized & ~_is_initial_gradient(run)
     return found
 
 
-def _is_seed(run: RunIndex) -> Mask:
+def _is_initial_gradient(run: RunIndex) -> Mask:
     """Selects the initial gradients of a backward pass, which are allocated before any node."""
     if run.trace.has(Evidence.OPERATORS):
         return ~run.usage.made_by(run.autograd.node >= 0)

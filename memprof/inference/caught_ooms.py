@@ -23,16 +23,16 @@ def is_worked_around(run: RunIndex) -> Mask:
         return np.zeros(len(failed), bool)
     earlier = latest(made.device, made.start, failed.device, failed.time)
     later = latest(made.device, -made.start, failed.device, -failed.time - 1)
-    tries = pick(ops_named(trace, AUTOTUNED), failed.op, False)
-    tries |= pick(under(trace, CONVOLUTION_LAYER), failed.frame, False)
+    is_autotuned = pick(ops_named(trace, AUTOTUNED), failed.op, False)
+    is_autotuned |= pick(under(trace, CONVOLUTION_LAYER), failed.frame, False)
     if not trace.has(Evidence.OPERATORS):  # a snapshot has only stacks, which layers share
         is_own_before = (failed.frame >= 0) & (pick(made.frame, earlier) == failed.frame)
-        goes_on = _in_one_backward_pass(run, failed.op, pick(made.op, later))
+        continues = _in_one_backward_pass(run, failed.op, pick(made.op, later))
     else:
         is_own_before = (failed.op >= 0) & (pick(made.op, earlier) == failed.op)
-        goes_on = (failed.op >= 0) & (pick(made.op, later) == failed.op)
-    lives_on = pick(made.end, earlier) > pick(made.start, later, NEVER)
-    found: Mask = goes_on | (tries & is_own_before & lives_on)
+        continues = (failed.op >= 0) & (pick(made.op, later) == failed.op)
+    stays_alive = pick(made.end, earlier) > pick(made.start, later, NEVER)
+    found: Mask = continues | (is_autotuned & is_own_before & stays_alive)
     return found
 
 

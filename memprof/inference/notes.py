@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from memprof.graph.kept_by_profiler import may_hide_kept_tensors, maybe_kept_by_profiler
 from memprof.graph.matching import is_in, scopes_named
 from memprof.graph.run_index import RunIndex
+from memprof.inference.kept_by_profiler import may_hide_kept_tensors, maybe_kept_by_profiler
 from memprof.inference.preexisting.estimate import PreexistingEstimate
 from memprof.inference.preexisting.untraced import untraced_notes
 from memprof.inference.table import Rows, level_at
@@ -125,17 +125,17 @@ def _above_total(run: RunIndex, own: Rows, device: str) -> Iterator[Note]:
 def kept_by_profiler(run: RunIndex, rows: Rows, any_size: bool = False) -> Iterator[Note]:
     """Yields a note if the profiler may have kept tensors alive. With `any_size`, it does so even
     if they are too small to change the peak."""
-    is_suspect = maybe_kept_by_profiler(run)
-    if not (is_suspect.any() or may_hide_kept_tensors(run)):
+    may_be_kept = maybe_kept_by_profiler(run)
+    if not (may_be_kept.any() or may_hide_kept_tensors(run)):
         return
-    own, find = rows.take(np.arange(len(is_suspect))), run.strings.find
+    own, find = rows.take(np.arange(len(may_be_kept))), run.strings.find
     is_in_last_step = own.step == run.steps.spans.name[-1]
     is_state = np.isin(own.category, (find(Category.PARAMETER), find(Category.OPTIMIZER_STATE)))
     is_state |= (own.category == find(Category.GRADIENT)) & is_in_last_step
     is_between = ~is_in_last_step & (own.step > run.steps.spans.name[0])
     is_left = run.lifetimes.is_never_freed & is_between
     for name, is_own in _devices(run, own.device):
-        size, left = (int(own.bytes[m & is_own & ~is_state].sum()) for m in (is_suspect, is_left))
+        size, left = (int(own.bytes[m & is_own & ~is_state].sum()) for m in (may_be_kept, is_left))
         if not (size or left):
             continue
         on_device = rows.take(rows.device == find(name))

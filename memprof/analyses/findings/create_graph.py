@@ -9,19 +9,19 @@ from memprof.analyses.findings.context import Finding, FindingContext
 from memprof.analyses.findings.holders import holder_name
 from memprof.analyses.findings.kind import FindingKind
 from memprof.trace import NONE, Category, Mask, pick
-from memprof.trace.columns import mask_of, scatter_max
+from memprof.trace.columns import scatter_max
 
 
 def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
     """A line counts only if none of its passes is differentiated, and the recording shows that none
     will be: the script ended, or the graph was freed."""
     run, rows, ops = context.run, context.rows, context.trace.ops
-    if not run.nested.keeps_graph.any():
+    if not run.nested.creates_graph.any():
         return
     span = run.phases.span_of_op
-    frame = np.where(run.nested.keeps_graph, scatter_max(span, ops.frame, len(ops))[span], NONE)
+    frame = np.where(run.nested.creates_graph, scatter_max(span, ops.frame, len(ops))[span], NONE)
     line = pick(run.places.frame_source, frame)
-    is_unused = (line >= 0) & ~np.isin(line, line[mask_of(run.autograd.forward, len(ops))])
+    is_unused = (line >= 0) & ~np.isin(line, line[run.autograd.has_backward])
     # What only the graph holds was last read by the engine, and is not a gradient that it returned.
     is_in_graph = pick(is_unused, rows.maker, False) & ~context.labelled(Category.GRADIENT)
     is_in_graph &= pick(run.autograd.node, rows.last_user) >= 0
@@ -45,7 +45,7 @@ def accumulating_frame(context: FindingContext) -> int | None:
     leads back to its own tensor, and the garbage collector cannot free that cycle."""
     run = context.run
     nodes = run.accumulations.node  # `autograd.grad` reaches such nodes, and runs none
-    ops = nodes[run.nested.keeps_graph[nodes]]
+    ops = nodes[run.nested.creates_graph[nodes]]
     return int(context.trace.ops.frame[ops[-1]]) if len(ops) else None
 
 

@@ -24,7 +24,7 @@ from memprof.analyses.findings.holders import (
 )
 from memprof.analyses.findings.kind import FindingKind, Replay
 from memprof.analyses.growth import MIN_STEPS, iterations_outlived, steady_growth
-from memprof.graph.kept_by_profiler import may_hide_kept_tensors
+from memprof.inference.kept_by_profiler import may_hide_kept_tensors
 from memprof.trace import BEFORE, NONE, Category, HeldThrough, HoldKind, Ints, Mask, pick
 from memprof.trace.columns import group_ids, scatter_add, scatter_max
 from memprof.trace.names import CYCLED_ITEMS

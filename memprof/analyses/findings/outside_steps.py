@@ -16,7 +16,7 @@ from memprof.analyses.timeline import totals
 from memprof.graph.phases import BACKWARD, FORWARD, OTHER
 from memprof.inference import alive_at
 from memprof.trace import NEVER, NONE, Evidence, Ints, Mask, pick
-from memprof.trace.columns import group_ids, mask_of, scatter_add, scatter_max
+from memprof.trace.columns import group_ids, scatter_add, scatter_max
 from memprof.trace.names import ANY_ITEM
 from memprof.trace.nesting import covered, union
 from memprof.units import format_size
@@ -53,7 +53,7 @@ def _passes(context: FindingContext) -> tuple[Ints, Ints]:
     """Returns the times of the model calls, backward passes and updates. A forward phase counts as
     a whole only if backward follows: otherwise it lasts to the end of its window."""
     spans, calls = context.run.phases.spans, context.passes
-    trains = np.append(spans.name[1:], OTHER)[: len(spans)] == BACKWARD
+    trains = context.run.phases.following(np.arange(len(spans))) == BACKWARD
     is_whole = trains | (not len(calls))
     spans = spans.take((spans.name != OTHER) & ((spans.name != FORWARD) | is_whole))
     return union(np.append(spans.start, calls.start), np.append(spans.end, calls.end))
@@ -118,7 +118,7 @@ def _is_in_a_training_step(context: FindingContext, frame: int, passes: Ints) ->
     if frame == NONE or not len(passes) or context.peak.time_ns < passes[0]:
         return False
     run, caller = context.run, context.run.places.frame_caller
-    trains = mask_of(run.autograd.forward, len(run.autograd.node)) | (run.autograd.node >= 0)
+    trains = run.autograd.has_backward | (run.autograd.node >= 0)
     return bool(
         caller[frame] >= 0 and caller[frame] in pick(caller, context.trace.ops.frame[trains])
     )

@@ -40,11 +40,11 @@ def count_once(allocations: Allocations, is_wrapper: Mask, is_used: Mask) -> All
     own, size = allocations.take(rows), allocations.bytes.copy()
     counted: list[_Range] = []
     wanted = own.address.tolist(), (own.address + own.bytes).tolist(), own.start.tolist()
-    size[rows] = [_claim(counted, *each) for each in zip(*wanted, strict=True)]
+    size[rows] = [_add_range(counted, *each) for each in zip(*wanted, strict=True)]
     return allocations.replace(bytes=size)
 
 
-def _claim(counted: list[_Range], first: int, stop: int, since: int) -> int:
+def _add_range(counted: list[_Range], first: int, stop: int, since: int) -> int:
     """Adds a range to the sorted `counted`. Returns the bytes of it that no earlier range
     covers."""
     low = bisect_left(counted, first, key=itemgetter(1))
@@ -62,12 +62,12 @@ def _claim(counted: list[_Range], first: int, stop: int, since: int) -> int:
     return stop - first - covered
 
 
-def split_from_hosts(allocations: Allocations, host: Ints) -> Allocations:
-    """Gives each allocation with a `host` its bytes out of that host, and the host's lifetime.
-    Weights lie like that in a memory-mapped file, which the allocator reports as one allocation."""
-    taken = scatter_add(host, allocations.bytes, len(allocations))
+def split_from_enclosing(allocations: Allocations, enclosing: Ints) -> Allocations:
+    """Moves each allocation's bytes out of the `enclosing` allocation, whose lifetime it takes.
+    An example is the weights in a memory-mapped file, which is reported as one allocation."""
+    taken = scatter_add(enclosing, allocations.bytes, len(allocations))
     return allocations.replace(
         bytes=(allocations.bytes - taken).clip(0),
-        start=np.where(host >= 0, pick(allocations.start, host), allocations.start),
-        end=np.where(host >= 0, pick(allocations.end, host), allocations.end),
+        start=np.where(enclosing >= 0, pick(allocations.start, enclosing), allocations.start),
+        end=np.where(enclosing >= 0, pick(allocations.end, enclosing), allocations.end),
     )

@@ -1,4 +1,4 @@
-"""Infers the lifetimes of *silent* allocations, for which the allocator reported no events.
+"""Infers the lifetimes of the allocations for which the allocator reported no events.
 
 On the CPU, freeing an allocation from before the recording emits no event, and NumPy's memory emits
 none at either end. If these stayed alive for ever, they would be counted together with their
@@ -30,11 +30,11 @@ from memprof.trace.columns import mask_of, scatter_max, scatter_min
 
 
 class _Neighbours(NamedTuple):
-    """What the reported allocations at the same addresses show about each silent allocation."""
+    """What the reported allocations at the same addresses show about each unreported allocation."""
 
-    was_vacated: Mask  # another allocation was freed there before the first mention
+    follows_free: Mask  # another allocation was freed there before the first mention
     reused_at: Ints  # when another was allocated there after the last mention, or NEVER
-    host: Ints  # the live allocation that contains it
+    enclosing: Ints  # the live allocation that contains it
 
 
 def resolve_lifetimes(run: RunIndex, labels: Labels, pairs: Pairs) -> tuple[Allocations, Mask]:
@@ -42,37 +42,36 @@ def resolve_lifetimes(run: RunIndex, labels: Labels, pairs: Pairs) -> tuple[Allo
     inferred."""
     lifetimes, recorded = run.lifetimes, run.trace.allocations
     first_seen, last_seen = _first_and_last_mention(run)
-    unreported = unseen_frees(run, last_seen)
-    known = recorded.replace(end=np.minimum(recorded.end, unreported))
-    is_silent = (
+    known = recorded.replace(end=np.minimum(recorded.end, unseen_frees(run, last_seen)))
+    is_unreported = (
         (known.origin != Origin.REPORTED) & lifetimes.is_never_freed & (known.address != NONE)
     )
-    if not is_silent.any():
-        no_hosts = np.full(len(known), NONE)
-        return _counted_once(run, labels, known, no_hosts), known.end < recorded.end
-    neighbours = _neighbours(known, is_silent, first_seen, last_seen)
+    if not is_unreported.any():
+        none_enclosed = np.full(len(known), NONE)
+        return _counted_once(run, labels, known, none_enclosed), known.end < recorded.end
+    neighbours = _neighbours(known, is_unreported, first_seen, last_seen)
 
     has_live_scan = run.trace.has(Evidence.LIVE_SCAN)
-    is_inferred = is_silent & ((known.origin != Origin.COUNTED) | (not has_live_scan))
+    is_inferred = is_unreported & ((known.origin != Origin.COUNTED) | (not has_live_scan))
     # A batch that the live-tensor scan missed came later, from a thread that is not profiled.
-    is_late = is_inferred & (neighbours.was_vacated | (labels.of(Category.INPUT) & has_live_scan))
+    is_late = is_inferred & (neighbours.follows_free | (labels.of(Category.INPUT) & has_live_scan))
     start = np.where(is_late & lifetimes.is_preexisting, first_seen, known.start)
 
     replaced = np.minimum(
         ends.of_preexisting_gradients(run, labels, pairs, last_seen),
         ends.of_preexisting_buckets(run, last_seen),
     ).clip(max=ends.of_preexisting_averages(run, labels, last_seen))
-    is_foreign = is_silent & (is_late | ~lifetimes.is_preexisting)
+    is_foreign = is_unreported & (is_late | ~lifetimes.is_preexisting)
     end = np.minimum(
         np.where(is_inferred & lifetimes.on_cpu, replaced, NEVER),
         ends.of_foreign_batches(run, is_foreign, start, last_seen),
     ).clip(max=ends.of_unheld(run, last_seen))
     is_overwritten = (neighbours.reused_at < known.end) & (neighbours.reused_at <= end)
     end = np.where(is_overwritten, last_seen + 1, end)
-    has_ended = is_silent & (end < known.end) & (last_seen < known.end.clip(max=run.trace.end))
+    has_ended = is_unreported & (end < known.end) & (last_seen < known.end.clip(max=run.trace.end))
     resolved = known.replace(start=start, end=np.where(has_ended, end, known.end))
-    host = np.where(is_inferred, neighbours.host, NONE)
-    return _counted_once(run, labels, resolved, host), resolved.end < recorded.end
+    enclosing = np.where(is_inferred, neighbours.enclosing, NONE)
+    return _counted_once(run, labels, resolved, enclosing), resolved.end < recorded.end
 
 
 def _first_and_last_mention(run: RunIndex) -> tuple[Ints, Ints]:
@@ -89,29 +88,31 @@ def _first_and_last_mention(run: RunIndex) -> tuple[Ints, Ints]:
 
 
 def _neighbours(
-    known: Allocations, is_silent: Mask, first_seen: Ints, last_seen: Ints
+    known: Allocations, is_unreported: Mask, first_seen: Ints, last_seen: Ints
 ) -> _Neighbours:
     """Relies on the allocator never handing out memory that is in use."""
     # The free event of a preexisting block can have the size of a block at that address in an
     # earlier profile, and so seem to overlap its neighbours.
     is_reported = known.origin == Origin.REPORTED
-    sure = known.replace(bytes=np.where(is_reported & (known.start == BEFORE), 1, known.bytes))
-    own, other = overlaps.overlapping(sure, is_silent, is_reported)
+    certain = known.replace(bytes=np.where(is_reported & (known.start == BEFORE), 1, known.bytes))
+    own, other = overlaps.overlapping(certain, is_unreported, is_reported)
     is_before, is_after = known.end[other] <= first_seen[own], known.start[other] > last_seen[own]
     is_around = ~is_before & ~is_after & (known.address[other] <= known.address[own])
     return _Neighbours(
-        was_vacated=mask_of(own[is_before], len(known)),
+        follows_free=mask_of(own[is_before], len(known)),
         reused_at=scatter_min(own[is_after], known.start[other[is_after]], len(known), NEVER),
-        host=scatter_max(own[is_around], other[is_around], len(known)),
+        enclosing=scatter_max(own[is_around], other[is_around], len(known)),
     )
 
 
-def _counted_once(run: RunIndex, labels: Labels, known: Allocations, host: Ints) -> Allocations:
-    """An allocation inside a `host` has no bytes of its own, unless it is model or optimizer
-    state."""
+def _counted_once(
+    run: RunIndex, labels: Labels, known: Allocations, enclosing: Ints
+) -> Allocations:
+    """An allocation inside an `enclosing` one has no bytes of its own, unless it is model or
+    optimizer state."""
     is_state = labels.of(Category.PARAMETER, Category.BUFFER, Category.OPTIMIZER_STATE)
-    is_split = is_state & ~pick(is_state, host, True)
-    known = known.replace(bytes=np.where((host >= 0) & ~is_split, 0, known.bytes))
+    is_split = is_state & ~pick(is_state, enclosing, True)
+    known = known.replace(bytes=np.where((enclosing >= 0) & ~is_split, 0, known.bytes))
     is_wrapper = (known.origin != Origin.REPORTED) & run.lifetimes.on_cpu
     known = overlaps.count_once(known, is_wrapper, is_state | (run.usage.first_use >= 0))
-    return overlaps.split_from_hosts(known, np.where(is_split, host, NONE))
+    return overlaps.split_from_enclosing(known, np.where(is_split, enclosing, NONE))

@@ -1,6 +1,6 @@
 """Infers frees on threads that the profiler does not see, such as a worker's or a collective's.
 
-If there is proof that a block without a free event is gone, it was freed after its last use. On an
+A block without a free event ends after its last use, if there is proof that it was freed. On an
 accelerator, the allocator's total is such proof. The CPU allocator counts only the events that it
 reports.
 """
@@ -24,18 +24,18 @@ def unseen_frees(run: RunIndex, last_seen: Ints) -> Ints:
     is_reused = _is_reused(made)
     is_unreported = (is_reused | run.lifetimes.is_never_freed) & (made.origin == Origin.REPORTED)
     is_uncounted = ~np.isin(made.device, trace.totals.device[trace.totals.allocated >= 0])
-    suspects = is_unreported & is_uncounted & ~run.lifetimes.is_preexisting
-    end = np.where(_is_overwritten(run, suspects, last_seen), last_seen + 1, made.end)
-    is_gone = (end < made.end) | (suspects & _outlives_similar_blocks(run, end, last_seen))
+    candidates = is_unreported & is_uncounted & ~run.lifetimes.is_preexisting
+    end = np.where(_is_overwritten(run, candidates, last_seen), last_seen + 1, made.end)
+    is_freed = (end < made.end) | (candidates & _outlives_similar_blocks(run, end, last_seen))
     by_totals = _by_totals(trace, is_unreported, is_reused, last_seen)
-    return np.where(is_gone, np.maximum(last_seen, made.start) + 1, by_totals)
+    return np.where(is_freed, np.maximum(last_seen, made.start) + 1, by_totals)
 
 
-def _is_overwritten(run: RunIndex, suspects: Mask, last_seen: Ints) -> Mask:
+def _is_overwritten(run: RunIndex, candidates: Mask, last_seen: Ints) -> Mask:
     """Selects the blocks of which a part was allocated again. This needs tensor ids, since nothing
     else shows a block's last use."""
     made = run.trace.allocations
-    own, other = overlapping(made, suspects & run.has_tensor_ids, made.origin == Origin.REPORTED)
+    own, other = overlapping(made, candidates & run.has_tensor_ids, made.origin == Origin.REPORTED)
     is_later = (made.start[other] > last_seen[own]) & (made.start[other] <= made.end[own])
     is_later &= made.start[other] > made.start[own]
     return mask_of(own[is_later], len(made))
@@ -46,15 +46,14 @@ def _outlives_similar_blocks(run: RunIndex, end: Ints, last_seen: Ints) -> Mask:
     optimizer step, although other blocks of the same size and origin were freed before it."""
     made, ops = run.trace.allocations, run.trace.ops
     is_collective = ops_named(run.trace, COLLECTIVES)
-    is_handed = covered(ops.start[is_collective], ops.end[is_collective], made.start)
-    is_handed |= run.usage.used_by(is_collective)
-    if not is_handed.any():
-        return is_handed
-    updates = np.append(run.phases.updates.start, NEVER)
-    next_update = updates[np.searchsorted(updates, made.start)]
+    in_collective = covered(ops.start[is_collective], ops.end[is_collective], made.start)
+    in_collective |= run.usage.used_by(is_collective)
+    if not in_collective.any():
+        return in_collective
+    next_update = run.phases.next_update(made.start)
     kind, kinds = group_ids(made.frame, pick(ops.name, made.op), made.bytes)
-    has_gone = mask_of(kind[is_handed & (end < next_update)], len(kinds))[kind]
-    found: Mask = is_handed & has_gone & (last_seen < next_update) & (end > next_update)
+    has_freed_peer = mask_of(kind[in_collective & (end < next_update)], len(kinds))[kind]
+    found: Mask = in_collective & has_freed_peer & (last_seen < next_update) & (end > next_update)
     return found
 
 
@@ -68,22 +67,24 @@ def _by_totals(trace: Trace, is_unreported: Mask, is_reused: Mask, last_seen: In
     # A block that a matmul allocates and no operator uses may be a library's workspace.
     is_from_matmul = pick(ops_named(trace, MAY_USE_BLAS), made.op, False)
     is_unreported = is_unreported & (is_reused | ~is_from_matmul | (last_seen > made.start))
-    persistent = Rows.of(
+    by_events = Rows.of(
         bytes=made.bytes, start=made.start, end=np.where(is_reused, NEVER, made.end)
     )
     for device in np.unique(totals.device).tolist():
-        own, is_there = totals.take(totals.device == device), made.device == device
-        unexplained = own.allocated - level_at(persistent.take(is_there), own.time)
-        suspects = np.flatnonzero(is_there & is_unreported)
+        own, on_device = totals.take(totals.device == device), made.device == device
+        unexplained = own.allocated - level_at(by_events.take(on_device), own.time)
+        candidates = np.flatnonzero(on_device & is_unreported)
         # An address that is allocated again proves a free. Those come first, then the newest.
-        suspects = suspects[np.lexsort((-made.start[suspects], ~is_reused[suspects]))]
-        idle_since = np.maximum(made.start, last_seen)[suspects]
+        candidates = candidates[np.lexsort((-made.start[candidates], ~is_reused[candidates]))]
+        idle_since = np.maximum(made.start, last_seen)[candidates]
         drops = _drops(unexplained, trace.gaps.window_at(own.time))
         for at in np.flatnonzero(drops).tolist():
-            could = (idle_since < own.time[at]) & (made.end[suspects] >= own.time[at])
-            could &= (found[suspects] == NEVER) & (made.bytes[suspects] <= drops[at])
-            gone = suspects[could][_adding_up(made.bytes[suspects[could]], int(drops[at]))]
-            found[gone] = np.maximum(last_seen[gone], own.time[at - 1]) + 1
+            is_possible = (idle_since < own.time[at]) & (made.end[candidates] >= own.time[at])
+            is_possible &= (found[candidates] == NEVER) & (made.bytes[candidates] <= drops[at])
+            freed = candidates[is_possible][
+                _subset_with_sum(made.bytes[candidates[is_possible]], int(drops[at]))
+            ]
+            found[freed] = np.maximum(last_seen[freed], own.time[at - 1]) + 1
     return found
 
 
@@ -96,15 +97,15 @@ def _is_reused(made: Allocations) -> Mask:
     return found
 
 
-def _drops(unexplained: Ints, part: Ints) -> Ints:
+def _drops(unexplained: Ints, window: Ints) -> Ints:
     """Returns each drop below the minimum so far. Smaller drops are memory that an unseen thread
     allocated and freed itself, which has no recorded block."""
-    pieces = np.split(unexplained, np.flatnonzero(run_starts(part))[1:])
-    floors = map(np.minimum.accumulate, pieces)
-    return np.concatenate([-np.diff(each, prepend=each[0]) for each in floors])
+    pieces = np.split(unexplained, np.flatnonzero(run_starts(window))[1:])
+    minima = map(np.minimum.accumulate, pieces)
+    return np.concatenate([-np.diff(each, prepend=each[0]) for each in minima])
 
 
-def _adding_up(sizes: Ints, wanted: int) -> list[int]:
+def _subset_with_sum(sizes: Ints, wanted: int) -> list[int]:
     """Returns the positions of sizes that add up to `wanted`: the first exact match, or else a
     greedy choice in the given order or from the largest down."""
     if (sizes == wanted).any():

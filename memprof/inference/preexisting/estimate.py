@@ -23,13 +23,13 @@ import numpy as np
 from memprof.graph.matching import scopes_named
 from memprof.graph.phases import BACKWARD, FORWARD, from_engine
 from memprof.graph.run_index import RunIndex
+from memprof.inference.input_shapes import TensorShape
 from memprof.inference.labels import Labels
 from memprof.inference.preexisting.blocks import Blocks, Role
 from memprof.inference.preexisting.gradient_blocks import alive_in_first_backward, count_gradients
 from memprof.inference.preexisting.layer_pattern import count_frozen_weights
 from memprof.inference.preexisting.state_tensors import count_float32_copies, count_state_tensors
 from memprof.inference.preexisting.weight_shapes import WeightShapes, find_weight_shapes
-from memprof.inference.shapes import TensorShape
 from memprof.semantics import optimizers, trace_patterns
 from memprof.trace import NEVER, NONE, Category, Evidence, Ints, Mask, pick
 from memprof.trace.shapes import could_be_rounded_from
@@ -82,7 +82,7 @@ def estimate_preexisting(run: RunIndex, labels: Labels) -> PreexistingEstimate:
 
     if not run.has_tensor_ids:
         _match_float32_copies(run, blocks, trained)
-    if not run.has_tensor_ids and not run.trace.has(Evidence.OPERATORS):
+    if not run.trace.has(Evidence.OPERATORS):
         blocks.match(Role.FROZEN_WEIGHT, *count_frozen_weights(run, blocks))
     # Every other preexisting weight is frozen, or is a master weight, which backward does not see.
     untrained = (blocks.count_preexisting(Category.PARAMETER) - trained).clip(0)

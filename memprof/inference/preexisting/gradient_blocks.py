@@ -8,14 +8,14 @@ import numpy as np
 from memprof.graph.phases import BACKWARD
 from memprof.graph.run_index import RunIndex
 from memprof.inference.backward_results import alive_at_end_of_backward
+from memprof.inference.input_shapes import has_input_shapes
 from memprof.inference.preexisting.blocks import Blocks, Role
-from memprof.inference.shapes import has_input_shapes
 from memprof.semantics.optimizers import MAX_STATE_TENSORS
 from memprof.trace import NEVER, Category, Evidence, Ints, Mask, pick
 from memprof.trace.shapes import could_be_rounded_from
 
 _AGREEMENT = 0.9  # the share of bytes that must fit. Buffers and batches may have a weight's size.
-_MOST_COPIES = 2 + MAX_STATE_TENSORS
+_MAX_COPIES = 2 + MAX_STATE_TENSORS
 _WEIGHTS_AND_ADAM_STATE = 3
 
 
@@ -30,7 +30,7 @@ def count_gradients(run: RunIndex, blocks: Blocks) -> GradientCounts:
     """A gradient is as large as its weight, and one backward pass computes one for each trained
     weight. The pass either stores that gradient, or adds it to an earlier one and frees it."""
     trained = accumulated = np.zeros(len(blocks.bytes), np.int64)
-    if not run.has_tensor_ids and not run.trace.has(Evidence.OPERATORS):
+    if not run.trace.has(Evidence.OPERATORS):
         trained, accumulated = _from_copies_of_the_model(run, blocks)
         is_incoming = (run.lifetimes.phase == BACKWARD) & ~run.lifetimes.outlives_span
         blocks.assign(Role.INCOMING_GRADIENT, is_incoming & (accumulated[blocks.group] > 0))
@@ -117,10 +117,10 @@ def _number_of_copies(size: Ints, preexisting: Ints, allocated: Ints) -> int:
     if 2 * held.sum() < size @ preexisting:
         return 0
     possible = []
-    for copies in range(1, _MOST_COPIES + 1):
+    for copies in range(1, _MAX_COPIES + 1):
         fits = (preexisting % copies == 0) & (preexisting <= copies * allocated)
-        votes = held * (preexisting > (copies > 1))  # a single block may be a batch
-        if votes[fits].sum() >= _AGREEMENT * votes.sum() > 0:
+        compared = held * (preexisting > (copies > 1))  # a single block may be a batch
+        if compared[fits].sum() >= _AGREEMENT * compared.sum() > 0:
             possible.append(copies)
     exact = [n for n in possible if ((preexisting == n * allocated) & (allocated > 1)).any()]
     return max(exact, default=min(possible, default=0))
@@ -129,6 +129,6 @@ def _number_of_copies(size: Ints, preexisting: Ints, allocated: Ints) -> int:
 def _reaches_next_update(run: RunIndex) -> Mask:
     """Selects the blocks that are alive at the next optimizer step, or that outlive their pass if
     no step follows."""
-    allocations, updates = run.trace.allocations, run.phases.updates.start
-    next_update = np.append(updates, NEVER)[np.searchsorted(updates, allocations.start)]
+    allocations = run.trace.allocations
+    next_update = run.phases.next_update(allocations.start)
     return np.where(next_update < NEVER, allocations.end > next_update, run.lifetimes.outlives_span)

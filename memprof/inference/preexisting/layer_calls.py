@@ -8,12 +8,12 @@ import numpy as np
 
 from memprof.graph.matching import ops_named
 from memprof.graph.run_index import RunIndex
-from memprof.inference.shapes import TensorShape, layer_weights
+from memprof.inference.input_shapes import TensorShape, layer_weights
 from memprof.semantics.operators import EMBEDDINGS
 from memprof.trace import Ints, Mask
 from memprof.trace.columns import group_ids, mask_of, run_starts, scatter_max, scatter_min
 
-_LONGEST_BLOCK = 64  # the most operators with weights in one repeated block of a model
+_MAX_BLOCK_LENGTH = 64  # the most operators with weights in one repeated block of a model
 
 
 def distinct_layer_weights(run: RunIndex) -> Iterator[tuple[int, TensorShape]]:
@@ -61,7 +61,7 @@ def _last_iteration(kind: Ints, is_embedding: Mask) -> Ints:
         order = np.argsort(own, kind="stable")
         again = ~run_starts(own[order])[1:]
         nearest = scatter_min(own[order][1:][again], np.diff(order)[again], len(count), 0)
-        is_end = mask_of(own[is_embedding[kept]], len(count)) | (nearest > _LONGEST_BLOCK)
+        is_end = mask_of(own[is_embedding[kept]], len(count)) | (nearest > _MAX_BLOCK_LENGTH)
         is_end |= count == count[count > 0].min()
         first, last = (
             each(own, np.arange(len(own)), len(count)) for each in (scatter_min, scatter_max)

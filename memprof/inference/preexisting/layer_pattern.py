@@ -11,13 +11,13 @@ from memprof.semantics.trace_patterns import MODULE_CODE, MODULE_SETUP
 from memprof.trace import NEVER, Category, Ints, Mask
 from memprof.units import is_significant
 
-_FEWEST_LAYERS = 3
+_MIN_LAYERS = 3
 _VECTOR_BYTES = range(128, (128 << 10) + 1)  # the size of a bias or of a norm's weight
-_MOST_ROWS = 8  # of a weight matrix, per byte of the model's width. A key-value cache has more.
-_MOST_TABLES = 2  # with the vocabulary's size: the embedding and the output layer
-_MOST_COPIES = 5
-_MOST_STRAYS = 0.03  # the share of bytes that may fall outside the pattern
-_MOST_LOGITS = 0.1  # the share of forward's results that may be logits
+_MAX_ROWS = 8  # of a weight matrix, per byte of the model's width. A key-value cache has more.
+_MAX_EMBEDDINGS = 2  # with the vocabulary's size: the embedding and the output layer
+_MAX_COPIES = 5
+_MAX_UNEXPLAINED = 0.03  # the share of bytes that may fall outside the pattern
+_MAX_LOGITS = 0.1  # the share of forward's results that may be logits
 
 
 def count_frozen_weights(run: RunIndex, blocks: Blocks) -> tuple[Mask, Ints]:
@@ -59,14 +59,14 @@ def _weight_sizes(counts: Counter[int], known: Counter[int], results: Ints) -> d
     weights."""
     vectors = {size: n for size, n in (counts + known).items() if size in _VECTOR_BYTES}
     width = max(vectors, key=lambda size: (vectors[size], size), default=0)
-    if vectors.get(width, 0) < _FEWEST_LAYERS:
+    if vectors.get(width, 0) < _MIN_LAYERS:
         return {}
     # Norms may be kept in float32 beside half-precision matrices.
     has_rows = [size for size in counts if 2 * size % width == 0 or size < width]
     in_layers = [
         size
         for size in has_rows
-        if counts[size] + known[size] >= _FEWEST_LAYERS and size <= _MOST_ROWS * width**2
+        if counts[size] + known[size] >= _MIN_LAYERS and size <= _MAX_ROWS * width**2
     ]
     if max(in_layers, default=0) <= width:
         return {}
@@ -75,7 +75,9 @@ def _weight_sizes(counts: Counter[int], known: Counter[int], results: Ints) -> d
         for size in has_rows
         if size not in in_layers and _is_embedding_size(size, width, results)
     ]
-    tables = [max(tables)] if tables and counts[max(tables)] <= _MOST_COPIES * _MOST_TABLES else []
+    tables = (
+        [max(tables)] if tables and counts[max(tables)] <= _MAX_COPIES * _MAX_EMBEDDINGS else []
+    )
     return {size: counts[size] for size in (*in_layers, *tables)}
 
 
@@ -84,7 +86,7 @@ def _is_embedding_size(size: int, width: int, results: Ints) -> bool:
     number for each row, and few other `results` do."""
     if size <= width**2 // 2 or size % width:
         return False
-    return bool(0 < (results % (size // width) == 0).sum() < _MOST_LOGITS * len(results))
+    return bool(0 < (results % (size // width) == 0).sum() < _MAX_LOGITS * len(results))
 
 
 def _repetitions(counts: dict[int, int]) -> int:
@@ -98,6 +100,6 @@ def _repetitions(counts: dict[int, int]) -> int:
         """Returns the bytes that do not fit. A batch or a workspace may have a weight's size."""
         return sum(size * (count % copies) for size, count in counts.items())
 
-    possible = [n for n in range(1, _MOST_COPIES + 1) if rarest // n <= _MOST_TABLES]
+    possible = [n for n in range(1, _MAX_COPIES + 1) if rarest // n <= _MAX_EMBEDDINGS]
     best = min(possible, key=left_over, default=1)
-    return best if left_over(best) <= _MOST_STRAYS * whole else 1
+    return best if left_over(best) <= _MAX_UNEXPLAINED * whole else 1

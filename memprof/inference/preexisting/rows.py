@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike
 from memprof.graph.matching import ops_named
 from memprof.graph.phases import FORWARD
 from memprof.graph.run_index import RunIndex
+from memprof.inference.input_shapes import TensorShape, arguments, has_input_shapes
 from memprof.inference.preexisting.estimate import PreexistingEstimate, Weight
-from memprof.inference.shapes import TensorShape, arguments, has_input_shapes
 from memprof.inference.table import Rows, level_at
 from memprof.semantics import operators
 from memprof.trace import BEFORE, NEVER, NONE, Category, Evidence, Ints, Origin

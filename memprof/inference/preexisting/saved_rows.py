@@ -37,7 +37,9 @@ def with_saved_rows(run: RunIndex, rows: Rows, saved: Collection[EstimatedRow]) 
     for number, row in present.items():
         if number not in labelled:
             alike[row[:4]].append(number)
-    is_spare = mask_of(np.array([n for each in alike.values() for n in each], np.int64), len(rows))
+    is_unlabelled = mask_of(
+        np.array([n for each in alike.values() for n in each], np.int64), len(rows)
+    )
     is_dropped = np.zeros(len(rows), bool)
     for row in missing:
         if candidates := alike[row[:4]]:
@@ -52,24 +54,26 @@ def with_saved_rows(run: RunIndex, rows: Rows, saved: Collection[EstimatedRow]) 
         reason=run.strings.code("inferred: by the release that saved this file"),
     )
     for device in np.unique(added.device).tolist():
-        added = added.concat(_make_room(run, device, rows, added, is_spare, is_dropped))
+        added = added.concat(_make_room(run, device, rows, added, is_unlabelled, is_dropped))
     return rows.take(~is_dropped).concat(added)
 
 
 def _make_room(
-    run: RunIndex, device: int, rows: Rows, added: Rows, is_spare: Mask, is_dropped: Mask
+    run: RunIndex, device: int, rows: Rows, added: Rows, is_unlabelled: Mask, is_dropped: Mask
 ) -> Rows:
-    """Marks in `is_dropped` the spare rows that no longer fit, and returns new `untraced` rows."""
+    """Marks in `is_dropped` the unlabelled rows that no longer fit. Returns new `untraced` rows."""
     totals = run.trace.totals
     time = totals.time[(totals.device == device) & (totals.allocated >= 0)]
     if not len(time) or run.strings.texts[device] == "cpu":
         return Rows.of()
-    is_spare = is_spare & (rows.device == device)
-    room = level_at(rows.take(is_spare), time) - level_at(added.take(added.device == device), time)
-    is_dropped |= is_spare & (rows.category == run.strings.find(Category.UNTRACED))
+    is_unlabelled = is_unlabelled & (rows.device == device)
+    room = level_at(rows.take(is_unlabelled), time) - level_at(
+        added.take(added.device == device), time
+    )
+    is_dropped |= is_unlabelled & (rows.category == run.strings.find(Category.UNTRACED))
     left = int(room.min())
-    for number in np.flatnonzero(is_spare & ~is_dropped).tolist():
+    for number in np.flatnonzero(is_unlabelled & ~is_dropped).tolist():
         is_dropped[number] = rows.bytes[number] > left
         left -= 0 if is_dropped[number] else int(rows.bytes[number])
-    room -= level_at(rows.take(is_spare & ~is_dropped), time)
+    room -= level_at(rows.take(is_unlabelled & ~is_dropped), time)
     return untraced_rows(run, device, time, room.clip(0))

@@ -8,8 +8,8 @@ import numpy as np
 
 from memprof.graph.phases import BACKWARD
 from memprof.graph.run_index import RunIndex
+from memprof.inference.input_shapes import TensorShape, arguments
 from memprof.inference.preexisting.estimate import PreexistingEstimate
-from memprof.inference.shapes import TensorShape, arguments
 from memprof.inference.table import Rows, level_at
 from memprof.semantics.scratch import BIAS_WORKSPACE, BLAS_WORKSPACES, MAX_WORKSPACES
 from memprof.trace import BEFORE, NEVER, Affects, Category, Evidence, Mask, Note, Origin
@@ -17,7 +17,7 @@ from memprof.trace.columns import group_ids
 from memprof.trace.shapes import dtype_name
 from memprof.units import format_size
 
-_MOST_SIZES = 3
+_MAX_SIZES = 3
 _TOLERANCE = 20  # a category is complete if at most a twentieth of it can be missing
 _STATE = (Category.PARAMETER, Category.OPTIMIZER_STATE, Category.GRADIENT)
 _WORKSPACES, _BUFFERS_OR_BATCH = "math libraries' workspaces", "buffers or a batch"
@@ -128,7 +128,7 @@ def _beyond_workspaces(untraced: Rows) -> int:
 
 def _block_sizes(untraced: Rows) -> str:
     counts = Counter(untraced.bytes.tolist())
-    largest = sorted(counts, key=lambda size: -size * counts[size])[:_MOST_SIZES]
+    largest = sorted(counts, key=lambda size: -size * counts[size])[:_MAX_SIZES]
     others = len(untraced) - sum(counts[size] for size in largest)
     listed = [f"{counts[size]} x {format_size(size)}" for size in largest]
     return ", ".join(listed) + f" and {others} more block(s)" * (others > 0)

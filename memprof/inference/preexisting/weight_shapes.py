@@ -8,14 +8,14 @@ import numpy as np
 from memprof.graph.matching import ops_named
 from memprof.graph.phases import BACKWARD, FORWARD
 from memprof.graph.run_index import RunIndex
-from memprof.inference.preexisting.layer_calls import distinct_layer_weights
-from memprof.inference.shapes import (
+from memprof.inference.input_shapes import (
     TensorShape,
     accumulate_grad_ops,
     first_arguments,
     has_input_shapes,
     layer_weights,
 )
+from memprof.inference.preexisting.layer_calls import distinct_layer_weights
 from memprof.semantics.operators import ADD_IN_PLACE, ADDS, EMBEDDINGS, SELECTS, weight_positions
 from memprof.trace import NONE, Ints, pick
 
@@ -99,15 +99,15 @@ def _repeated_uses(
     """Counts, for each shape, the uses of a trained weight that is already counted. Such a use is a
     slice of the weight, or a second use, for which the engine sums two gradients."""
     ops, phases = run.trace.ops, run.phases
-    cuts = np.flatnonzero(ops_named(run.trace, SELECTS) & (phases.of_op == FORWARD))
-    wholes = [each.shape for each in first_arguments(run, cuts) if each in trained]
+    selections = np.flatnonzero(ops_named(run.trace, SELECTS) & (phases.of_op == FORWARD))
+    sliced_shapes = [each.shape for each in first_arguments(run, selections) if each in trained]
     is_sum = ops_named(run.trace, ADDS) & pick(run.autograd.is_engine, ops.parent, False)
     sums = Counter[tuple[int, ...]]()
     for tensor, count in _most_in_a_pass(run, np.flatnonzero(is_sum)).items():
         sums[tensor.shape] += count
     again = Counter[TensorShape]()
     for tensor, count in (used - trained).items():
-        if any(_is_slice(tensor.shape, whole) for whole in wholes):
+        if any(_is_slice(tensor.shape, whole) for whole in sliced_shapes):
             again[tensor] = count
         elif tensor in trained:
             again[tensor] = min(count, sums[tensor.shape])

@@ -4,15 +4,13 @@ Weights, data and temporaries are labelled by now. So everything else that backw
 activation, and so is everything that a forward pass computes from them.
 """
 
-import numpy as np
-
-from memprof.graph.phases import BACKWARD, FORWARD, OTHER
+from memprof.graph.phases import BACKWARD, FORWARD
 from memprof.graph.run_index import RunIndex
 from memprof.inference.labels import Labels
 from memprof.inference.rules.fallback import between_passes
 from memprof.inference.rules.rule import Pass, Rule, RuleContext, Traces
 from memprof.inference.rules.weights import model_ops
-from memprof.trace import Category, Mask, Origin, pick
+from memprof.trace import Category, Mask, Origin
 
 
 def _recomputed(context: RuleContext) -> Mask:
@@ -41,7 +39,7 @@ def _other_forward_results(context: RuleContext) -> Mask:
 
 def _double_backward_graph(context: RuleContext) -> Mask:
     run = context.run
-    return run.flow.results_of(run.nested.keeps_graph) & run.lifetimes.outlives_span
+    return run.flow.results_of(run.nested.creates_graph) & run.lifetimes.outlives_span
 
 
 def _computed_from_outputs(context: RuleContext) -> Mask:
@@ -56,9 +54,9 @@ def _from_data(run: RunIndex, labels: Labels, model: Mask) -> Mask:
     prepares = run.phases.forward_or_other() & ~model
     sources = labels.of(Category.INPUT, Category.BUFFER)
     descends: Mask = run.flow.dependents(sources, prepares)
-    is_ahead = descends & (run.phases.of_op != FORWARD)
-    if is_ahead.any():
-        descends = descends & (~is_ahead | run.flow.upstream(model, descends))
+    is_outside_forward = descends & (run.phases.of_op != FORWARD)
+    if is_outside_forward.any():
+        descends = descends & (~is_outside_forward | run.flow.upstream(model, descends))
     return descends
 
 
@@ -73,14 +71,14 @@ def _forward_without_ids(context: RuleContext) -> Mask:
     in_forward: Mask = run.lifetimes.phase == FORWARD
     if not len(run.trace.frames) or not run.phases.runs_model.any():
         return in_forward
-    next_phase = pick(np.append(run.phases.spans.name[1:], OTHER), run.lifetimes.span)
+    next_phase = run.phases.following(run.lifetimes.span)
     found: Mask = in_forward & ((next_phase == BACKWARD) | ~run.lifetimes.is_external)
     return found
 
 
 def _double_backward_without_ids(context: RuleContext) -> Mask:
     run = context.run
-    return run.usage.made_by(run.nested.keeps_graph) & run.lifetimes.outlives_span
+    return run.usage.made_by(run.nested.creates_graph) & run.lifetimes.outlives_span
 
 
 ACTIVATIONS = Pass(

@@ -15,7 +15,7 @@ from memprof.inference.rules.rule import Pass, Rule, RuleContext, Traces
 from memprof.inference.rules.weight_evidence import weight_arguments
 from memprof.semantics import optimizers
 from memprof.trace import NEVER, Category, Mask, pick
-from memprof.trace.columns import mask_of, scatter_min
+from memprof.trace.columns import mask_of
 from memprof.trace.shapes import element_counts
 
 
@@ -67,18 +67,16 @@ def _replaced(context: RuleContext) -> Mask:
     kept = (made.end >= next_pass) & ~in_use & ~gradients & ~usage.made_by(~outside)
     # A tensor that was never used has no shape, so take that of its operator's first input.
     uses = trace.uses
-    first_input = scatter_min(uses.op, np.arange(len(uses)), len(trace.ops))
-    shape = np.where(
-        usage.first_use >= 0, usage.first_shape, pick(uses.shape, pick(first_input, made.op))
-    )
+    input_shape = pick(uses.shape, usage.first_input_of_maker())
+    shape = np.where(usage.first_use >= 0, usage.first_shape, input_shape)
     kept &= np.isin(shape, uses.shape[weights[uses.allocation]])
     kept &= made.bytes >= element_counts(trace.strings, shape)
     if not (kept & usage.used_by(outside)).any():
         return context.nothing()
 
     outside &= ~_writers(run, weights)
-    blends = flow.dependents(weights, outside) & flow.dependents(kept, outside)
-    new = kept & usage.made_by(blends & ~flow.dependents(gradients, outside))
+    combines_both = flow.dependents(weights, outside) & flow.dependents(kept, outside)
+    new = kept & usage.made_by(combines_both & ~flow.dependents(gradients, outside))
     found = new | (
         kept & flow.inputs_of(flow.upstream(mask_of(made.op[new], len(outside)), outside))
     )

@@ -23,8 +23,10 @@ from memprof.trace.columns import mask_of, scatter_max, scatter_min
 def _accumulated(context: RuleContext) -> Mask:
     """A reentrant checkpoint's input is a leaf too, but its gradient is freed inside the pass."""
     lifetimes, stored = context.run.lifetimes, context.run.accumulations.gradient
-    lasts = lifetimes.is_preexisting | ((lifetimes.phase == BACKWARD) & lifetimes.outlives_span)
-    found: Mask = mask_of(stored, len(lasts)) & lasts
+    outlives_pass = lifetimes.is_preexisting | (
+        (lifetimes.phase == BACKWARD) & lifetimes.outlives_span
+    )
+    found: Mask = mask_of(stored, len(outlives_pass)) & outlives_pass
     return found
 
 

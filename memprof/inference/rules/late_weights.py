@@ -33,7 +33,7 @@ def created_in_forward(context: RuleContext) -> Mask:
     iteration = _iterations(run)
     is_trained = receives_gradient(run, labels, made)
     is_own = _not_computed_from_tensors(run, labels, made)
-    is_own &= (is_trained & ~data_of_layers(run, labels)) | _looks_untrained(run)
+    is_own &= (is_trained & ~data_of_layers(run, labels)) | _random_untrained_weights(run)
     is_recreated = _is_recreated(run, is_own, iteration)
     reads = run.trace.uses.take((run.phases.of_op == FORWARD)[run.trace.uses.op])
     is_reused = _spans_iterations(reads.allocation, iteration[reads.op], len(made))
@@ -53,7 +53,7 @@ def _not_computed_from_tensors(run: RunIndex, labels: Labels, made: Mask) -> Mas
     return made & ~is_computed
 
 
-def _looks_untrained(run: RunIndex) -> Mask:
+def _random_untrained_weights(run: RunIndex) -> Mask:
     """For a run with no backward pass and no live-tensor scan: selects random tensors that are used
     as weights. A cached constant, such as a window function or a mask, is not random."""
     trace, usage = run.trace, run.usage
@@ -61,9 +61,11 @@ def _looks_untrained(run: RunIndex) -> Mask:
         return np.zeros(len(trace.allocations), bool)
     in_forward = run.phases.of_op == FORWARD
     is_random = run.flow.downstream(ops_named(trace, operators.RANDOM) & in_forward, in_forward)
-    has_backward = usage.used_by(mask_of(run.autograd.forward, len(in_forward)))
-    is_placed = weight_arguments(run) | right_operands(run)
-    return is_placed & ~has_backward & (usage.made_by(is_random) | usage.written_by(is_random))
+    has_backward = usage.used_by(run.autograd.has_backward)
+    is_used_as_weight = weight_arguments(run) | right_operands(run)
+    return (
+        is_used_as_weight & ~has_backward & (usage.made_by(is_random) | usage.written_by(is_random))
+    )
 
 
 def _is_recreated(run: RunIndex, chosen: Mask, iteration: Ints) -> Mask:

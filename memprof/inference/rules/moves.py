@@ -13,12 +13,12 @@ from memprof.graph.bulk import connected_components
 from memprof.graph.matching import ops_named
 from memprof.graph.phases import OPTIMIZER, OTHER
 from memprof.graph.run_index import RunIndex
+from memprof.inference.input_shapes import arguments, layer_weights
 from memprof.inference.rules.rule import Pass, Rule, RuleContext, Traces
 from memprof.inference.rules.weight_evidence import weight_arguments
-from memprof.inference.shapes import arguments, layer_weights
 from memprof.semantics import operators, trace_patterns
 from memprof.trace import NEVER, Category, Ints, Mask, pick
-from memprof.trace.columns import group_ids, mask_of, scatter_min
+from memprof.trace.columns import group_ids, mask_of
 from memprof.trace.nesting import nearest
 from memprof.trace.shapes import BLOCK_UNIT
 
@@ -55,8 +55,8 @@ def _moved_or_loaded(context: RuleContext) -> Mask:
 
 
 def _copies_for_forward(context: RuleContext) -> Mask:
-    run, following = context.run, np.append(context.run.phases.spans.name[1:], OTHER)
-    precedes_step = pick(following, run.lifetimes.span) == OPTIMIZER
+    run = context.run
+    precedes_step = run.phases.following(run.lifetimes.span) == OPTIMIZER
     is_for_step: Mask = (run.lifetimes.phase == OTHER) & precedes_step
     return _copies_with_weight_shape(context) & ~is_for_step
 
@@ -92,9 +92,7 @@ def _moved_by_a_module(run: RunIndex) -> Mask:
 
 def _copies(run: RunIndex) -> tuple[Ints, Ints]:
     """Returns the input and the result of each `to` that allocates."""
-    uses, made = run.trace.uses, run.trace.allocations
-    first_use = scatter_min(uses.op, np.arange(len(uses)), len(run.trace.ops))
-    source = pick(uses.allocation, pick(first_use, made.op))
+    source = pick(run.trace.uses.allocation, run.usage.first_input_of_maker())
     is_copy = run.usage.made_by(ops_named(run.trace, operators.CASTS)) & ~run.lifetimes.is_scratch
     copy = np.flatnonzero(is_copy & (source >= 0))
     return source[copy], copy

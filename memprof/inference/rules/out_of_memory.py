@@ -9,8 +9,8 @@ import numpy as np
 from memprof.graph.matching import ops_named
 from memprof.graph.phases import BACKWARD, FORWARD, OPTIMIZER
 from memprof.graph.run_index import RunIndex
+from memprof.inference.input_shapes import gradient_sizes
 from memprof.inference.rules.rule import Pass, Rule, RuleContext, Traces
-from memprof.inference.shapes import gradient_sizes
 from memprof.semantics import optimizers
 from memprof.trace import Category, Evidence, Ints, Mask, pick
 from memprof.trace.columns import mask_of, scatter_max

@@ -7,8 +7,8 @@ are also where later passes start their searches of the graph.
 from functools import partial
 
 from memprof.graph.run_index import RunIndex
-from memprof.graph.workspaces import workspaces
 from memprof.inference.rules.rule import Pass, Rule, RuleContext, Traces
+from memprof.inference.workspaces import workspaces
 from memprof.semantics import operators, trace_patterns
 from memprof.trace import Category, Mask, Origin, RoleSource
 from memprof.trace.names import TIMELINE_FILE_CATEGORIES

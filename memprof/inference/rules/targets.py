@@ -19,13 +19,13 @@ def is_target(run: RunIndex, weights: Mask, model: Mask) -> Mask:
     layers = flow.readers_of(weights) & in_forward
     before_a_layer = flow.upstream(layers, in_forward)
     after_layers = model & in_forward & ~before_a_layer
-    meets_results = flow.inputs_of(flow.upstream(after_layers, in_forward & ~model))
-    is_late = meets_results & ~flow.inputs_of(before_a_layer)
+    is_combined = flow.inputs_of(flow.upstream(after_layers, in_forward & ~model))
+    is_after_layers = is_combined & ~flow.inputs_of(before_a_layer)
 
     in_loss = ops_named(trace, operators.HAS_SCALING_WEIGHT)[trace.uses.op]
     is_named = usage.used_in(usage.as_argument(operators.TARGET_ARGUMENTS) & in_loss)
     is_factor = usage.used_in(usage.as_argument(operators.WEIGHT_ARGUMENTS) & in_loss)
-    return is_named | (is_late & _compared(run, after_layers, model) & ~is_factor)
+    return is_named | (is_after_layers & _compared(run, after_layers, model) & ~is_factor)
 
 
 def _compared(run: RunIndex, after_layers: Mask, model: Mask) -> Mask:

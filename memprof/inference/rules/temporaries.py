@@ -23,10 +23,12 @@ def _wrapped_numbers(context: RuleContext) -> Mask:
     run = context.run
     allocations, starts = run.trace.allocations, run.trace.ops.start
     second_next = np.append(starts, [NEVER, NEVER])[np.searchsorted(starts, allocations.start) + 1]
-    is_bare = (
+    is_outside_op = (
         (allocations.op < 0) & ~run.lifetimes.is_preexisting & (run.trace.has(Evidence.OPERATORS))
     )
-    found: Mask = is_bare & (allocations.end < second_next) & (allocations.bytes <= MAX_ITEM_SIZE)
+    found: Mask = (
+        is_outside_op & (allocations.end < second_next) & (allocations.bytes <= MAX_ITEM_SIZE)
+    )
     return found & ~run.is_saved
 
 
@@ -41,20 +43,20 @@ def _workspaces_by_size(context: RuleContext) -> Mask:
     it."""
     run = context.run
     made = run.trace.allocations
-    stays = (made.end == NEVER) & ~run.lifetimes.on_cpu
-    if not np.isin(made.bytes[stays], BLAS_WORKSPACES).any():
-        return stays & (made.bytes == DEFAULT_BLAS_WORKSPACE)  # type: ignore[no-any-return]
+    is_kept = (made.end == NEVER) & ~run.lifetimes.on_cpu
+    if not np.isin(made.bytes[is_kept], BLAS_WORKSPACES).any():
+        return is_kept & (made.bytes == DEFAULT_BLAS_WORKSPACE)  # type: ignore[no-any-return]
     kind, _ = group_ids(made.device, made.bytes, made.frame)
     is_alone = np.bincount(kind)[kind] == 1
     kind, kinds = group_ids(made.device, made.bytes)
-    is_alone &= np.bincount(kind[stays], minlength=len(kinds))[kind] <= MAX_WORKSPACES
+    is_alone &= np.bincount(kind[is_kept], minlength=len(kinds))[kind] <= MAX_WORKSPACES
     follows = (
         ~run_starts(made.frame)
         & ~run.lifetimes.is_preexisting
         & np.isin(run.lifetimes.phase, (FORWARD, BACKWARD))
     )
     is_likely = np.isin(made.bytes, BLAS_WORKSPACES) & is_alone & follows
-    found: Mask = stays & ((made.bytes == DEFAULT_BLAS_WORKSPACE) | is_likely)
+    found: Mask = is_kept & ((made.bytes == DEFAULT_BLAS_WORKSPACE) | is_likely)
     return found
 
 

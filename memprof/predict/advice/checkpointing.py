@@ -108,7 +108,7 @@ class _CheckpointOptions:
         is_functional = under(trace, trace_patterns.FUNC_TRANSFORM)
         is_functional |= under(trace, libraries.FUNCTIONAL_CALL)
         found = pick(is_functional, trace.ops.frame, False)
-        found |= mask_of(run.autograd.forward[run.nested.keeps_graph], len(found))
+        found |= mask_of(run.autograd.forward[run.nested.creates_graph], len(found))
         counts = self._including_children(scatter_add(trace.ops.call, found, len(trace.calls)))
         checkpoints = self._facts.checkpoints
         return (counts > 0) | checkpoints.is_covered | checkpoints.has_selective

@@ -35,7 +35,9 @@ class Views:
 
     def __init__(self, run: RunIndex) -> None:
         trace, nested = run.trace, run.nested
-        self.follows: Mask = run.phases.forward_or_other() | nested.recomputes | nested.keeps_graph
+        self.follows: Mask = (
+            run.phases.forward_or_other() | nested.recomputes | nested.creates_graph
+        )
         self.uses = uses = trace.uses.take(self.follows[trace.uses.op] & (trace.uses.shape >= 0))
         self.of_use, first = group_ids(uses.allocation, uses.shape)
         self.allocation, self.dtype = uses.allocation[first], uses.dtype[first]

@@ -8,8 +8,8 @@ from memprof.graph.flow import Saves
 from memprof.graph.matching import ops_named, under
 from memprof.graph.phases import BACKWARD
 from memprof.graph.unused_forward import UnusedForward
-from memprof.graph.workspaces import workspaces, workspaces_of_calls
 from memprof.inference import AllocationTable
+from memprof.inference.workspaces import workspaces, workspaces_of_calls
 from memprof.predict.axes import BatchScaling
 from memprof.predict.axes.interaction import SampleInteraction
 from memprof.predict.modules import Modules

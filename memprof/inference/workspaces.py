@@ -13,10 +13,10 @@ from memprof.trace.shapes import BLOCK_SLACK, element_counts
 
 
 def workspaces_of_calls(run: RunIndex) -> Mask:
-    """From torch 2.15 each matmul takes a workspace and frees it. That tells it from a copy of an
-    operand, which only some matmuls make."""
+    """Selects the workspaces that are freed after one call. From torch 2.15, every matmul allocates
+    one, whereas only some matmuls copy an operand."""
     made = run.trace.allocations
-    in_matmul = pick(ops_named(run.trace, ANY_PRODUCT), made.op, False) & ~run.lifetimes.on_cpu
+    in_matmul = run.usage.made_by(ops_named(run.trace, ANY_PRODUCT)) & ~run.lifetimes.on_cpu
     matmuls = len(np.unique(made.op[in_matmul]))
     for size in BLAS_WORKSPACES:
         fits = (made.bytes >= size) & (made.bytes <= size + BLOCK_SLACK)
@@ -27,26 +27,27 @@ def workspaces_of_calls(run: RunIndex) -> Mask:
 
 
 def workspaces(run: RunIndex) -> Mask:
-    """A thread's first matmul of each kind may allocate a workspace. A workspace is never freed,
-    used or held, is not a cast of an operand, and later matmuls leave no block like it."""
+    """Selects the persistent workspaces, which a thread's first matmul of each kind may allocate.
+    Such a block is never freed, used or held, is not a cast of an operand, and later matmuls leave
+    no block like it."""
     made, ops, uses = run.trace.allocations, run.trace.ops, run.trace.uses
     is_matmul = ops_named(run.trace, MAY_USE_BLAS)
-    stays = (
+    is_kept = (
         run.lifetimes.is_never_freed
         & ~run.lifetimes.on_cpu
         & ~run.usage.is_mentioned
         & run.has_tensor_ids
     )
-    stays &= pick(is_matmul, made.op, False) & ~mask_of(run.trace.holds.allocation, len(made))
-    stays &= made.tensor == NONE
-    if not stays.any():
+    is_kept &= run.usage.made_by(is_matmul) & ~mask_of(run.trace.holds.allocation, len(made))
+    is_kept &= made.tensor == NONE
+    if not is_kept.any():
         return np.zeros(len(made), bool)
     # Backward has a thread of its own.
     kind, _ = group_ids(ops.name, ops.thread, run.phases.of_op == BACKWARD)
     matmuls = np.flatnonzero(is_matmul)
-    is_first = pick(mask_of(matmuls[group_ids(kind[matmuls])[1]], len(ops)), made.op, False)
+    is_first = run.usage.made_by(mask_of(matmuls[group_ids(kind[matmuls])[1]], len(ops)))
     alike, _ = group_ids(pick(kind, made.op), made.bytes)
-    found = np.flatnonzero(stays & is_first & ~np.isin(alike, alike[stays & ~is_first]))
+    found = np.flatnonzero(is_kept & is_first & ~np.isin(alike, alike[is_kept & ~is_first]))
     own, use = join(made.op[found], uses.op)
     is_cast = made.bytes[found[own]] == 2 * element_counts(run.strings, uses.shape[use])
     return mask_of(np.setdiff1d(found, found[own[is_cast]]), len(made))

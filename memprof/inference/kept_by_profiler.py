@@ -30,8 +30,8 @@ def maybe_kept_by_profiler(run: RunIndex) -> Mask:
     is_from_transform |= pick(in_transform, trace.allocations.frame, False)
     is_wrapping = pick(in_transform, trace.ops.frame, False)
     if run.has_tensor_ids and is_wrapping.any():
-        # The live reader corrects these lifetimes, but an earlier version of memprof did not. In
-        # its files, most tensors that the transforms used are never freed, and have no holder.
+        # The reader may have corrected these lifetimes. If it did not, most tensors that the
+        # transforms used are never freed, and have no holder.
         is_used = run.usage.used_by(is_wrapping) & ~lifetimes.is_preexisting & ~lifetimes.is_scratch
         if 2 * (is_used & is_never_freed).sum() > is_used.sum():
             holds = trace.holds
