@@ -58,6 +58,10 @@ def parse_size(size: int | float | str) -> int:
     return int(Fraction(number) * (1024 if binary else 1000) ** power)
 
 
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
 def parse_duration(text: str) -> int | None:
     """Returns the nanoseconds in a text such as "1.5s" or "250 ms", or None if it is invalid."""
     match = _DURATION.fullmatch(text)

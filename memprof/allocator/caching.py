@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 
 from memprof.allocator.blocks import Block, Pool, State
+from memprof.units import round_up
 
 MIB = 1 << 20
 SMALLEST_BLOCK = 512
@@ -10,10 +11,6 @@ SMALL_SEGMENT, SHARED_SEGMENT = 2 * MIB, 20 * MIB
 _LARGEST_SMALL = MIB
 SMALLEST_UNSHARED = 10 * MIB  # a request of this size gets a segment of its own
 BASE_ADDRESS = 1 << 55  # no process has addresses near it, so nothing can be read or written there
-
-
-def round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
 
 
 def segment_for(requested: int) -> int:

@@ -6,8 +6,8 @@ from memprof.allocator.caching import (
     SMALL_SEGMENT,
     SMALLEST_BLOCK,
     Allocator,
-    round_up,
 )
+from memprof.units import round_up
 
 _RANGE = SHARED_SEGMENT << 22  # 80 TiB: a real range is sized so that it never runs out
 

@@ -8,6 +8,7 @@ from memprof.allocator.caching import MIB
 from memprof.errors import InputError
 from memprof.units import format_size, parse_size
 
+SIZE_UNCERTAINTY = 200 * MIB  # by which a card's usable memory varies with its driver
 _NCCL = 656 * MIB  # the most reported for one communicator
 
 

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from memprof.allocator.caching import MIB, SHARED_SEGMENT, SMALLEST_BLOCK, round_up
+from memprof.allocator.caching import MIB, SHARED_SEGMENT, SMALLEST_BLOCK
+from memprof.units import round_up
 
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _OPTION = re.compile(r"(\w+)\s*:\s*(\[.*?\]|[\w.+-]+)")

@@ -22,6 +22,9 @@ _PINNED_BELOW = 4  # a segment is pinned if under a quarter of it is in use
 class Fragmentation:
     device: str
     timeline: pd.DataFrame  # allocated and reserved bytes, indexed by time_ns
+    peak_bytes: int
+    reserved_at_peak_bytes: int
+    max_reserved_bytes: int
     largest_free_block: int | None  # this and `pinned` are None without a snapshot's blocks
     pinned: pd.DataFrame | None
 
@@ -53,15 +56,15 @@ def fragmentation(table: AllocationTable, device: object = None) -> Fragmentatio
     known, level = reserved(table, name)
     changes, allocated = totals(rows_on(table, name), table.start)
     time = np.union1d(known, changes[changes >= known[0]])
-    columns = {
-        "allocated": allocated[np.searchsorted(changes, time, "right") - 1],
-        "reserved": level[np.searchsorted(known, time, "right") - 1],
-    }
+    allocated = allocated[np.searchsorted(changes, time, "right") - 1]
+    level = level[np.searchsorted(known, time, "right") - 1]
+    columns = {"allocated": allocated, "reserved": level}
     dataframe = pd.DataFrame(columns, pd.Index(time, name="time_ns"))
+    sizes = int(allocated.max()), int(level[allocated.argmax()]), int(level.max())
     blocks = table.trace.blocks
     blocks = blocks.take(blocks.device == table.strings.find(name))
     if not len(blocks) or table.end < table.trace.end:  # the segments are those at the end
-        return Fragmentation(name, dataframe, None, None)
+        return Fragmentation(name, dataframe, *sizes, None, None)
 
     segment, first = group_ids(blocks.segment)
     is_live = blocks.allocation >= 0
@@ -85,4 +88,5 @@ def fragmentation(table: AllocationTable, device: object = None) -> Fragmentatio
         },
         pd.Index(blocks.allocation[pins], name="id"),
     )
-    return Fragmentation(name, dataframe, int(blocks.bytes[~is_live].max(initial=0)), pinned)
+    largest_free = int(blocks.bytes[~is_live].max(initial=0))
+    return Fragmentation(name, dataframe, *sizes, largest_free, pinned)

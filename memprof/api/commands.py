@@ -6,7 +6,7 @@ from typing import Any
 
 from memprof.analyses import budget
 from memprof.analyses.budget import Check
-from memprof.analyses.evidence import require_flow
+from memprof.analyses.evidence import require_clock, require_flow
 from memprof.analyses.notes import check_notes, device_notes
 from memprof.api import log
 from memprof.api.charts import ChartRequest, plot_comparison
@@ -53,11 +53,9 @@ def patch_of(
 
 
 def start_time(profile: MemoryProfile) -> int:
+    """Returns the time that `--time` counts from. Raises `InputError` if times are not real."""
+    require_clock(profile._table)
     return profile._table.start
-
-
-def has_clock(profile: MemoryProfile) -> bool:
-    return profile._table.trace.has_clock
 
 
 def is_simulated(profile: MemoryProfile) -> bool:

@@ -7,9 +7,9 @@ import pandas as pd
 
 from memprof.analyses import explain, fragmentation, oom, peak
 from memprof.analyses.evidence import require_flow
-from memprof.analyses.modules import module_classes
 from memprof.analyses.notes import device_notes
 from memprof.analyses.path import Step
+from memprof.analyses.peak_contents import contents_of
 from memprof.api.charts import axes_or_new, default_png
 from memprof.errors import EvidenceError
 from memprof.trace.model import Simulation
@@ -87,7 +87,7 @@ class Peak(_Displayable, peak.Peak):
         return ReadableSeries._of(super().by(*columns, depth=depth, fold=fold))
 
     def _parts(self) -> list[Part]:
-        lead, *tables = peak_parts(self, module_classes(self._table))
+        lead, *tables = peak_parts(self, contents_of(self))
         notes = device_notes(self._table, self.device, self.bytes)
         return [lead, *important_notes(notes), *tables, *minor_notes(notes)]
 
@@ -282,6 +282,9 @@ class Fragmentation(_Displayable, fragmentation.Fragmentation):
     Attributes:
         device: A name such as "cuda:0".
         timeline: A DataFrame of `allocated` and `reserved` bytes, indexed by `time_ns`.
+        peak_bytes: The most memory that was allocated in `timeline`.
+        reserved_at_peak_bytes: The memory that was reserved at that moment.
+        max_reserved_bytes: The most memory that was reserved.
         largest_free_block: The bytes of the largest cached block at the end. None unless the
             profile is from an allocator snapshot, and includes its end.
         pinned: A DataFrame of the allocations that keep a mostly empty segment reserved, indexed

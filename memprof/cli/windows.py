@@ -23,14 +23,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def load(options: argparse.Namespace, file: str | None = None) -> Any:
     """Returns the chosen part of `file`, which is by default the command's only file."""
     import memprof
-    from memprof.api.commands import has_clock, is_simulated, start_time
+    from memprof.api.commands import start_time
 
     profile = memprof.load(options.file if file is None else file)
     if {options.step, options.phase, options.scope, options.time} == {None}:
         return profile
-    if options.time is not None and not has_clock(profile):
-        what = "a simulation" if is_simulated(profile) else "a snapshot without timestamps"
-        raise InputError(f"{what} has no real times. Use --step, --phase or --scope.")
     time = None if options.time is None else _time(options.time, start_time(profile))
     return profile.window(options.step, options.scope, time, phase=options.phase)
 

@@ -13,10 +13,10 @@ from memprof.analyses.findings.context import FindingContext
 from memprof.analyses.groups import Grouping
 from memprof.analyses.idle import idle_at_peak
 from memprof.analyses.leaks import leaks_table, why_unchecked
-from memprof.analyses.modules import module_classes
 from memprof.analyses.notes import device_notes
 from memprof.analyses.oom import OutOfMemory, out_of_memory
 from memprof.analyses.peak import Peak, find_peak
+from memprof.analyses.peak_contents import PeakContents, contents_of
 from memprof.inference import AllocationTable
 from memprof.predict.checked import check, findings_table
 from memprof.trace import Evidence
@@ -37,7 +37,7 @@ class Summary:
     leaks_unchecked: str | None = None  # the reason, if `leaks` is None
     findings: pd.DataFrame | None = None  # None for a prediction
     accounting: Accounting | None = None  # None for a prediction, and without data flow
-    classes: dict[str, str] | None = None
+    contents: PeakContents | None = None
     oom: OutOfMemory | None = None
     usage: pd.DataFrame | None = None
     verdict: Simulation | None = None  # None for a window or a prediction of one
@@ -63,7 +63,7 @@ def summarize(table: AllocationTable, device: object = None) -> Summary:
         leaks_unchecked=why_unchecked(table) if leaks is None else None,
         findings=findings_table(context, checked) if is_measured else None,
         accounting=account(context, [each.finding for each in checked]) if is_measured else None,
-        classes=module_classes(table),
+        contents=contents_of(peak),
         oom=out_of_memory(table, device=device),
         verdict=table.trace.simulation if table.is_whole else None,
     )

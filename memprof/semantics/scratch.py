@@ -11,6 +11,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from memprof.semantics import cudnn, kernels
+from memprof.units import round_up
 
 BIAS_WORKSPACE = 1 << 20  # cuBLASLt's, which adds a bias as it multiplies
 DEFAULT_BLAS_WORKSPACE = 8_519_680  # cuBLAS's, on cards before the H100
@@ -79,10 +80,6 @@ def rnn_of(arguments: Mapping[str, Any]) -> cudnn.Rnn:
     return cudnn.Rnn(
         arguments["mode"], tokens, width, arguments["num_layers"], source.element_size()
     )
-
-
-def _round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
 
 
 def _bytes(tensor: Any) -> int:
@@ -265,9 +262,9 @@ def _flash_backward(call: Call) -> Scratch:
     """The query's gradient is accumulated in float32. In deterministic mode there are several such
     buffers."""
     batch, heads, length, width = call.arguments["query"].shape
-    rows = batch * heads * _round_up(length, 128)
+    rows = batch * heads * round_up(length, 128)
     copies = _copies(call.arguments["grad_out"].transpose(1, 2))
-    after = [rows * _FLOAT, rows * _round_up(width, 32) * _FLOAT, *_for_every_head(call)]
+    after = [rows * _FLOAT, rows * round_up(width, 32) * _FLOAT, *_for_every_head(call)]
     return Scratch(copies, after, is_complete=not call.flags.is_deterministic)
 
 
@@ -285,7 +282,7 @@ def _cudnn_attention_backward(call: Call) -> Scratch:
 
 def _efficient_backward(call: Call) -> Scratch:
     batch, heads, length, width = call.arguments["query"].shape
-    tiles = batch * heads * _round_up(length, 64) // 64 * _round_up(width, 64) // 64
+    tiles = batch * heads * round_up(length, 64) // 64 * round_up(width, 64) // 64
     copies = _copies(call.arguments["grad_out_"].transpose(1, 2))
     sums = [batch * heads * length * _FLOAT, tiles * (64 * 64 + 4) * _FLOAT]
     return Scratch(copies, [*_for_every_head(call), *sums])

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
 
+from memprof.allocator.gpus import SIZE_UNCERTAINTY
 from memprof.trace.columns import Strings, Table
 from memprof.trace.notes import Note
 from memprof.trace.schema import (
@@ -104,6 +105,12 @@ class Simulation:
     def room(self) -> int:
         """The usable bytes that were never reserved. Negative if the run overflows."""
         return self.usable - self.reserved
+
+    @property
+    def has_narrow_margin(self) -> bool:
+        """Whether another driver could leave too little. PyTorch can free its cache, so the room
+        beside the allocated memory counts too."""
+        return max(self.room, (self.usable - self.allocated) // 2) < SIZE_UNCERTAINTY
 
 
 @dataclass(frozen=True, eq=False)

@@ -29,13 +29,12 @@ def out_of_memory_parts(found: OutOfMemory) -> list[Part]:
 
 
 def fragmentation_parts(found: Fragmentation) -> list[Part]:
-    at_peak = found.timeline.iloc[int(found.timeline["allocated"].to_numpy().argmax())]
-    max_reserved = format_size(int(found.timeline["reserved"].max()))
-    sizes = f"{format_size(at_peak['allocated'])} allocated of {format_size(at_peak['reserved'])}"
+    allocated, reserved = format_size(found.peak_bytes), format_size(found.reserved_at_peak_bytes)
     parts: list[Part] = [
         Paragraph(
             f"At the peak on {found.device}:",
-            f"{sizes} reserved. The most reserved is {max_reserved}.",
+            f"{allocated} allocated of {reserved} reserved. The most reserved is "
+            f"{format_size(found.max_reserved_bytes)}.",
         )
     ]
     if found.largest_free_block is None or found.pinned is None:

@@ -26,14 +26,14 @@ _NOTABLE_DIVISOR = 20  # a twentieth of the peak
 def summary(found: Summary) -> list[Part]:
     important = important_notes(found.notes)
     minor = minor_notes(found.notes, "`memprof summary FILE --verbose`, or `profile.notes`")
-    if found.peak is None:
+    if found.peak is None or found.contents is None:
         usage = found.usage if found.usage is not None else pd.DataFrame()
         return [
             *important,
             dataframe_table(usage[["allocated_bytes", "count"]].head(20).reset_index()),
             *minor,
         ]
-    lead, *parts = peak_parts(found.peak, found.classes, found.other_peaks)
+    lead, *parts = peak_parts(found.peak, found.contents, found.other_peaks)
     limit = _MAX_FINDINGS - (len(important) > 1 or found.oom is not None)
     return [
         *verdict_parts(found),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from memprof.allocator.gpus import SIZE_UNCERTAINTY
 from memprof.text import listed
 from memprof.trace.model import Simulation
 from memprof.units import format_size as size
@@ -12,8 +13,6 @@ from memprof.views.document import Paragraph, Part, Table
 
 if TYPE_CHECKING:
     from memprof.analyses.capacity import Capacity
-
-_SIZE_UNCERTAINTY = 200 << 20  # by which a card's usable memory varies with its driver
 
 
 def qualified(noun: str, is_predicted: bool, is_simulated: bool) -> str:
@@ -48,11 +47,12 @@ def verdict(found: Simulation) -> list[Part]:
         room = f"{size(found.room)} of {size(found.memory)} is left"
         if (cache := found.reserved - found.allocated) > max(found.room, found.allocated):
             room += f", beside {size(cache)} of cache that PyTorch frees as needed"
+        varies = f"a card's size varies by up to {size(SIZE_UNCERTAINTY)} with its driver."
         lead = f"Fits on {where} (simulated){' as far as it ran' * bool(found.omitted_parts)}:"
         return [
             Paragraph(lead, f"that {covered}"),
             Paragraph("", f"The peak is {peaks}. With {context}, {room}."),
-            *_narrow_margin(found),
+            *[Paragraph("That is too close to rely on:", varies)] * found.has_narrow_margin,
             *_files(found),
         ]
     step = f"{'by' if failure.may_be_earlier else 'in'} step {failure.step or 0:,}"
@@ -80,15 +80,6 @@ def _offloading(found: Simulation) -> str:
     text = f"the automatic device_map would offload {size(found.offloaded)} of weights to the host."
     remedy = "" if found.shortfall else ' Pass device_map="cuda" to keep them there.'
     return f"{text} With all of them on the GPU {_need(found)}{remedy}"
-
-
-def _narrow_margin(found: Simulation) -> list[Part]:
-    """Returns a warning if the run barely fits. PyTorch can free its cache, so the room beside
-    the allocated memory counts too."""
-    if max(found.room, (found.usable - found.allocated) // 2) >= _SIZE_UNCERTAINTY:
-        return []
-    varies = f"a card's size varies by up to {size(_SIZE_UNCERTAINTY)} with its driver."
-    return [Paragraph("That is too close to rely on:", varies)]
 
 
 def _files(found: Simulation) -> list[Part]:
@@ -150,5 +141,5 @@ def _in_brief(found: Simulation | None) -> str:
     return (
         "fits"
         + " as far as it ran" * bool(found.omitted_parts)
-        + ", barely" * bool(_narrow_margin(found))
+        + ", barely" * found.has_narrow_margin
     )

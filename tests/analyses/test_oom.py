@@ -170,6 +170,9 @@ def test_small_blocks_that_pin_large_segments(tmp_path):
         [2 * MIB, 38 * MIB]
     ]
     assert found.timeline.iloc[-1].tolist() == [22 * MIB + 512, 61 * MIB + 512]
+    sizes = found.peak_bytes, found.reserved_at_peak_bytes, found.max_reserved_bytes
+    assert sizes == (22 * MIB + 512, 61 * MIB + 512, 61 * MIB + 512)
+    assert "22.0 MiB allocated of 61.0 MiB reserved" in repr(found)
     assert "61.0 MiB" in profile.plot(reserved=True).get_legend().get_texts()[0].get_text()
 
 

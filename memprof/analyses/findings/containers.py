@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from memprof.analyses.findings.context import FindingContext
-from memprof.analyses.findings.holders import ANY_ATTRIBUTE, Holder, holder_keys, main_holder
+from memprof.analyses.findings.holders import ANY_ATTRIBUTE, HolderPath, holder_keys, main_holder
 from memprof.analyses.growth import MIN_STEPS
 from memprof.trace import BEFORE, NEVER, NONE, HoldKind, Ints, Mask, pick
 from memprof.trace.columns import group_ids, scatter_max, scatter_min
@@ -31,7 +31,7 @@ def is_added_attribute(context: FindingContext, hold: Ints) -> Mask:
     return pick(_added_attributes(context)[1], hold, False)
 
 
-def main_container(context: FindingContext, rows: Ints, hold: Ints) -> Holder | None:
+def main_container(context: FindingContext, rows: Ints, hold: Ints) -> HolderPath | None:
     """Returns `main_holder`, but as `cache[*]` for such a dict, and `box.*` for such an object."""
     holder, holds = main_holder(context, rows, hold), context.trace.holds
     if holder is None:

@@ -8,7 +8,7 @@ import numpy as np
 from memprof.analyses.findings import phrases
 from memprof.analyses.findings.context import Finding, FindingContext, Release
 from memprof.analyses.findings.holders import (
-    Holder,
+    HolderPath,
     holds_with_fallback,
     is_held_as,
     last_seen_alive,
@@ -45,7 +45,7 @@ def find_leaked(context: FindingContext, unexplained: Mask) -> Iterator[Finding]
 
 
 def _cycle_leak(
-    context: FindingContext, rows: Ints, bytes_per_step: int, holder: Holder
+    context: FindingContext, rows: Ints, bytes_per_step: int, holder: HolderPath
 ) -> Finding:
     shown, holds = context.representative(rows), context.trace.holds
     message = (

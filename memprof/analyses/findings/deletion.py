@@ -12,7 +12,7 @@ import numpy as np
 from memprof.analyses.findings import liveness, variable_drops
 from memprof.analyses.findings.call_stack import CallStack, RunningFunction
 from memprof.analyses.findings.context import FindingContext, Release
-from memprof.analyses.findings.holders import Holder, holder_keys
+from memprof.analyses.findings.holders import HolderPath, holder_keys
 from memprof.analyses.findings.references import NOTEBOOK_KINDS, References
 from memprof.analyses.findings.script_edits import ScriptEdit
 from memprof.analyses.findings.variable_drops import Drop
@@ -34,7 +34,7 @@ class Fix(NamedTuple):
     edits: tuple[ScriptEdit, ...] = ()
 
 
-def freeing_statement(holder: Holder) -> str | None:
+def freeing_statement(holder: HolderPath) -> str | None:
     """Returns the statement that empties `holder`, or that drops it if it cannot be emptied.
 
     That is `history.clear()` for a list, `del grads` for a tuple, `model.cache = None` for an
@@ -120,13 +120,17 @@ class _Plan:
 
     def __init__(self, stack: CallStack, last_op: int) -> None:
         self._stack, self._last_op = stack, last_op
-        self._droppable: defaultdict[RunningFunction, dict[str, list[Holder]]] = defaultdict(dict)
+        self._droppable: defaultdict[RunningFunction, dict[str, list[HolderPath]]] = defaultdict(
+            dict
+        )
         self.foreign: list[str] = []  # a notebook's variables that this cell never mentions
         self.unproven: dict[str, str] = {}  # attributes and caches, each with its statement
         self.unknown: list[Referrer] = []  # variables whose source was not recorded
         self.obstacles: list[str] = []  # sentences
 
-    def add(self, each: Referrer, paths: list[Holder], is_uncertain: bool, is_state: bool) -> None:
+    def add(
+        self, each: Referrer, paths: list[HolderPath], is_uncertain: bool, is_state: bool
+    ) -> None:
         function = self._stack.function_of(each)
         has_source = function is not None and function.node is not None
         reads = variable_drops.blocking_reads(function, each.variable, paths) if function else {}
@@ -204,7 +208,9 @@ def _left_by_cell(drop: Drop) -> list[str]:
     return [each for each in left if not liveness.later_reads(scope, ENTRY, each)]
 
 
-def _attribute_statements(paths: list[Holder], reads: list[str], is_state: bool) -> dict[str, str]:
+def _attribute_statements(
+    paths: list[HolderPath], reads: list[str], is_state: bool
+) -> dict[str, str]:
     """Returns for each path its target and the statement that empties it, if each goes through an
     attribute or a cache that none of `reads` names. The variable itself can then stay. Of a
     model's state, only the whole model is dropped."""

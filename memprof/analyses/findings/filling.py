@@ -3,7 +3,7 @@
 import numpy as np
 
 from memprof.analyses.findings.context import FindingContext
-from memprof.analyses.findings.holders import Holder, holder_at
+from memprof.analyses.findings.holders import HolderPath, holder_at
 from memprof.trace import Mask
 from memprof.trace.columns import group_ids, mask_of
 
@@ -13,7 +13,7 @@ _JOINING = frozenset(
 )
 
 
-def filling_line(context: FindingContext, holder: Holder | None) -> str | None:
+def filling_line(context: FindingContext, holder: HolderPath | None) -> str | None:
     """Returns the line that adds to the holder's variable, or that calls it if it is a cached
     function, provided that the recorded functions have only one such line."""
     if holder is None or not holder.is_users:

@@ -20,7 +20,7 @@ from memprof.analyses.findings.context import Finding, FindingContext
 from memprof.analyses.findings.copy_operators import unsaved_casts
 from memprof.analyses.findings.deletion import Fix
 from memprof.analyses.findings.holders import (
-    Holder,
+    HolderPath,
     holder_keys,
     holds_with_fallback,
     is_held_by_user,
@@ -189,7 +189,7 @@ def _in_every_step(context: FindingContext, own: Ints, site: Ints) -> Ints:
 
 
 def _finding(
-    context: FindingContext, own: Ints, holder: Holder | None, references: References, fix: Fix
+    context: FindingContext, own: Ints, holder: HolderPath | None, references: References, fix: Fix
 ) -> Finding:
     shown = context.representative(own)
     subject = holder.subject if holder else next((e.name for e in references.paths), None)

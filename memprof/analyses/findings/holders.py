@@ -18,7 +18,7 @@ _LAST_ITEMS = re.compile(r"(\[\*\])+`")
 _INDEX = re.compile(r"(?<!\bOut)\[\d+\]")  # but not a notebook's `Out[4]`
 
 
-class Holder(NamedTuple):
+class HolderPath(NamedTuple):
     name: str
     expression: str
     variable: str
@@ -81,7 +81,7 @@ def without_item_suffix(expression: str) -> str:
     return _LAST_ITEMS.sub("", expression + "`").removesuffix("`")
 
 
-def main_holder(context: FindingContext, rows: Ints, hold: Ints | None = None) -> Holder | None:
+def main_holder(context: FindingContext, rows: Ints, hold: Ints | None = None) -> HolderPath | None:
     """Returns the holder of the most bytes among `rows`, preferring one with a name. `hold`
     replaces the rows' own `hold` column."""
     holds = context.trace.holds
@@ -102,7 +102,7 @@ def main_holder(context: FindingContext, rows: Ints, hold: Ints | None = None) -
     return holder._replace(name=name, expression=expression, target=target)
 
 
-def holder_at(context: FindingContext, hold: int) -> Holder:
+def holder_at(context: FindingContext, hold: int) -> HolderPath:
     """Returns a row of the trace's `holds`."""
     holds, text = context.trace.holds, context.strings.text
     variable, function = text(holds.variable[hold]) or "", text(holds.function[hold])
@@ -110,7 +110,7 @@ def holder_at(context: FindingContext, hold: int) -> Holder:
     only_own = Referrers(
         (Referrer(variable, function, ReferrerKind.VARIABLE),) * is_users, (), False
     )
-    return Holder(
+    return HolderPath(
         text(holds.name[hold]) or "",
         text(holds.expression[hold]) or "",
         variable,

@@ -4,7 +4,7 @@ import numpy as np
 
 from memprof.analyses.findings import create_graph, phrases
 from memprof.analyses.findings.context import Finding, FindingContext
-from memprof.analyses.findings.holders import ANY_ATTRIBUTE, Holder, folded
+from memprof.analyses.findings.holders import ANY_ATTRIBUTE, HolderPath, folded
 from memprof.analyses.findings.script_edits import call_on_added
 from memprof.semantics.trace_patterns import ACCELERATOR_MODELS
 from memprof.trace import NONE, Evidence, HeldThrough, HoldKind, Ints
@@ -13,7 +13,7 @@ from memprof.trace.names import ANY_ITEM, CYCLED_ITEMS
 _MAX_NAMES = 3
 
 
-def for_tensors(context: FindingContext, found: Finding, holder: Holder | None) -> Finding:
+def for_tensors(context: FindingContext, found: Finding, holder: HolderPath | None) -> Finding:
     """Code after the recorded steps may read a container, so emptying one is never prescribed."""
     where = _container(holder)
     elsewhere = "on disk" if context.peak.device == "cpu" else "on the CPU"
@@ -63,7 +63,7 @@ def is_model_state(context: FindingContext, found: Finding) -> bool:
 
 
 def for_bounded(
-    context: FindingContext, found: Finding, holder: Holder | None, since: int
+    context: FindingContext, found: Finding, holder: HolderPath | None, since: int
 ) -> Finding:
     """For a holder that was still filling while it was recorded, and stopped at the script's step
     `since`. One that is read, as a replay buffer is, is not a leak."""
@@ -80,7 +80,7 @@ def for_bounded(
 
 
 def for_graphs(
-    context: FindingContext, found: Finding, holder: Holder | None, roots: Ints
+    context: FindingContext, found: Finding, holder: HolderPath | None, roots: Ints
 ) -> Finding:
     """`roots` are the held tensors that keep the graphs. A variable on which backward runs cannot
     be detached, and only leads to what keeps the earlier steps."""
@@ -142,7 +142,7 @@ def _feeds_next_backward(context: FindingContext, roots: Ints) -> bool:
     return bool(np.isin(uses.op[is_carried[uses.allocation]], context.run.autograd.forward).any())
 
 
-def _other_carriers(context: FindingContext, holder: Holder | None) -> str:
+def _other_carriers(context: FindingContext, holder: HolderPath | None) -> str:
     """Returns a sentence on the other tensors that carry a graph from one step into the next."""
     holds, uses = context.trace.holds, context.trace.uses
     is_carried = context.used_in_later_iteration & context.run.autograd.makes_node[uses.op]
@@ -162,13 +162,13 @@ def _other_carriers(context: FindingContext, holder: Holder | None) -> str:
     return f" Do the same for {', '.join(f'`{each}`' for each in others)}." if others else ""
 
 
-def _is_differentiated(context: FindingContext, holder: Holder) -> bool:
+def _is_differentiated(context: FindingContext, holder: HolderPath) -> bool:
     """Whether backward ran through a tensor that the holder itself held."""
     makers = context.rows.maker[_own(context, holder)]
     return bool(np.isin(makers[makers >= 0], context.run.autograd.forward).any())
 
 
-def _own(context: FindingContext, holder: Holder) -> Ints:
+def _own(context: FindingContext, holder: HolderPath) -> Ints:
     """Returns the tensors with a graph that the holder itself held."""
     holds = context.trace.holds
     is_own = holds.expression == context.strings.find(holder.expression)
@@ -176,7 +176,7 @@ def _own(context: FindingContext, holder: Holder) -> Ints:
     return found
 
 
-def _container(holder: Holder | None) -> str:
+def _container(holder: HolderPath | None) -> str:
     return (
         holder.container
         if holder and " " not in holder.variable

@@ -9,7 +9,7 @@ import numpy as np
 from memprof.analyses.findings import deletion, liveness
 from memprof.analyses.findings.call_stack import CallStack
 from memprof.analyses.findings.context import Finding, FindingContext
-from memprof.analyses.findings.holders import Holder
+from memprof.analyses.findings.holders import HolderPath
 from memprof.analyses.findings.references import NOTEBOOK_KINDS, References, references_to
 from memprof.analyses.idle import MODEL_STATE
 from memprof.text import listed
@@ -107,7 +107,7 @@ def _outlasts_next_run(cell: Scope, referrer: Referrer) -> bool:
     )
 
 
-def _keeping_values(path: Holder, kind: str) -> str | None:
+def _keeping_values(path: HolderPath, kind: str) -> str | None:
     """Returns the statement that replaces a view with a copy, or a tensor with its graph by the
     tensor alone, if the path leads straight to it or to a list of them."""
     if path.is_in_traceback or path.via == HeldThrough.HOOK or not path.target:

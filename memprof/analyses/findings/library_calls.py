@@ -8,7 +8,7 @@ import numpy as np
 from memprof.analyses.findings import deletion, phrases
 from memprof.analyses.findings.call_stack import CallStack
 from memprof.analyses.findings.context import Finding, FindingContext, Release
-from memprof.analyses.findings.holders import Holder, main_holder
+from memprof.analyses.findings.holders import HolderPath, main_holder
 from memprof.analyses.findings.script_edits import Action, ScriptEdit
 from memprof.semantics.optional_outputs import OPTIONAL_OUTPUTS, OptionalOutput
 from memprof.trace import NONE, Ints, Mask, pick
@@ -39,7 +39,7 @@ def find(stack: CallStack, idle: Mask, hold: Ints) -> Iterator[Finding]:
             yield _finding(stack, own, main_holder(context, own, hold), is_collected)
 
 
-def _finding(stack: CallStack, own: Ints, holder: Holder | None, is_collected: bool) -> Finding:
+def _finding(stack: CallStack, own: Ints, holder: HolderPath | None, is_collected: bool) -> Finding:
     context, rows = stack.context, stack.context.rows
     shown = context.representative(own)
     line = context.strings.text(rows.caller[shown])
@@ -66,7 +66,7 @@ def _finding(stack: CallStack, own: Ints, holder: Holder | None, is_collected: b
     return Finding(own, context.size(own), line, name, message, fix, release=release, edits=edits)
 
 
-def known_remedy(context: FindingContext, row: int, holder: Holder | None) -> str:
+def known_remedy(context: FindingContext, row: int, holder: HolderPath | None) -> str:
     """Returns what to pass instead, if `row` is an output that a known keyword asks for."""
     line, known = (
         context.strings.text(context.rows.caller[row]),
@@ -76,7 +76,7 @@ def known_remedy(context: FindingContext, row: int, holder: Holder | None) -> st
 
 
 def _known_outputs(
-    context: FindingContext, row: int, holder: Holder | None
+    context: FindingContext, row: int, holder: HolderPath | None
 ) -> list[OptionalOutput]:
     rows = context.rows
     if rows.source[row] == rows.caller[row] or rows.caller[row] < 0:

@@ -4,7 +4,7 @@ import numpy as np
 
 from memprof.analyses.findings.context import FindingContext
 from memprof.analyses.findings.filling import filling_line
-from memprof.analyses.findings.holders import Holder
+from memprof.analyses.findings.holders import HolderPath
 from memprof.graph.places import stack_of
 from memprof.inference import alive_at
 from memprof.semantics.trace_patterns import LOADING_FILES
@@ -19,7 +19,7 @@ _MIN_REPEATS = 3
 
 
 def remedy(
-    context: FindingContext, rows: Ints, holder: Holder | None, frame: int, needed_at: int
+    context: FindingContext, rows: Ints, holder: HolderPath | None, frame: int, needed_at: int
 ) -> str:
     """`rows` are the holder's tensors, `frame` is the peak's stack, and `needed_at` is the time of
     the steps' own peak."""
@@ -98,6 +98,6 @@ def is_loading(context: FindingContext, frame: int) -> bool:
     return bool(loads[stack_of(context.trace, frame)].any())
 
 
-def _holds_several_files(context: FindingContext, holder: Holder) -> bool:
+def _holds_several_files(context: FindingContext, holder: HolderPath) -> bool:
     """A state dict is one container of tensors, and several of them are containers in another."""
     return f"{ANY_ITEM}[" in holder.name or filling_line(context, holder) is not None

@@ -9,7 +9,7 @@ from memprof.analyses.devices import is_host, rows_on
 from memprof.analyses.findings import outside_fixes, phrases
 from memprof.analyses.findings.context import Finding, FindingContext
 from memprof.analyses.findings.filling import filling_line
-from memprof.analyses.findings.holders import Holder, holder_at, main_holder
+from memprof.analyses.findings.holders import HolderPath, holder_at, main_holder
 from memprof.analyses.findings.kind import FindingKind
 from memprof.analyses.scans import is_in_scan, is_scan
 from memprof.analyses.timeline import totals
@@ -145,7 +145,9 @@ def _holds_at_peak(context: FindingContext) -> Ints:
     return pick(own, scatter_max(holds.allocation[own], np.arange(len(own)), len(context.rows)))
 
 
-def _largest_group(context: FindingContext, rows: Ints, hold: Ints) -> tuple[Ints, Holder | None]:
+def _largest_group(
+    context: FindingContext, rows: Ints, hold: Ints
+) -> tuple[Ints, HolderPath | None]:
     """Returns the rows that one variable holds the most of, or that none holds."""
     holds = context.trace.holds
     group, first = group_ids(pick(holds.variable, hold[rows]), pick(holds.function, hold[rows]))
@@ -184,7 +186,7 @@ def _when(context: FindingContext, passes: Ints) -> str:
     return f"in the script's step {step}, outside its usual work, "
 
 
-def _describe(context: FindingContext, rows: Ints, holder: Holder | None) -> str:
+def _describe(context: FindingContext, rows: Ints, holder: HolderPath | None) -> str:
     size, shown = format_size(context.size(rows)), context.representative(rows)
     if holder is None and context.rows.shape[shown] == NONE:
         return f"{size} has no known holder, as that line's temporaries have none."

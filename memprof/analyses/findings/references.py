@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from memprof.analyses.findings.call_stack import CallStack
-from memprof.analyses.findings.holders import Holder, holder_at
+from memprof.analyses.findings.holders import HolderPath, holder_at
 from memprof.text import listed
 from memprof.trace import BEFORE, NEVER, NONE, HoldKind, Ints, pick
 from memprof.trace.columns import group_ids, mask_of, scatter_max, scatter_min
@@ -17,7 +17,7 @@ NOTEBOOK_KINDS = (ReferrerKind.CELL_OUTPUT, ReferrerKind.LAST_ERROR)
 class References(NamedTuple):
     # Each variable, with its known paths. A search names only the shortest path to each object, so
     # a second name for a container has none.
-    paths: dict[Referrer, list[Holder]]
+    paths: dict[Referrer, list[HolderPath]]
     uncertain: frozenset[Referrer] = frozenset()  # those that were gone again at the next search
     has_cycle: bool = False
 
@@ -50,7 +50,7 @@ def references_to(stack: CallStack, rows: Ints, hold: Ints) -> References:
     run_at = run_at[holds.allocation[chosen]]
     has_left_graph = (holds.time[chosen] < run_at) & (run_at <= stack.time)
     _, distinct = group_ids(holds.name[chosen], holds.referrers[chosen], is_certain, has_left_graph)
-    paths: dict[Referrer, list[Holder]] = {}
+    paths: dict[Referrer, list[HolderPath]] = {}
     certain, has_cycle = set(), False
     for at in np.sort(distinct).tolist():
         holder = holder_at(context, int(chosen[at]))
@@ -64,7 +64,7 @@ def references_to(stack: CallStack, rows: Ints, hold: Ints) -> References:
     return References(paths, frozenset(paths.keys() - certain if certain else ()), has_cycle)
 
 
-def also_held_by(references: References, holder: Holder) -> str:
+def also_held_by(references: References, holder: HolderPath) -> str:
     """Returns a sentence that names the holders other than `holder`, or an empty string."""
     others = [
         each.name

@@ -12,7 +12,7 @@ from memprof.analyses.findings.call_stack import CallStack
 from memprof.analyses.findings.context import Finding, FindingContext, Release
 from memprof.analyses.findings.deletion import Fix
 from memprof.analyses.findings.holders import (
-    Holder,
+    HolderPath,
     holder_keys,
     is_held_as,
     is_held_via,
@@ -116,7 +116,7 @@ def _iterations_since_use(context: FindingContext) -> Ints:
 def _finding(
     stack: CallStack,
     own: Ints,
-    holder: Holder,
+    holder: HolderPath,
     references: References,
     fix: Fix,
     is_never_used: bool,
@@ -145,7 +145,7 @@ def _finding(
     )
 
 
-def _common_holder(context: FindingContext, own: Ints) -> Holder:
+def _common_holder(context: FindingContext, own: Ints) -> HolderPath:
     """Returns the main holder, shortened to the expression that all of `own` start with."""
     holder, holds = main_holder(context, own), context.trace.holds
     assert holder

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from memprof.analyses.findings import liveness
 from memprof.analyses.findings.call_stack import RunningFunction
-from memprof.analyses.findings.holders import Holder
+from memprof.analyses.findings.holders import HolderPath
 from memprof.analyses.findings.script_edits import Action, ScriptEdit
 from memprof.trace.control_flow import ANY_NAME, ENTRY, Insertion, Scope
 from memprof.trace.names import ANY_ITEM
@@ -61,7 +61,7 @@ class Drop(NamedTuple):
 
 
 def choose(
-    function: RunningFunction, variables: dict[str, list[Holder]], used_at: int | None
+    function: RunningFunction, variables: dict[str, list[HolderPath]], used_at: int | None
 ) -> Drop | None:
     """Returns the earliest safe line between the node `used_at` and the running statement that
     drops all of `variables`, or None. Each comes with its known paths to the tensors."""
@@ -82,7 +82,7 @@ def choose(
 
 
 def blocking_reads(
-    function: RunningFunction, variable: str, paths: list[Holder]
+    function: RunningFunction, variable: str, paths: list[HolderPath]
 ) -> dict[str, int | str]:
     """Returns the reads, each with its line, for which `variable` must still lead to the tensors
     while the current statement runs."""
@@ -107,7 +107,7 @@ def _captured(scope: Scope, variable: str) -> dict[str, int | str]:
     return {name: line for name, line in scope.captured.items() if name in (variable, ANY_NAME)}
 
 
-def _method(scope: Scope, at: int, variable: str, paths: list[Holder]) -> Method | None:
+def _method(scope: Scope, at: int, variable: str, paths: list[HolderPath]) -> Method | None:
     if _captured(scope, variable):
         return None
     if not (reads := liveness.later_reads(scope, at, variable)):
@@ -125,11 +125,11 @@ def _method(scope: Scope, at: int, variable: str, paths: list[Holder]) -> Method
     return Method.KEEP_FIELDS if liveness.can_delete(scope, at, variable) else None
 
 
-def _first_steps(paths: list[Holder]) -> set[str]:
+def _first_steps(paths: list[HolderPath]) -> set[str]:
     return {_FIRST_STEP.findall(each.expression.removeprefix(each.variable))[0] for each in paths}
 
 
-def _is_other_field(read: str, paths: list[Holder]) -> bool:
+def _is_other_field(read: str, paths: list[HolderPath]) -> bool:
     """Whether `read` is a field, key or index that none of `paths` starts with. A model output has
     its fields as items too, so both must be written the same way."""
     step = read.removeprefix(liveness.variable_of(read))
@@ -143,7 +143,7 @@ def _notation(step: str) -> tuple[bool, bool]:
     return step.startswith("."), step.startswith("['")
 
 
-def _statement(methods: dict[str, Method | None], paths: dict[str, list[Holder]]) -> str:
+def _statement(methods: dict[str, Method | None], paths: dict[str, list[HolderPath]]) -> str:
     def having(*wanted: Method) -> list[str]:
         return [name for name, method in methods.items() if method in wanted]
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from functools import cached_property
 from typing import NamedTuple
 
-from memprof.allocator.caching import SHARED_SEGMENT, SMALL_SEGMENT, round_up
+from memprof.allocator.caching import SHARED_SEGMENT, SMALL_SEGMENT
 from memprof.allocator.gpus import usual_context
 from memprof.analyses.peak import Peak, find_peak
 from memprof.analyses.timeline import totals
@@ -16,7 +16,7 @@ from memprof.predict.changes.first_step import as_later_step
 from memprof.predict.step import Step, build_step
 from memprof.predict.step.allocators import AllocatorReplay
 from memprof.trace import progress
-from memprof.units import is_significant
+from memprof.units import is_significant, round_up
 
 _RESERVED_DIVISOR = 20  # predictions of reserved memory are often a few percent off
 

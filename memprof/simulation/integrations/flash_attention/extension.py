@@ -10,6 +10,7 @@ from torch import Tensor
 
 from memprof.simulation import locations
 from memprof.simulation.device import Device
+from memprof.units import round_up
 
 _BLOCK = 128  # rows
 _MAX_WIDTH = 256
@@ -33,7 +34,7 @@ class Extension:
     def bwd(self, *arguments: Any) -> list[Tensor]:
         query, gradients, rest = arguments[1], arguments[6:9], arguments[9:]
         batch, length = query.shape[:2]
-        rows = batch * _round_up(length, _BLOCK)
+        rows = batch * round_up(length, _BLOCK)
         return self._backward(query, gradients, batch, rows, rest[_DETERMINISTIC])
 
     def varlen_bwd(self, *arguments: Any) -> list[Tensor]:
@@ -56,7 +57,7 @@ class Extension:
         value's gradients are held for every head before they are summed."""
         heads, width = query.shape[-2:]
         copies = -(-self._device.gpu.multiprocessors // (batch * heads)) if is_exact else 1
-        padded = _round_up(width, 32 if width <= 128 else 64)
+        padded = round_up(width, 32 if width <= 128 else 64)
         row_sums = query.new_empty(heads, rows, dtype=torch.float32)
         scratch = [query.new_empty(copies, rows, heads, padded, dtype=torch.float32)]
         scratch += (
@@ -96,7 +97,3 @@ def forward_results(query: Tensor) -> list[Tensor]:
         query.new_empty(0),
         query.new_empty(2, dtype=torch.int64),
     ]
-
-
-def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
