@@ -54,7 +54,8 @@ def run_peak(recorded: Peak) -> int:
 def require_categories(limits: Mapping[str, int], own_labels: list[str]) -> None:
     known = list(dict.fromkeys([*map(str, Category), *own_labels]))
     if unknown := [name for name in limits if name not in (TOTAL, *known)]:
-        raise InputError(f"{unknown[0]!r} is not a category. Use one of: {', '.join(known)}.")
+        hint = " Weights are 'parameter'." * unknown[0].lower().startswith("weight")
+        raise InputError(f"{unknown[0]!r} is not a category.{hint} Use one of: {', '.join(known)}.")
 
 
 def without_unused_preexisting(table: AllocationTable) -> AllocationTable:

@@ -1,7 +1,8 @@
 """Grouping rows by the public columns."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,22 @@ COLUMNS = {
     "caller": "caller",
 }
 NUMBERS = {"bytes", "start_ns", "end_ns", "tensor_id", "allocation_id", "step", "node"}
+# Other words for a column, such as those that summaries and explanations show.
+_SHOWN_AS = {
+    "line": "source",
+    "top lines": "source",
+    "source line": "source",
+    "called from": "caller",
+    "top modules": "module",
+    "layer": "module",
+    "operator": "op",
+    "size": "bytes",
+    "tensor": "shape",
+    "largest tensors": "shape",
+    "held by": "holder",
+    "saved for": "saved_for_backward",
+    "id": "allocation_id",
+}
 
 
 @dataclass(frozen=True)
@@ -59,7 +76,10 @@ class Grouping:
         columns = tuple(by) if isinstance(by, list | tuple) else (by,)
         for column in columns or (None,):
             if not isinstance(column, str) or column not in COLUMNS:
-                raise InputError(f"Cannot group by {column!r}. Use one of: {', '.join(COLUMNS)}.")
+                raise InputError(
+                    f"Cannot group by {column!r}. {suggest_column(column)}"
+                    f"Use one of: {', '.join(COLUMNS)}."
+                )
         if depth is not None and (not isinstance(depth, int | np.integer) or depth < 1):
             raise InputError(f"depth is the number of parts of a module's name, not {depth!r}.")
         return cls(tuple(map(str, columns)), depth, fold)
@@ -95,6 +115,14 @@ class Grouping:
 
 
 BY_CATEGORY = Grouping(("category",))
+
+
+def suggest_column(word: object, accepted: Collection[str] = COLUMNS) -> str:
+    """Returns a sentence that names the column which `word` seems to mean, or an empty string."""
+    meanings = {name: name for name in COLUMNS} | _SHOWN_AS
+    near = get_close_matches(word.lower(), meanings, 1, 0.75) if isinstance(word, str) else []
+    column = meanings[near[0]] if near else None
+    return f"Did you mean {column!r}? " if column in accepted else ""
 
 
 def module_label(name: str, depth: int | None, fold: bool) -> str:

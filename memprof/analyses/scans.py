@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from memprof.inference import Rows
+from memprof.inference import AllocationTable, Rows
 from memprof.trace import Ints, Mask, Trace
 from memprof.trace.columns import mask_of
 
@@ -15,6 +15,17 @@ def is_scan(trace: Trace) -> Mask:
 
 def is_in_scan(trace: Trace, time: int) -> bool:
     return bool(is_scan(trace)[trace.gaps.window_at(np.array([time]))[0]])
+
+
+def is_one_scan(table: AllocationTable) -> bool:
+    """Whether a table covers only one scan, which has a moment but no duration."""
+    first, last = table.trace.gaps.window_at(np.array([table.start, table.end - 1])).tolist()
+    return first == last and is_in_scan(table.trace, table.start)
+
+
+def has_clock(table: AllocationTable) -> bool:
+    """Whether the differences between a table's times are real durations."""
+    return table.trace.has_clock and not is_one_scan(table)
 
 
 def window_ends(trace: Trace) -> Ints:

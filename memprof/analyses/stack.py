@@ -12,6 +12,7 @@ from memprof.analyses.evidence import require_times
 from memprof.analyses.gap_compression import by_events, with_compressed_gaps
 from memprof.analyses.groups import Grouping
 from memprof.analyses.peak import has_step_numbers
+from memprof.analyses.scans import has_clock, is_one_scan
 from memprof.analyses.timeline import CHART_BINS, levels, thin, totals
 from memprof.inference import AllocationTable
 from memprof.trace import Gaps, Ints, Spans
@@ -40,6 +41,7 @@ class Stack:
     is_predicted: bool
     is_simulated: bool
     has_clock: bool
+    is_one_scan: bool
     shows_capacity: bool = False  # whether the y axis reaches it
 
     @property
@@ -143,5 +145,6 @@ def _stack(
         counts_events=counts_events,
         is_predicted=table.prediction is not None,
         is_simulated=table.is_simulated,
-        has_clock=table.trace.has_clock,
+        has_clock=has_clock(original),
+        is_one_scan=is_one_scan(original),
     )

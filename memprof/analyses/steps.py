@@ -8,6 +8,7 @@ from memprof.analyses.devices import choose, rows_on
 from memprof.analyses.evidence import require_times
 from memprof.analyses.gap_compression import unrecorded
 from memprof.analyses.peak import phases_at
+from memprof.analyses.scans import is_scan
 from memprof.analyses.timeline import totals
 from memprof.inference import AllocationTable
 from memprof.trace import NEVER, NONE, pick
@@ -29,13 +30,14 @@ def step_table(table: AllocationTable, device: object = None) -> pd.DataFrame:
     peak = np.array([low + level[low:high].argmax() for low, high in bounds], np.int64)
     numbers = table.trace.steps.number
     in_script = pick(numbers, np.where(steps.name < len(numbers), steps.name, NONE))
+    is_scanned = is_scan(table.trace)[table.trace.gaps.window_at(steps.start)]
     columns = {
         "peak_bytes": level[peak],
         "phase": pd.array(phases_at(table, rows, np.maximum(time[peak], steps.start)), TEXT),
         "start_bytes": level[first - 1],
         "end_bytes": level[last - 1],
         "duration_ns": pd.arrays.IntegerArray(
-            end - steps.start, np.full(len(steps), not table.trace.has_clock)
+            end - steps.start, is_scanned | (not table.trace.has_clock)
         ),
         "script_step": pd.arrays.IntegerArray(in_script, in_script == NONE),
         "start_ns": steps.start,

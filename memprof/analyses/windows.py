@@ -169,7 +169,14 @@ def _intervals(
     known = table.steps.name.tolist()
     if steps is not None and (not steps or not set(steps) <= set(known)):
         listed = f"{known[0]} to {known[-1]}" if len(known) > 1 else str(known[0])
-        raise InputError(f"There is no step {steps}. This profile's steps are: {listed}.")
+        hints = [
+            f" The script's step {number} is step {here} here."
+            for here, number in enumerate(table.trace.steps.number.tolist())
+            if number in steps and number not in known and number >= 0 and here in known
+        ]
+        raise InputError(
+            f"There is no step {steps}. This profile's steps are: {listed}.{''.join(hints[:3])}"
+        )
     chosen = table.steps.take(np.isin(table.steps.name, known if steps is None else steps))
     start, end = union(chosen.start, chosen.end)
     if scope is None:

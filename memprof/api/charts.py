@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from memprof.analyses.scans import has_clock
 from memprof.analyses.stack import Stack, stacks
 from memprof.errors import InputError
 from memprof.inference import AllocationTable
@@ -44,7 +45,7 @@ class ChartRequest:
         if self.x not in (None, "time", "events"):
             raise InputError(f"x is 'time' or 'events', not {self.x!r:.80}.")
         # A run without real times can share only an axis of events with other runs.
-        is_mixed = len(tables) > 1 and not all(table.trace.has_clock for table in tables)
+        is_mixed = len(tables) > 1 and not all(map(has_clock, tables))
         counts_events = self.x == "events" or (self.x is None and is_mixed)
         return stacks(tables, device, self.by, self.depth, self.fold, self.reserved, counts_events)
 

@@ -126,7 +126,8 @@ class MemoryProfile:
 
         - `peak_bytes`, `phase`: The step's peak, and the phase in which it came.
         - `start_bytes`, `end_bytes`: The memory in use at its first and its last moment.
-        - `duration_ns`: Without any unrecorded gap after it; missing without real times.
+        - `duration_ns`: Without any unrecorded gap after it. Missing without real times, and for a
+          step that is only a scan of the live tensors.
         - `script_step`: Its number among all of the script's steps, under `memprof run`.
         - `start_ns`, `end_ns`: On the clock of `timeline`.
 

@@ -12,6 +12,7 @@ from memprof.analyses.devices import choose, devices, failures_on
 from memprof.analyses.evidence import require_times
 from memprof.analyses.fragmentation import reserved_line
 from memprof.analyses.gap_compression import with_compressed_gaps
+from memprof.analyses.groups import suggest_column
 from memprof.analyses.modules import module_classes
 from memprof.analyses.peak import has_step_numbers
 from memprof.analyses.report_data import KIND_COLUMNS, digest
@@ -36,7 +37,10 @@ def page_of(
     if by is None:
         by = default_column([Run.of(table, choose(table, device))])
     if not isinstance(by, str) or by not in GROUPINGS:
-        raise InputError(f"The report groups by one of: {', '.join(GROUPINGS)}; not by {by!r}.")
+        raise InputError(
+            f"The report cannot group by {by!r}. {suggest_column(by, GROUPINGS)}"
+            f"It groups by one of: {', '.join(GROUPINGS)}."
+        )
     names, drawn = devices(table), with_compressed_gaps(table)
     phases, steps = drawn.phases, drawn.steps
     has_steps = has_step_numbers(table) and len(steps) <= _MAX_SPANS

@@ -17,8 +17,7 @@ from memprof.trace.columns import mask_of, scatter_max
 def may_hide_kept_tensors(run: RunIndex) -> bool:
     """Whether the profiler recorded inputs, but the trace has only their shapes, and so cannot
     identify the tensors that the profiler kept."""
-    trace = run.trace
-    return not trace.has(Evidence.LIVE_PROCESS) and bool((trace.ops.shapes >= 0).any())
+    return not run.has_tensor_ids and bool((run.trace.ops.shapes >= 0).any())
 
 
 def maybe_kept_by_profiler(run: RunIndex) -> Mask:

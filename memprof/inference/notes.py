@@ -12,15 +12,13 @@ from memprof.inference.preexisting.estimate import PreexistingEstimate
 from memprof.inference.preexisting.untraced import untraced_notes
 from memprof.inference.table import Rows, level_at
 from memprof.semantics import trace_patterns
+from memprof.text import listed
 from memprof.trace import BEFORE, Affects, Category, Evidence, Ints, Mask, Note, Origin, Trace
 from memprof.units import format_size, is_significant
 
 _WITHOUT_HOLDERS = (
     "Findings leave out views, cycles and unused memory, since who holds each tensor was not "
-    "recorded. Use memprof.record() or `memprof run`."
-)
-_FEW_KINDS = (
-    "Findings cover only leaks, old gradients and key-value caches. For all, use memprof.record()."
+    "recorded."
 )
 _NO_STACKS = "This snapshot has no stacks, so it cannot tell forward from backward."
 _GRAPHS = (
@@ -56,21 +54,33 @@ def _devices(run: RunIndex, column: Ints) -> Iterator[tuple[str, Mask]]:
 def notes_on_labels(run: RunIndex, estimate: PreexistingEstimate, rows: Rows) -> Iterator[Note]:
     """Yields the notes about categories and preexisting memory, which do not affect leaks."""
     trace = run.trace
-    is_exported = trace.has(Evidence.ADDRESSES) and not trace.has(Evidence.LIVE_PROCESS)
+    is_inferred = trace.has(Evidence.ADDRESSES) and not run.has_tensor_ids
     lists_blocks = trace.has(Evidence.ALLOCATOR_HISTORY)
-    if is_exported:
-        text = f"This file has no tensor ids, so categories are inferred. {_FEW_KINDS}"
-        yield Note(text, Affects.BREAKDOWN)
-    elif trace.has(Evidence.TIMES) and not trace.has(Evidence.HOLDERS):
-        yield Note(_WITHOUT_HOLDERS if run.has_tensor_ids else _FEW_KINDS, Affects.BREAKDOWN)
+    if trace.has(Evidence.TIMES) and (text := _limits_of_findings(run)):
+        cause = "This trace has no tensor ids, so categories are inferred. " * is_inferred
+        yield Note(cause + text, Affects.BREAKDOWN)
     if lists_blocks and not len(trace.frames) and len(trace.ops):
         yield Note(_NO_STACKS, Affects.BREAKDOWN)
     if trace.has(Evidence.ADDRESSES) and not (lists_blocks or trace.has(Evidence.LIVE_SCAN)):
         yield from _preexisting_left_out(run, estimate, rows)
     if not len(trace.calls):
         yield from _weights_by_order(run, estimate, rows)
-    if is_exported:
+    if is_inferred:
         yield from _labelled_by_size(run, rows)
+
+
+def _limits_of_findings(run: RunIndex) -> str | None:
+    trace = run.trace
+    is_own_recording = trace.has(Evidence.LIVE_SCAN)  # only memprof's recorders make that scan
+    if not run.has_tensor_ids:
+        kinds = ["leaks", "old gradients", "key-value caches", "fragmentation"]
+        kinds += ["peaks outside the steps"] * trace.has(Evidence.LIVE_PROCESS)
+        remedy = "record_shapes=True" if is_own_recording else "memprof.record()"
+        return f"Findings cover only {listed(kinds)}. For all, use {remedy}."
+    if trace.has(Evidence.HOLDERS):
+        return None
+    remedy = "Record it again." if is_own_recording else "Use memprof.record() or `memprof run`."
+    return f"{_WITHOUT_HOLDERS} {remedy}"
 
 
 def _preexisting_left_out(

@@ -70,7 +70,7 @@ _DESCRIPTIONS: dict[str, dict[str, str]] = {
         Phase.OTHER: "made outside forward, backward and the optimizer step",
     },
 }
-_NO_HOLDERS = {MISSING: "this recording has no holders; memprof.record() and memprof run find them"}
+_NO_HOLDERS = {MISSING: "this recording has no holders; record it again with memprof to find them"}
 _NO_MODULES = (
     "This trace has no module names. Snapshots, timeline files, traces without with_stack=True "
     "and runs that call no module lack them. memprof.record() and `memprof run` record them."

@@ -47,6 +47,29 @@ def test_steps_agree_with_the_timeline_and_with_windows(sample):
     assert failed.steps["duration_ns"][2] < 2 * failed.steps["duration_ns"][1]  # without its gap
 
 
+def test_a_scanned_step_has_no_duration():
+    profile = memprof.load(ROOT / "data" / "gpu-late-failure.memprof")
+    assert profile.steps["duration_ns"].isna().tolist() == [False, False, False, True]
+    assert "2 ns" not in repr(profile.steps)
+    scan, recorded = (profile.window(step=each).plot() for each in (3, 2))
+    assert (scan.get_xlabel(), len(scan.get_xticks())) == ("One moment only", 0)
+    assert recorded.get_xlabel().startswith("Time (ms)")
+    with pytest.raises(memprof.MemprofError, match="script's step 20 is step 3 here"):
+        profile.window(step=20)
+
+
+def test_a_word_of_the_summary_leads_to_its_column(sample, tmp_path):
+    words = {"line": "source", "top lines": "source", "modules": "module", "called from": "caller"}
+    for word, column in (words | {"size": "bytes", "input shapes": "input_shapes"}).items():
+        with pytest.raises(memprof.MemprofError, match=f"Did you mean '{column}'"):
+            sample.peak().by(word)
+        assert sample.peak().by(column).sum() == sample.peak().bytes
+    with pytest.raises(memprof.MemprofError, match="Did you mean 'source'"):
+        sample.save(tmp_path / "page.html", by="lines")
+    with pytest.raises(memprof.MemprofError, match=r"'colour'\. Use one of"):
+        sample.usage("colour")
+
+
 def test_negative_steps_count_from_the_end(sample, tmp_path):
     assert sample.window(step=[-1, -4]).steps.index.tolist() == [0, 3]
     sample.window(step=[1, 2]).window(step=-1, phase="forward").save(tmp_path / "a.memprof")

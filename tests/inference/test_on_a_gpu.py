@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+import memprof
 from tests.support import GIB
 from tests.support.gpu import on_gpu
 from tests.support.runs import nbytes
@@ -125,3 +126,23 @@ def test_what_was_made_just_before_a_failure(tmp_path, source, place):
         assert alive["gradient"] == pytest.approx(nbytes(model[2:].parameters()), abs=512)
     if place == "update":
         assert [alive["gradient"], alive["optimizer_state"]] == [size, 2 * size]
+
+
+@on_gpu
+def test_a_profiler_without_shapes_or_stacks_counts_weights_by_their_gradients():
+    model, x = net().cuda(), torch.ones(48, 256).cuda()
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step():
+        model(x).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step()
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        step()
+    sizes, weights = (
+        memprof.categorize(profiler, strict=False).peak().by(),
+        nbytes(model.parameters()),
+    )
+    assert (sizes["parameter"], sizes["optimizer_state"]) == (weights, 2 * weights)

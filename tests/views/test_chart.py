@@ -161,6 +161,26 @@ def test_a_resized_figure_is_fitted_again(sample):
     assert ax.get_ylim() == pytest.approx(direct.get_ylim())
 
 
+@pytest.mark.parametrize("sizes", [((10, 4.4), (3.3, 2.6)), ((3.3, 2.6), (10, 4.4))])
+def test_resized_bars_are_fitted_again(sample, sizes):
+    runs = {f"with_activation_checkpointing_{each}": sample for each in range(3)}
+    (ax,), (direct,) = (memprof.plot(runs, kind="peak", figsize=each).axes for each in sizes)
+
+    def look(ax):
+        texts = *ax.get_xticklabels(), *ax.texts, *ax.get_legend().get_texts(), ax.yaxis.label
+        return [(each.get_text(), each.get_rotation(), each.get_fontsize()) for each in texts]
+
+    assert look(ax) != look(direct)
+    ax.figure.set_size_inches(sizes[1])
+    ax.figure.savefig(io.BytesIO(), format="svg")
+    assert [each[:2] for each in look(ax)] == [each[:2] for each in look(direct)]
+    assert ax.get_ylim() == pytest.approx(direct.get_ylim(), rel=0.02)
+    ax.set_xticks(range(3), "abc")
+    ax.figure.set_size_inches(sizes[0])
+    ax.figure.draw_without_rendering()
+    assert [each.get_text() for each in ax.get_xticklabels()] == ["a", "b", "c"]
+
+
 def test_the_legend_makes_room_for_a_later_twin_axis(sample):
     ax = sample.plot()
     twin = ax.twinx()

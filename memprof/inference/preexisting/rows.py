@@ -80,7 +80,8 @@ def _estimated(
     has_shapes = has_input_shapes(run)
     # Block sizes are weaker evidence than shapes, and may only divide up an allocator's total.
     has_sizes = run.trace.has(Evidence.OPERATORS) and room < NEVER
-    has_sizes &= not run.trace.has(Evidence.LIVE_PROCESS)
+    # With tensor ids or a live-tensor scan, the weights have rows already.
+    has_sizes &= not run.has_tensor_ids and not run.trace.has(Evidence.LIVE_SCAN)
     if not (has_shapes or has_sizes):
         return Rows.of()
 

@@ -17,10 +17,11 @@ from matplotlib.patches import Patch
 
 from memprof.units import fitting_unit
 from memprof.views.charts import legend, space, style, timeline
+from memprof.views.charts.fit import Fit
 from memprof.views.charts.legend import Entry
 from memprof.views.charts.marks import keep_below_top, peak_text
 from memprof.views.charts.options import Options, Unit
-from memprof.views.charts.scale import EVENTS, Chart, Y, add_chart, in_shared_unit
+from memprof.views.charts.scale import EVENTS, Chart, X, Y, add_chart, in_shared_unit
 from memprof.views.charts.style import LITERAL_TEXT, MIN_FONT_SIZE, Theme
 from memprof.views.document import printable, shortened
 
@@ -68,26 +69,49 @@ def draw_peaks(stacks: Mapping[str, Stack], ax: Axes, options: Options) -> None:
     options = in_shared_unit(chart, options)
     entries = _bars(runs, chart, theme, options)
     entries[:0] = _capacities(runs, chart, theme, options)
-    space.widen_margins(ax)
-    width, height = space.axes_size(ax)
-    taken = 0.0
-    if options.legend and entries:
-        title = None if runs[0].by == ("category",) else f"By {' and '.join(runs[0].by)}"
-        layout = legend.choose_layout(ax, entries, title, options.legend)
-        drawn, taken = legend.draw(ax, layout), layout.height
-        width -= drawn.get_window_extent().width * 72 / ax.figure.dpi * layout.is_beside
-    taken += _totals(runs, chart, theme, options, width / len(runs))
-    devices = {each.device for each in runs}
-    height -= _name_bars(list(stacks), ax, width / len(runs))
-
-    headroom = min(taken / max(height, 1), timeline.MAX_HEADROOM)
-    chart.set_extent(len(runs) - 0.45, highest / (1 - headroom), start=-0.55)
-    where = f" on {style.escaped(printable(runs[0].device))}" * (len(devices) == 1)
-    labels = [f"{text} ({{unit}})" for text in (f"Peak memory{where}", "Peak memory", "Peak")]
-    chart.axis_labels[Y] = timeline.longest_that_fits(labels, height)
-    ax.set_ylabel(chart.axis_label(Y))
+    ax.xaxis.grid(False)
+    _BarFit(chart, stacks, entries, options).draw()
     if options.title is not None:
         ax.set_title(options.title, **style.title_style(options.title))
+
+
+class _BarFit(Fit):
+    def __init__(
+        self, chart: Chart, stacks: Mapping[str, Stack], entries: list[Entry], options: Options
+    ) -> None:
+        super().__init__(chart, entries, options)
+        self._names, self._runs = list(stacks), list(stacks.values())
+        self._tick_labels: list[tuple[object, ...]] | None = None  # as last drawn
+
+    def draw(self, axes_to_label: Sequence[int] = (X, Y)) -> list[Entry]:
+        chart, runs, options, ax = self._chart, self._runs, self._options, self._chart.ax
+        space.widen_margins(ax)
+        width, height = space.axes_size(ax)
+        taken = 0.0
+        if options.legend and self._entries:
+            title = None if runs[0].by == ("category",) else f"By {' and '.join(runs[0].by)}"
+            layout = legend.choose_layout(ax, self._entries, title, options.legend)
+            self._legend, taken = legend.draw(ax, layout), layout.height
+            width -= self._legend.get_window_extent().width * 72 / ax.figure.dpi * layout.is_beside
+        taken += _totals(runs, chart, Theme.of(ax, ax.figure), options, width / len(runs))
+        if self._tick_labels in (None, _tick_labels(ax)):  # else they are the user's own
+            height -= _name_bars(self._names, ax, width / len(runs))
+            self._tick_labels = _tick_labels(ax)
+
+        headroom = min(taken / max(height, 1), timeline.MAX_HEADROOM)
+        highest = max(each.top for each in runs)
+        chart.set_extent(len(runs) - 0.45, highest / (1 - headroom), start=-0.55)
+        devices = {each.device for each in runs}
+        where = f" on {style.escaped(printable(runs[0].device))}" * (len(devices) == 1)
+        labels = [f"{text} ({{unit}})" for text in (f"Peak memory{where}", "Peak memory", "Peak")]
+        chart.axis_labels[Y] = timeline.longest_that_fits(labels, height)
+        if Y in axes_to_label:
+            ax.yaxis.label.set_text(chart.axis_label(Y))
+        return self._entries
+
+
+def _tick_labels(ax: Axes) -> list[tuple[object, ...]]:
+    return [(t.get_text(), t.get_rotation(), t.get_fontsize()) for t in ax.get_xticklabels()]
 
 
 def _bars(runs: Sequence[Stack], chart: Chart, theme: Theme, options: Options) -> list[Entry]:
@@ -158,12 +182,12 @@ def _name_bars(names: Sequence[str], ax: Axes, room: float) -> float:
     """Labels the bars, and returns the points that this takes beyond one line."""
     largest = style.font_size("xtick.labelsize")
     texts = [_name(name, 60) for name in names]
-    ax.xaxis.grid(False)
     for size in largest, 0.85 * largest, 0.7 * largest:
         wrapped = [_wrapped(text, size, room) for text in texts]
         breaks = max(text.count("\n") for text in wrapped)
         if breaks < 3 and all(style.text_width(text, size) <= room for text in wrapped):
-            ax.set_xticks(range(len(names)), wrapped, fontsize=size, **LITERAL_TEXT)
+            level: dict[str, Any] = {"rotation": 0, "ha": "center", "rotation_mode": "default"}
+            ax.set_xticks(range(len(names)), wrapped, fontsize=size, **level, **LITERAL_TEXT)
             return 1.2 * size * max(breaks - 1, 0)
     texts = [shortened(text, 30) for text in texts]
     tilt: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib import rc_context, rcParams
 from matplotlib.axes import Axes
 from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 
 from memprof.units import fitting_time_unit, fitting_unit
 from memprof.views.charts import legend, space, style
+from memprof.views.charts.fit import Fit
 from memprof.views.charts.legend import Entry
 from memprof.views.charts.marks import Marks
 from memprof.views.charts.options import Options, Unit
@@ -28,7 +27,6 @@ if TYPE_CHECKING:
 
 VISIBLE_SHARE = 0.01  # of the peak; a thinner area cannot be seen
 MAX_HEADROOM = 0.7  # of the axes
-_SETTINGS = ("font.", "text.", "legend.", "hatch.", "axes.label", "xtick.label", "ytick.label")
 _PLAIN: dict[str, Any] = {"marker": "", "linestyle": "-"}  # a style's cycle may set either
 
 
@@ -50,21 +48,15 @@ def draw(stack: Stack, ax: Axes, options: Options) -> list[Entry]:
             ax.set_xticks([])
     if options.title is not None:
         ax.set_title(options.title, **style.title_style(options.title))
-    fit = _Fit(chart, stack, entries, options)
-    chart.refit = fit.again
-    return fit.draw()
+    return _TimelineFit(chart, stack, entries, options).draw()
 
 
-class _Fit:
-    """Draws all that depends on the size of the axes: the marks, the legend and the axis labels."""
-
+class _TimelineFit(Fit):
     def __init__(self, chart: Chart, stack: Stack, entries: list[Entry], options: Options) -> None:
-        self._chart, self._stack, self._entries, self._options = chart, stack, entries, options
-        self._legend: Legend | None = None
-        self._settings: Any = {k: rcParams[k] for k in rcParams if k.startswith(_SETTINGS)}
+        super().__init__(chart, entries, options)
+        self._stack = stack
 
     def draw(self, axes_to_label: Sequence[int] = (X, Y)) -> list[Entry]:
-        """Returns the entries of the legend."""
         chart, stack, options, ax = self._chart, self._stack, self._options, self._chart.ax
         space.widen_margins(ax)
         marks = Marks(chart, stack, Theme.of(ax, ax.figure))
@@ -88,19 +80,6 @@ class _Fit:
         for axis in axes_to_label:
             (ax.xaxis, ax.yaxis)[axis].label.set_text(chart.axis_label(axis))
         return entries
-
-    def again(self) -> None:
-        """Draws it again in the original style. A legend or label of the user's own stays."""
-        chart, ax = self._chart, self._chart.ax
-        for artist in chart.marks:
-            if artist.axes is not None:
-                artist.remove()
-        chart.marks, chart.adjustments = [], []
-        if ax.get_legend() is not self._legend:
-            self._options = replace(self._options, legend=False)
-        labels = ax.get_xlabel(), ax.get_ylabel()
-        with rc_context(self._settings):
-            self.draw([axis for axis in (X, Y) if labels[axis] == chart.axis_label(axis)])
 
 
 def legend_title(stack: Stack) -> str:
@@ -184,6 +163,8 @@ def _axis_labels(ax: Axes, stack: Stack) -> list[str]:
     across = [f"Time ({{unit}}){gaps}"]
     if stack.counts_events:
         across = [f"Allocations and frees{gaps}", f"Events{gaps}"]
+    elif stack.is_one_scan:
+        across = ["One moment only"]
     elif not stack.has_clock:
         brief = "Order of events" + " (simulated)" * stack.is_simulated
         across = [order_of_events(stack.is_simulated), brief]

@@ -3,12 +3,15 @@
 import json
 
 import pytest
+import torch
 
 import memprof
+from memprof.analyses.findings import KINDS
 from memprof.cli import main
 from tests.readers.test_snapshot import BACKWARD, FORWARD
 from tests.support import FILES, MIB, ROOT, SAMPLE, made
 from tests.support.made import entry, segment, snapshot
+from tests.support.runs import profiled
 
 
 def training(is_late):
@@ -39,6 +42,16 @@ def test_old_gradients_in_a_snapshot(tmp_path):
     assert early.findings().empty
     assert late.findings()[["kind", "bytes"]].to_numpy().tolist() == [["old_gradients", MIB]]
     assert repr(late).count("Findings cover only") == 1
+    possible = [name for name, kind in KINDS.items() if not kind.needs]
+    assert possible == ["kv_cache", "leak", "old_gradients", "fragmentation"]
+    assert "only leaks, old gradients, key-value caches and fragmentation." in " ".join(late.notes)
+
+
+def test_only_a_plain_profiler_is_told_to_use_memprofs_recorders():
+    plain = memprof.categorize(profiled(lambda: torch.ones(8).sum()))
+    for profile in (plain, memprof.load(ROOT / "data" / "gpu-run.memprof")):
+        (note,) = (each for each in profile.notes if "who holds each tensor" in each)
+        assert ("`memprof run`" in note) == (profile is plain)
 
 
 @pytest.mark.parametrize("name", ["gpu-training.memprof", "gpu-expandable.pickle.gz"])
