@@ -1,5 +1,7 @@
 """What only the graph can tell, on real runs."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -7,7 +9,7 @@ from torch.nn import functional as F
 
 import memprof
 from benchmarks.common import gpt2, plain_profiler
-from memprof.graph import flow_builder
+from memprof.graph import run_index
 from tests.support.runs import Net, profiled
 
 RECORDERS = pytest.mark.parametrize("recorder", [plain_profiler, memprof.record])
@@ -62,7 +64,15 @@ def test_bare_weights_have_their_pairs_and_lose_them_with_the_edges(update, monk
     activations = rows.index[rows["op"].isin(["aten::matmul", "aten::tanh"])]
     assert set(rows.loc[activations, "category"]) == {"activation"}
 
-    monkeypatch.setattr(flow_builder, "connect", lambda *edges: None)
+    flow = whole._whole.run_index.flow
+    no_edges = {
+        name: type(getattr(flow, name)).of()
+        for name in ("reads", "saves", "grad_fn", "runs", "feeds")
+    }
+    versions = flow.versions.replace(producer=-1)
+    monkeypatch.setattr(
+        run_index, "build_flow_graph", lambda *_: replace(flow, versions=versions, **no_edges)
+    )
     cut = memprof.categorize(prof)
     assert len(cut.parameters) == 3 and cut.parameters["gradient_key"].isna().all()
     assert not cut.parameters["optimizer_state_bytes"].any()
