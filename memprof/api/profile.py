@@ -469,7 +469,8 @@ class MemoryProfile:
         Example:
             >>> profile.explain(profile.peak().allocations.index[0])
         """
-        return results.Explanation._of(explain(self._table, allocation_id))
+        with progress_bar("Explaining"):
+            return results.Explanation._of(explain(self._table, allocation_id))
 
     def findings(self, device: Device = None) -> pd.DataFrame:
         """Finds avoidable memory, such as leaks and tensors that are kept after their last use.

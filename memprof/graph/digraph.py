@@ -13,13 +13,14 @@ import numpy as np
 
 from memprof.graph.bulk import Builder, take_items
 from memprof.graph.flow import FlowGraph, Versions
-from memprof.trace import NONE, Ints, TensorKey, Trace
+from memprof.trace import NONE, Ints, TensorKey, Trace, progress
 from memprof.trace.columns import mask_of
 from memprof.trace.gc_pause import gc_paused
 from memprof.trace.names import tensor_keys
 
 MADE, READ, WRITTEN, SAVED = "made", "read", "written", "saved"
 GRAD_FN, RUNS, FEEDS = "grad_fn", "runs", "feeds"
+_MANY_OPERATORS = 400_000  # from which building it can take seconds
 
 
 class UnexecutedNode(NamedTuple):
@@ -49,6 +50,7 @@ def tensors_of(trace: Trace, versions: Versions) -> list[Tensor]:
 
 class FlowDiGraph:
     def __init__(self, trace: Trace, flow: FlowGraph) -> None:
+        progress.report("building the graph", is_slow=flow.op_count >= _MANY_OPERATORS)
         with gc_paused():
             self.tensors = tensors_of(trace, flow.versions)
             builder = _build(flow, self.tensors)

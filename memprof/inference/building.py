@@ -36,7 +36,7 @@ from memprof.trace.gc_pause import gc_paused
 from memprof.trace.names import MODEL_ROLE
 from memprof.trace.shapes import view_bytes
 
-_MANY_OPERATORS = 400_000  # from which building the graph can take seconds
+_MANY_OPERATORS = 4_000_000  # from which building the graph can take seconds
 
 
 def build(trace: Trace, labelled: Collection[EstimatedRow] = ()) -> AllocationTable:
