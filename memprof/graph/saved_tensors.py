@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from memprof.graph.autograd import Autograd
-from memprof.graph.flow import FlowGraph, id_of
+from memprof.graph.flow import Reads
 from memprof.graph.lifetimes import Lifetimes
 from memprof.graph.matching import ops_named
 from memprof.graph.nested import Nested
@@ -54,7 +54,7 @@ def freed_by_backward(
 
 
 def saved_for_unexecuted_nodes(
-    trace: Trace, autograd: Autograd, lifetimes: Lifetimes, flow: FlowGraph
+    trace: Trace, autograd: Autograd, lifetimes: Lifetimes, reads: Reads
 ) -> tuple[Ints, Ints, Ints]:
     """Returns the allocations saved for nodes that never ran, the forward operator of each, and the
     operator that sees the saved version: the forward operator for an input, and the next one for a
@@ -64,26 +64,25 @@ def saved_for_unexecuted_nodes(
     need the tensor. And the tensor outlives everything computed from that operator, as the autograd
     graph does.
     """
-    unexecuted = _with_unexecuted_node(trace, autograd, flow)
+    unexecuted = _with_unexecuted_node(trace, autograd, reads)
     given, user = _inputs_needed(trace, unexecuted)
     result, maker = _results_needed(trace, unexecuted, lifetimes)
     allocation, forward = np.append(given, result), np.append(user, maker)
-    finder = np.append(user, maker + 1)
-    alive_until = _graph_alive_until(trace)[_branch_ends(trace, unexecuted, flow)[forward]]
-    lasts = trace.allocations.end[allocation] > alive_until
-    return allocation[lasts], forward[lasts], finder[lasts]
+    seen_by = np.append(user, maker + 1)
+    alive_until = _graph_alive_until(trace)[_last_dependents(trace, unexecuted, reads)[forward]]
+    is_saved = trace.allocations.end[allocation] > alive_until
+    return allocation[is_saved], forward[is_saved], seen_by[is_saved]
 
 
-def _with_unexecuted_node(trace: Trace, autograd: Autograd, flow: FlowGraph) -> Mask:
+def _with_unexecuted_node(trace: Trace, autograd: Autograd, reads: Reads) -> Mask:
     """Selects the forward operators that created a node which no backward pass ran."""
     ops, outside = trace.ops, autograd.node < 0
-    unexecuted = autograd.makes_node & outside & ~mask_of(autograd.forward, len(ops))
+    unexecuted = autograd.makes_node & outside & ~autograd.has_backward
     # Only the next operator's sequence number shows that an operator created a node. So the last
     # operator is judged by its inputs.
     for last in np.flatnonzero((ops.sequence >= 0) & outside)[-1:].tolist():
-        unexecuted[last] |= (
-            unexecuted[flow.producers_of(last)].any() and last not in autograd.forward
-        )
+        follows_one = pick(unexecuted, reads.producer[reads.reader == last], False).any()
+        unexecuted[last] |= follows_one and not autograd.has_backward[last]
     return unexecuted
 
 
@@ -107,11 +106,11 @@ def _results_needed(trace: Trace, unexecuted: Mask, lifetimes: Lifetimes) -> tup
     made = np.flatnonzero(pick(unexecuted, allocations.op, False) & ~lifetimes.is_scratch)
     made = made[np.argsort(allocations.end[made], kind="stable")]
     maker = allocations.op[made]
-    is_passed_on = mask_of(uses.allocation, len(allocations))[made]
+    is_used = mask_of(uses.allocation, len(allocations))[made]
     # If no output is used, the main result is the last to be freed: a tensor drops its graph first.
-    has_result = mask_of(np.append(maker[is_passed_on], uses.op[uses.writes > 0]), len(unexecuted))
+    has_result = mask_of(np.append(maker[is_used], uses.op[uses.writes > 0]), len(unexecuted))
     is_freed_last = mask_of(scatter_max(maker, np.arange(len(made)), len(unexecuted)), len(made))
-    is_auxiliary = ~is_passed_on & (has_result[maker] | ~is_freed_last)
+    is_auxiliary = ~is_used & (has_result[maker] | ~is_freed_last)
     saves_result = unexecuted & ops_named(trace, SAVES_RESULT)
     is_needed = is_auxiliary | saves_result[maker]
     in_place = saves_result[uses.op] & (uses.writes > 0)
@@ -130,21 +129,17 @@ def _graph_alive_until(trace: Trace) -> Ints:
     return np.where(results_end > next_start, np.maximum(next_start, ops.end), ops.end)
 
 
-def _branch_ends(trace: Trace, unexecuted: Mask, flow: FlowGraph) -> Ints:
+def _last_dependents(trace: Trace, unexecuted: Mask, reads: Reads) -> Ints:
     """For each operator with an unexecuted node, returns the last such operator that depends on
     it."""
-    is_unexecuted = unexecuted.tolist()
     # Running statistics pass from one forward pass to the next, and carry no autograd graph.
-    carries_graph = pick(unexecuted, trace.allocations.op, False).tolist()
-    end = [NONE] * len(unexecuted)
-
-    def unclaimed_makers(op: int) -> list[int]:
-        makers = flow.producers_of(op, lambda tensor: carries_graph[id_of(tensor)])
-        return [maker for maker in makers if is_unexecuted[maker] and end[maker] == NONE]
-
-    for last in reversed(np.flatnonzero(unexecuted).tolist()):
-        if end[last] == NONE:
-            end[last] = last
-            for _, op in flow.search(last, unclaimed_makers):
-                end[op] = last
+    carries_graph = pick(unexecuted, trace.allocations.op, False)[reads.allocation]
+    reads = reads.take(
+        carries_graph & unexecuted[reads.reader] & pick(unexecuted, reads.producer, False)
+    )
+    end = np.where(unexecuted, np.arange(len(unexecuted)), NONE).tolist()
+    for reader, producer in zip(
+        reads.reader[::-1].tolist(), reads.producer[::-1].tolist(), strict=True
+    ):
+        end[producer] = max(end[producer], end[reader])
     return np.array(end, np.int64)

@@ -9,14 +9,14 @@ from memprof.analyses.devices import is_host, rows_on
 from memprof.analyses.findings import outside_fixes, phrases
 from memprof.analyses.findings.context import Finding, FindingContext
 from memprof.analyses.findings.filling import filling_line
-from memprof.analyses.findings.holders import Holder, holder_at, main_holder
+from memprof.analyses.findings.holders import HolderPath, holder_at, main_holder
 from memprof.analyses.findings.kind import FindingKind
 from memprof.analyses.scans import is_in_scan, is_scan
 from memprof.analyses.timeline import totals
 from memprof.graph.phases import BACKWARD, FORWARD, OTHER
 from memprof.inference import alive_at
 from memprof.trace import NEVER, NONE, Evidence, Ints, Mask, pick
-from memprof.trace.columns import group_ids, mask_of, scatter_add, scatter_max
+from memprof.trace.columns import group_ids, scatter_add, scatter_max
 from memprof.trace.names import ANY_ITEM
 from memprof.trace.nesting import covered, union
 from memprof.units import format_size
@@ -53,7 +53,7 @@ def _passes(context: FindingContext) -> tuple[Ints, Ints]:
     """Returns the times of the model calls, backward passes and updates. A forward phase counts as
     a whole only if backward follows: otherwise it lasts to the end of its window."""
     spans, calls = context.run.phases.spans, context.passes
-    trains = np.append(spans.name[1:], OTHER)[: len(spans)] == BACKWARD
+    trains = context.run.phases.following(np.arange(len(spans))) == BACKWARD
     is_whole = trains | (not len(calls))
     spans = spans.take((spans.name != OTHER) & ((spans.name != FORWARD) | is_whole))
     return union(np.append(spans.start, calls.start), np.append(spans.end, calls.end))
@@ -118,7 +118,7 @@ def _is_in_a_training_step(context: FindingContext, frame: int, passes: Ints) ->
     if frame == NONE or not len(passes) or context.peak.time_ns < passes[0]:
         return False
     run, caller = context.run, context.run.places.frame_caller
-    trains = mask_of(run.autograd.forward, len(run.autograd.node)) | (run.autograd.node >= 0)
+    trains = run.autograd.has_backward | (run.autograd.node >= 0)
     return bool(
         caller[frame] >= 0 and caller[frame] in pick(caller, context.trace.ops.frame[trains])
     )
@@ -145,7 +145,9 @@ def _holds_at_peak(context: FindingContext) -> Ints:
     return pick(own, scatter_max(holds.allocation[own], np.arange(len(own)), len(context.rows)))
 
 
-def _largest_group(context: FindingContext, rows: Ints, hold: Ints) -> tuple[Ints, Holder | None]:
+def _largest_group(
+    context: FindingContext, rows: Ints, hold: Ints
+) -> tuple[Ints, HolderPath | None]:
     """Returns the rows that one variable holds the most of, or that none holds."""
     holds = context.trace.holds
     group, first = group_ids(pick(holds.variable, hold[rows]), pick(holds.function, hold[rows]))
@@ -184,7 +186,7 @@ def _when(context: FindingContext, passes: Ints) -> str:
     return f"in the script's step {step}, outside its usual work, "
 
 
-def _describe(context: FindingContext, rows: Ints, holder: Holder | None) -> str:
+def _describe(context: FindingContext, rows: Ints, holder: HolderPath | None) -> str:
     size, shown = format_size(context.size(rows)), context.representative(rows)
     if holder is None and context.rows.shape[shown] == NONE:
         return f"{size} has no known holder, as that line's temporaries have none."

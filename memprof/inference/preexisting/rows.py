@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike
 from memprof.graph.matching import ops_named
 from memprof.graph.phases import FORWARD
 from memprof.graph.run_index import RunIndex
+from memprof.inference.input_shapes import TensorShape, arguments, has_input_shapes
 from memprof.inference.preexisting.estimate import PreexistingEstimate, Weight
-from memprof.inference.shapes import TensorShape, arguments, has_input_shapes
 from memprof.inference.table import Rows, level_at
 from memprof.semantics import operators
 from memprof.trace import BEFORE, NEVER, NONE, Category, Evidence, Ints, Origin
@@ -80,7 +80,8 @@ def _estimated(
     has_shapes = has_input_shapes(run)
     # Block sizes are weaker evidence than shapes, and may only divide up an allocator's total.
     has_sizes = run.trace.has(Evidence.OPERATORS) and room < NEVER
-    has_sizes &= not run.trace.has(Evidence.LIVE_PROCESS)
+    # With tensor ids or a live-tensor scan, the weights have rows already.
+    has_sizes &= not run.has_tensor_ids and not run.trace.has(Evidence.LIVE_SCAN)
     if not (has_shapes or has_sizes):
         return Rows.of()
 

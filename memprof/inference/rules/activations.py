@@ -4,16 +4,13 @@ Weights, data and temporaries are labelled by now. So everything else that backw
 activation, and so is everything that a forward pass computes from them.
 """
 
-import numpy as np
-
-from memprof.graph.phases import BACKWARD, FORWARD, OTHER
+from memprof.graph.phases import BACKWARD, FORWARD
 from memprof.graph.run_index import RunIndex
 from memprof.inference.labels import Labels
 from memprof.inference.rules.fallback import between_passes
 from memprof.inference.rules.rule import Pass, Rule, RuleContext, Traces
 from memprof.inference.rules.weights import model_ops
-from memprof.trace import Category, Mask, Origin, pick
-from memprof.trace.columns import mask_of
+from memprof.trace import Category, Mask, Origin
 
 
 def _recomputed(context: RuleContext) -> Mask:
@@ -27,9 +24,8 @@ def _saved(context: RuleContext) -> Mask:
 def _computed_from_inputs(context: RuleContext) -> Mask:
     run, labels = context.run, context.labels
     model = model_ops(run, labels)
-    return _unlabelled_results(
-        context, _from_data(run, labels, model) | (model & (run.phases.of_op == FORWARD))
-    )
+    in_forward = model & (run.phases.of_op == FORWARD)
+    return run.flow.results_of(_from_data(run, labels, model) | in_forward)
 
 
 def _other_forward_results(context: RuleContext) -> Mask:
@@ -38,24 +34,18 @@ def _other_forward_results(context: RuleContext) -> Mask:
     run, allocations = context.run, context.run.trace.allocations
     has_no_maker: Mask = (allocations.op < 0) | (allocations.origin != Origin.REPORTED)
     has_no_maker &= run.lifetimes.phase == FORWARD
-    return _unlabelled_results(context, run.phases.of_op == FORWARD) | has_no_maker
+    return run.flow.results_of(run.phases.of_op == FORWARD) | has_no_maker
 
 
 def _double_backward_graph(context: RuleContext) -> Mask:
     run = context.run
-    return run.flow.results_of(run.nested.keeps_graph) & run.lifetimes.outlives_span
+    return run.flow.results_of(run.nested.creates_graph) & run.lifetimes.outlives_span
 
 
 def _computed_from_outputs(context: RuleContext) -> Mask:
     run = context.run
     after_forward = model_ops(run, context.labels) & (run.phases.of_op != FORWARD)
-    return _unlabelled_results(context, after_forward) & ~between_passes(context)
-
-
-def _unlabelled_results(context: RuleContext, ops: Mask) -> Mask:
-    """Like `FlowGraph.results_of`, but saves time by skipping operators with nothing to label."""
-    makers = mask_of(context.run.trace.allocations.op[context.labels.missing], len(ops))
-    return context.run.flow.results_of(ops & makers)
+    return run.flow.results_of(after_forward) & ~between_passes(context)
 
 
 def _from_data(run: RunIndex, labels: Labels, model: Mask) -> Mask:
@@ -64,9 +54,9 @@ def _from_data(run: RunIndex, labels: Labels, model: Mask) -> Mask:
     prepares = run.phases.forward_or_other() & ~model
     sources = labels.of(Category.INPUT, Category.BUFFER)
     descends: Mask = run.flow.dependents(sources, prepares)
-    is_ahead = descends & (run.phases.of_op != FORWARD)
-    if is_ahead.any():
-        descends = descends & (~is_ahead | run.flow.upstream(model, descends))
+    is_outside_forward = descends & (run.phases.of_op != FORWARD)
+    if is_outside_forward.any():
+        descends = descends & (~is_outside_forward | run.flow.upstream(model, descends))
     return descends
 
 
@@ -81,14 +71,14 @@ def _forward_without_ids(context: RuleContext) -> Mask:
     in_forward: Mask = run.lifetimes.phase == FORWARD
     if not len(run.trace.frames) or not run.phases.runs_model.any():
         return in_forward
-    next_phase = pick(np.append(run.phases.spans.name[1:], OTHER), run.lifetimes.span)
+    next_phase = run.phases.following(run.lifetimes.span)
     found: Mask = in_forward & ((next_phase == BACKWARD) | ~run.lifetimes.is_external)
     return found
 
 
 def _double_backward_without_ids(context: RuleContext) -> Mask:
     run = context.run
-    return run.usage.made_by(run.nested.keeps_graph) & run.lifetimes.outlives_span
+    return run.usage.made_by(run.nested.creates_graph) & run.lifetimes.outlives_span
 
 
 ACTIVATIONS = Pass(

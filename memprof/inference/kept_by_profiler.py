@@ -17,8 +17,7 @@ from memprof.trace.columns import mask_of, scatter_max
 def may_hide_kept_tensors(run: RunIndex) -> bool:
     """Whether the profiler recorded inputs, but the trace has only their shapes, and so cannot
     identify the tensors that the profiler kept."""
-    trace = run.trace
-    return not trace.has(Evidence.LIVE_PROCESS) and bool((trace.ops.shapes >= 0).any())
+    return not run.has_tensor_ids and bool((run.trace.ops.shapes >= 0).any())
 
 
 def maybe_kept_by_profiler(run: RunIndex) -> Mask:
@@ -30,8 +29,8 @@ def maybe_kept_by_profiler(run: RunIndex) -> Mask:
     is_from_transform |= pick(in_transform, trace.allocations.frame, False)
     is_wrapping = pick(in_transform, trace.ops.frame, False)
     if run.has_tensor_ids and is_wrapping.any():
-        # The live reader corrects these lifetimes, but an earlier version of memprof did not. In
-        # its files, most tensors that the transforms used are never freed, and have no holder.
+        # The reader may have corrected these lifetimes. If it did not, most tensors that the
+        # transforms used are never freed, and have no holder.
         is_used = run.usage.used_by(is_wrapping) & ~lifetimes.is_preexisting & ~lifetimes.is_scratch
         if 2 * (is_used & is_never_freed).sum() > is_used.sum():
             holds = trace.holds
