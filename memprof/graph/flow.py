@@ -1,4 +1,4 @@
-"""The data-flow graph as columns, and the queries that labelling and the findings put to it.
+"""The data-flow graph, and the queries that labelling and the findings put to it.
 
 A node is an operator (its row in the trace), a tensor version (its row in `Versions`), or the
 backward node of a forward operator that never ran. The edges are:
@@ -8,19 +8,24 @@ backward node of a forward operator that never ran. The edges are:
     forward operator -grad_fn-> backward node -runs-> an operator inside it
     backward node -feeds-> AccumulateGrad
 
-An operator reads only what earlier operators produced. So the order of the rows is a topological
-order, and one pass over the edges finds everything that depends on a set of operators.
-
-`digraph.py` has the same graph in networkx, for the paths that explain a label.
+The edges are stored as columns, which answer questions about an operator's own inputs and results.
+What depends on what is searched in a networkx graph of the operators, with an edge wherever one
+reads the result of another. `digraph.py` adds the tensors as nodes, for the paths that explain a
+label.
 """
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, repeat
 
+import networkx as nx
 import numpy as np
 
+from memprof.graph.bulk import Builder
 from memprof.trace import Ints, Mask, Table, pick
 from memprof.trace.columns import mask_of
+from memprof.trace.gc_pause import gc_paused
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,17 +99,18 @@ class FlowGraph:
 
     def downstream(self, ops: Mask, within: Mask | bool = True) -> Mask:
         """Selects `ops`, and every operator that depends on them through operators in `within`."""
-        return _reachable(ops, within, self.reads.producer, self.reads.reader)
+        return self._search(ops, within, self._operators.successors.__getitem__)
 
     def upstream(self, ops: Mask, within: Mask | bool = True) -> Mask:
         """Selects `ops`, and every operator that they depend on through operators in `within`."""
-        return _reachable(ops, within, self.reads.reader, self.reads.producer)
+        return self._search(ops, within, self._operators.predecessors.__getitem__)
 
     def gradient_sources(self, ops: Mask, within: Mask) -> Mask:
         """Like `upstream`, but an operator also depends on the backward node that runs it, whose
         kernels may read the incoming gradients without an operator."""
-        later = np.append(self.reads.reader, self.runs.head)
-        return _reachable(ops, within, later, np.append(self.reads.producer, self.runs.tail))
+        producers = self._operators.predecessors
+        node = dict(zip(self.runs.head.tolist(), self.runs.tail.tolist(), strict=True))
+        return self._search(ops, within, lambda op: (*producers[op], node.get(op, op)))
 
     def producers_of(self, op: int, allocations: Mask) -> list[int]:
         """Returns the operators that made or last wrote the inputs of `op` among `allocations`, in
@@ -122,6 +128,30 @@ class FlowGraph:
         versions = self.reads.version[self._reads_of(self._by_reader.rows(op), allocations)]
         readers = (self.reads.reader[self._by_version.rows(each)] for each in versions.tolist())
         return [each for own in readers for each in own.tolist() if each != op]
+
+    @cached_property
+    def _operators(self) -> Builder:
+        reads, builder = self.reads.take(self.reads.producer >= 0), Builder()
+        with gc_paused():
+            builder.add_nodes(range(self.op_count), repeat({}))
+            builder.add_edges(reads.producer, reads.reader, [{}] * len(reads))
+        return builder
+
+    def _search(
+        self, ops: Mask, within: Mask | bool, neighbours: Callable[[int], Iterable[int]]
+    ) -> Mask:
+        """Selects `ops`, and the operators in `within` that a breadth-first search reaches."""
+        if not (sources := np.flatnonzero(ops).tolist()):
+            return ops
+        first, may_enter = sources[0], (within & ~ops).tolist().__getitem__
+
+        # networkx searches from one source, so the first is given the neighbours of all.
+        def onward(op: int) -> Iterable[int]:
+            found = chain.from_iterable(map(neighbours, sources)) if op == first else neighbours(op)
+            return filter(may_enter, found)
+
+        edges = nx.generic_bfs_edges(self._operators.graph, first, onward)
+        return ops | mask_of(np.array([op for _, op in edges], np.int64), self.op_count)
 
     def _reads_of(self, rows: Ints, allocations: Mask) -> Ints:
         found: Ints = rows[allocations[self.reads.allocation[rows]]]
@@ -149,18 +179,3 @@ class _Index:
 
     def rows(self, value: int) -> Ints:
         return self._order[self._values.searchsorted(value) : self._values.searchsorted(value + 1)]
-
-
-def _reachable(ops: Mask, within: Mask | bool, source: Ints, target: Ints) -> Mask:
-    """Selects `ops`, and the operators in `within` that edges from `source` to `target` lead to.
-    Either all edges lead to a later operator, or all to an earlier one."""
-    if not ops.any():
-        return ops
-    is_usable = pick(ops | within, source, False) & pick(within & ~ops, target, False)
-    source, target = source[is_usable], target[is_usable]
-    order = np.argsort(source * np.sign(target - source), kind="stable")
-    reached = bytearray(ops.tobytes())
-    for near, far in zip(source[order].tolist(), target[order].tolist(), strict=True):
-        if reached[near]:
-            reached[far] = True
-    return np.frombuffer(reached, bool)

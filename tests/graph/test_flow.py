@@ -146,7 +146,7 @@ def test_a_search_finds_what_a_replay_of_the_program_finds(program, data):
 
 
 @pytest.mark.parametrize("file", [SAMPLE, FILES / "gpu-trainer.memprof"], ids=lambda f: f.stem)
-def test_searches_of_the_columns_find_what_networkx_finds(file):
+def test_searches_among_operators_find_what_the_graph_with_tensors_has(file):
     run = memprof.load(file)._whole.run_index
     flow, random = run.flow, np.random.default_rng(0)
     edges = list(run.digraph.graph.edges(data=True))
