@@ -47,10 +47,6 @@ class Outcome(NamedTuple):
     def holds(self):
         return abs(self.error) <= PEAK_TOLERANCE and self.results != "DIFFERENT"
 
-    @property
-    def is_as_stated(self):
-        return self.holds or (self.is_bound and self.error > 0 and self.results != "DIFFERENT")
-
 
 def run_script(path):
     """Runs a script from fixed seeds, and returns what it printed."""
@@ -128,7 +124,7 @@ def main(names):
         sizes = f"{found.predicted / 2**20:.2f} | {found.peak / 2**20:.2f}"
         print(f"| {script.stem} | {sizes} | {found.error:+.2%} | {found.results} |", flush=True)
     print(f"\n{sum(each.holds for each in outcomes)} of {len(outcomes)} patches hold.")
-    return not all(each.is_as_stated for each in outcomes)
+    return not all(each.holds for each in outcomes)
 
 
 if __name__ == "__main__":

@@ -160,10 +160,13 @@ def _values(value: ast.expr, steps: _Steps, call: str, is_new: bool) -> Iterator
 
 
 def _without_roots(context: FindingContext, fix: Release, edit: ScriptEdit) -> Release:
-    """A detached tensor stays in its container."""
+    """A detached tensor stays in its container. So does one from the same site that no search saw.
+    Tensors from steps that were not recorded have no site."""
     is_root = is_held_as(context, context.rows.hold, HoldKind.TENSOR_WITH_GRAPH)
     is_root &= context.strings.where(context.rows.holder, lambda name: edit.target in name)
-    is_freed = ~np.isin(context.site[fix.rows], context.site[is_root & (ANY_ITEM in edit.target)])
+    is_root &= ANY_ITEM in edit.target
+    is_root |= np.isin(context.site, context.site[is_root & (context.rows.maker >= 0)])
+    is_freed = ~is_root[fix.rows]
     return fix._replace(rows=fix.rows[is_freed], end=fix.end[is_freed])
 
 
@@ -192,7 +195,7 @@ def _until_graph_is_dropped(context: FindingContext, fix: Release, is_here: Mask
     # Steps that were not recorded would leave nothing.
     gaps = context.trace.gaps
     end = np.minimum(end, np.append(gaps.start, NEVER)[gaps.window_at(rows.start)])
-    return fix._replace(end=np.where(rows.maker[fix.rows] >= 0, end[fix.rows], BEFORE))
+    return fix._replace(end=np.where(readers[fix.rows] >= 0, end[fix.rows], BEFORE))
 
 
 def _after_copy(context: FindingContext, fix: Release, is_here: Mask) -> Release:

@@ -124,10 +124,10 @@ def test_the_benchmark_records_with_the_command(tmp_path):
 
 
 @pytest.mark.thorough
-def test_a_patch_that_may_save_more_says_so(tmp_path):
+def test_a_patch_also_frees_the_graphs_of_steps_before_the_recording(tmp_path):
     (script,) = patches.PROGRAMS.rglob("losses_in_a_dict.py")
     outcome = patches.check(script, tmp_path)
-    assert outcome.is_bound and outcome.peak <= outcome.predicted and outcome.results == "same"
+    assert outcome.holds and outcome.is_bound and outcome.results == "same"
 
 
 @pytest.mark.parametrize(
