@@ -6,6 +6,7 @@ No other code may branch on an optimizer's name. Ask its record.
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import NamedTuple
 
 from memprof.semantics.frames import FramePattern
@@ -20,16 +21,25 @@ STATE_INIT_OPS = re.compile(r"aten::((new_)?(zeros|full|ones|empty)\w*|clone|to|
 SPARSE_GRADIENT_OPS = re.compile(r"aten::(coalesce|sparse_mask|_?sparse_coo_tensor\w*|_values)$")
 
 Shape = tuple[int, ...]
-TICKS_PER_WEIGHT = 4  # the units of time that a predicted `step()` spends on each weight
+TICKS_PER_WEIGHT = 5  # the units of time that a predicted `step()` spends on each weight
+
+
+class Size(IntEnum):
+    """How large a temporary tensor is, given its weight."""
+
+    WEIGHT = 0
+    UPCAST = 1  # a float32 copy, which only a narrower weight needs
+    COLUMN_SUMS = 2  # CUDA's partial sums, for a reduction over the axis before the last
+    BLAS_WORKSPACE = 3  # if each matrix product takes its own, as from torch 2.15
 
 
 class Scratch(NamedTuple):
-    """A temporary tensor of `step()`, as large as one weight of a parameter group."""
+    """A temporary tensor of `step()`, for one weight of a parameter group."""
 
     weight: int  # the index in the group
     start: int  # in ticks since the group's update began
     end: int
-    is_upcast: bool = False  # a float32 copy, which only a narrower weight needs
+    size: Size = Size.WEIGHT
 
 
 class OptionalState(NamedTuple):
@@ -132,8 +142,12 @@ def _adafactor_scratch(weights: Sequence[Shape], is_foreach: bool) -> Iterator[S
     vectors = [at for at, shape in enumerate(weights) if len(shape) < 2]
     for at, following in zip(vectors, [*vectors[1:], len(weights)], strict=False):
         yield Scratch(at, ticks * at, min(ticks * following + 1, last))
-    for at in range(len(weights)):
-        yield Scratch(at, ticks * at + 2, min(ticks * (at + 1) + 3, last))
+    for at, shape in enumerate(weights):
+        tick = ticks * at
+        yield Scratch(at, tick + 2, min(tick + ticks + 3, last))
+        if len(shape) > 1:
+            yield Scratch(at, tick, tick + 1, Size.COLUMN_SUMS)
+            yield Scratch(at, tick + 2, tick + 3, Size.BLAS_WORKSPACE)
 
 
 def _transformers_adafactor_scratch(
@@ -145,11 +159,13 @@ def _transformers_adafactor_scratch(
     for at in range(len(weights)):
         tick = TICKS_PER_WEIGHT * at
         end = tick + TICKS_PER_WEIGHT
-        yield from [Scratch(at, tick, end, is_upcast=True)] * 2  # the gradient and the weight
+        yield from [Scratch(at, tick, end, Size.UPCAST)] * 2  # the gradient and the weight
         yield Scratch(at, tick, tick + 2)
-        yield Scratch(at, tick + 1, tick + 3)
-        yield Scratch(at, tick + 2, min(end + 2, last))
-        yield Scratch(at, tick + 3, end)
+        yield Scratch(at, tick + 1, tick + 4)
+        yield Scratch(at, tick + 3, min(end + 2, last))
+        yield Scratch(at, tick + 4, end)
+        if len(weights[at]) > 1:
+            yield Scratch(at, tick + 2, tick + 3, Size.COLUMN_SUMS)
 
 
 def _in_torch(module: str) -> str:

@@ -44,7 +44,7 @@ def fix_options(
         if each.is_described:
             yield None
         elif each.release:
-            yield _release_option(step, kind, each)
+            yield _release_option(step, evaluator.device, kind, each)
         elif kind.replay is Replay.NO_GRAD:
             code = _no_grad_code(step, names, no_grad)
             yield Option(kind.title_for(no_grad[0]), Cost.FREE, code, Change(no_grad=True))
@@ -63,14 +63,14 @@ def _can_disable_cache(step: Step, names: ModuleExpressions) -> bool:
     return bool(modules) and not is_extended and all(map(names.can_reach, modules))
 
 
-def _release_option(step: Step, kind: FindingKind, finding: Finding) -> Option:
+def _release_option(step: Step, device: int, kind: FindingKind, finding: Finding) -> Option:
     assert finding.release
     fix = finding.release
     if kind.replay is Replay.RELEASE_FROM_CONTAINER:
         fix = delayed_by_variables(step, fix, fix.end)
     code = Code.of(*finding.code) if finding.code else Code.of(f"In your script: {finding.fix}")
     caches = any(each.action is Action.CACHE_CASTS for each in finding.edits)
-    edit = partial(cache_casts if caches else release, fix=fix)
+    edit = partial(cache_casts, fix=fix, device=device) if caches else partial(release, fix=fix)
     return Option(kind.title_for(finding), Cost.FREE, code, edits=(edit,))
 
 

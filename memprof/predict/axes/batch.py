@@ -24,8 +24,8 @@ _TRANSIENT = (
 class BatchScaling:
     """Columns over the rows of a whole run's allocation table.
 
-    A row's size is proportional to the batch size raised to its `power`. `is_guessed` marks the
-    rows for which that is a guess.
+    Apart from its `fixed` bytes, a row's size is proportional to the batch size raised to its
+    `power`. `is_guessed` marks the rows for which that is a guess.
     """
 
     def __init__(self, table: AllocationTable, requested: Ints, is_workspace: Mask) -> None:
@@ -52,6 +52,8 @@ class BatchScaling:
         may_grow &= ~(has_no_axis & table.labelled(Category.TEMPORARY))
         self._number = self._with_unused_rows(np.where(may_grow, number, NONE), requested)
         self.power = pick(np.array([tag.power for tag in numbers], np.int64), self._number, 0)
+        self.fixed = np.zeros(len(rows), np.int64)
+        self.fixed[list(internal.fixed)] = list(internal.fixed.values())
         guessed = mask_of(np.array(internal.guessed, np.int64), len(rows))
         guessed[: len(views.whole)] |= np.isin(views.whole, list(found.guessed))
         self.is_guessed: Mask = (guessed | has_no_axis) & may_grow

@@ -43,6 +43,7 @@ class InternalAllocations:
         self._width = table.strings.map(views.dtype, item_size, 0).tolist()
         self.tags: dict[int, BatchTag] = {}  # by allocation
         self.guessed: list[int] = []  # allocations that match none of their operator's tensors
+        self.fixed: dict[int, int] = {}  # the bytes of a tagged allocation that do not grow
 
         rows, run = table.rows.take(np.arange(len(views.whole))), table.run_index
         forward = pick(run.autograd.forward, rows.maker)
@@ -60,9 +61,8 @@ class InternalAllocations:
         self._shape = table.strings.decode(rows.shape)
         self._is_scratch = run.lifetimes.is_scratch.tolist()
         convolves = pick(ops_named(table.trace, CONVOLUTIONS), layer, False)
-        self._is_cpu_convolution = (
-            convolves & run.lifetimes.on_cpu & run.lifetimes.is_scratch
-        ).tolist()
+        self._in_convolution = (convolves & run.lifetimes.is_scratch).tolist()
+        self._on_cpu = run.lifetimes.on_cpu.tolist()
         for op, own in by_layer.items():
             self._infer_tags(op, own)
 
@@ -108,8 +108,13 @@ class InternalAllocations:
                 data = (main.tag.batch, 1) if recurs else main.shape
                 own = BatchTag((0,), main.tag.batch) if recurs else main.tag
                 tag = _guess_tag(data, own, shape if width else (), size)
-                if self._is_cpu_convolution[row] and not _is_repacked_input(op_tensors, size):
-                    tag = None
+                if self._on_cpu[row]:
+                    if self._in_convolution[row] and not _is_repacked_input(op_tensors, size):
+                        tag = None
+                elif not width and (self._in_convolution[row] or not tag):
+                    # A GPU kernel's workspace may have padding, and a copy of the weights.
+                    self.fixed[row] = min(_largest_without_batch(op_tensors), size)
+                    tag = BatchTag((0,), main.tag.batch)
                 self.guessed += [] if width else [row]
             if tag:
                 self.tags[row] = tag
@@ -204,6 +209,10 @@ def _guess_tag(data: Shape, tag: BatchTag, shape: Shape, size: int) -> BatchTag 
         return None if axis is None else BatchTag((axis,), tag.batch)
     rows = prod(data[: max(tag.axes[0] + 1, min(2, len(data) - 1))])
     return BatchTag((0,), tag.batch) if size % max(rows, 1) == 0 else None
+
+
+def _largest_without_batch(op_tensors: list[_OpTensor]) -> int:
+    return max((prod(each.shape) * each.width for each in op_tensors if not each.tag), default=0)
 
 
 def _is_repacked_input(op_tensors: list[_OpTensor], size: int) -> bool:

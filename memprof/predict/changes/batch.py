@@ -17,7 +17,7 @@ from memprof.trace.shapes import view_bytes
 _MAX_BYTES = 1 << 60
 _GUESSED_CAVEAT = (
     "The batch dimension could not be followed into up to {size} of tensors. Assumes that they "
-    "scale if their size is a multiple of the batch size."
+    "scale on a GPU, and on the CPU if their size is a multiple of the batch size."
 )
 CONVOLUTION_CAVEAT = (
     "Convolutions use up to {size} of workspace, which may differ with other sizes."
@@ -29,7 +29,9 @@ def scale_batch(step: Step, scale: float) -> Step:
     power, size = pick(batch.power, step.copy_of, 0), rows.bytes
     if batch.size == 1 < scale:
         size = np.minimum(size, pick(_copied_slices(step.facts.table), step.copy_of, _MAX_BYTES))
-    scaled = np.where(power > 0, np.ceil(np.round(size * scale**power, 3)), rows.bytes)
+    fixed = np.minimum(pick(batch.fixed, step.copy_of, 0), size)
+    grown = fixed + np.ceil(np.round((size - fixed) * scale**power, 3))
+    scaled = np.where(power > 0, grown, rows.bytes)
     if scaled.sum() > _MAX_BYTES:
         raise InputError(f"batch_scale={scale:g} overflows the byte counts. Use a smaller one.")
     shape = np.where(power > 0, pick(batch.shapes(scale), step.copy_of), rows.shape)

@@ -14,9 +14,9 @@ from memprof.trace import Ints, pick
 from memprof.trace.columns import group_ids, join, rank_in_group, scatter_max
 
 
-def cache_casts(step: Step, fix: Release) -> Step:
-    """`fix` removes the repeated casts of forward."""
-    return _with_cache(step, fix, *_gradient_casts(FindingContext(step.facts.table, None)))
+def cache_casts(step: Step, fix: Release, device: int) -> Step:
+    """`fix` removes the repeated casts of forward on that device."""
+    return _with_cache(step, fix, *_gradient_casts(step.facts.context_on(device)))
 
 
 def _gradient_casts(context: FindingContext) -> tuple[Ints, Ints]:
@@ -24,7 +24,8 @@ def _gradient_casts(context: FindingContext) -> tuple[Ints, Ints]:
     time order. Those of one weight and one backward pass form a group."""
     rows, run = context.rows, context.run
     uses = context.trace.uses
-    uses = uses.take(np.isin(uses.allocation, cached_casts(context)[1]))
+    weights = cached_casts(context)[1]
+    uses = uses.take(np.isin(uses.allocation, weights[rows.bytes[weights] > 0]))
     is_cast = ops_named(context.trace, CASTS) & (run.autograd.node >= 0)
     made = np.flatnonzero(pick(is_cast, rows.maker, False))
     made = made[np.argsort(rows.start[made], kind="stable")]

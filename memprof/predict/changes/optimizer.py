@@ -10,10 +10,11 @@ from memprof.errors import EvidenceError
 from memprof.graph.matching import ops_named, scopes_named
 from memprof.graph.phases import OPTIMIZER
 from memprof.inference import AllocationTable, Rows
+from memprof.predict.changes.reduction_scratch import partial_sum_bytes
 from memprof.predict.step import HeldBy, Step
 from memprof.semantics import optimizers
 from memprof.semantics.distributed import COLLECTIVES
-from memprof.semantics.optimizers import TICKS_PER_WEIGHT, Optimizer
+from memprof.semantics.optimizers import TICKS_PER_WEIGHT, Optimizer, Size
 from memprof.text import listed
 from memprof.trace import BEFORE, NEVER, NONE, Category, Ints, Mask, Phase
 from memprof.trace.columns import group_ids, scatter_add, scatter_min
@@ -146,22 +147,33 @@ def _with_state(
 
 def _with_scratch(step: Step, optimizer: Optimizer, groups: list[_ParamGroup], pause: Ints) -> Step:
     assert optimizer.scratch
-    on_cpu = step.tensors.device == step.facts.table.strings.find("cpu")
+    facts, strings = step.facts, step.facts.table.strings
+    on_cpu = step.tensors.device == strings.find("cpu")
     needed = [
-        (group.weights[each.weight], start + each.start, start + each.end, each.is_upcast)
+        (group.weights[each.weight], start + each.start, start + each.end, each.size)
         for group, start in zip(groups, pause.tolist(), strict=True)
         for each in optimizer.scratch(_shapes(step, group.weights), not on_cpu[group.weights[0]])
     ]
-    weights, start, end, is_upcast = np.array(needed, np.int64).reshape(-1, 4).T
+    weights, start, end, kind = np.array(needed, np.int64).reshape(-1, 4).T
     scratch = _for_weights(step, weights, Category.TEMPORARY, start)
-    if optimizer.computes_in_float32:
-        strings = step.facts.table.strings
-        is_half = strings.map(scratch.dtype, item_size, 0) == 2
-        scratch = scratch.replace(
-            bytes=scratch.bytes * (1 + is_half),
-            dtype=np.where(is_half, strings.code("float32"), scratch.dtype),
-        )
-        is_made = is_half | (is_upcast == 0)
-        scratch, end = scratch.take(is_made), end[is_made]
-    step, ids = step.with_tensors(scratch, "scratch of this optimizer's step")
-    return step.with_holds(ids, HeldBy.USE, end)
+    is_widened = optimizer.computes_in_float32 & (strings.map(scratch.dtype, item_size, 0) == 2)
+    size = scratch.bytes * (1 + is_widened) * (is_widened | (kind != Size.UPCAST))
+    is_sums, is_workspace = kind == Size.COLUMN_SUMS, kind == Size.BLAS_WORKSPACE
+    size[is_sums] = _column_sums(step, weights[is_sums])
+    size[is_workspace] = facts.workspace_of_calls * ~on_cpu[weights[is_workspace]]
+    dtype = np.where(is_widened, strings.code("float32"), scratch.dtype)
+    scratch = scratch.replace(
+        bytes=size,
+        shape=np.where(is_sums | is_workspace, NONE, scratch.shape),
+        dtype=np.where(is_sums | is_workspace, NONE, dtype),
+    )
+    step, ids = step.with_tensors(scratch.take(size > 0), "scratch of this optimizer's step")
+    return step.with_holds(ids, HeldBy.USE, end[size > 0])
+
+
+def _column_sums(step: Step, weights: Ints) -> Ints:
+    """Returns the scratch bytes for reducing each weight's shape over the axis before the last."""
+    shapes, devices = _shapes(step, weights), step.tensors.device[weights]
+    length = np.array([shape[-2] for shape in shapes], np.int64)
+    results = np.array([prod(shape) for shape in shapes], np.int64) // length.clip(1)
+    return partial_sum_bytes(step.facts.table, devices, length, results)

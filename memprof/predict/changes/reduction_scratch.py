@@ -1,20 +1,32 @@
-"""Rescales the scratch of the CUDA sum that computes a bias's gradient. That scratch is far from
-linear in the batch size."""
+"""The scratch of CUDA's sums over columns, such as the one that computes a bias's gradient. That
+scratch is far from linear in the batch size."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from memprof.allocator.gpus import nearest_card
-from memprof.analyses.devices import choose
 from memprof.graph.matching import ops_named
 from memprof.graph.phases import BACKWARD
+from memprof.inference import AllocationTable
 from memprof.predict.step import HeldBy, Step
 from memprof.semantics.operators import SUMS
 from memprof.semantics.scratch import partial_sums
 from memprof.trace import NONE, Category, Ints, pick
 from memprof.trace.columns import scatter_max, scatter_min
 from memprof.trace.shapes import BLOCK_SLACK, BLOCK_UNIT, element_counts, parse_shape
+
+
+def partial_sum_bytes(table: AllocationTable, device: Ints, length: Ints, columns: Ints) -> Ints:
+    """Returns the scratch of each reduction of `columns` columns of that length. Only CUDA's kernel
+    is known to have any."""
+    found = np.zeros(len(device), np.int64)
+    for code in np.unique(device).tolist():
+        if (name := table.strings.texts[code]).startswith("cuda"):
+            threads, own = nearest_card(table.trace.capacity.get(name, 0)).threads, device == code
+            pairs = zip(length[own].tolist(), columns[own].tolist(), strict=True)
+            found[own] = [max(partial_sums(*each, threads), default=0) for each in pairs]
+    return found
 
 
 def rescale_reduction_scratch(step: Step, scale: float) -> Step:
@@ -32,11 +44,9 @@ def rescale_reduction_scratch(step: Step, scale: float) -> Step:
     shape, columns = pick(trace.uses.shape, use), element_counts(strings, rows.shape[result])
     last_axis = strings.map(shape, lambda text: max(parse_shape(text)[-1:], default=0), 0)
     length = element_counts(strings, shape) // last_axis.clip(1)
-    threads = nearest_card(trace.capacity.get(choose(table, None), 0)).threads
 
     def sizes(lengths: Ints) -> Ints:
-        pairs = zip(lengths.tolist(), columns.tolist(), strict=True)
-        return np.array([max(partial_sums(*each, threads), default=0) for each in pairs], np.int64)
+        return partial_sum_bytes(table, rows.device[result], lengths, columns)
 
     slack = pick(rows.bytes, scratch, 0) - sizes(length)
     matches_rule = (columns == last_axis) & (slack >= 0) & (slack <= BLOCK_SLACK)

@@ -1,10 +1,10 @@
 """FSDP2: `fully_shard` on each layer and then on the model, with its default settings.
 
 A unit all-gathers its weights into one buffer and copies them out. In forward, that buffer lives
-until the next unit's has been allocated. In backward, the next unit's buffer is prefetched. A layer
-frees its unsharded weights after each use, and the root keeps its own until the backward pass ends.
-A unit then copies its gradients into a reduce-scatter buffer, which lives until the next unit's,
-and keeps one shard of them.
+until the next unit's has been copied out. In backward, the next unit's buffer is prefetched. A
+layer frees its unsharded weights after each use, and the root keeps its own until the backward pass
+ends. A unit then copies its gradients into a reduce-scatter buffer, which lives until the next
+unit's, and keeps one shard of them.
 """
 
 from dataclasses import replace
@@ -19,13 +19,13 @@ from memprof.predict.changes.fsdp_units import FsdpUnits
 from memprof.predict.changes.optimizer import is_scratch
 from memprof.predict.compiled import require_eager
 from memprof.predict.step import HeldBy, Step
+from memprof.predict.step.model import Stream
 from memprof.semantics.distributed import FSDP_STAGING
 from memprof.trace import BEFORE, NONE, Category, Ints, Phase, pick
 from memprof.trace.columns import join, scatter_add, scatter_max
 from memprof.trace.shapes import MAX_ITEM_SIZE, parse_shape
 
 _TICKS = 6
-_ALL_GATHER_STREAM, _REDUCE_SCATTER_STREAM = 1, 2  # any two that differ from the default, 0
 
 
 def shard(step: Step, ranks: int) -> Step:
@@ -74,10 +74,10 @@ def _all_gather(step: Step, units: FsdpUnits, padded: Ints) -> Step:
     size = scatter_add(units.of_weight, padded[: len(units.of_weight)], units.count)[units.unit]
     calls, regathered = np.arange(len(size)), np.flatnonzero(has_backward & ~units.is_root)
     following = pick(forward_start, units.next_in_forward)
-    in_forward = np.where(following >= 0, following + 1, forward_end[units.root])
+    in_forward = np.where(following >= 0, following + 3, forward_end[units.root])
     fetched = pick(backward_start, units.previous_in_backward[regathered])
     prefetch_start = np.where(fetched >= 0, fetched + 3, backward_start[regathered])
-    step = _with_buffers(step, units, calls, size, forward_start, in_forward, _ALL_GATHER_STREAM)
+    step = _with_buffers(step, units, calls, size, forward_start, in_forward, Stream.ALL_GATHER)
     step = _with_buffers(
         step,
         units,
@@ -85,7 +85,7 @@ def _all_gather(step: Step, units: FsdpUnits, padded: Ints) -> Step:
         size[regathered],
         prefetch_start,
         backward_start[regathered] + 2,
-        _ALL_GATHER_STREAM,
+        Stream.ALL_GATHER,
     )
 
     call = np.append(calls, regathered)
@@ -127,7 +127,7 @@ def _reduce_scatter(step: Step, units: FsdpUnits, shards: Rows, ranks: int) -> S
         own,
         "one rank's shard of a gradient",
         holds.tensor,
-        _REDUCE_SCATTER_STREAM,
+        Stream.REDUCE_SCATTER,
         owner[holds.tensor],
     )
     is_made = own.start > BEFORE
@@ -137,7 +137,13 @@ def _reduce_scatter(step: Step, units: FsdpUnits, shards: Rows, ranks: int) -> S
 
 
 def _with_buffers(
-    step: Step, units: FsdpUnits, calls: Ints, size: Ints, start: Ints, end: Ints, stream: int = 0
+    step: Step,
+    units: FsdpUnits,
+    calls: Ints,
+    size: Ints,
+    start: Ints,
+    end: Ints,
+    stream: Stream = Stream.DEFAULT,
 ) -> Step:
     step, ids = step.with_tensors(
         _rows(step, units, calls, size, start), "FSDP's communication buffer", NONE, stream

@@ -17,11 +17,12 @@ from memprof.predict.patch.source import CannotEdit, SourceFile
 def cache_casts(script: Script, finding: Finding, edit: ScriptEdit) -> Placed:
     file, call = _autocast_call(script, finding, edit)
     assert finding.release
+    device = script.context.strings.find(script.context.peak.device)
     return Placed(
         file.set_keyword(call, "cache_enabled", "True"),
         f"{file.place(call)}: `cache_enabled=True` (gradients are then summed in autocast's "
         "dtype, so rounding differs)",
-        partial(cached.cache_casts, fix=finding.release),
+        partial(cached.cache_casts, fix=finding.release, device=device),
     )
 
 

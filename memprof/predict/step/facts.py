@@ -1,9 +1,11 @@
 """Facts about a recording that changes need. Each is computed once, when first used."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
+from memprof.analyses.findings.context import FindingContext
 from memprof.graph.flow import Saves
 from memprof.graph.matching import ops_named, under
 from memprof.graph.phases import BACKWARD
@@ -15,12 +17,17 @@ from memprof.predict.axes.interaction import SampleInteraction
 from memprof.predict.modules import Modules
 from memprof.predict.step.checkpoints import RecordedCheckpoints, find_checkpoints
 from memprof.predict.step.release_times import last_readers, release_times
+from memprof.predict.step.requested import requested_bytes
 from memprof.predict.step.variables import VariableTracker
 from memprof.semantics.operators import BATCH_NORMS, CONCATENATIONS, CONVOLUTIONS
 from memprof.semantics.trace_patterns import KEY_VALUE_CACHE
-from memprof.trace import NONE, Category, Ints, Mask, Origin, pick
-from memprof.trace.columns import group_ids, join, mask_of, scatter_add, scatter_max
-from memprof.trace.shapes import BLOCK_SLACK, BLOCK_UNIT, view_bytes
+from memprof.trace import NONE, Category, Ints, Mask, pick
+from memprof.trace.columns import (
+    group_ids,
+    mask_of,
+    scatter_add,
+    scatter_max,
+)
 
 
 class RecordingFacts:
@@ -36,12 +43,12 @@ class RecordingFacts:
 
     @cached_property
     def requested(self) -> Ints:
-        return _requested_bytes(self.table, self.is_workspace)
+        return requested_bytes(self.table, self.is_workspace)
 
     @cached_property
     def batch(self) -> BatchScaling:
-        of_calls = self.padded_to_rows(workspaces_of_calls(self.table.run_index))
-        return BatchScaling(self.table, self.requested, self.is_workspace | of_calls)
+        is_fixed = self.is_workspace | self._is_workspace_of_call
+        return BatchScaling(self.table, self.requested, is_fixed)
 
     @cached_property
     def samples(self) -> SampleInteraction:
@@ -69,7 +76,13 @@ class RecordingFacts:
 
     @cached_property
     def release_times(self) -> tuple[Ints, Ints]:
-        return release_times(self.table, self._variables)
+        devices = np.unique(self.table.rows.device[self.table.labelled(Category.PARAMETER)])
+        return release_times(self.table, self._variables, map(self.context_on, devices.tolist()))
+
+    def context_on(self, device: int) -> FindingContext:
+        """Returns a context with the requested bytes, in which no padding hides a copy's size."""
+        table = replace(self.table, rows=self.table.rows.replace(bytes=self.requested))
+        return FindingContext(table, table.strings.text(device))
 
     @cached_property
     def maybe_collected(self) -> Mask:
@@ -133,31 +146,11 @@ class RecordingFacts:
     def is_workspace(self) -> Mask:
         return self.padded_to_rows(workspaces(self.table.run_index))
 
+    @cached_property
+    def workspace_of_calls(self) -> int:
+        """The bytes that each matrix product takes for itself, or 0 if workspaces are kept."""
+        return min(self.table.rows.bytes[self._is_workspace_of_call].tolist(), default=0)
 
-def _requested_bytes(table: AllocationTable, is_exact: Mask) -> Ints:
-    """Returns the requested bytes of each row, computed from its shape, since an accelerator's
-    allocator reports the larger size of the block.
-
-    A large block without a known shape is assumed to be a copy or a cast of one of its forward
-    operator's tensors, if it is only slightly larger than that would be.
-    """
-    rows, uses = table.rows, table.trace.uses
-    is_block = (rows.device != table.strings.find("cpu")) & (rows.origin != Origin.INFERRED)
-    is_block &= ~is_exact
-    slack = np.where(rows.bytes >= BLOCK_SLACK, BLOCK_SLACK, BLOCK_UNIT)
-
-    def fits(row: Ints, size: Ints) -> Mask:
-        is_large = size >= BLOCK_SLACK - BLOCK_UNIT
-        spare = rows.bytes[row] - size
-        return (size > 0) & (spare >= 0) & (spare < np.where(is_large, slack[row], BLOCK_UNIT))
-
-    own = view_bytes(table.strings, rows.shape, rows.dtype)
-    is_known = is_block & fits(rows.id, own)
-    forward = pick(table.run_index.autograd.forward, rows.maker)
-    layer = np.where(forward >= 0, forward, rows.maker)
-    unknown = np.flatnonzero(is_block & ~is_known & (layer >= 0) & (slack > BLOCK_UNIT))
-    sizes = np.append(view_bytes(table.strings, uses.shape, uses.dtype), own[is_known])
-    at, source = join(layer[unknown], np.append(uses.op, layer[is_known]))
-    row, size = np.tile(unknown[at], 3), np.outer([1, 2, 4], sizes[source]).ravel() // 2
-    best = scatter_max(row, size * fits(row, size), len(rows), 0)
-    return np.select([is_known, best > 0], [own, best], rows.bytes)
+    @cached_property
+    def _is_workspace_of_call(self) -> Mask:
+        return self.padded_to_rows(workspaces_of_calls(self.table.run_index))

@@ -38,6 +38,14 @@ class HeldBy(IntEnum):
     GRAD = 3  # a weight's `.grad`
 
 
+class Stream(IntEnum):
+    """The caching allocator keeps the blocks of each stream apart."""
+
+    DEFAULT = 0
+    ALL_GATHER = 1
+    REDUCE_SCATTER = 2  # tensors that start together on it are views of one collective's output
+
+
 @dataclass(frozen=True, eq=False)
 class Holds(Table):
     tensor: Ints
@@ -127,7 +135,7 @@ class Step:
         rows: Rows,
         reason: str,
         copy_of: ArrayLike = NONE,
-        stream: ArrayLike = 0,
+        stream: ArrayLike = Stream.DEFAULT,
         owner: ArrayLike = NONE,
     ) -> tuple[Self, Ints]:
         """Returns the step with more tensors, and their ids. The new tensors have no holds yet."""

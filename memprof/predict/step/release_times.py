@@ -1,5 +1,7 @@
 """Estimates how long each tensor would live if autograd had not saved it."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from memprof.analyses.findings.context import FindingContext
@@ -19,9 +21,11 @@ def last_readers(table: AllocationTable) -> Ints:
     return np.maximum(scatter_max(uses.allocation, uses.op, len(rows)), rows.maker)
 
 
-def release_times(table: AllocationTable, variables: VariableTracker) -> tuple[Ints, Ints]:
+def release_times(
+    table: AllocationTable, variables: VariableTracker, contexts: Iterable[FindingContext]
+) -> tuple[Ints, Ints]:
     """Returns for each row the end of its last use outside backward, and the time when the program
-    dropped its last reference."""
+    dropped its last reference. `contexts` has one for each device with weights."""
     rows, reader, in_variable = table.rows, last_readers(table), variables.until.copy()
     used = np.maximum(pick(table.trace.ops.end, reader, BEFORE), rows.start) + 1
     # If a backward node freed a tensor, no variable can have held it by then.
@@ -29,8 +33,8 @@ def release_times(table: AllocationTable, variables: VariableTracker) -> tuple[I
     inner, replaced_at = attention_intermediates(table)
     used[inner] = replaced_at
     until = np.maximum.reduce([used, in_variable, _held_as_argument_until(table, reader)])
-    casts, cached_until = _in_autocast_cache(table)
-    until[casts] = np.maximum(until[casts], cached_until)
+    for casts, cached_until in map(_in_autocast_cache, contexts):
+        until[casts] = np.maximum(until[casts], cached_until)
     return np.minimum(used, rows.end), np.minimum(until, rows.end)
 
 
@@ -45,12 +49,12 @@ def _held_as_argument_until(table: AllocationTable, reader: Ints) -> Ints:
     return pick(calls.end, given_to, BEFORE) + 1
 
 
-def _in_autocast_cache(table: AllocationTable) -> tuple[Ints, Ints]:
-    """Returns autocast's cached casts of weights, and when the cache drops each. The autocast block
-    is assumed to end with the forward pass, and before the next model call that casts the same
-    weight."""
-    rows, trace, phases = table.rows, table.trace, table.run_index.phases
-    casts, weights = cached_casts(FindingContext(table, None))
+def _in_autocast_cache(context: FindingContext) -> tuple[Ints, Ints]:
+    """Returns autocast's cached casts of one device's weights, and when the cache drops each. The
+    autocast block is assumed to end with the forward pass, and before the next model call that
+    casts the same weight."""
+    rows, trace, phases = context.table.rows, context.trace, context.run.phases
+    casts, weights = cached_casts(context)
     is_forward = phases.of_op[rows.maker[casts]] == FORWARD
     casts, weights = casts[is_forward], weights[is_forward]
     maker, outermost = rows.maker[casts], trace.calls.outermost()
