@@ -1,5 +1,6 @@
 """Compares the estimated lifetimes of variables with a real run under `torch.no_grad()`."""
 
+from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -46,6 +47,15 @@ def collects_if_asked(layer, x, asked=True):
     return x
 
 
+def reads_one_that_it_collected(layer, x, asked=True):
+    states = []
+    for _ in range(5):
+        x = layer(x)
+        if asked:
+            states.append(x)
+    return x + states[1]
+
+
 def deletes(layer, x):
     early = layer(x)
     later = layer(early)
@@ -82,7 +92,17 @@ class Model(nn.Module):
 
 @pytest.mark.usefixtures("alone")
 @pytest.mark.parametrize(
-    "body", [rebinds, keeps_a_residual, collects, deletes, takes_one_field, keeps_the_whole]
+    "body",
+    [
+        rebinds,
+        keeps_a_residual,
+        collects,
+        partial(collects_if_asked, asked=False),
+        reads_one_that_it_collected,
+        deletes,
+        takes_one_field,
+        keeps_the_whole,
+    ],
 )
 def test_without_a_graph_a_tensor_lives_as_long_as_its_variable(body):
     model, x = Model(body), torch.ones(1024, 256)

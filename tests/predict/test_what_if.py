@@ -52,7 +52,14 @@ def test_the_peak_and_reserved_memory_are_predicted_on_a_gpu(name, change):
     real = measure(CASES[name], Run(2).changed(**change), device(), 4, wants_profile=False)
     assert predicted.peak().bytes == pytest.approx(real.peak, rel=0.02)
     reserved = predicted.fragmentation().timeline["reserved"].max()
-    assert reserved == pytest.approx(real.reserved, rel=0.15)
+    assert reserved == pytest.approx(real.reserved, rel=0.02)
+
+
+@pytest.mark.slow
+def test_an_output_that_is_indexed_shows_that_its_layers_were_collected():
+    recorded = measure(CASES["deberta"], Run(4, trains=False)).profile
+    real = measure(CASES["deberta"], Run(4, trains=False, no_grad=True)).peak
+    assert recorded.what_if(no_grad=True).peak().bytes == pytest.approx(real, rel=0.001)
 
 
 @pytest.mark.xdist_group("gpu")

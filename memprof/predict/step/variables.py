@@ -2,11 +2,16 @@
 
 No event shows that. But each operator has a stack, and each function has an outline of the names
 that its statements bind, so local variables can be followed from one operator to the next.
+
+No operator shows whether a statement such as `if wanted: states.append(x)` ran. It is taken to have
+run only where later code is seen to depend on it.
 """
 
 from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +26,6 @@ from memprof.trace.outlines import (
     FIRST_COMPUTED,
     Effect,
     Statement,
-    conditionally_collected,
     parse_outline,
 )
 
@@ -29,6 +33,7 @@ from memprof.trace.outlines import (
 class Item(NamedTuple):
     rows: frozenset[int]
     name: str = ""  # the field's name, if it has one
+    maybe: frozenset[int] = frozenset()  # what it also has, if a conditional collection ran
 
 
 Value = list[Item]  # a tuple or an instance of a class has several items
@@ -41,12 +46,14 @@ class _ActiveCall:
 
     outline: int
     statements: list[Statement]
+    collections: frozenset[int]  # the first lines of the conditional collections
     module_call: int
     line: int = 0
     callee: int = NONE  # the module call that the current statement is making
     result: Value = field(default_factory=list)  # of the last operator or call in that statement
     made: list[int] = field(default_factory=list)  # the rows that the statement created
     variables: dict[str, Value] = field(default_factory=dict)
+    maybe_in: dict[str, set[int]] = field(default_factory=dict)  # by the container's name
 
     def read(self, source: str) -> Value:
         """Returns the value of a variable, or of one field or item. If that part is unknown,
@@ -58,6 +65,15 @@ class _ActiveCall:
         if part and any(each.name for each in value):
             return [Item(each.rows) for each in value if each.name == part]
         return value
+
+    def proved_by_index(self, source: str) -> frozenset[int]:
+        """Returns the rows of the conditional collection that `source` indexes. A model output of
+        transformers has no item for a field that is None, so that collection must have run."""
+        name, _, part = source.partition(".")
+        value = self.variables.get(name, [])
+        if part.isdigit() and sum(bool(each.rows) for each in value) <= int(part) < len(value):
+            return value[int(part)].maybe
+        return frozenset()
 
     def statement_at(self, line: int) -> Statement | None:
         at = bisect_right(self.statements, line, key=lambda each: each.first) - 1
@@ -126,11 +142,11 @@ class VariableTracker:
             found[op].append(row)
         return [frozenset(each) - {NONE} for each in found]
 
-    def _move_to(self, locations: tuple[_Location, ...], chain: tuple[int, ...]) -> None:
+    def _move_to(self, locations: tuple[_Location, ...], callers: tuple[int, ...]) -> None:
         """Returns from the functions that the next operator is not in, and enters those that it is
         in."""
         stack, kept = self._stack, 0
-        calls = (*chain, *[NONE] * (1 + (locations[-1][2] if locations else 0)))
+        calls = (*callers, *[NONE] * (1 + (locations[-1][2] if locations else 0)))
         same_statement = True
         for active, (outline, line, depth) in zip(stack, locations, strict=False):
             if not same_statement or (active.outline, active.module_call) != (
@@ -149,8 +165,8 @@ class VariableTracker:
         if not same_statement:
             self._finish(stack[-1], locations[kept - 1][1])
         for outline, line, depth in locations[kept:]:
-            statements = parse_outline(self._run.strings.texts[outline])
-            stack.append(_ActiveCall(outline, statements, calls[depth], line))
+            statements, collections = _parse(self._run.strings.texts[outline])
+            stack.append(_ActiveCall(outline, statements, collections, calls[depth], line))
         for active, (_, line, depth) in zip(stack, locations, strict=True):
             active.line, active.callee = line, calls[depth + 1]
 
@@ -164,13 +180,39 @@ class VariableTracker:
             _statements_between(active.statements, line, following, own) if returned is None else ()
         ):
             computes = any({COMPUTED, FIRST_COMPUTED} & {*names} for names in each.values)
-            if not computes or each.effect is Effect.RETURNS:
+            if each.first in active.collections:
+                self._maybe_collect(active, each)
+            elif not computes or each.effect is Effect.RETURNS:
                 returned = self._execute(active, each)
             if returned is not None:
                 break
         return returned
 
+    def _maybe_collect(self, active: _ActiveCall, statement: Statement) -> None:
+        rows = _rows_in(self._value(active, statement))
+        self.maybe_collected |= rows
+        for name in statement.targets[0] * self._counts_containers:
+            active.maybe_in.setdefault(name, set()).update(rows)
+
+    def _fill_containers_read_later(self, active: _ActiveCall) -> None:
+        """Called when a function returns. If an operator reads a row after all variables dropped
+        it, the conditional collection of that row must have run."""
+        for name, rows in active.maybe_in.items():
+            held = _rows_in(chain.from_iterable(active.variables.values()))
+            dropped = list(rows.difference(held))
+            read_at = self._run.trace.ops.start[[self._last_reader[row] for row in dropped]]
+            if (read_at >= [self._until[row] for row in dropped]).any():
+                old = active.variables.get(name, [])
+                active.variables[name] = [Item(_rows_in(old) | rows)]
+                self.maybe_collected -= rows
+
     def _execute(self, active: _ActiveCall, statement: Statement) -> Value | None:
+        if statement.effect is Effect.RETURNS:
+            self._fill_containers_read_later(active)
+        for source in chain.from_iterable(statement.values):
+            if rows := active.proved_by_index(source):
+                active.variables[source] = [Item(rows)]  # until this function returns
+                self.maybe_collected -= rows
         value = self._value(active, statement)
         if statement.effect is Effect.RETURNS:
             return value
@@ -187,8 +229,6 @@ class VariableTracker:
                 else:
                     self._release(old)
                     active.variables[name] = own
-                    if name in conditionally_collected(self._run.strings.texts[active.outline]):
-                        self.maybe_collected |= _rows_in(own)
         return None
 
     def _value(self, active: _ActiveCall, statement: Statement) -> Value:
@@ -206,7 +246,11 @@ class VariableTracker:
             (part for n in names for part in known.get(n) or active.read(n)) for names in items
         )
         fields = statement.fields or [""] * len(items)
-        return list(map(Item, map(_rows_in, sources), fields))
+        maybe = (
+            frozenset[int]().union(*(active.maybe_in.get(n, ()) for n in names if statement.fields))
+            for names in items
+        )
+        return list(map(Item, map(_rows_in, sources), fields, maybe))
 
     def _return(self) -> None:
         active = self._stack.pop()
@@ -222,6 +266,23 @@ class VariableTracker:
         for item in value:
             for row in item.rows:
                 self._until[row] = self._now
+
+
+@lru_cache(maxsize=1024)
+def _parse(outline: str) -> tuple[list[Statement], frozenset[int]]:
+    """Returns a function's statements, and the first lines of its conditional collections. Those
+    are alone in a branch and add to a container. Each is moved to the branch around its own."""
+    statements, lines = list(parse_outline(outline)), set()
+    branches = {each.branch for each in statements}
+    for at, each in enumerate(statements):
+        if each.branch != (each.first, each.last) or not each.targets or not each.values:
+            continue
+        if each.effect is Effect.ADDS or {*each.targets[0]} & {*each.values[0]}:
+            around = (e for e in branches - {each.branch} if e[0] <= each.first <= e[1])
+            innermost = min(around, key=lambda e: e[1] - e[0], default=each.branch)
+            statements[at] = each._replace(branch=innermost)
+            lines.add(each.first)
+    return statements, frozenset(lines)
 
 
 def _rows_in(value: Iterable[Item]) -> frozenset[int]:
