@@ -27,21 +27,6 @@ class Statement(NamedTuple):
     repeats: bool  # it is in a loop and makes one call, so that each call is an iteration
 
 
-@lru_cache(maxsize=1024)
-def conditionally_collected(text: str) -> frozenset[str]:
-    """Returns the names that are added to a container by the only statement of an `if` branch.
-
-    No operator in the trace shows whether such a statement ran.
-    """
-    alone = (each for each in parse_outline(text) if each.branch == (each.first, each.last))
-    return frozenset(
-        source.partition(".")[0]
-        for each in alone
-        if each.effect is Effect.ADDS or any({*own} & {*each.values[0]} for own in each.targets)
-        for source in each.values[0]
-    )
-
-
 def encode_outline(statements: list[Statement]) -> str:
     return msgspec.json.encode(statements).decode()
 

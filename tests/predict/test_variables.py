@@ -56,6 +56,15 @@ def reads_one_that_it_collected(layer, x, asked=True):
     return x + states[1]
 
 
+def scans(layer, x):
+    decay = torch.exp(x[None, :, :] * layer(x)[None, :, :])
+    state = torch.zeros(256)
+    for index in range(3):
+        state = decay[0, index] * state + x[index]
+        state = torch.tanh(state)
+    return layer(x + x[0] * state)
+
+
 def deletes(layer, x):
     early = layer(x)
     later = layer(early)
@@ -99,6 +108,7 @@ class Model(nn.Module):
         collects,
         partial(collects_if_asked, asked=False),
         reads_one_that_it_collected,
+        scans,
         deletes,
         takes_one_field,
         keeps_the_whole,

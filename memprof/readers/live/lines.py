@@ -7,8 +7,9 @@ the enclosing function. Matching that function's recorded calls to its source gi
 import ast
 import linecache
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 from memprof.readers.live.outlines import outline
@@ -45,6 +46,7 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 class Site(NamedTuple):
     kind: str
     line: int
+    loops: tuple[int, ...]  # the first lines of those around it, from the outermost
 
 
 class Sources:
@@ -145,18 +147,30 @@ def _may_contain(node: ast.AST, line: int) -> bool:
 def _sites(scope: ast.AST) -> list[Site]:
     """Calls and symbols in the order of evaluation: operands first."""
     found = []
-    pending = list(ast.iter_child_nodes(scope))
+    pending = [(each, tuple[int, ...]()) for each in ast.iter_child_nodes(scope)]
     while pending:
-        node = pending.pop()
+        node, loops = pending.pop()
         if isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
             continue
         if isinstance(node, ast.Call | ast.Subscript):
-            found.append(Site(_CALL if isinstance(node, ast.Call) else "index", node.lineno))
+            found.append(Site(_CALL if isinstance(node, ast.Call) else "index", node.lineno, loops))
         elif isinstance(node, ast.BinOp | ast.UnaryOp | ast.AugAssign | ast.Compare):
             symbol = node.ops[0] if isinstance(node, ast.Compare) else node.op
-            found.append(Site(_SYMBOLS.get(type(symbol), ""), node.lineno))
-        pending += ast.iter_child_nodes(node)
+            found.append(Site(_SYMBOLS.get(type(symbol), ""), node.lineno, loops))
+        elif isinstance(node, ast.For | ast.While):
+            loops = (*loops, node.lineno)
+        pending += ((each, loops) for each in ast.iter_child_nodes(node))
     return found[::-1]
+
+
+def _ahead(sites: list[Site], at: int, line: int, next_call: int) -> Iterator[int]:
+    """Yields the sites from `at` on, and then from the start. A loop around both this line and the
+    next call has not ended, so its sites come first."""
+    own, later = (next((e.loops for e in sites if e.line == n), ()) for n in (line, next_call))
+    loop = max({*own} & {*later}, default=0)
+    order = range(at, len(sites)), range(at)
+    yield from (i for i in chain(*order) if loop and loop in sites[i].loops)
+    yield from chain(*order)
 
 
 def _next_symbol(sites: list[Site], ahead: Iterable[int], kind: str) -> int | None:
@@ -176,17 +190,19 @@ def _next_symbol(sites: list[Site], ahead: Iterable[int], kind: str) -> int | No
 def _follow(sites: list[Site], line: int, events: tuple[int | str, ...]) -> list[int]:
     lines = []
     at = next((i for i, site in enumerate(sites) if site.line >= line), 0)
+    calls = [abs(each) for each in reversed(events) if isinstance(each, int)]
     for event in events:
-        ahead = (i % len(sites) for i in range(at, at + len(sites)))  # a loop wraps around
         if isinstance(event, int):
+            ahead = chain(range(at, len(sites)), range(at))  # a loop wraps around
+            calls.pop()
             line = abs(event)
             if event > 0:
-                at = next((i + 1 for i in ahead if sites[i] == (_CALL, line)), at)
+                at = next((i + 1 for i in ahead if sites[i][:2] == (_CALL, line)), at)
             else:
                 at = next((i for i in ahead if sites[i].line == line), at)
             continue
         kind = symbol_of(event)
-        match = _next_symbol(sites, ahead, kind)
+        match = _next_symbol(sites, _ahead(sites, at, line, calls[-1] if calls else 0), kind)
         if match is not None:
             line = sites[match].line
             at = match + (kind != "index")  # one subscript may run several operators
