@@ -75,13 +75,14 @@ def find_accumulations(
 
 
 def find_leaves(
-    trace: Trace, flow: FlowGraph, accumulations: Accumulations, candidates: Mask
+    trace: Trace, flow: FlowGraph, accumulations: Accumulations, candidates: Mask, known: Mask
 ) -> Leaves:
     """Returns the leaf of each AccumulateGrad, if that leaf is among the `candidates`.
 
     The leaf is an input of the forward operator with as many elements as the gradient. Their shapes
     differ if the operator received a transposed view. Leaves of the same size, such as a norm's
-    weight and bias, get gradients that were allocated in the order of the arguments.
+    weight and bias, get gradients that were allocated in the order of the arguments. If there
+    are fewer gradients than candidates of that size, they belong to the `known` weights first.
     """
     stored = accumulations.take(accumulations.forward != NONE)
     stored = stored.take(np.argsort(stored.incoming, kind="stable"))
@@ -90,10 +91,16 @@ def find_leaves(
     elements = element_counts(trace.strings, trace.uses.shape[use])
     group, groups = group_ids(np.append(stored.forward, inputs.reader), elements)
     of_gradient, of_input = np.split(group, [len(stored)])
+    gradient_count, input_count = (
+        np.bincount(each, minlength=len(groups)) for each in (of_gradient, of_input)
+    )
+    is_passed_over = (input_count > gradient_count)[of_input] & ~known[inputs.allocation]
+    order = np.argsort(is_passed_over, kind="stable")
+    inputs, of_input = inputs.take(order), of_input[order]
     gradient, leaf = join(
         *(each * len(group) + rank_in_group(each) for each in (of_gradient, of_input))
     )
-    is_only_pair = np.bincount(group, minlength=len(groups))[of_gradient[gradient]] == 2
+    is_only_pair = (gradient_count + input_count)[of_gradient[gradient]] == 2
     return Leaves.of(
         allocation=inputs.allocation[leaf],
         gradient=stored.gradient[gradient],

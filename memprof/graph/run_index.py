@@ -98,5 +98,5 @@ class RunIndex:
     def accumulations(self) -> Accumulations:
         return find_accumulations(self.trace, self.autograd, self.lifetimes, self.flow)
 
-    def leaves(self, candidates: Mask) -> Leaves:
-        return find_leaves(self.trace, self.flow, self.accumulations, candidates)
+    def leaves(self, weights: Mask, candidates: Mask | bool = False) -> Leaves:
+        return find_leaves(self.trace, self.flow, self.accumulations, weights | candidates, weights)

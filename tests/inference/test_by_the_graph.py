@@ -215,3 +215,21 @@ def test_weights_made_in_forward_are_parameters_and_constants_and_noise_are_not(
     assert {row.key.storage: row.gradient_bytes for row in table.itertuples()} == {
         weight.data_ptr(): weight.nbytes * trains for weight in model.parameters()
     }
+
+
+@RECORDERS
+@pytest.mark.usefixtures("alone")
+def test_a_kept_input_of_a_weights_size_does_not_take_its_gradient(recorder):
+    model, inputs, kept = nn.Sequential(nn.Linear(8, 32), nn.Linear(32, 8)), [], []
+
+    def step():
+        inputs.append(x := torch.randn(32, 8))
+        model(x).sum().backward()
+        kept.append(model[0](x).std())
+
+    profile = memprof.categorize(profiled(step, 3, recorder))
+    assert {key.storage for key in profile.parameters.key} == {
+        weight.data_ptr() for weight in model.parameters()
+    }
+    labels = {row.key.storage: row.category for row in profile.allocations.itertuples()}
+    assert {labels[each.data_ptr()] for each in inputs[-3:]} == {"input"}

@@ -29,7 +29,7 @@ def receives_gradient(run: RunIndex, labels: Labels, candidates: Mask) -> Mask:
     candidates = candidates & labels.missing
     if not candidates.any():
         return candidates
-    leaves = run.leaves(candidates | labels.of(Category.PARAMETER))
+    leaves = run.leaves(labels.of(Category.PARAMETER), candidates)
     return mask_of(leaves.allocation, len(candidates)) & candidates
 
 
