@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from importlib import import_module
@@ -162,7 +163,9 @@ class ScriptRun:
     def _why_nothing_was_saved(self) -> str:
         if self._has_failed_at_start():
             return "the script failed before its first step."
-        return self._session.why_nothing_recorded() if self._session else "torch was never loaded."
+        if self._session:
+            return self._session.why_nothing_recorded()
+        return "recording could not start." if "torch" in sys.modules else "torch was never loaded."
 
     def _summarize(self, trace: "Trace") -> None:
         from memprof.api.commands import summary_of

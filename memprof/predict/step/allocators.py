@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from memprof.allocator import Allocator, Block, ExpandableAllocator
-from memprof.allocator.caching import SMALL_SEGMENT, round_up
+from memprof.allocator.caching import SMALL_SEGMENT
 from memprof.allocator.configurable import rising_addresses
 from memprof.inference import Rows
 from memprof.predict.step.history import find_untraced, warm_up_events
@@ -15,6 +15,7 @@ from memprof.predict.step.model import Step, Stream
 from memprof.trace import BEFORE, NEVER, NONE, Ints, Mask, Origin, Totals, pick
 from memprof.trace.columns import group_ids, mask_of, scatter_add, scatter_max
 from memprof.trace.shapes import BLOCK_UNIT
+from memprof.units import round_up
 
 _AllocatorClass = Callable[[], Allocator]
 

@@ -22,12 +22,7 @@ from memprof.predict.step.variables import VariableTracker
 from memprof.semantics.operators import BATCH_NORMS, CONCATENATIONS, CONVOLUTIONS
 from memprof.semantics.trace_patterns import KEY_VALUE_CACHE
 from memprof.trace import NONE, Category, Ints, Mask, pick
-from memprof.trace.columns import (
-    group_ids,
-    mask_of,
-    scatter_add,
-    scatter_max,
-)
+from memprof.trace.columns import group_ids, mask_of, scatter_add, scatter_max
 
 
 class RecordingFacts:
