@@ -1,12 +1,11 @@
 """Merges a live-tensor scan, or the tensors of `model=`, into the trace's tables."""
 
-from operator import attrgetter
+from itertools import repeat
 
 import numpy as np
 
 from memprof.readers.live.models import ModuleKey, qualified
-from memprof.readers.live.objects import LiveScan, StorageRecord
-from memprof.readers.live.parts import Location
+from memprof.readers.live.objects import LiveScan, StorageColumns, StorageRecord
 from memprof.readers.live.storages import add_counted, allocation_at
 from memprof.trace import (
     BEFORE,
@@ -20,6 +19,7 @@ from memprof.trace import (
     Strings,
     pick,
 )
+from memprof.trace.columns import mask_of
 from memprof.trace.nesting import latest
 
 
@@ -36,17 +36,17 @@ def add_opening(
     freed = {
         live_scan.watched[at]: min(max(time, window[0] + 1), window[1] - 1) for at, time in frees
     }
-    sizes = _sizes(live_scan.opening)
-    counted = _counted(sizes, strings)
-    end = np.array([freed.get(location, NEVER) for location in sizes], np.int64)
+    scanned = live_scan.opening_columns
+    counted = _counted(scanned, strings)
+    end = np.fromiter(map(freed.get, scanned.sizes, repeat(NEVER)), np.int64, len(counted))
     return add_counted(allocations, counted.replace(end=end), counted.device == strings.find("cpu"))
 
 
 def add_model(
-    allocations: Allocations, records: list[StorageRecord], end: int, strings: Strings
+    allocations: Allocations, scanned: StorageColumns, end: int, strings: Strings
 ) -> Allocations:
     """Corrects the sizes of a model's tensors, and adds those that no event refers to."""
-    counted = _counted(_sizes(records), strings)
+    counted = _counted(scanned, strings)
     now = np.full(len(counted), end)
     live = allocation_at(allocations, counted.address, now)
     unmentioned = latest(allocations.address, allocations.start, counted.address, now) == NONE
@@ -58,53 +58,41 @@ def add_model(
 
 def roles(
     allocations: Allocations,
-    records: list[StorageRecord],
+    scanned: StorageColumns,
     time: int,
     prefixes: dict[ModuleKey, str],
     strings: Strings,
 ) -> Roles:
-    def at(addresses: list[int]) -> Ints:
-        return allocation_at(
-            allocations, np.array(addresses, np.int64), np.full(len(addresses), time)
-        )
+    def at(address: Ints) -> Ints:
+        return allocation_at(allocations, address, np.full(len(address), time))
 
     def name_of(record: StorageRecord) -> str | None:
         prefix = prefixes.get(record.root) if record.root else None
         return qualified(prefix, record.name) if prefix and record.name else None
 
     rank: dict[ModuleKey | None, int] = {root: index for index, root in enumerate(prefixes)}
-    named = sorted((each for each in records if each.root in rank), key=lambda e: rank[e.root])
-    records = named + [each for each in records if each.root not in rank]
-    table = Roles.of(
-        allocation=at([each.location[1] for each in records]),
-        role=strings.codes(map(attrgetter("role"), records)),
+    named = [item for item in scanned.in_modules.items() if item[1].root in rank]
+    named.sort(key=lambda item: rank[item[1].root])
+    first = np.array([row for row, _ in named], np.int64)
+    rest = np.flatnonzero(~mask_of(first, len(scanned.roles)))
+    own, code = scanned.roles.take(np.append(first, rest)), strings.codes(scanned.strings.texts)
+    table = own.replace(
+        allocation=at(own.allocation),
+        owner=at(own.owner),
         witness=RoleSource.LIVE,
         time=time,
-        name=np.append(
-            strings.codes(map(name_of, named)), np.full(len(records) - len(named), NONE)
-        ),
-        owner=at([each.owner[1] if each.owner else NONE for each in records]),
-        shape=strings.codes(map(attrgetter("shape"), records)),
-        dtype=strings.codes(map(attrgetter("dtype"), records)),
+        name=np.append(strings.codes(name_of(each) for _, each in named), np.full(len(rest), NONE)),
+        **{name: pick(code, getattr(own, name)) for name in ("role", "shape", "dtype")},
     )
     return table.take(table.allocation >= 0)
 
 
-def _sizes(records: list[StorageRecord]) -> dict[Location, int]:
-    """Two storages may wrap the same foreign memory. The larger one counts."""
-    sizes: dict[Location, int] = {}
-    for each in records:
-        if sizes.setdefault(each.location, each.bytes) < each.bytes:
-            sizes[each.location] = each.bytes
-    return sizes
-
-
-def _counted(sizes: dict[Location, int], strings: Strings) -> Allocations:
+def _counted(scanned: StorageColumns, strings: Strings) -> Allocations:
     return Allocations.of(
-        device=strings.codes([device for device, _ in sizes]),
-        bytes=list(sizes.values()),
+        device=strings.codes(scanned.strings.texts)[scanned.device],
+        bytes=list(scanned.sizes.values()),
         start=BEFORE,
         end=NEVER,
-        address=[address for _, address in sizes],
+        address=scanned.address,
         origin=Origin.COUNTED,
     )

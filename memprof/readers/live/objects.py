@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -22,7 +24,7 @@ from memprof.readers.live.models import (
 from memprof.readers.live.packed import measure_packed, packed_weights_of
 from memprof.readers.live.parts import DensePart, Location, dense_parts
 from memprof.readers.live.tensors import dtype_name
-from memprof.trace import Category, Note
+from memprof.trace import NONE, Category, Note, Roles, Strings
 
 OomDetails = tuple[str, int, int]  # device, requested bytes and reserved bytes
 
@@ -38,6 +40,28 @@ class StorageRecord(NamedTuple):
     name: str | None = None  # below its root module
     root: ModuleKey | None = None
     owner: Location | None = None
+
+
+class StorageColumns:
+    """Records as columns. `roles` has addresses in place of allocations, and codes of `strings`."""
+
+    def __init__(self, records: list[StorageRecord]) -> None:
+        self.strings = Strings()
+        self.in_modules = {row: each for row, each in enumerate(records) if each.root}
+        self.sizes: dict[Location, int] = {}
+        for each in records:  # two storages may wrap the same foreign memory. The larger counts
+            if self.sizes.setdefault(each.location, each.bytes) < each.bytes:
+                self.sizes[each.location] = each.bytes
+        self.device = self.strings.codes([device for device, _ in self.sizes])
+        self.address = np.array([address for _, address in self.sizes], np.int64)
+        self.roles = Roles.of(
+            allocation=[each.location[1] for each in records],
+            owner=[each.owner[1] if each.owner else NONE for each in records],
+            **{
+                name: self.strings.codes(map(attrgetter(name), records))
+                for name in ("role", "shape", "dtype")
+            },
+        )
 
 
 class Holder(NamedTuple):
@@ -88,6 +112,11 @@ class LiveScan:
     rank: int | None = None
     stepped: bool = True  # False if step() was never called, and there is no schedule
     notes: list[Note] = field(default_factory=list)
+
+    @cached_property
+    def opening_columns(self) -> StorageColumns:
+        """Made once, since `memprof run` assembles a window after each of its steps."""
+        return StorageColumns(self.opening)
 
 
 def storage_records(value: object, role: str, **fields: Any) -> Iterator[StorageRecord]:

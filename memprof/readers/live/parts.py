@@ -12,7 +12,7 @@ from memprof.readers.live.tensors import device_name
 Location = tuple[str, int]  # device and address
 _BY_ROW, _BY_COLUMN = {torch.sparse_csr, torch.sparse_bsr}, {torch.sparse_csc, torch.sparse_bsc}
 _SPARSE = {torch.sparse_coo, *_BY_ROW, *_BY_COLUMN}
-_META = torch.device("meta")
+_META = device_name(torch.device("meta"))
 _STRIDED, _CONTAINERS = torch.strided, (dict, list, tuple)
 _MKLDNN = torch._mkldnn  # type: ignore[attr-defined]
 _is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
@@ -65,14 +65,15 @@ def own_part(tensor: Any) -> DensePart | None:
         if _is_transformed(tensor) or _is_functional(tensor):
             return None
         storage = tensor.untyped_storage()
-        device, size = storage.device, storage.nbytes()
-        if device == _META or not size or not (address := storage.data_ptr()):
+        # Asking for the device is a third of the cost, and a subclass may only claim to be there.
+        device = "cpu" if type(tensor) is Tensor and tensor.is_cpu else device_name(storage.device)
+        if device == _META or not (size := storage.nbytes()) or not (address := storage.data_ptr()):
             return None
     except _UNREADABLE:
         return None
     if address >= 1 << 63:  # the profiler's is signed
         address -= 1 << 64
-    return _new_tuple(DensePart, (tensor, (device_name(device), address), size, storage))
+    return _new_tuple(DensePart, (tensor, (device, address), size, storage))
 
 
 def _mkldnn_part(tensor: Tensor) -> DensePart | None:

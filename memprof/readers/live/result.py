@@ -18,7 +18,7 @@ from memprof.readers.live import live_scan as merge
 from memprof.readers.live.model_names import ModelNames
 from memprof.readers.live.models import FoundModels, ModuleKey, RootModule, Variables, key_of
 from memprof.readers.live.naming import WindowNames
-from memprof.readers.live.objects import LiveScan, OomDetails, StorageRecord, describe
+from memprof.readers.live.objects import LiveScan, OomDetails, StorageColumns, describe
 from memprof.readers.live.parts import dense_parts
 from memprof.readers.live.tensors import TensorReferences
 from memprof.readers.live.torch_versions import references_from_cpp
@@ -208,10 +208,11 @@ def _tables(
             allocations, live_scan, walk, references, found, end
         )
 
-    given: list[StorageRecord] = []
+    given = StorageColumns([])
     chosen: dict[ModuleKey, RootModule] = {}
     if model is not None:
-        chosen[key_of(model)], given = describe(model)
+        chosen[key_of(model)], records = describe(model)
+        given = StorageColumns(records)
         allocations = merge.add_model(allocations, given, end, strings)
     names = (live_scan and live_scan.names) or ModelNames()
     window = _window_names(walk, live_scan, reached, chosen, references)
@@ -228,8 +229,8 @@ def _tables(
     roles = merge.roles(allocations, given, end, prefix, strings)
     if live_scan:
         roles = roles.concat(
-            merge.roles(allocations, live_scan.opening, BEFORE, prefix, strings),
-            merge.roles(allocations, live_scan.closing, end, prefix, strings),
+            merge.roles(allocations, live_scan.opening_columns, BEFORE, prefix, strings),
+            merge.roles(allocations, StorageColumns(live_scan.closing), end, prefix, strings),
         )
         if not live_scan.stepped:
             scopes = scopes.take(~strings.where(scopes.name, PROFILER_STEP.match))
