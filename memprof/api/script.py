@@ -1,6 +1,7 @@
 """Runs a script under the recorder. Nothing heavy is imported until the script imports torch."""
 
 import atexit
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -97,6 +98,10 @@ class ScriptRun:
                 # Now, since an import in mid-run makes Python repeat warnings that it shows once.
                 for name in ("memprof.api.commands", "memprof.views.json_data"):
                     import_module(name)
+                # This moves what was imported to the oldest generation, without three collections.
+                if not gc.get_freeze_count():
+                    gc.freeze()
+                    gc.unfreeze()
         except Exception as error:
             self._warn(f"the script runs unrecorded ({guard.describe_error(error)}).")
             return
