@@ -99,18 +99,18 @@ class FlowGraph:
 
     def downstream(self, ops: Mask, within: Mask | bool = True) -> Mask:
         """Selects `ops`, and every operator that depends on them through operators in `within`."""
-        return self._search(ops, within, self._operators.successors.__getitem__)
+        return self._reach(ops, within, self._operators.successors.__getitem__)
 
     def upstream(self, ops: Mask, within: Mask | bool = True) -> Mask:
         """Selects `ops`, and every operator that they depend on through operators in `within`."""
-        return self._search(ops, within, self._operators.predecessors.__getitem__)
+        return self._reach(ops, within, self._operators.predecessors.__getitem__)
 
     def gradient_sources(self, ops: Mask, within: Mask) -> Mask:
         """Like `upstream`, but an operator also depends on the backward node that runs it, whose
         kernels may read the incoming gradients without an operator."""
         producers = self._operators.predecessors
         node = dict(zip(self.runs.head.tolist(), self.runs.tail.tolist(), strict=True))
-        return self._search(ops, within, lambda op: (*producers[op], node.get(op, op)))
+        return self._reach(ops, within, lambda op: (*producers[op], node.get(op, op)))
 
     def producers_of(self, op: int, allocations: Mask) -> list[int]:
         """Returns the operators that made or last wrote the inputs of `op` among `allocations`, in
@@ -137,21 +137,23 @@ class FlowGraph:
             builder.add_edges(reads.producer, reads.reader, [{}] * len(reads))
         return builder
 
-    def _search(
-        self, ops: Mask, within: Mask | bool, neighbours: Callable[[int], Iterable[int]]
-    ) -> Mask:
-        """Selects `ops`, and the operators in `within` that a breadth-first search reaches."""
-        if not (sources := np.flatnonzero(ops).tolist()):
-            return ops
-        first, may_enter = sources[0], (within & ~ops).tolist().__getitem__
+    def search(self, sources: list[int], neighbours: Callable[[int], Iterable[int]]) -> list[int]:
+        """Returns the operators that a breadth-first search from `sources` finds, in order."""
 
         # networkx searches from one source, so the first is given the neighbours of all.
         def onward(op: int) -> Iterable[int]:
-            found = chain.from_iterable(map(neighbours, sources)) if op == first else neighbours(op)
-            return filter(may_enter, found)
+            is_first = op == sources[0]
+            return chain.from_iterable(map(neighbours, sources)) if is_first else neighbours(op)
 
-        edges = nx.generic_bfs_edges(self._operators.graph, first, onward)
-        return ops | mask_of(np.array([op for _, op in edges], np.int64), self.op_count)
+        edges = nx.generic_bfs_edges(self._operators.graph, sources[0], onward)
+        return [op for _, op in edges]
+
+    def _reach(self, ops: Mask, within: Mask | bool, step: Callable[[int], Iterable[int]]) -> Mask:
+        if not (sources := np.flatnonzero(ops).tolist()):
+            return ops
+        may_enter = (within & ~ops).tolist().__getitem__
+        found = self.search(sources, lambda op: filter(may_enter, step(op)))
+        return ops | mask_of(np.array(found, np.int64), self.op_count)
 
     def _reads_of(self, rows: Ints, allocations: Mask) -> Ints:
         found: Ints = rows[allocations[self.reads.allocation[rows]]]

@@ -1,7 +1,6 @@
 """Follows a large tensor through the operators that reshape, scale or cast it."""
 
 import re
-from collections import deque
 from collections.abc import Callable
 
 import numpy as np
@@ -27,7 +26,7 @@ def upstream(context: FindingContext, op: int, is_followed: Mask, stops: Mask) -
     """Returns the operators that lead to `op` through the allocations in `is_followed`. The search
     includes the operators in `stops`, but does not pass them."""
     flow = context.run.flow
-    return _search([op], lambda at: flow.producers_of(at, is_followed), stops)
+    return _search(context, op, lambda at: flow.producers_of(at, is_followed), stops)
 
 
 def downstream(context: FindingContext, op: int, is_followed: Mask, stops: Mask) -> list[int]:
@@ -37,7 +36,7 @@ def downstream(context: FindingContext, op: int, is_followed: Mask, stops: Mask)
     def readers(at: int) -> list[int]:
         return [each for each in flow.consumers_of(at, is_followed) if is_forward[each]]
 
-    return _search([op], readers, stops)
+    return _search(context, op, readers, stops)
 
 
 def connected(context: FindingContext, ops: Ints, is_followed: Mask, within: Mask) -> Ints:
@@ -49,7 +48,7 @@ def connected(context: FindingContext, ops: Ints, is_followed: Mask, within: Mas
     def neighbours(op: int) -> list[int]:
         return [each for related in relations for each in related(op, is_followed) if within[each]]
 
-    return np.unique([*ops.tolist(), *_search(ops.tolist(), neighbours, ~within)])
+    return np.unique([*ops.tolist(), *flow.search(ops.tolist(), neighbours)])
 
 
 def first_input(context: FindingContext, op: int) -> int | None:
@@ -74,18 +73,12 @@ def _is_forward(context: FindingContext) -> Mask:
     return (context.run.autograd.node < 0) | context.run.nested.recomputes
 
 
-def _search(starts: list[int], neighbours: Callable[[int], list[int]], stops: Mask) -> list[int]:
-    """Returns the other operators that a breadth-first search from `starts` finds, in that order.
-    It does not continue from those in `stops`."""
-    seen, queue, found = set(starts), deque(starts), []
-    while queue:
-        for op in neighbours(queue.popleft()):
-            if op not in seen:
-                seen.add(op)
-                found.append(op)
-                if not stops[op]:
-                    queue.append(op)
-    return found
+def _search(
+    context: FindingContext, start: int, step: Callable[[int], list[int]], stops: Mask
+) -> list[int]:
+    return context.run.flow.search(
+        [start], lambda op: () if op != start and stops[op] else step(op)
+    )
 
 
 def widens(context: FindingContext, op: int, elements: int, factor: int) -> bool:
