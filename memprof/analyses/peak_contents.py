@@ -29,6 +29,7 @@ class PeakContents(NamedTuple):
     tensors: list[EqualTensors]
     modules: "pd.Series[int]"
     classes: dict[str, str]  # the class of each module whose name is only a number
+    parents: set[str]  # the modules whose submodules have memory, which their sizes leave out
     lines: "pd.Series[int]"
     # For each line in a library, the line of the user's code that led to most of its memory.
     callers: dict[str, str]
@@ -43,6 +44,11 @@ def contents_of(peak: Peak) -> PeakContents:
     return PeakContents(
         tensors=_largest_tensors(peak),
         modules=_largest(modules),
+        parents={
+            name
+            for name in _largest(modules).index
+            if any(other.startswith(f"{name}.") for other in modules.index)
+        },
         classes=module_classes(peak._table),
         lines=lines,
         callers={line: each for line, each in callers.items() if each not in (MISSING, line)},

@@ -18,7 +18,7 @@ from memprof.trace.columns import scatter_max
 from memprof.units import format_size as size
 from memprof.units import is_significant
 
-_NEAR = 1.25
+_SAME, _NEAR = 1.05, 1.25
 _RECORD_LONGER = "--seconds 600"
 _RECORD_THAT_PART = "memprof.record() around that part"
 
@@ -74,7 +74,10 @@ def _notes(table: AllocationTable, device: str) -> Iterator[Note]:
             if is_near
             else _higher_peak(table, device, counted)
         )
-        yield Note(text, bytes=counted.bytes - recorded, device=device)
+        # The summary's headline has both figures, and scans are often this far apart.
+        is_minor = is_near and counted.bytes < recorded * _SAME
+        affects = Affects.NOTHING if is_minor else Affects.PEAK
+        yield Note(text, affects, counted.bytes - recorded, device)
     elif counted and device != "cpu" and not table.is_simulated:
         text = f"The recording reaches the run's true peak on {device}, {size(counted.bytes)}."
         yield Note(text, Affects.NOTHING, device=device)

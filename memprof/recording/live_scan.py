@@ -13,6 +13,7 @@ from memprof.readers.live.models import ModuleKey, RootModule, forget_freed_modu
 from memprof.readers.live.objects import StorageRecord, describe, storage_record, storage_records
 from memprof.readers.live.parts import Location, dense_parts
 from memprof.recording.heap import instances, only
+from memprof.semantics.optimizers import shared_state_length
 from memprof.trace import Category
 
 Storages = list[tuple[Location, torch.UntypedStorage]]  # callers must not keep these alive
@@ -102,9 +103,12 @@ def _root_modules(
 
 def _optimizer_records(optimizer: Optimizer) -> Iterator[StorageRecord]:
     attributes = vars(optimizer)  # a wrapper forwards to an optimizer that is scanned too
-    for group in attributes.get("param_groups", ()):
-        yield from storage_records(group["params"], role=Category.PARAMETER)
+    groups = attributes.get("param_groups", ())
+    weights = [part for group in groups for part in dense_parts(group["params"])]
+    yield from (storage_record(each, Category.PARAMETER) for each in weights)
+    shared = shared_state_length([each.tensor.numel() for each in weights])
     for weight, state in list(attributes.get("state", {}).items()):
-        yield from storage_records(
-            state, role=Category.OPTIMIZER_STATE, owner=_first_location(weight)
-        )
+        owner = _first_location(weight)
+        for part in dense_parts(state):
+            is_shared = part.tensor.numel() == shared
+            yield storage_record(part, Category.OPTIMIZER_STATE, owner=None if is_shared else owner)

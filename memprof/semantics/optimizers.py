@@ -309,3 +309,9 @@ def state_tensors(optimizer: str, operators: list[str]) -> int:
     optional = record.optional_state
     has_optional = optional is not None and any(optional.operator in name for name in operators)
     return record.weight_sized_tensors + has_optional
+
+
+def shared_state_length(weights: Sequence[int]) -> int | None:
+    """Returns the elements of a state tensor that is one vector over all of an optimizer's weights,
+    given the elements of each. LBFGS keeps such vectors in the state of its first weight."""
+    return sum(weights) if sum(weights) > max(weights, default=0) else None

@@ -30,6 +30,7 @@ def peak_parts(
 ) -> list[Part]:
     """Returns the headline and the tables of a peak. `others` has the peak of each other device."""
     names = {name: f"{name} ({each})" for name, each in contents.classes.items()}
+    names |= {name: f"{names.get(name, name)} itself" for name in contents.parents}
     modules = shares("top modules", contents.modules.rename(names), found.bytes)
     beside = [each for each in (_largest_tensors(contents), modules) if each.rows]
     lines = _top_lines(contents, found.bytes)

@@ -79,6 +79,7 @@ def test_growth_in_unrecorded_steps_is_a_leak(tmp_path, case, holder, fix):
     assert (found.source, found.holder) == (line_in("growing.py", case), holder)
     assert fix in found.fix and not profile.leaks().empty
     if case == "epoch":
+        assert "`leak` finding" in profile.suggest().attrs["important_notes"][0]
         size, since, until = re.search(
             r"([\d.]+) MiB .* step (\d+) to (\d+)", found.message
         ).groups()
@@ -119,3 +120,18 @@ def test_three_steps_show_a_leak_and_a_number_beside_it_is_no_fault(tmp_path):
     (leak,) = profile.leaks().itertuples()
     assert (leak.source, leak.bytes_per_step) == (line_in("growing.py", "every step"), 64 * KIB)
     assert len(profile.steps) == 3 and len(of_kind(profile, "leak")) == 1
+
+
+def test_a_scan_just_below_the_true_peak_is_a_minor_note(tmp_path):
+    (tmp_path / "late.py").write_text(
+        "import torch\n"
+        "model, kept = torch.nn.Linear(4, 1024), []\n"
+        "optimizer = torch.optim.SGD(model.parameters())\n"
+        "for step in range(60):\n"
+        "    model(torch.ones(256, 4)).sum().backward(); optimizer.step()\n"
+        "    kept += [torch.ones(1 << 18)] * (10 <= step < 50)\n"
+    )
+    run(tmp_path, "late.py")
+    profile = memprof.load(tmp_path / "run.memprof")
+    assert any("closest" in note for note in profile.notes)
+    assert "The whole run reached" in repr(profile) and "closest" not in repr(profile)

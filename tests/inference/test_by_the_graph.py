@@ -233,3 +233,20 @@ def test_a_kept_input_of_a_weights_size_does_not_take_its_gradient(recorder):
     }
     labels = {row.key.storage: row.category for row in profile.allocations.itertuples()}
     assert {labels[each.data_ptr()] for each in inputs[-3:]} == {"input"}
+
+
+@RECORDERS
+@pytest.mark.usefixtures("alone")
+def test_state_that_covers_all_weights_is_not_charged_to_the_first_module(recorder):
+    model, x = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 64)), torch.randn(32, 8)
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=4)
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := (model(x) - 1).square().mean()).backward()
+        return loss
+
+    rows = memprof.categorize(profiled(lambda: optimizer.step(closure), 2, recorder)).allocations
+    flat = sum(weight.nbytes for weight in model.parameters())
+    state = rows[(rows.category == "optimizer_state") & (rows.bytes == flat)]
+    assert len(state) >= 2 and state.module.isna().all()

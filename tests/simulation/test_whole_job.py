@@ -238,6 +238,21 @@ def test_an_input_that_grows_is_followed_to_its_limit(tmp_path):
     assert not verdict.not_reached
 
 
+@pytest.mark.parametrize(
+    ("tokens", "is_reached"), [(120, True), pytest.param(10**8, False, marks=pytest.mark.thorough)]
+)
+def test_an_input_that_grows_to_the_end_is_followed_if_there_is_time(tmp_path, tokens, is_reached):
+    code = f"""
+        tokens = batch(1)
+        for _ in range({tokens}):
+            with torch.no_grad(): model(tokens.repeat(40, 1))
+            tokens = torch.cat([tokens, batch(1)])
+        """
+    verdict = simulate_job(tmp_path, code, trains=False)
+    assert (verdict.allocated == pytest.approx(tokens * 40 * 8192 * 4, abs=10 * MIB)) == is_reached
+    assert any("longer inputs" in each for each in verdict.not_reached) != is_reached
+
+
 def test_a_script_without_threads_is_not_said_to_have_any(tmp_path):
     simulate_job(tmp_path, "for _ in range(20): evaluate(8)", trains=False)
     profile = memprof.load(ResultFiles(str(tmp_path)).result)

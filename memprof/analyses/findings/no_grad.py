@@ -1,6 +1,7 @@
 """An autograd graph that is built, and on which backward never runs."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,9 +26,40 @@ _WITH_CONDITION = (
 )
 
 
+class _Graphs(NamedTuple):
+    """The graphs that one call stack builds."""
+
+    finding: Finding
+    frame: int
+    calls: int
+
+
 def find(context: FindingContext, _: Mask) -> Iterator[Finding]:
     """Reports only whole module calls of which no node ran. A branch that the loss ignores is not a
-    mistake."""
+    mistake. A line that several callers reach is one finding."""
+    alike: dict[object, list[_Graphs]] = {}
+    for each in _graphs_by_stack(context):
+        found = each.finding
+        alike.setdefault((found.source, found.fix, bool(found.release)), []).append(each)
+    for first, *others in alike.values():
+        yield _merged(context, [first, *others]) if others else first.finding
+
+
+def _merged(context: FindingContext, parts: list[_Graphs]) -> Finding:
+    rows = np.unique(np.concatenate([each.finding.rows for each in parts]))
+    whole = _finding(context, rows, parts[0].frame, sum(each.calls for each in parts))
+    first = parts[0].finding
+    return first._replace(
+        rows=rows,
+        bytes=whole.bytes,
+        holder=whole.holder,
+        message=whole.message,
+        release=first.release and first.release._replace(unsaved=rows),
+        edits=tuple(edit for each in parts for edit in each.finding.edits),
+    )
+
+
+def _graphs_by_stack(context: FindingContext) -> Iterator[_Graphs]:
     run, unused = context.run, UnusedForward(context.run)
     unexecuted, has_run = unused.ops, unused.has_run
     if not unexecuted.any():
@@ -67,13 +99,14 @@ def find(context: FindingContext, _: Mask) -> Iterator[Finding]:
         if frame in shared and is_fed_on and (_is_below(context, frame) & has_run).any():
             continue
         rows = np.unique(saves.allocation[following[saves.forward]])
-        found = _finding(context, rows, frame, len(np.unique(call[own])))
+        calls = len(np.unique(call[own]))
+        found = _finding(context, rows, frame, calls)
         if needs_graph := _code_that_needs_a_graph(context, _is_below(context, frame)):
             fix = (
                 f"{needs_graph} works on the graph itself, and would fail under `no_grad`. If a "
                 "hook refers to its own tensor or that tensor's owner, the graph is never freed."
             )
-            yield found._replace(fix=fix, is_described=True)
+            yield _Graphs(found._replace(fix=fix, is_described=True), frame, calls)
             continue
         if frame in shared:
             found = found._replace(fix=_WITH_CONDITION, only_if_it_saves=True)
@@ -84,7 +117,7 @@ def find(context: FindingContext, _: Mask) -> Iterator[Finding]:
         if shared:  # `what_if(no_grad=True)` would also change the shared lines
             none = np.zeros(0, np.int64)
             found = found._replace(release=Release(none, none, unsaved=rows))
-        yield found
+        yield _Graphs(found, frame, calls)
 
 
 def _is_trained_line(context: FindingContext, has_run: Mask) -> Mask:

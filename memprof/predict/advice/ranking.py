@@ -20,8 +20,9 @@ from memprof.predict.advice.fixes import fix_options
 from memprof.predict.advice.notes import notes
 from memprof.predict.advice.option import NO_CHANGE, Option, Proposal
 from memprof.predict.advice.plan import plan
-from memprof.predict.advice.unpredicted import unpredicted_notes
+from memprof.predict.advice.unpredicted import unpredicted_notes, unreplayed_fix_notes
 from memprof.predict.change import ARGUMENTS, Advice
+from memprof.trace import Note
 
 
 def suggest(table: AllocationTable, budget: int | None, device: object = None) -> pd.DataFrame:
@@ -55,7 +56,8 @@ def suggest(table: AllocationTable, budget: int | None, device: object = None) -
     distinct = {each.effect: each for each in reversed(shown)}
     dataframe = _table(evaluator, [each for each in shown if distinct[each.effect] is each])
     unpredicted = unpredicted_notes(evaluator, findings, predicted=logits if chunking else [])
-    ranked = rank_notes(notes(evaluator, shown, unpredicted), evaluator.peak.device)
+    unlisted = map(Note, unreplayed_fix_notes(evaluator, findings))
+    ranked = rank_notes([*unlisted, *notes(evaluator, shown, unpredicted)], evaluator.peak.device)
     dataframe.attrs.update(ranked.items())
     dataframe.attrs["reserved_bytes"] = evaluator.unchanged.reserved
     dataframe.attrs["has_plan"] = has_plan  # as its first row

@@ -40,6 +40,22 @@ def unpredicted_notes(
     return [note] * bool(parts)
 
 
+def unreplayed_fix_notes(
+    evaluator: Evaluator, findings: Sequence[tuple[str, Finding]]
+) -> Iterator[str]:
+    """Names each large finding whose fix has no row, as when only scans show a leak."""
+    rows, peak = evaluator.table.rows, evaluator.peak
+    for name, each in findings:
+        kind, own = KINDS[name], rows.take(each.rows)
+        size = int(own.bytes[alive_at(own, peak.time_ns)].sum())
+        is_listed = kind.can_replay(each) or kind.unpredicted or each.is_needed
+        if not is_listed and size * _MIN_SHARE_DIVISOR >= max(peak.bytes, 1):
+            yield (
+                f"The `{name}` finding takes {format_size(size)} of the peak. Its fix cannot be "
+                "replayed, so it is not listed here. The summary and `findings()` give it."
+            )
+
+
 def _affected_rows(
     evaluator: Evaluator, findings: Sequence[tuple[str, Finding]], at_peak: Mask
 ) -> Iterator[tuple[str, str, Mask]]:

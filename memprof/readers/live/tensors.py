@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from math import prod
 from struct import Struct
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch._C._profiler import _TensorMetadata
 
 from memprof.readers.live.schemas import arguments
 from memprof.readers.live.wrappers import is_dead_wrapper
+from memprof.semantics.optimizers import shared_state_length
 from memprof.trace import NONE, Category, Ints, RoleSource, Strings, Table
 
 _LIST = "list"
@@ -110,12 +112,14 @@ class TensorLog:
             self._add_role(gradient, Category.GRADIENT, RoleSource.MODULE, time, owner=owner)
 
     def optimizer(self, parameters: list[Any], time: int) -> None:
+        shared = shared_state_length([prod(weight.sizes) for weight, _, _ in parameters])
         for weight, gradient, state in parameters:
             owner = self._add_role(weight, Category.PARAMETER, RoleSource.OPTIMIZER, time)
             self._add_role(gradient, Category.GRADIENT, RoleSource.OPTIMIZER, time, owner=owner)
             for _, value in state:
+                own = NONE if prod(value.sizes) == shared else owner
                 self._add_role(
-                    value, Category.OPTIMIZER_STATE, RoleSource.OPTIMIZER, time, owner=owner
+                    value, Category.OPTIMIZER_STATE, RoleSource.OPTIMIZER, time, owner=own
                 )
 
     def _add_role(

@@ -34,6 +34,10 @@ class Budget:
         most = self.OPERATORS_TO_REPEAT if trains else self.OPERATORS_TO_REPEAT_INFERENCE
         return spent.units < most and spent.seconds < self.seconds * 0.03
 
+    def allows_finishing(self, spent: Cost, seconds_needed: float) -> bool:
+        """Whether a loop whose input grows in every iteration is simulated to its end."""
+        return spent.seconds + seconds_needed < self.seconds * 0.5
+
     def allows_following(self, spent: Cost) -> bool:
         """Whether iterations are still simulated while their memory grows, or varies for no reason
         that can be seen."""

@@ -9,8 +9,9 @@ first model call. Any other loop jumps, and runs nothing of those iterations.
 import math
 import sys
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Hashable
+from statistics import median
 from types import FrameType
 from typing import TYPE_CHECKING
 
@@ -40,6 +41,7 @@ class Skipper:
         self._end = loop.iteration  # of the last step
         self._steps, self._length = 0, 1  # simulated so far; the iterations in one
         self._cost = job.cost()
+        self._seconds: deque[float] = deque(maxlen=9)  # of each of the latest iterations
         self._positions: dict[int, int] = {}  # of the loaders' iterators, after the last step
         self._rates: dict[int, int] = {}
         self._epochs: Counter[int] = Counter()  # that each loader has begun in this loop
@@ -115,6 +117,7 @@ class Skipper:
         self._end, self._steps, self._work = iteration, self._steps + 1, set()
         self._larger_in_a_row = (self._larger_in_a_row + 1) * self._is_larger
         job.note_step_of_loop(self.number, self._cost)
+        self._seconds.append((job.cost().seconds - self._cost.seconds) / self._length)
         self._cost, self._updates_before = job.cost(), job.first.step_counter.updates
         self._growth.read(iteration)
         place, job.dropped_projection_at = job.dropped_projection_at, None
@@ -146,17 +149,23 @@ class Skipper:
         if self._growth.has_large_unexplained_rise() and not has_failed:
             return False
         is_unsettled = self._growth.is_unsettled() or self._has_hidden_variation()
-        is_unsettled |= self._grows_towards_limit() and not has_failed
+        if self._has_growing_input and not has_failed:
+            seconds = self._iterations_of_growth() * median(self._seconds)
+            if job.budget.allows_finishing(spent, seconds):
+                return False
         return not (is_unsettled and job.budget.allows_following(spent))
 
-    def _grows_towards_limit(self) -> bool:
-        """Every input is longer than the last, as in generating without a cache, and a comparison
-        may end that. A skipped iteration would not lengthen the input."""
+    @property
+    def _has_growing_input(self) -> bool:
+        """As in generating without a cache. A skipped iteration would not lengthen the input,
+        whereas a loader is read ahead."""
+        return self._larger_in_a_row >= _MIN_STEPS - 1 and not self._rates
+
+    def _iterations_of_growth(self) -> float:
+        """Until the loop ends, or a comparison changes, as one that crops the input would."""
         changes = self._conditions.changes(self._loop.iteration, math.inf)
-        return self._larger_in_a_row >= _MIN_STEPS - 1 and any(
-            each.key.test is Test.COMPARISON and each.iteration < (self._loop.length or math.inf)
-            for each in changes
-        )
+        ends = [each.iteration for each in changes if each.key.test is Test.COMPARISON]
+        return min([*ends, self._loop.length or math.inf]) - self._loop.iteration
 
     def _has_hidden_variation(self) -> bool:
         """A later model call has inputs that vary, which checking the first would not show."""
@@ -252,7 +261,10 @@ class Skipper:
 
     def _note_unchecked(self) -> None:
         coverage, place = self._job.coverage, self._site.place
-        if self._job.has_varied_inputs(self.number):
+        if self._has_growing_input:
+            remedy = " (raise --time-limit)" * (self._iterations_of_growth() < math.inf)
+            coverage.not_reached[f"the longer inputs of the loop at {place}{remedy}"] = None
+        elif self._job.has_varied_inputs(self.number):
             coverage.not_reached[f"the later batches of the loop at {place}, which vary"] = None
         else:
             coverage.assumptions[f"the loop at {place} goes on as it began"] = None

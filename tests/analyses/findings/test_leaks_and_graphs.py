@@ -231,3 +231,17 @@ def test_a_pass_whose_backward_may_be_yet_to_come_is_not_blamed():
 
     works = (lambda: (step(), pending.append(model(torch.ones(256, 32)))), unroll, run_out)
     assert [of_kind(recorded(work), "no_grad") for work in works] == [[]] * 3
+
+
+def test_a_line_that_two_callers_run_without_backward_is_one_finding():
+    model, x = mlp(), torch.randn(2048, 32)
+
+    def predict(rows):
+        return float(model(x[:rows]).detach().sum())
+
+    def evaluate():
+        predict(2048)
+        predict(1024)
+
+    (found,) = of_kind(recorded(evaluate, 2), "no_grad")
+    assert "4 times" in found.message
