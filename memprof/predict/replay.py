@@ -11,6 +11,7 @@ from memprof.inference.pairs import Pairs
 from memprof.inference.table import PredictedFrom
 from memprof.predict.change import Change
 from memprof.predict.changes.first_step import late_optimizer_state
+from memprof.predict.left_out_workspaces import workspace_notes
 from memprof.predict.step import Step, build_step, caveats
 from memprof.predict.step.allocators import AllocatorReplay
 from memprof.trace import NONE, Note, Ooms, pick
@@ -30,7 +31,7 @@ def predict(table: AllocationTable, change: Change) -> AllocationTable:
     step = change.apply(recorded.with_caveat(late_optimizer_state(recorded), _FIRST_STEP))
     rows, totals = AllocatorReplay(recorded).run(step)
     notes = [Note(f"Predicted, not measured: the recording was replayed with {change}.")]
-    notes += step.notes
+    notes += [*step.notes, *workspace_notes(table)]
     for at, device in enumerate(devices(table)):
         lead = f"On {device}: " if at else ""
         found = caveats([step], table.strings.find(device))

@@ -43,7 +43,8 @@ def _effect(row: dict[Any, Any], table: pd.DataFrame) -> str:
     before = table.attrs.get("reserved_bytes") or 0
     if reserved and before - reserved > _MOSTLY_RESERVED * abs(saved):
         effect = f"Reserves {format_size(before - reserved)} less"
-    effect += f", for a peak of {format_size(row['peak_bytes'])}"
+    at_least = "at least " * table.attrs.get("peaks_are_lower_bounds", False)
+    effect += f", for a peak of {at_least}{format_size(row['peak_bytes'])}"
     effect += f" ({format_size(reserved)} reserved)" if reserved else ""
     effect += _FITS[row["fits"]] if "fits" in row else ""
     effect += f". {_COSTS[row['cost']]}"

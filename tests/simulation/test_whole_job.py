@@ -395,3 +395,24 @@ def test_a_tensor_that_grows_across_epochs_is_named_as_not_reached(tmp_path):
         """
     verdict = simulate_job(tmp_path, code)
     assert verdict.is_lower_bound and "a tensor that grows" in " ".join(verdict.not_reached)
+
+
+def test_a_prediction_without_cudnns_workspaces_is_a_lower_bound(tmp_path):
+    def simulated(size):
+        (folder := tmp_path / str(size)).mkdir()
+        code = f"""
+            layers = [torch.nn.Conv2d(64, 64, 3, 1, 1) for _ in range(4)]
+            model = torch.nn.Sequential(*layers).cuda()
+            optimizer = torch.optim.SGD(model.parameters())
+            for _ in range(4):
+                model(torch.empty({size}, 64, 256, 256, device="cuda")).sum().backward()
+                optimizer.step(); optimizer.zero_grad()
+            """
+        simulate_job(folder, code, trains=False)
+        return memprof.load(ResultFiles(str(folder)).result)
+
+    large, small = simulated(400), simulated(100)
+    assert not large.verdict.fits and small.verdict.fits
+    assert large.what_if(batch_scale=0.25).peak().bytes < small.peak().bytes
+    assert "for a peak of at least" in repr(large.suggest())
+    assert "at least" not in repr(small.suggest())

@@ -22,6 +22,7 @@ from memprof.predict.advice.option import NO_CHANGE, Option, Proposal
 from memprof.predict.advice.plan import plan
 from memprof.predict.advice.unpredicted import unpredicted_notes, unreplayed_fix_notes
 from memprof.predict.change import ARGUMENTS, Advice
+from memprof.predict.left_out_workspaces import workspace_notes
 from memprof.trace import Note
 
 
@@ -56,11 +57,13 @@ def suggest(table: AllocationTable, budget: int | None, device: object = None) -
     distinct = {each.effect: each for each in reversed(shown)}
     dataframe = _table(evaluator, [each for each in shown if distinct[each.effect] is each])
     unpredicted = unpredicted_notes(evaluator, findings, predicted=logits if chunking else [])
-    unlisted = map(Note, unreplayed_fix_notes(evaluator, findings))
-    ranked = rank_notes([*unlisted, *notes(evaluator, shown, unpredicted)], evaluator.peak.device)
+    bounds = [each for each in workspace_notes(table) if each.device == evaluator.peak.device]
+    first = [*map(Note, unreplayed_fix_notes(evaluator, findings)), *bounds]
+    ranked = rank_notes([*first, *notes(evaluator, shown, unpredicted)], evaluator.peak.device)
     dataframe.attrs.update(ranked.items())
     dataframe.attrs["reserved_bytes"] = evaluator.unchanged.reserved
     dataframe.attrs["has_plan"] = has_plan  # as its first row
+    dataframe.attrs["peaks_are_lower_bounds"] = bool(bounds)
     return dataframe
 
 
