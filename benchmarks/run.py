@@ -35,26 +35,26 @@ def cost(*command):
         return used.ru_utime + used.ru_stime, used.ru_maxrss * 1024, output.readline()
 
 
-def beside_python(script, *arguments, repeats=3):
-    """The median of each figure: plain, and under memprof."""
+def beside_python(script, *arguments, repeats=5):
+    """The fastest run, plain and under memprof, and the median ratio of a pair's times. Load on
+    the machine only adds time, and can add a third to either run of a pair."""
     command = str(Path(script).absolute()), *arguments
     pairs = [(cost(*command), cost("-m", "memprof", "run", *command)) for _ in range(repeats)]
-    return [
-        [median(figure) for figure in zip(*runs, strict=True)] for runs in zip(*pairs, strict=True)
-    ]
+    plain, own = (min(runs) for runs in zip(*pairs, strict=True))
+    return plain, own, median(own[0] / plain[0] for plain, own in pairs)
 
 
 def main():
     names = "preprocessing.py", "generation.py", "postprocessing.py", "late_import.py"
     for script in sys.argv[1:] or [SCRIPTS / name for name in names]:
-        (seconds, size, _), (own_seconds, own_size, _) = beside_python(script)
+        (seconds, size, _), (own_seconds, own_size, _), ratio = beside_python(script)
         print(
             f"{Path(script).name:18} {own_seconds:5.1f} s against {seconds:5.1f} s, "
-            f"{own_seconds / seconds:.2f}x; {own_size / MIB:.0f} MiB against {size / MIB:.0f}, "
-            f"{own_size / size:.2f}x"
+            f"{own_seconds / seconds:.2f}x (median {ratio:.2f}x); "
+            f"{own_size / MIB:.0f} MiB against {size / MIB:.0f}, {own_size / size:.2f}x"
         )
     for layers, steps in ((1, 2_000), (1, 50_000), (100, 500)) * (not sys.argv[1:]):
-        plain, own = beside_python(SCRIPTS / "steps.py", str(layers), str(steps))
+        plain, own, _ = beside_python(SCRIPTS / "steps.py", str(layers), str(steps), repeats=3)
         print(
             f"{steps:6} steps of {layers:3} layers: {float(own[2]):.0f} µs each against "
             f"{float(plain[2]):.0f}; {(own[1] - plain[1]) / MIB:.0f} MiB more"
