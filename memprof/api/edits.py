@@ -27,13 +27,16 @@ from memprof.trace.edits import (
 from memprof.units import format_size
 
 _STEP_COUNT_BYTES = 4  # the scalar that an optimizer keeps beside a weight's other state
+_MAX_BYTES = 1 << 60
+# An edit that exists only in memory. A file has these sizes in the rows of its labels.
+_SAVED_SIZES = "saved_sizes"
 
 
 def apply_edits(table: AllocationTable, edits: Sequence[Edit]) -> AllocationTable:
     """A prediction needs the whole run with memprof's own labels, so it goes first."""
     table = _predicted(table, edits)
     for kind, arguments in edits:
-        if kind != "what_if":
+        if kind not in ("what_if", _SAVED_SIZES):
             edit: Any = {"relabel": _relabel, "window": window}[kind]
             table = edit(table, **arguments)
     return replace(table, is_edited=True) if edits else table
@@ -41,7 +44,8 @@ def apply_edits(table: AllocationTable, edits: Sequence[Edit]) -> AllocationTabl
 
 def _predicted(table: AllocationTable, edits: Sequence[Edit]) -> AllocationTable:
     changes = [Change.of(**arguments) for kind, arguments in edits if kind == "what_if"]
-    return predict(table, Change.combine(changes)) if changes else table
+    sizes = {k: v for kind, each in edits if kind == _SAVED_SIZES for k, v in each["sizes"].items()}
+    return predict(table, Change.combine(changes), sizes) if changes else table
 
 
 def _relabel(
@@ -72,6 +76,7 @@ def to_saved(table: AllocationTable, edits: Sequence[Edit]) -> list[Edit]:
         found.predicted += absent
         return msgspec.to_builtins(found)
 
+    edits = [each for each in edits if each[0] != _SAVED_SIZES]
     return [(kind, saved(**own) if kind == "relabel" else own) for kind, own in edits]
 
 
@@ -80,14 +85,18 @@ def labelled_estimates(saved: Sequence[Edit]) -> list[EstimatedRow]:
     return [row for label in _labels(saved).values() for row in label.estimated]
 
 
-def from_saved(whole: AllocationTable, saved: Sequence[Edit]) -> list[Edit]:
-    """`whole` is the unedited table, built with `labelled_estimates(saved)`."""
+def from_saved(whole: AllocationTable, saved: Sequence[Edit], keeps_sizes: bool) -> list[Edit]:
+    """`whole` is the unedited table, built with `labelled_estimates(saved)`. With `keeps_sizes`, a
+    labelled row that is now predicted with another size keeps the saved one."""
     labels, edits = _labels(saved), list(saved)
     ids: dict[EstimatedRow | PredictedRow, int] = {}
     if estimated := labelled_estimates(saved):
         ids.update(match_rows(estimated_rows(whole.run_index, whole.rows), estimated).items())
     if predicted := [row for label in labels.values() for row in label.predicted]:
-        ids.update(_match_predicted(_predicted_rows(_predicted(whole, saved)), predicted).items())
+        present = _predicted_rows(_predicted(whole, saved))
+        ids.update((matched := _match_predicted(present, predicted)).items())
+        if keeps_sizes and (sizes := _saved_sizes(present, matched)):
+            edits.append((_SAVED_SIZES, {"sizes": sizes}))
     for at, each in labels.items():
         found = [ids[row] for row in (*each.estimated, *each.predicted) if row in ids]
         absent = [row for row in each.predicted if row not in ids]
@@ -106,6 +115,22 @@ def _predicted_rows(table: AllocationTable) -> dict[int, PredictedRow]:
     columns += map(table.strings.decode, (rows.phase, rows.category, rows.module))
     columns += rows.step.tolist(), rows.bytes.tolist()
     return describe_predicted(dict(zip(rows.id.tolist(), zip(*columns, strict=True), strict=True)))
+
+
+def _saved_sizes(
+    present: dict[int, PredictedRow], matched: dict[PredictedRow, int]
+) -> dict[int, int]:
+    """Returns the saved size of each row that has another now. Rows with the same description get
+    it too, labelled or not, so that saving again counts their occurrences as before."""
+    saved = {
+        present[number][:-1]: row.bytes
+        for row, number in matched.items()
+        if row.bytes != present[number].bytes
+    }
+    sizes = {number: saved[row[:-1]] for number, row in present.items() if row[:-1] in saved}
+    if sum(sizes.values()) > _MAX_BYTES:
+        raise ValueError("its labelled tensors are larger than any device")
+    return sizes
 
 
 def _match_predicted(

@@ -112,7 +112,7 @@ def _load(path: StrPath) -> MemoryProfile:
         whole = label_trace(trace, labelled_estimates(edits))
         whole = replace(whole, name=decode_surrogates(Path(path).name))
     try:
-        return MemoryProfile(whole, from_saved(whole, edits))
+        return MemoryProfile(whole, from_saved(whole, edits, keeps_sizes=True))
     except (KeyError, TypeError, ValueError, MemprofError) as error:
         raise FileError(f"{path}: its saved edits are damaged ({error}). Copy it again.") from error
 

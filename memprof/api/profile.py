@@ -589,7 +589,7 @@ class MemoryProfile:
         )
         # Predicted rows get new ids in each prediction, so labels go through their saved form.
         edits = [*to_saved(self._table, self._edits), ("what_if", change.arguments())]
-        return MemoryProfile(self._whole, from_saved(self._whole, edits))
+        return MemoryProfile(self._whole, from_saved(self._whole, edits, keeps_sizes=False))
 
     def suggest(self, budget: int | str | None = None, *, device: Device = None) -> pd.DataFrame:
         """Ranks the changes that would lower the peak of the whole recording, cheapest first.

@@ -1,5 +1,6 @@
 """Turns an allocation table and a change into the predicted allocation table."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -14,21 +15,31 @@ from memprof.predict.changes.first_step import late_optimizer_state
 from memprof.predict.left_out_workspaces import workspace_notes
 from memprof.predict.step import Step, build_step, caveats
 from memprof.predict.step.allocators import AllocatorReplay
-from memprof.trace import NONE, Note, Ooms, pick
+from memprof.trace import NONE, Affects, Note, Ooms, pick
 from memprof.trace.clock import retimed
 from memprof.trace.columns import scatter_max
+from memprof.units import format_size
 
 _OUT_OF_MEMORY = "The recording ran out of memory, so the rest of its step is not predicted."
 _FIRST_STEP = (
     "The optimizer allocates {size} of state only after the last recorded pass. Later steps hold "
     "that state throughout, so record two steps."
 )
+_SAVED_SIZES = (
+    "Labelled tensors and their repeats keep the size that they were saved with. This release "
+    "predicts up to {size} more or less for each, and a further what_if() uses its sizes."
+)
 
 
-def predict(table: AllocationTable, change: Change) -> AllocationTable:
+def predict(
+    table: AllocationTable, change: Change, saved_sizes: Mapping[int, int] | None = None
+) -> AllocationTable:
+    """`saved_sizes` are the requested bytes, by id, that a file has for its labelled tensors."""
     require_flow(table, "A prediction")
     recorded = build_step(table)
     step = change.apply(recorded.with_caveat(late_optimizer_state(recorded), _FIRST_STEP))
+    if saved_sizes:
+        step = _with_saved_sizes(step, saved_sizes)
     rows, totals = AllocatorReplay(recorded).run(step)
     notes = [Note(f"Predicted, not measured: the recording was replayed with {change}.")]
     notes += [*step.notes, *workspace_notes(table)]
@@ -53,6 +64,15 @@ def predict(table: AllocationTable, change: Change) -> AllocationTable:
         prediction=str(change),
         predicted_from=_predicted_from(step),
     )
+
+
+def _with_saved_sizes(step: Step, sizes: Mapping[int, int]) -> Step:
+    ids, size = list(sizes), step.tensors.bytes.copy()
+    difference = np.abs(size[ids] - list(sizes.values())).max()
+    size[ids] = list(sizes.values())
+    note = _SAVED_SIZES.format(size=format_size(int(difference)))
+    resized = replace(step, tensors=step.tensors.replace(bytes=size))
+    return resized.with_note(note, Affects.BREAKDOWN)
 
 
 def _predicted_from(step: Step) -> PredictedFrom:

@@ -90,7 +90,7 @@ def test_labels_stay_on_estimated_rows_when_the_estimate_changes(folder, name, a
 def test_labels_stay_on_predicted_rows_when_the_prediction_changes(folder, alterations, seed):
     predict = edits.predict
 
-    def another_prediction(whole, change):
+    def another_prediction(whole, change, saved_sizes):
         """Added rows get new ids, and `address` keeps the old ones. The extra rows come last."""
         table, random = predict(whole, change), np.random.default_rng(seed)
         origins, rows = table.predicted_from, table.rows.replace(address=table.rows.id)
@@ -123,6 +123,36 @@ def test_labels_stay_on_predicted_rows_when_the_prediction_changes(folder, alter
         assert found == expected
     if "resized" not in alterations:  # a release that predicts the rows again labels them again
         assert described(memprof.load(folder / "later.memprof")) == described(profile)
+
+
+def with_saved_sizes(profile, resized, folder):
+    """Opens the profile as if the release that saved it had predicted other sizes."""
+    profile.save(path := folder / "original.memprof")
+    manifest = manifest_of(path)
+    for row in (row for _, each in manifest["edits"] for row in each.get("predicted", ())):
+        row[-2] = resized(row[-2])
+    return memprof.load(with_manifest(path, manifest, folder))
+
+
+def test_a_labelled_prediction_opens_with_the_size_that_it_was_saved_with(tmp_path):
+    profile = unedited("v8-every-change").what_if(accumulate=4)
+    rows = profile.allocations.query("reason.str.startswith('predicted') and bytes > 4")
+    chosen, others = rows.index[::4], rows.index[1::4]
+    profile = profile.relabel(profile.allocations.index.isin(chosen), "mine")
+    opened = with_saved_sizes(profile, lambda size: 3 * size, tmp_path)
+    for each in (opened, saved_again(opened, tmp_path)):
+        found = each.allocations.query("category == 'mine'")["bytes"]
+        assert found.to_dict() == (3 * rows["bytes"][chosen]).to_dict()
+        assert any("keep the size that they were saved with" in note for note in each.notes)
+    assert not any("keep the size" in note for note in saved_again(profile, tmp_path).notes)
+
+    more = opened.relabel(opened.allocations.index.isin(others), "later")
+    assert described(saved_again(more, tmp_path)) == described(more)
+    change = {"optimizer": "sgd_momentum"}
+    assert described(opened.what_if(**change)) == described(profile.what_if(**change))
+
+    with pytest.raises(memprof.MemprofError, match="larger than any device"):
+        with_saved_sizes(profile, lambda size: 1 << 61, tmp_path)
 
 
 FIRST_CHANGES = [{"checkpoint": "blocks.1"}, {"accumulate": 2}, {"optimizer": "adam"}, {"shard": 2}]
