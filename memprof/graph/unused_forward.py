@@ -33,3 +33,12 @@ def leading_to_backward(run: RunIndex) -> Mask:
     if not has_backward.any():
         return in_forward
     return run.flow.upstream(has_backward, in_forward) & in_forward
+
+
+def outside_training(run: RunIndex) -> Mask:
+    """Selects the operators of the outermost module calls that no backward pass depends on, as in
+    an evaluation. Without a backward pass, that is every call."""
+    calls = run.trace.calls
+    call = pick(calls.outermost(), run.trace.ops.call)
+    trains = mask_of(call[leading_to_backward(run) & run.autograd.has_backward.any()], len(calls))
+    return ~pick(trains, call, True) & run.phases.forward_or_other()

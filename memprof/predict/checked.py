@@ -76,9 +76,9 @@ def _savings(context: FindingContext, found: Sequence[tuple[str, Finding]]) -> I
             yield context.peak_reduction(each.release) if each.release and is_simple else None
         return
     evaluator = Evaluator(replace(table, rows=table.recorded), context.peak.device, None)
-    for (kind, _), option in zip(found, fix_options(evaluator, found), strict=True):
+    for (kind, each), option in zip(found, fix_options(evaluator, found), strict=True):
         try:
-            yield _replayed(evaluator, KINDS[kind].replay, option)
+            yield None if each.is_described else _replayed(evaluator, KINDS[kind].replay, option)
         except EvidenceError:
             yield None
 

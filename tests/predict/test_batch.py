@@ -226,3 +226,67 @@ def test_what_cannot_be_followed_is_named_with_its_bytes():
     notes = recorded(trainer(model, lambda: model(x))).what_if(None, 2).notes
     (note,) = [each for each in notes if "could not be followed" in each]
     assert parse_size(re.search(r"[\d.]+ MiB", note)[0]) > 128 * (30 * 64 + 900) * 4
+
+
+def in_a_list(model, batches):
+    return torch.cat([model(batch) for batch in batches]).softmax(-1)
+
+
+def by_concatenating(model, batches):
+    results = None
+    for batch in batches:
+        new = model(batch)
+        results = new if results is None else torch.cat([results, new])
+
+
+def dropping_each(model, batches):
+    for batch in batches:
+        result = model(batch)
+        result.softmax(-1)
+
+
+def several_times_on_one_batch(model, batches):
+    batch = next(batches)
+    return [model(batch) for _ in range(6)]
+
+
+def feeding_results_back(model, batches):
+    results = [model(next(batches))]
+    for _ in range(6):
+        results.append(model(results[-1][:, :32]))
+
+
+EVALUATIONS = [in_a_list, by_concatenating, dropping_each]
+EVALUATIONS += [several_times_on_one_batch, feeding_results_back]
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("evaluate", EVALUATIONS)
+def test_results_of_separate_batches_do_not_shrink_with_the_batch(evaluate, trains):
+    model, data = nn.Sequential(nn.Linear(32, 8), nn.Linear(8, 4000)), torch.randn(512, 32)
+
+    def recording(size):
+        step = trainer(model, lambda: model(data[:size].clone()).sum())
+
+        def run():
+            for _ in range(2 * trains):
+                step()
+            with torch.no_grad():
+                evaluate(model, (batch.clone() for batch in data.split(size)))
+
+        return recorded(run)
+
+    predicted = recording(64).what_if(batch_scale=0.25)
+    assert predicted.peak().bytes == pytest.approx(recording(16).peak().bytes, rel=0.03)
+    assert any("is scaled too" in note for note in predicted.notes) == trains
+    is_collected = evaluate in (in_a_list, by_concatenating)
+    assert any("from separate batches" in note for note in predicted.notes) == is_collected
+
+
+def test_a_run_without_an_optimizer_gets_no_code_for_one():
+    model, kept = nn.Sequential(nn.Linear(32, 64), nn.Linear(64, 256), nn.Tanh()), []
+    model[0].register_full_backward_hook(lambda *arguments: kept.append(arguments[2][0]))
+    profile = recorded(lambda: model(torch.randn(4096, 32, requires_grad=True)).sum().backward(), 4)
+    suggestions = profile.suggest()
+    assert "train_step" in repr(suggestions) and "optimizer.step" not in repr(suggestions)
+    assert "LoRA" not in " ".join(suggestions.attrs["notes"])

@@ -89,7 +89,10 @@ def _finding(
             f"goes into {where}. If you need the results whole, {whole}."
         )
     if context.run.usage.made_under(TRAINER_EVALUATION)[shown]:
-        fix = "Give `Trainer` a `preprocess_logits_for_metrics` that returns the `argmax`."
+        fix = (
+            "If `compute_metrics` needs only the `argmax` of the logits, move that out of it, into "
+            "a `preprocess_logits_for_metrics` for `Trainer`."
+        )
     release = Release(members, context.rows.start[members] + ~joined[members], is_replaced=True)
     source = phrases.source(context, shown)
     yield Finding(members, size, source, holder and holder.name, message, fix, release=release)

@@ -15,12 +15,13 @@ from memprof.graph.matching import ops_named
 from memprof.inference import alive_at, level_at
 from memprof.semantics.operators import ANY_PRODUCT, CONCATENATIONS, FUSED_ATTENTION, MOVES
 from memprof.semantics.trace_patterns import KEY_VALUE_CACHE
-from memprof.trace import NONE, Ints, Mask
+from memprof.trace import NONE, Ints, Mask, Phase
 from memprof.trace.columns import group_ids, mask_of, scatter_add
 from memprof.trace.shapes import parse_shape, view_bytes
 from memprof.units import format_size
 
 _MIN_DIMENSIONS = 3  # sequences, tokens and features
+_TRAINING = Phase.BACKWARD, Phase.OPTIMIZER
 _DOUBLED, _READ_DIVISOR = 1.8, 4
 
 
@@ -43,13 +44,23 @@ def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
     if not len(unsaved) or (is_unused and not context.at_peak[unsaved].any()):
         return
     size, time = context.peak_of(unsaved)
-    cache = _largest_cache(context, is_cache, time)
-    if not len(cache):
+    is_fixed = _is_fixed(context, is_cache)
+    growing = _largest_cache(context, is_cache & ~is_fixed, time)
+    if not len(growing):
         return
-    shown = context.representative(cache)
-    message = f"A key-value cache of {phrases.describe_group(context, cache, shown)}"
-    message += _per_token(context, cache, shown) if run.has_tensor_ids else "."
+    shown, cache = context.representative(growing), growing
+    message = f"A key-value cache of {phrases.describe_group(context, growing, shown)}"
+    message += _per_token(context, growing, shown) if run.has_tensor_ids else "."
     fix = "Generate fewer tokens or sequences at once, or quantize the cache."
+    if is_fixed.any():
+        fixed = _largest_cache(context, is_fixed, time)
+        cache = np.append(growing, fixed)
+        message += (
+            f" Another {format_size(context.size(fixed))} of it does not grow with the tokens: "
+            f"{phrases.describe_group(context, fixed, context.representative(fixed))}."
+        )
+        if context.size(fixed) > context.size(growing):
+            fix = "Generate fewer sequences or beams at once, or shorten the input."
     is_doubled = not is_unused and len(cache) > 4 and size >= _DOUBLED * context.size(cache)
     read = reads.most_in_an_iteration(
         context, reads.bytes_read(context) * (context.trace.uses.writes == 0)
@@ -65,6 +76,8 @@ def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
         fix = "Allocate it only for the batch size and the length that you use."
     if is_unused:
         fix = "No later pass reads it. If you do not generate, turn it off: `use_cache=False`."
+    elif context.peak.phase in _TRAINING and not context.at_peak[is_cache].any():
+        message += " The peak is in training, and has none of it."
     size -= context.size(cache) * is_doubled
     source, holder = phrases.source(context, shown), holder_name(context, cache)
     yield Finding(
@@ -87,6 +100,18 @@ def _edits(context: FindingContext, is_cache: Mask) -> tuple[ScriptEdit, ...]:
         ScriptEdit(Action.DROP_OUTPUT, frame, NONE, "use_cache=False", "past_key_values")
         for frame in own.frame[group_ids(own.caller)[1]].tolist()
     )
+
+
+def _is_fixed(context: FindingContext, is_cache: Mask) -> Mask:
+    """In a cache that grows by concatenation, marks the entries that no later pass extends, such as
+    those of an encoder's output. Beam search may still reorder them."""
+    flow, joins = context.run.flow, ops_named(context.trace, CONCATENATIONS)
+    is_joined = is_cache & context.run.usage.made_by(joins)
+    extends = flow.readers_of(is_cache & context.is_read_in_later_pass) & joins
+    is_extension = is_joined & context.run.usage.made_by(extends)
+    place = group_ids(context.rows.source, context.rows.module)[0]
+    is_fixed: Mask = is_joined & ~np.isin(place, place[is_extension]) & ~flow.inputs_of(extends)
+    return is_fixed & is_extension.any()
 
 
 def _largest_cache(context: FindingContext, is_cache: Mask, time: int) -> Ints:

@@ -89,7 +89,7 @@ def for_graphs(
     where, rows = _container(holder), context.rows
     truncate = (
         f"If gradients need not flow back to earlier steps, call `.detach()` on {where} between "
-        "steps. That changes the gradients."
+        "steps. That changes the gradients of any later loss that is computed from it."
     )
     others = _other_carriers(context, holder)
     truncate += others

@@ -45,9 +45,16 @@ def find(context: FindingContext, _: Mask) -> Iterator[Finding]:
         f"{phrases.describe_group(context, members, shown)}."
     )
     fix = "Run the head and the loss on a chunk of rows at a time"
-    if context.trains:
+    recomputed = np.array(heads)[context.run.nested.recomputes[heads]]
+    is_chunked = len(np.unique(context.run.autograd.node[recomputed])) > 1
+    if is_chunked:
+        fix = (
+            "They are already computed in chunks. Use more chunks, or a fused linear cross-entropy"
+        )
+    elif context.trains:
         fix += ", each under `checkpoint`, or use a fused linear cross-entropy"
-    yield Finding(members, size, phrases.source(context, shown), None, message, f"{fix}.")
+    source = phrases.source(context, shown)
+    yield Finding(members, size, source, None, message, f"{fix}.", is_described=is_chunked)
 
 
 KIND = FindingKind(

@@ -100,19 +100,20 @@ class _BatchOptions:
     def resized(self, size: int, title: str) -> Option:
         code = Code.of(self._comment(size), f"batch_size = {size}  # was {self.size}")
         if self._passes and under(self._trace, trace_patterns.TRAINER).any():
-            code = Code.of(
-                "Pass this to TrainingArguments.",
-                f"per_device_train_batch_size = {size}  # was {self.size}",
-            )
+            code = Code.of("Pass this to TrainingArguments.", *self._trainer_sizes(size))
         cost = Cost.TRAINING if self._passes else Cost.TIME
         return Option(title, cost, code, Change(batch_scale=size / self.size))
 
+    def _trainer_sizes(self, size: int) -> list[str]:
+        kinds = ["train", *["eval"] * self._facts.scales_evaluation]
+        return [f"per_device_{each}_batch_size = {size}  # was {self.size}" for each in kinds]
+
     def _comment(self, size: int) -> str:
         """States the ratio too, which is right even if the script counts its batch differently."""
-        batch = self._facts.batch
+        batch, also = self._facts.batch, ", for evaluation too" * self._facts.scales_evaluation
         return (
-            f"Set this where batches are created. It is {Fraction(size, self.size)} times the "
-            f"recorded batch size, which is dimension {batch.axis} of {list(batch.shape)}."
+            f"Set this where batches are created{also}. It is {Fraction(size, self.size)} times "
+            f"the recorded batch size, which is dimension {batch.axis} of {list(batch.shape)}."
         )
 
     def _split(self, parts: int) -> Option:
@@ -128,7 +129,7 @@ class _BatchOptions:
         facts, run = self._facts, self._facts.table.run_index
         if found := facts.samples.found:
             return _EFFECTS[found.mixing].format(size=size, place=_place(self._step, found.op))
-        is_stateful = facts.changes_state & (run.phases.of_op == FORWARD)
+        is_stateful = facts.changes_state & (run.phases.of_op == FORWARD) & ~facts.outside_training
         if is_stateful.any():
             place = _place(self._step, int(is_stateful.argmax()))
             return f"{place} updates the model's state, and will do so for each micro-batch."
@@ -140,7 +141,7 @@ class _BatchOptions:
         if under(self._trace, trace_patterns.TRAINER).any():
             return Code.of(
                 "Pass these to TrainingArguments.",
-                f"per_device_train_batch_size = {size}{old_size}",
+                *self._trainer_sizes(size),
                 f"gradient_accumulation_steps = {passes}{old_passes}",
             )
         table, samples = self._facts.table, self._facts.samples
@@ -166,6 +167,14 @@ class _BatchOptions:
                 f"from one to the next.{weighting}"
             )
         loss = "loss_of(batch)" if samples.is_sum else "(loss_of(batch) / len(batches))"
+        update = [
+            "    optimizer.step()  # with any clipping, scheduler or GradScaler, as in your loop",
+            "    optimizer.zero_grad()",
+        ]
+        if not len(table.run_index.phases.updates):
+            update = [
+                "    # If your loop updates the weights and zeroes the gradients, do that here."
+            ]
         return Code.of(
             self._comment(size) + weighting,
             batch_size,
@@ -173,6 +182,5 @@ class _BatchOptions:
             f"def train_step(batches, loss_of):  # call it with {passes} micro-batches at a time",
             "    for batch in batches:",
             f"        {loss}.backward()",
-            "    optimizer.step()  # with any clipping, scheduler or GradScaler, as in your loop",
-            "    optimizer.zero_grad()",
+            *update,
         )

@@ -69,6 +69,8 @@ def _release_option(step: Step, device: int, kind: FindingKind, finding: Finding
     if kind.replay is Replay.RELEASE_FROM_CONTAINER:
         fix = delayed_by_variables(step, fix, fix.end)
     code = Code.of(*finding.code) if finding.code else Code.of(f"In your script: {finding.fix}")
+    if kind.may_save_more:
+        code += Code.of("That may save more than predicted.")
     caches = any(each.action is Action.CACHE_CASTS for each in finding.edits)
     edit = partial(cache_casts, fix=fix, device=device) if caches else partial(release, fix=fix)
     return Option(kind.title_for(finding), Cost.FREE, code, edits=(edit,))

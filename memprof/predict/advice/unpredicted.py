@@ -74,7 +74,7 @@ def _affected_rows(
     )
     yield "shorter sequences or smaller images", "activations", transient
     if 2 * rows.bytes[trained & at_peak].sum() > rows.bytes[weights & at_peak].sum():
-        updates = table.labelled(Category.GRADIENT, Category.OPTIMIZER_STATE)
+        updates = table.labelled(Category.OPTIMIZER_STATE) | mask_of(table.pairs.other, len(rows))
         yield "LoRA", "gradients and optimizer state", updates
     for kind, each in findings:
         if unpredicted_fix := KINDS[kind].unpredicted:

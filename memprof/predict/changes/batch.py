@@ -19,6 +19,10 @@ _GUESSED_CAVEAT = (
     "The batch dimension could not be followed into up to {size} of tensors. Assumes that they "
     "scale on a GPU, and on the CPU if their size is a multiple of the batch size."
 )
+_COLLECTED_CAVEAT = (
+    "A loop collects up to {size} from separate batches. Assumes that smaller batches give the "
+    "same total, and that larger ones are as many as before."
+)
 CONVOLUTION_CAVEAT = (
     "Convolutions use up to {size} of workspace, which may differ with other sizes."
 )
@@ -27,6 +31,8 @@ CONVOLUTION_CAVEAT = (
 def scale_batch(step: Step, scale: float) -> Step:
     batch, rows = step.facts.batch, step.tensors
     power, size = pick(batch.power, step.copy_of, 0), rows.bytes
+    if scale < 1:
+        power = power * ~step.from_recorded(step.facts.is_collected)
     if batch.size == 1 < scale:
         size = np.minimum(size, pick(_copied_slices(step.facts.table), step.copy_of, _MAX_BYTES))
     fixed = np.minimum(pick(batch.fixed, step.copy_of, 0), size)
@@ -44,6 +50,9 @@ def scale_batch(step: Step, scale: float) -> Step:
             "A pass that does not train has another batch size, and is not scaled. Its input is "
             f"{list(batch.other_shapes[0])}."
         )
+    if step.facts.scales_evaluation:
+        step = step.with_note("A pass that does not train has this batch size, and is scaled too.")
+    step = step.with_caveat(step.facts.is_collected, _COLLECTED_CAVEAT)
     step = step.with_caveat(step.facts.is_convolution_scratch, CONVOLUTION_CAVEAT)
     return step.with_caveat(batch.is_guessed & ~step.facts.is_convolution_scratch, _GUESSED_CAVEAT)
 

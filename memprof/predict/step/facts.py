@@ -9,11 +9,12 @@ from memprof.analyses.findings.context import FindingContext
 from memprof.graph.flow import Saves
 from memprof.graph.matching import ops_named, under
 from memprof.graph.phases import BACKWARD
-from memprof.graph.unused_forward import UnusedForward
+from memprof.graph.unused_forward import UnusedForward, outside_training
 from memprof.inference import AllocationTable
 from memprof.inference.workspaces import workspaces, workspaces_of_calls
 from memprof.predict.axes import BatchScaling
 from memprof.predict.axes.interaction import SampleInteraction
+from memprof.predict.axes.separate_batches import collected_from_batches
 from memprof.predict.modules import Modules
 from memprof.predict.step.checkpoints import RecordedCheckpoints, find_checkpoints
 from memprof.predict.step.release_times import last_readers, release_times
@@ -44,6 +45,27 @@ class RecordingFacts:
     def batch(self) -> BatchScaling:
         is_fixed = self.is_workspace | self._is_workspace_of_call
         return BatchScaling(self.table, self.requested, is_fixed)
+
+    @cached_property
+    def is_collected(self) -> Mask:
+        """The results that a loop without backward collects from separate batches."""
+        has_batch = self.batch.power[: len(self.table.trace.allocations)] > 0
+        found = np.zeros(len(has_batch), bool)
+        if self.outside_training.any():
+            for device in np.unique(self.table.rows.device[self.batch.power > 0]).tolist():
+                found |= collected_from_batches(self.context_on(device), has_batch)
+        return self.padded_to_rows(found)
+
+    @cached_property
+    def scales_evaluation(self) -> bool:
+        """Whether a run that trains has an evaluation with the same batch size."""
+        makers = self.table.rows.maker[self.batch.power > 0]
+        is_scaled = pick(self.outside_training, makers, False).any()
+        return bool(is_scaled and self.table.run_index.autograd.has_backward.any())
+
+    @cached_property
+    def outside_training(self) -> Mask:
+        return outside_training(self.table.run_index)
 
     @cached_property
     def samples(self) -> SampleInteraction:

@@ -9,6 +9,8 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+from transformers import BartConfig, BartForConditionalGeneration
 
 from benchmarks.common import gpt2
 from memprof.units import format_size
@@ -58,6 +60,20 @@ def test_logits_and_their_loss(classes):
     found = of_kind(recorded(trainer(model, lambda: cross_entropy(model(x), y))), "logits")
     assert [row.bytes for row in found] == [3 * 512 * 8000 * 4] * (classes > 10)
     assert all("float32 [512, 8000]" in row.message for row in found)
+
+
+def test_a_loss_in_chunks_is_not_told_to_use_chunks():
+    model, x, y = nn.Linear(32, 8000), torch.ones(2048, 32), torch.zeros(2048, dtype=torch.long)
+
+    def loss_of(rows, wanted):
+        return cross_entropy(model(rows), wanted)
+
+    def loss():
+        chunks = zip(x.chunk(4), y.chunk(4), strict=True)
+        return sum(checkpoint(loss_of, *each, use_reentrant=False) for each in chunks)
+
+    (found,) = of_kind(recorded(trainer(model, loss)), "logits")
+    assert "Use more chunks" in found.fix and "would not lower" not in found.fix
 
 
 def test_logits_are_named_by_the_call_at_the_peak():
@@ -121,6 +137,36 @@ def test_the_cache_of_generate(cache):
     (found,) = of_kind(profile, "kv_cache", "leak", "gathered")
     assert earlier.past_key_values is not None
     assert f"{format_size(2 * 3 * 64 * 4)} for each token" in found.message
+
+
+def tiny_bart():
+    sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 32}
+    sizes = {f"{part}_{k}": v for k, v in sizes.items() for part in ("encoder", "decoder")}
+    return BartForConditionalGeneration(BartConfig(vocab_size=50, d_model=32, **sizes))
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_the_cache_of_an_encoders_output_does_not_grow(beams):
+    model, ids = tiny_bart().eval(), torch.randint(4, 50, (2, 200))
+    options = {"max_new_tokens": 6, "min_new_tokens": 6, "num_beams": beams}
+    (found,) = of_kind(recorded(lambda: model.generate(ids, **options)), "kv_cache")
+    token = 2 * 2 * 32 * 4  # a key and a value in each layer
+    assert f"{format_size(token)} for each token" in found.message
+    assert f"Another {format_size(token * 200 * 2 * beams)} of it does not grow" in found.message
+    assert "fewer tokens" not in found.fix
+
+
+def test_a_generation_after_training_has_no_part_in_it():
+    model, ids = tiny_bart(), torch.randint(4, 50, (4, 100))
+    step = trainer(model, lambda: model(ids.clone(), labels=ids.clone(), use_cache=False).loss)
+
+    def train_and_generate():
+        step()
+        model.eval().generate(ids.clone(), max_new_tokens=4, min_new_tokens=4, num_beams=1)
+
+    profile = recorded(train_and_generate)
+    assert "The peak is in training" in of_kind(profile, "kv_cache")[0].message
+    assert profile.suggest().query("accumulate > 1")["cost"].tolist() == ["time"]
 
 
 def test_a_handwritten_cache_with_tokens_ahead_of_heads():
