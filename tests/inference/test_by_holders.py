@@ -2,6 +2,8 @@
 
 import collections
 import random
+import sys
+import types
 
 import pytest
 import torch
@@ -36,7 +38,13 @@ def nbytes(tensors):
     return sum(each.nbytes for each in tensors)
 
 
-def test_a_replay_buffer_is_input_and_a_list_of_outputs_is_not():
+@pytest.mark.parametrize("library_size", [0, 1100])
+def test_a_replay_buffer_is_input_and_a_list_of_outputs_is_not(library_size, monkeypatch):
+    """However many objects the libraries have: here more than the search may visit."""
+    library = types.ModuleType("large_library")
+    library.__file__ = f"{torch.__path__[0]}/../large_library.py"
+    library.tables = [[[[]] for _ in range(900)] for _ in range(library_size)]
+    monkeypatch.setitem(sys.modules, library.__name__, library)
     model, optimizer = model_and_optimizer()
     draw, outputs = random.Random(0), [torch.zeros(8, 6)]
 

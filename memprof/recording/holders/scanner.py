@@ -153,6 +153,8 @@ class ReferrerScanner:
         unexplained = _Unexplained(search, objects, self._live_scan)
         if unexplained.is_significant():
             search.collect_container_tensors()
+        if unexplained.is_significant():  # the user's, before the libraries use up the limit
+            search.finish_shorter_containers(search.cost + _MAX_FOR_FINAL_SEARCH // 4)
         if unexplained.is_significant():
             search.is_truncated, search.enters_libraries = False, True
             search.follow(

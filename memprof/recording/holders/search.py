@@ -134,6 +134,15 @@ class Search:
             is_tensor = map(tensors.__contains__, map(id, map(type, items)))
             self._visit(list(compress(items, is_tensor)), container, self._deferred)
 
+    def finish_shorter_containers(self, limit: int) -> None:
+        """Finishes the sampled containers that have no more items than the cost that is left."""
+        for container in self._sampled.copy():
+            if len(items := gc.get_referents(container)) <= limit - self.cost:
+                self._sampled = [each for each in self._sampled if each is not container]
+                self._visit(items, container, self._deferred)
+                self.cost += len(items) // 8
+                self.follow((), limit)
+
     def finish_containers(self, limit: int) -> None:
         while self._sampled and self.cost < limit:
             container = self._sampled.pop()
