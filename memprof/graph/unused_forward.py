@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from memprof.graph.matching import ops_named
 from memprof.graph.run_index import RunIndex
+from memprof.semantics.operators import BATCH_NORMS
 from memprof.trace import NONE, Mask, pick
 from memprof.trace.columns import mask_of
 from memprof.trace.nesting import outermost, with_ancestors
@@ -38,7 +40,9 @@ def leading_to_backward(run: RunIndex) -> Mask:
 def outside_training(run: RunIndex) -> Mask:
     """Selects the operators of the outermost module calls that no backward pass depends on, as in
     an evaluation. Without a backward pass, that is every call."""
-    calls = run.trace.calls
+    calls, in_forward = run.trace.calls, run.phases.forward_or_other()
     call = pick(calls.outermost(), run.trace.ops.call)
-    trains = mask_of(call[leading_to_backward(run) & run.autograd.has_backward.any()], len(calls))
-    return ~pick(trains, call, True) & run.phases.forward_or_other()
+    # A batch norm seems to write its statistics in evaluation too, which would link every pass.
+    within = in_forward & ~ops_named(run.trace, BATCH_NORMS)
+    trains = mask_of(call[run.flow.upstream(run.autograd.has_backward, within)], len(calls))
+    return ~pick(trains, call, True) & in_forward

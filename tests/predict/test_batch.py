@@ -263,16 +263,19 @@ EVALUATIONS += [several_times_on_one_batch, feeding_results_back]
 @pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize("evaluate", EVALUATIONS)
 def test_results_of_separate_batches_do_not_shrink_with_the_batch(evaluate, trains):
-    model, data = nn.Sequential(nn.Linear(32, 8), nn.Linear(8, 4000)), torch.randn(512, 32)
+    model = nn.Sequential(nn.Linear(32, 8), nn.BatchNorm1d(8), nn.Linear(8, 4000))
+    data = torch.randn(512, 32)
 
     def recording(size):
-        step = trainer(model, lambda: model(data[:size].clone()).sum())
+        step = trainer(model, lambda: model.train()(data[:size].clone()).sum())
 
         def run():
-            for _ in range(2 * trains):
+            for _ in range(trains):
                 step()
             with torch.no_grad():
-                evaluate(model, (batch.clone() for batch in data.split(size)))
+                evaluate(model.eval(), (batch.clone() for batch in data.split(size)))
+            for _ in range(trains):
+                step()
 
         return recorded(run)
 

@@ -85,8 +85,9 @@ def _finding(
     if not ranking:
         whole = "write them into one tensor" if context.peak.device == "cpu" else "use `.cpu()`"
         fix = (
-            "If a metric or an `argmax` is all that you need, reduce each batch to that before it "
-            f"goes into {where}. If you need the results whole, {whole}."
+            f"If you need the results whole, {whole}, which may save less than the figure here. If "
+            "a metric or an `argmax` is enough, reduce each batch to that before it goes into "
+            f"{where}."
         )
     if context.run.usage.made_under(TRAINER_EVALUATION)[shown]:
         fix = (

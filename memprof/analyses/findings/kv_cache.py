@@ -60,7 +60,7 @@ def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
             f"{phrases.describe_group(context, fixed, context.representative(fixed))}."
         )
         if context.size(fixed) > context.size(growing):
-            fix = "Generate fewer sequences or beams at once, or shorten the input."
+            fix = "Generate fewer sequences or beams at once."
     is_doubled = not is_unused and len(cache) > 4 and size >= _DOUBLED * context.size(cache)
     read = reads.most_in_an_iteration(
         context, reads.bytes_read(context) * (context.trace.uses.writes == 0)
@@ -78,7 +78,10 @@ def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
         fix = "No later pass reads it. If you do not generate, turn it off: `use_cache=False`."
     elif context.peak.phase in _TRAINING and not context.at_peak[is_cache].any():
         message += " The peak is in training, and has none of it."
-    size -= context.size(cache) * is_doubled
+    if is_doubled:
+        size -= context.size(cache)
+    elif not is_unused:  # without the copy that one layer makes as it extends or reorders its entry
+        size = min(size, context.size(cache))
     source, holder = phrases.source(context, shown), holder_name(context, cache)
     yield Finding(
         unsaved,

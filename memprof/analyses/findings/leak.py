@@ -33,8 +33,17 @@ from memprof.units import format_size
 
 _SINGLE_VARIABLE = re.compile(r"[\w.]+(\[\d+\])?( in [\w.]+)?")
 _FEW_NUMBERS = 8
+_UNEVEN = 4  # times what the usual step would add
 _PROFILER_CAVEAT = (
     " If the step uses torch.func or sparse tensors, the profiler itself may be keeping them."
+)
+_MODELS_IN_CYCLES = (
+    "Earlier models stay alive until the garbage collector runs, {}. Only a reference cycle holds "
+    "them."
+)
+_COLLECT_MODELS = (
+    "Call `gc.collect()` after you drop a model. Or break its cycle, such as a hook that refers to "
+    "its own module."
 )
 
 
@@ -64,11 +73,14 @@ def _replaced_models(context: FindingContext, unexplained: Mask) -> Iterator[Fin
     line, _ = group_ids(rows.frame, rows.bytes)
     newest = scatter_max(line[is_weight], rows.start[is_weight], len(rows))[line]
     is_replaced = unexplained & is_weight & (rows.last_use < newest)
-    own = np.flatnonzero(is_replaced & context.run.lifetimes.is_never_freed)
+    in_cycle = is_held_as(context, rows.hold, HoldKind.CYCLE)
+    own = np.flatnonzero(is_replaced & (context.run.lifetimes.is_never_freed | in_cycle))
     models = len(np.unique(context.passes.start.searchsorted(rows.start[own])))
     if models >= MIN_STEPS - 1 and context.is_large(size := context.size(own)):
         growth = f"{format_size(size // models)} more with each model"
         found = _holder_leak(context, own, size, size // models, rows.hold, growth)
+        if in_cycle[own].all():
+            found = found._replace(message=_MODELS_IN_CYCLES.format(growth), fix=_COLLECT_MODELS)
         yield found._replace(release=None)
 
 
@@ -168,6 +180,9 @@ def _growing_holders(context: FindingContext, unexplained: Mask) -> Iterator[Fin
             size, _ = context.peak_of(members)
             if context.trains or not _is_inference_output(context, made, size):
                 growth = f"{format_size(int(gain[each]))} more each step"
+                total = context.size(made[rows.maker[made] >= 0])
+                if total > _UNEVEN * gain[each] * len(ends):  # as when an evaluation adds to it
+                    growth += f" and {format_size(total)} in all while it was recorded"
                 yield _holder_leak(context, members, size, int(gain[each]), hold, growth)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from memprof.analyses.findings.context import FindingContext
 from memprof.graph.matching import ops_named
 from memprof.graph.unused_forward import outside_training
-from memprof.semantics.operators import CONCATENATIONS
+from memprof.semantics.operators import BATCH_NORMS, CONCATENATIONS
 from memprof.trace import Mask, pick
 from memprof.trace.columns import mask_of
 
@@ -17,11 +17,12 @@ def collected_from_batches(context: FindingContext, has_batch: Mask) -> Mask:
     op_pass = context.passes.start.searchsorted(ops.start, "right") - 1
     row_pass = pick(op_pass, rows.maker)
     is_evaluated = mask_of(op_pass[outside_training(context.run)], len(context.passes))
+    has_statistics = ops_named(context.trace, BATCH_NORMS)  # which link one pass to the next
 
     def shares_samples(first: int, later: int) -> bool:
         """As do the steps of a generation, and several models that get one batch."""
         in_first, in_later = ((op_pass == each) & (ops.call >= 0) for each in (first, later))
-        between = (op_pass >= first) & (op_pass <= later)
+        between = (op_pass >= first) & (op_pass <= later) & ~has_statistics
         return bool(flow.dependents(flow.inputs_of(in_first) & has_batch, between)[in_later].any())
 
     # As in `all = torch.cat([all, new])`, where `all` may be from a step that was not recorded.
@@ -39,6 +40,7 @@ def collected_from_batches(context: FindingContext, has_batch: Mask) -> Mask:
         is_shared = len(passes) > 1 and shares_samples(passes[0], passes[1])
         collected[alike] = (is_kept or extends[alike].any()) and not is_shared
     collected |= has_batch & flow.inputs_of(mask_of(rows.maker[collected & extends], len(ops)))
-    later = flow.downstream(flow.readers_of(collected) & joins, ops.call < 0)
+    joined = flow.readers_of(collected) & joins
+    later = flow.downstream(joined, (ops.call < 0) & np.isin(op_pass, op_pass[joined]))
     found: Mask = collected | flow.results_of(later)
     return found & has_batch

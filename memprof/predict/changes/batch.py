@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from memprof.analyses.scans import only_scanned
 from memprof.errors import InputError
 from memprof.graph.matching import ops_named
 from memprof.graph.phases import BACKWARD
 from memprof.inference import AllocationTable
 from memprof.predict.step import Step
 from memprof.semantics import operators
-from memprof.trace import Ints, pick
+from memprof.trace import Category, Ints, pick
 from memprof.trace.columns import mask_of, scatter_add
 from memprof.trace.shapes import view_bytes
 
@@ -22,6 +23,10 @@ _GUESSED_CAVEAT = (
 _COLLECTED_CAVEAT = (
     "A loop collects up to {size} from separate batches. Assumes that smaller batches give the "
     "same total, and that larger ones are as many as before."
+)
+_SCANNED_CAVEAT = (
+    "Up to {size} was seen only by a scan of the live tensors, and is not scaled. If it depends on "
+    "the batch, the peak changes by more than predicted."
 )
 CONVOLUTION_CAVEAT = (
     "Convolutions use up to {size} of workspace, which may differ with other sizes."
@@ -52,6 +57,10 @@ def scale_batch(step: Step, scale: float) -> Step:
         )
     if step.facts.scales_evaluation:
         step = step.with_note("A pass that does not train has this batch size, and is scaled too.")
+    table = step.facts.table
+    is_fixed = table.labelled(Category.PARAMETER, Category.BUFFER, Category.OPTIMIZER_STATE)
+    is_scanned = only_scanned(table.trace, table.rows) & (batch.power == 0) & ~is_fixed
+    step = step.with_caveat(is_scanned, _SCANNED_CAVEAT)
     step = step.with_caveat(step.facts.is_collected, _COLLECTED_CAVEAT)
     step = step.with_caveat(step.facts.is_convolution_scratch, CONVOLUTION_CAVEAT)
     return step.with_caveat(batch.is_guessed & ~step.facts.is_convolution_scratch, _GUESSED_CAVEAT)
