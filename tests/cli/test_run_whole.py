@@ -72,6 +72,7 @@ def test_a_loop_without_an_optimizer_has_steps_and_leaks(tmp_path):
     assert profile.peak().step == 19 and profile.notes == []
 
 
+@pytest.mark.thorough
 def test_a_loop_that_is_cut_short_says_how_it_grows_and_how_to_record_its_end(tmp_path):
     profile = recorded(tmp_path, "serving.py", 400, 1, options=["--seconds", "1e-9"])
     assert "stopped at its limit" in " ".join(profile.notes)

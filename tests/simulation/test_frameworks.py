@@ -31,6 +31,7 @@ def test_trainer_with_lora_on_weights_that_are_never_read(tmp_path):
     assert os.listdir(tmp_path) == ["simulated.memprof"]
 
 
+@pytest.mark.thorough
 def test_lightning_reaches_an_evaluation_that_comes_every_few_epochs(tmp_path):
     done = simulate(tmp_path, "--gpu T4 --json", "lit.py")
     found = json.loads(done.stdout)
