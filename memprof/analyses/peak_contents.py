@@ -41,12 +41,13 @@ def contents_of(peak: Peak) -> PeakContents:
         modules = peak.by("module")
     lines, pairs = _largest(peak.by("source")), peak.by("source", "caller")
     callers = {line: pairs[line].index[0] for line in lines.index}
+    largest = _largest(modules)
     return PeakContents(
         tensors=_largest_tensors(peak),
-        modules=_largest(modules),
+        modules=largest,
         parents={
             name
-            for name in _largest(modules).index
+            for name in largest.index
             if any(other.startswith(f"{name}.") for other in modules.index)
         },
         classes=module_classes(peak._table),

@@ -77,7 +77,7 @@ def find(context: FindingContext, unexplained: Mask) -> Iterator[Finding]:
     if is_unused:
         fix = "No later pass reads it. If you do not generate, turn it off: `use_cache=False`."
     elif context.peak.phase in _TRAINING and not context.at_peak[is_cache].any():
-        message += " The peak is in training, and has none of it."
+        message += " The peak is in training, when this cache is not allocated."
     if is_doubled:
         size -= context.size(cache)
     elif not is_unused:  # without the copy that one layer makes as it extends or reorders its entry

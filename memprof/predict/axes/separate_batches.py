@@ -5,18 +5,18 @@ import numpy as np
 
 from memprof.analyses.findings.context import FindingContext
 from memprof.graph.matching import ops_named
-from memprof.graph.unused_forward import outside_training
 from memprof.semantics.operators import BATCH_NORMS, CONCATENATIONS
 from memprof.trace import Mask, pick
 from memprof.trace.columns import mask_of
 
 
-def collected_from_batches(context: FindingContext, has_batch: Mask) -> Mask:
-    """Marks those results among `has_batch`, and what is computed from their concatenation."""
+def collected_from_batches(context: FindingContext, has_batch: Mask, evaluates: Mask) -> Mask:
+    """Marks those results among `has_batch`, and what is computed from their concatenation.
+    `evaluates` marks the operators that no backward pass depends on."""
     flow, rows, ops = context.run.flow, context.rows, context.trace.ops
     op_pass = context.passes.start.searchsorted(ops.start, "right") - 1
     row_pass = pick(op_pass, rows.maker)
-    is_evaluated = mask_of(op_pass[outside_training(context.run)], len(context.passes))
+    is_evaluated = mask_of(op_pass[evaluates], len(context.passes))
     has_statistics = ops_named(context.trace, BATCH_NORMS)  # which link one pass to the next
 
     def shares_samples(first: int, later: int) -> bool:

@@ -53,7 +53,8 @@ class RecordingFacts:
         found = np.zeros(len(has_batch), bool)
         if self.outside_training.any():
             for device in np.unique(self.table.rows.device[self.batch.power > 0]).tolist():
-                found |= collected_from_batches(self.context_on(device), has_batch)
+                context = self.context_on(device)
+                found |= collected_from_batches(context, has_batch, self.outside_training)
         return self.padded_to_rows(found)
 
     @cached_property
